@@ -1,0 +1,77 @@
+"""Races between rivals in one run, and the table of targets that ends the run."""
+
+import statistics
+import time
+
+import pytest
+import torch
+
+
+class Race:
+    """Times rivals in alternating rounds, so that a drifting machine favours none of them."""
+
+    def __init__(self, benchmark, record_property):
+        self._benchmark = benchmark
+        self._record_property = record_property
+
+    def __call__(self, ours, *, rounds=7, **rivals):
+        """Return the median seconds of each callable, by name, after one round of warm-up.
+
+        A callable that queues work on a GPU must synchronize before it returns.
+        """
+        seconds = {name: [] for name in ("ours", *rivals)}
+
+        def timed(name, work):
+            start = time.perf_counter()
+            work()
+            seconds[name].append(time.perf_counter() - start)
+
+        def run_rivals():
+            for name, work in rivals.items():
+                timed(name, work)
+
+        self._benchmark.pedantic(
+            lambda: timed("ours", ours), setup=run_rivals, rounds=rounds, warmup_rounds=1
+        )
+        medians = {name: statistics.median(times[1:] or times) for name, times in seconds.items()}
+        self._benchmark.extra_info["median_seconds"] = medians
+        return medians
+
+    def report(self, name, value, *, at_least=None, at_most=None):
+        """Record a figure, and whether it meets its target if it has one."""
+        figure = {"name": name, "value": value}
+        if at_least is not None:
+            figure |= {"at_least": at_least, "met": bool(value >= at_least)}
+        if at_most is not None:
+            figure |= {"at_most": at_most, "met": bool(value <= at_most)}
+        self._benchmark.extra_info.setdefault("figures", []).append(figure)
+        self._record_property("figure", figure)
+
+
+@pytest.fixture
+def race(benchmark, record_property):
+    return Race(benchmark, record_property)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_benchmark_update_machine_info(machine_info):
+    machine_info.pop("node", None)
+    machine_info["torch"] = str(torch.__version__)
+    machine_info["gpu"] = torch.cuda.get_device_name() if torch.cuda.is_available() else None
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.section("figures")
+    for report in terminalreporter.getreports("passed"):
+        for _, figure in report.user_properties:
+            line = f"{figure['value']:10.3f}  {figure['name']}"
+            for bound in ("at_least", "at_most"):
+                if bound in figure:
+                    verdict = "met" if figure["met"] else "MISSED"
+                    line += f"  [{bound.replace('_', ' ')} {figure[bound]}: {verdict}]"
+            terminalreporter.line(line)
