@@ -1,0 +1,62 @@
+"""Host memory that is handed out again once nothing refers to it."""
+
+import threading
+import weakref
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+
+class _Block:
+    def __init__(self, memory: Tensor) -> None:
+        self._memory = memory
+        self._lease: Callable[[], object] = lambda: None
+        self.size = memory.numel()
+
+    @property
+    def is_free(self) -> bool:
+        return self._lease() is None
+
+    def lend(self, nbytes: int) -> Tensor:
+        # The new storage keeps this array alive, so the array outlives every view of the tensor.
+        lease = self._memory[:nbytes].numpy()
+        self._lease = weakref.ref(lease)
+        return torch.from_numpy(lease)
+
+
+class BufferPool:
+    """Up to `limit` blocks, each lent until every tensor on the loan has died. Thread-safe."""
+
+    def __init__(self, limit: int, *, pinned: bool = False) -> None:
+        self._limit = limit
+        self._pinned = pinned
+        self._blocks: list[_Block] = []  # least recently lent first
+        self._lock = threading.Lock()
+
+    def reuse(self, nbytes: int) -> Tensor | None:
+        """A flat uint8 tensor from a free block, if one fits. Never calls the device."""
+        with self._lock:
+            # The most recently used block is the likeliest to be in the cache.
+            for block in reversed(self._blocks):
+                if block.size >= nbytes and block.is_free:
+                    self._blocks.remove(block)
+                    self._blocks.append(block)
+                    return block.lend(nbytes)
+        return None
+
+    def take(self, nbytes: int) -> Tensor:
+        """A flat uint8 tensor, from a new block if no free one fits."""
+        buffer = self.reuse(nbytes)
+        if buffer is not None:
+            return buffer
+        # Powers of two make growing shapes settle; torch rounds pinned memory that way anyhow.
+        size = 1 << (nbytes - 1).bit_length()
+        block = _Block(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._pinned))
+        with self._lock:
+            outgrown = next((old for old in self._blocks if old.is_free and old.size < size), None)
+            if outgrown is not None:
+                self._blocks.remove(outgrown)
+            self._blocks.append(block)
+            del self._blocks[: -self._limit]  # a forgotten block lives on with its borrower
+            return block.lend(nbytes)
