@@ -1,0 +1,104 @@
+"""The statistics, and which inputs they make sense for."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Statistic = float | Sequence[float] | Tensor | np.ndarray
+Numbers = float | tuple[float, ...]
+
+_FULL_SCALE = {torch.uint8: 255.0, torch.uint16: 65535.0}
+
+
+@dataclass(frozen=True)
+class Formula:
+    """`(x / max_value - mean) / std`. None stands for an option that was left out."""
+
+    mean: Numbers | None
+    std: Numbers | None
+    max_value: float | None
+
+    @classmethod
+    def parse(cls, mean: Statistic | None, std: Statistic | None, max_value: float | None) -> Self:
+        means, stds = _parse("mean", mean), _parse("std", std)
+        if isinstance(means, tuple) and isinstance(stds, tuple) and len(means) != len(stds):
+            raise ValueError(
+                f"mean has {len(means)} values and std has {len(stds)}; "
+                "give one per channel, or a single number for all channels"
+            )
+        if 0 in _each(stds, 1):
+            raise ValueError(f"std must not be zero, got {std!r}; use 1 to leave a channel as is")
+        limit = _parse("max_value", max_value)
+        if isinstance(limit, tuple) or (limit is not None and limit <= 0):
+            raise ValueError(f"max_value must be one positive number, got {max_value!r}")
+        return cls(means, stds, limit)
+
+    @property
+    def channels(self) -> int | None:
+        """How many channels the input must have, or None if any number will do."""
+        return next((len(s) for s in (self.mean, self.std) if isinstance(s, tuple)), None)
+
+    def max_value_for(self, dtype: torch.dtype) -> float:
+        if dtype.is_complex:
+            raise TypeError(f"cannot normalize {dtype}; split it with torch.view_as_real first")
+        if self.max_value is not None:
+            return self.max_value
+        if dtype.is_floating_point:
+            return 1.0
+        if dtype not in _FULL_SCALE:
+            raise ValueError(
+                f"{dtype} has no usual range: pass max_value, the value that stands for 1.0 "
+                "(max_value=1 if mean and std are in the data's own units)"
+            )
+        if max(_each(self.mean, 0) + _each(self.std, 1)) > 1:
+            raise ValueError(
+                f"{dtype} input is first divided by {_FULL_SCALE[dtype]:g}, but mean={self.mean} "
+                f"or std={self.std} is above 1. Pass max_value=1 if they are in the data's own "
+                f"units, or max_value={_FULL_SCALE[dtype]:g} if they are meant as they are"
+            )
+        return _FULL_SCALE[dtype]
+
+    def constants(self, max_value: float, dtype: torch.dtype) -> Tensor:
+        """Rows `divisor` and `shift`, a column per channel, for `x / divisor + shift`."""
+        count = self.channels or 1
+        pairs = zip(_each(self.mean, 0, count), _each(self.std, 1, count), strict=True)
+        columns = [(max_value * std, 0 - mean / std) for mean, std in pairs]
+        constants = torch.tensor(list(zip(*columns, strict=True)), dtype=dtype, device="cpu")
+        if not (constants.isfinite().all() and constants[0].reciprocal().isfinite().all()):
+            raise ValueError(
+                f"mean={self.mean}, std={self.std} and max_value={max_value} overflow {dtype}; "
+                "rescale them"
+            )
+        return constants
+
+
+def _each(numbers: Numbers | None, default: float, count: int = 1) -> tuple[float, ...]:
+    if isinstance(numbers, tuple):
+        return numbers
+    return (default if numbers is None else numbers,) * count
+
+
+def _parse(name: str, given: Any) -> Numbers | None:
+    if given is None:
+        return None
+    value = given.tolist() if isinstance(given, Tensor | np.ndarray) else given
+    try:
+        numbers = tuple(map(_number, value)) if isinstance(value, Sequence) else _number(value)
+    except (TypeError, ValueError, RuntimeError):
+        numbers = ()
+    if numbers == ():
+        raise TypeError(f"{name} must be a number or a flat sequence of numbers, got {given!r}")
+    if not all(map(math.isfinite, _each(numbers, 0))):
+        raise ValueError(f"{name} must be finite, got {given!r}")
+    return numbers
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, str | bool):  # float() would accept both
+        raise TypeError
+    return float(value)
