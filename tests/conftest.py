@@ -1,0 +1,96 @@
+"""The devices that tests run on. tests/simulator/__init__.py describes the simulated one."""
+
+import gc
+
+import pytest
+import torch
+
+from tests import simulator
+
+ACCELERATORS = [
+    pytest.param("sim:0", marks=pytest.mark.simulated, id="sim"),
+    pytest.param("cuda:0", marks=pytest.mark.gpu, id="cuda"),
+]
+GPU_CYCLES_PER_MS = 2_000_000
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--simulated",
+        action="store_true",
+        help="register the simulated device, and run only the tests marked `simulated`",
+    )
+
+
+def pytest_configure(config):
+    # Registration cannot be undone and changes `torch.accelerator`, hence a run of its own.
+    if config.getoption("--simulated") and not simulator.missing_hook():
+        simulator.install()
+
+
+def pytest_itemcollected(item):
+    if "sim" in getattr(item, "fixturenames", ()):
+        item.add_marker(pytest.mark.simulated)
+
+
+def pytest_collection_modifyitems(config, items):
+    simulated = config.getoption("--simulated")
+    selected, deselected = [], []
+    for item in items:
+        wanted = bool(item.get_closest_marker("simulated")) == simulated
+        (selected if wanted else deselected).append(item)
+    config.hook.pytest_deselected(items=deselected)
+    items[:] = selected
+    if simulated:
+        gc.freeze()  # keeps the collection after each test short
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+    if item.get_closest_marker("simulated") and (hook := simulator.missing_hook()):
+        pytest.skip(f"the simulated device needs {hook}")
+
+
+@pytest.fixture
+def sim():
+    """The simulated device's records and switches. A race fails the test at teardown."""
+    inspector = simulator.Simulator()
+    inspector.reset()
+    yield inspector
+    gc.collect()  # what the test's finalizers do belongs to this test
+    inspector.reset()
+
+
+@pytest.fixture(autouse=True)
+def _watch_for_races(request):
+    if request.node.get_closest_marker("simulated"):
+        request.getfixturevalue("sim")
+
+
+@pytest.fixture(params=ACCELERATORS)
+def accelerator(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=["cpu", *ACCELERATORS])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture
+def delay(request):
+    """`delay(ms=20)` keeps the current stream of the test's device busy for about that long."""
+    names = [name for name in ("accelerator", "device") if name in request.fixturenames]
+    if names:
+        kind = torch.device(request.getfixturevalue(names[0])).type
+    else:
+        kind = "sim" if request.node.get_closest_marker("simulated") else "cuda"
+
+    def delay(ms=20):
+        if kind == "cuda":
+            torch.cuda._sleep(int(ms * GPU_CYCLES_PER_MS))
+        elif kind == "sim":
+            torch.sim.sleep(ms)
+
+    return delay
