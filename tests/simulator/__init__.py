@@ -54,7 +54,8 @@ Limits
 Rewriting pinned bytes with the same values goes unseen. What one thread has waited for, all have.
 Backward runs on the caller's current stream. There is no `torch.Generator("sim")`, generic
 `torch.Stream` or `torch.Event`, autocast or graph capture. `pin_memory=True` works in `empty`,
-`empty_like`, `empty_strided`, `zeros`, `ones`, `full` and `tensor`.
+`empty_like`, `empty_strided`, `zeros`, `ones`, `full` and `tensor`. A cached block serves requests
+down to half its size and is never split. Sparse tensors only move, clone and show their components.
 """
 
 from .inspection import Simulator

@@ -60,7 +60,7 @@ def _with_host(target, source, non_blocking):
     download = is_simulated(source)
     near, far = (target, source) if download else (source, target)
     stream = current_stream(far.device)
-    is_direct = pinned.is_locked(near.data_ptr()) and not _needs_temporary(near, far)
+    is_direct = not _needs_temporary(near, far) and pinned.is_locked(near.data_ptr(), near.nbytes)
     with lock:
         pinned.settle(near, stream.queue, writes=download)
         if download:

@@ -105,7 +105,7 @@ def run_on_host(op, *args, **kwargs):
             return originals[id(value)]
         if value.layout != torch.strided:
             return value.to(device)
-        like = torch.empty_like(value, device="meta")
+        like = torch.empty_like(value)
         tensor = empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
         on_host(tensor).copy_(value)
         written.append(tensor)

@@ -62,8 +62,13 @@ def _locked_ranges():
     return [(block.address, block.size) for block in list(_blocks.values())] + [*registered.items()]
 
 
-def is_locked(address):
-    return any(0 <= address - start < size for start, size in _locked_ranges())
+def is_locked(address, nbytes=1):
+    for start, size in _locked_ranges():
+        if 0 <= address - start < size:
+            if address + nbytes > start + size:
+                raise RuntimeError("invalid argument: the copy runs past its page-locked range")
+            return True
+    return False
 
 
 def is_pinned(tensor, device=None):
