@@ -1,0 +1,23 @@
+"""Overlap the copy and normalization of the next batch with the current training step."""
+
+from prefetch.batch.tree import register_container
+from prefetch.device import get_device
+from prefetch.loader import PrefetchLoader
+from prefetch.normalize import Normalize
+from prefetch.stats.timer import Timer
+from prefetch.transfer.download import to_cpu, to_cpu_async, to_numpy
+from prefetch.transfer.upload import to_device
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Normalize",
+    "PrefetchLoader",
+    "Timer",
+    "get_device",
+    "register_container",
+    "to_cpu",
+    "to_cpu_async",
+    "to_device",
+    "to_numpy",
+]

@@ -1,0 +1,90 @@
+"""Choosing a device, and what can be asked of it."""
+
+import os
+from typing import Any
+
+import torch
+
+DeviceLike = torch.device | str | int | None
+
+CPU = torch.device("cpu")
+
+
+def get_device() -> torch.device:
+    """The first available of cuda, npu, xpu, mps and cpu.
+
+    Its index is the current device if the program has chosen one, else `LOCAL_RANK`'s, else 0.
+    """
+    kind = next((kind for kind in ("cuda", "npu", "xpu", "mps") if _count(kind)), "cpu")
+    return resolve_device(kind)
+
+
+def resolve_device(device: DeviceLike) -> torch.device:
+    """An available device with its index, as the tensors on it report it."""
+    if device is None:
+        return get_device()
+    if isinstance(device, int) and not isinstance(device, bool):
+        kind = get_device().type
+        device = f"{'cuda' if kind == 'cpu' else kind}:{device}"
+    try:
+        wanted = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(
+            f"device={device!r} is not a device. Pass one such as 'cuda', 'cuda:1' or 'cpu', "
+            "or None for the best there is."
+        ) from error
+    if wanted.type == "cpu":
+        return CPU
+    count = _count(wanted.type)
+    if not count:
+        raise ValueError(
+            f"device='{wanted}' is not available: torch finds no {wanted.type} device. "
+            "Pass 'cpu', or None for the best there is."
+        )
+    index = _default_index(wanted.type, count) if wanted.index is None else wanted.index
+    if index >= count:
+        raise ValueError(
+            f"device='{wanted.type}:{index}' is not available: torch finds {count} {wanted.type} "
+            f"device(s). Pass an index below {count}, or start fewer processes on this machine."
+        )
+    return torch.device(wanted.type, index)
+
+
+def has_streams(device: torch.device) -> bool:
+    return device.type not in ("cpu", "mps")
+
+
+def device_module(device: torch.device) -> Any:
+    """`torch.cuda`, or its counterpart for another kind of device."""
+    return torch.get_device_module(device.type)
+
+
+def rank_and_world_size() -> tuple[int, int]:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank(), torch.distributed.get_world_size()
+    return 0, 1
+
+
+def _count(kind: str) -> int:
+    module = getattr(torch, kind, None)
+    available = getattr(module, "is_available", None)
+    return module.device_count() if module and available and available() else 0
+
+
+def _default_index(kind: str, count: int) -> int:
+    if count == 1:  # also where a launcher shows each rank only its own device
+        return 0
+    module = getattr(torch, kind)
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    if not getattr(module, "is_initialized", lambda: True)():
+        return local_rank
+    current: int = module.current_device()
+    if current or (kind == "cuda" and _uses_only_first_gpu(count)):
+        return current
+    return local_rank
+
+
+def _uses_only_first_gpu(count: int) -> bool:
+    """Tells a chosen device 0 from the default one. Torch has no public call for this."""
+    has_context = vars(torch._C)["_cuda_hasPrimaryContext"]
+    return [index for index in range(count) if has_context(index)] == [0]

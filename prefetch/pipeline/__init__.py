@@ -1,0 +1,1 @@
+"""The stages between the user's loader and the user's loop."""

@@ -1,0 +1,141 @@
+"""Puts the stages together for each epoch, and keeps what outlasts one."""
+
+import warnings
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+
+from prefetch.batch.fields import Fields
+from prefetch.buffers import BufferPool
+from prefetch.device import device_module, has_streams, rank_and_world_size
+from prefetch.forking import keep_alive_in_children
+from prefetch.normalize import Normalize
+from prefetch.pipeline import traits
+from prefetch.pipeline.epoch import Epoch
+from prefetch.pipeline.issuing import Issuer
+from prefetch.pipeline.reader import Reader, ThreadReader
+from prefetch.pipeline.source import Source, Workers
+from prefetch.resume.progress import Progress
+from prefetch.stats.meter import DeviceMeter, Meter
+from prefetch.stats.paths import Paths
+from prefetch.stats.summary import Stats
+from prefetch.transfer.staging import Stager
+from prefetch.transfer.stream import COPIES_IN_FLIGHT, SideStream
+
+
+@dataclass(eq=False)
+class Pipeline:
+    source: Source
+    device: torch.device
+    fields: Fields
+    normalize: Normalize | None
+    transform: Callable[[Any], Any] | None
+    depth: int
+    background: bool | None
+    _epochs: weakref.WeakSet[Epoch] = field(default_factory=weakref.WeakSet)
+    _last_reader: Reader | None = None
+    _unfinished: Epoch | None = None  # of a one-shot source, which cannot read its batches again
+    _has_started: bool = False
+
+    def __post_init__(self) -> None:
+        self.progress = Progress(self.source)
+        self._paths = Paths(self.device, self.normalize)
+        self.stats = Stats(self._paths)
+        self._pinned = BufferPool(self.depth + COPIES_IN_FLIGHT, pinned=True)
+        keep_alive_in_children(self)
+
+    def start(self) -> Epoch:
+        if self._unfinished is not None and not self._unfinished.is_closed:
+            return self._unfinished
+        loader = self.source.loader
+        self._warn_if_unsharded()
+        self._make_way()
+        streams = has_streams(self.device)
+        meter = DeviceMeter(self.device) if streams else Meter()
+        workers, position = self.progress.begin()
+        stager = self._stager(workers)
+        side = SideStream.borrow(self.device) if streams else None
+        seed = (position.seed, rank_and_world_size()[0], position.epoch)
+        issuer = Issuer(
+            stager, side, meter, self.normalize, self.transform, seed, workers.keeps_order
+        )
+        reader = self._last_reader = self._reader(workers, stager, meter)
+        epoch = Epoch(
+            reader, issuer, self.progress, position, look_ahead=streams and self.depth > 0
+        )
+        self._epochs.add(epoch)
+        self._unfinished = epoch if traits.is_one_shot(loader) else None
+        self._paths.update(
+            loader, self._why_no_thread(), self.source.why_not_shared, workers.shared
+        )
+        self.stats.begin(position.epoch, meter)
+        return epoch
+
+    def stop(self, because: str) -> None:
+        for epoch in list(self._epochs):
+            epoch.close(because)
+        self._unfinished = None
+
+    def rest(self, because: str) -> None:
+        """Stop, and wait until no thread reads from the source."""
+        self.stop(because)
+        if self._last_reader is not None:
+            self._last_reader.join()
+
+    def _make_way(self) -> None:
+        independent = traits.has_independent_iterators(self.source.loader)
+        if independent is False:
+            self.rest("a newer one has restarted the source, which serves one at a time")
+        elif independent is None and all(epoch.is_closed for epoch in self._epochs):
+            self.rest("")
+
+    def _why_no_thread(self) -> str | None:
+        if self.background is False or self.depth == 0:
+            return "depth=0" if self.depth == 0 else "background=False"
+        return None if self.background else traits.thread_obstacle(self.source.loader)
+
+    def _stager(self, workers: Workers) -> Stager:
+        loader = workers.loader
+        refills = traits.may_refill(loader)
+        return Stager(
+            self.device,
+            self.fields,
+            allocate=self._pinned.take,
+            reuse=self._pinned.reuse,
+            refills=refills,
+            may_be_pinned=not refills and getattr(loader, "pin_memory", True),
+            shared=workers.shared,
+        )
+
+    def _reader(self, workers: Workers, stager: Stager, meter: Meter) -> Reader:
+        work = workers, stager, meter, self.progress.snapshotter(workers)
+        if self._why_no_thread():
+            return Reader(*work)
+        loader = self.source.loader
+        stream = None
+        if has_streams(self.device):
+            stream = device_module(self.device).current_stream(self.device)
+        carries_over = traits.is_persistent(loader) or bool(traits.own_generators(loader))
+        set_up = partial(_adopt, self.device, stream)
+        return ThreadReader(*work, depth=self.depth, set_up=set_up, drain=carries_over)
+
+    def _warn_if_unsharded(self) -> None:
+        is_first, self._has_started = not self._has_started, True
+        if is_first and rank_and_world_size()[1] > 1 and traits.is_unsharded(self.source.loader):
+            warnings.warn(
+                "This DataLoader is not sharded, so every rank reads its whole dataset. Give it "
+                "sampler=DistributedSampler(dataset), unless each rank has its own dataset.",
+                stacklevel=4,
+            )
+
+
+def _adopt(device: torch.device, stream: Any) -> None:
+    """A source that uses the device must find it as it would on the caller's thread."""
+    if stream is not None:
+        module = device_module(device)
+        module.set_device(device.index)  # first, or the thread opens a context on device 0
+        module.set_stream(stream)

@@ -1,0 +1,135 @@
+"""One pass over the source: the loop that overlaps the next batch with the current step."""
+
+from collections.abc import Callable
+from typing import Any
+
+from prefetch.forking import keep_alive_in_children
+from prefetch.pipeline.issuing import Issuer
+from prefetch.pipeline.reader import Item, Reader, is_exiting
+from prefetch.resume.progress import Position, Progress
+
+
+class Epoch:
+    def __init__(
+        self,
+        reader: Reader,
+        issuer: Issuer,
+        progress: Progress,
+        position: Position,
+        *,
+        look_ahead: bool,
+    ) -> None:
+        self.reader = reader
+        self.is_closed = False
+        self._issuer = issuer
+        self._side = issuer.side
+        self._meter = issuer.meter
+        self._progress = progress
+        self._position = position
+        self._issued = position.batches
+        self._look_ahead = look_ahead
+        self._ahead: Item | None = None
+        self._closed_because: str | None = None
+        keep_alive_in_children(self)
+
+    def __next__(self) -> Any:
+        if self.is_closed:
+            if self._closed_because is None:
+                raise StopIteration
+            raise RuntimeError(f"This iterator cannot go on: {self._closed_because}.")
+        try:
+            item = self._advance()
+        except BaseException:
+            # A batch may be lost halfway, and going on would skip it in silence.
+            self.close("it was interrupted. Iterate over the loader again")
+            raise
+        if item.is_end:
+            self._progress.finish(self._position)
+            self.close()
+        if item.error is not None:
+            try:
+                raise item.error
+            finally:
+                item.error = None  # or the traceback would hold this iterator in a cycle
+        if item.is_end:
+            raise StopIteration
+        return item.batch
+
+    def _advance(self) -> Item:
+        side, meter = self._side, self._meter
+        meter.step_ended()
+        if side:
+            side.limit_run_ahead()
+        item, self._ahead = self._ahead or self._issue(self.reader.get()), None
+        if item.is_end:
+            return item
+        if side:
+            meter.mark("late")
+            side.hand_over(item.tensors)  # before N+1 is issued, so that it waits for N alone
+            meter.mark("in transit")
+        self._progress.advance(self._position, item.source_state)
+        self.reader.make_room()
+        if self._look_ahead and item.error is None and (ahead := self.reader.get_if_ready()):
+            self._ahead = self._issue(ahead)
+        meter.step_began(delivered=item.error is None)
+        return item
+
+    def _issue(self, item: Item) -> Item:
+        staged, item.staged = item.staged, None
+        self._issued += 1
+        if staged is None:
+            return item
+        try:
+            item.batch, item.tensors = self._issuer.issue(staged, self._issued - 1)
+        except Exception as error:
+            # It waits for its turn, after the batches before it.
+            state = item.source_state
+            del item, staged, self
+            return Item(error=_not_an_end(error), source_state=state)
+        return item
+
+    def close(self, because: str | None = None) -> None:
+        if self.is_closed or is_exiting():
+            return
+        self.is_closed, self._closed_because, self._ahead = True, because, None
+        self._meter.close()
+        self.reader.close()
+        if self._side:
+            self._side.release(in_flight=0)
+            self._side.give_back()
+        # Last, as this may free the shared buffers that those copies read.
+        self._issuer.stager.shared = None
+
+    def __del__(self) -> None:
+        self.close()
+
+
+def _not_an_end(error: Exception) -> Exception:
+    if not isinstance(error, StopIteration):
+        return error
+    wrapped = RuntimeError("transform raised StopIteration, which would end the epoch early.")
+    wrapped.__cause__ = error
+    return wrapped
+
+
+class Batches:
+    """The iterator that users get. Its epoch starts at the first `next()`."""
+
+    def __init__(self, start: Callable[[], Epoch], length: Callable[[], int]) -> None:
+        self._start = start
+        self._length = length
+        self._epoch: Epoch | None = None
+
+    def __iter__(self) -> "Batches":
+        return self
+
+    def __next__(self) -> Any:
+        if self._epoch is None:
+            self._epoch = self._start()
+        return next(self._epoch)
+
+    def __len__(self) -> int:
+        return self._length()
+
+    def __bool__(self) -> bool:
+        return True

@@ -1,0 +1,85 @@
+"""The device's half of a batch's way: copy, normalize, transform."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from prefetch.batch.fields import is_empty
+from prefetch.batch.leaves import is_dense
+from prefetch.batch.movers import rebuild
+from prefetch.batch.tree import Tree
+from prefetch.normalize import Normalize
+from prefetch.pipeline.randomness import seed_for, seeded
+from prefetch.stats.meter import Meter
+from prefetch.transfer.staging import Staged, Stager
+from prefetch.transfer.stream import SideStream
+
+
+@dataclass(slots=True)
+class Issuer:
+    """Turns staged batches into finished ones, and returns each with the tensors in it."""
+
+    stager: Stager
+    side: SideStream | None
+    meter: Meter
+    normalize: Normalize | None
+    transform: Callable[[Any], Any] | None
+    seed: tuple[int, ...]
+    restores_layout: bool  # the workers stacked samples as they lay in memory
+
+    def issue(self, staged: Staged, index: int) -> tuple[Any, list[Tensor]]:
+        side = self.side
+        if side is None:
+            with self.meter.copy:
+                leaves = self._send(staged)
+            return self._finish(staged, leaves, index)
+        caller = side.callers_stream()
+        side.release()
+        with side.active():
+            with self.meter.late_stage:
+                self.stager.finish(staged)
+            try:
+                with self.meter.copy:
+                    leaves = self._send(staged)
+            finally:
+                side.hold(staged.sources())
+            if staged.resident:  # kernels on that stream may still be writing them
+                side.wait_for(staged.producer, staged.leaves)
+            if staged.resident or self.transform:
+                # These may read what the caller has computed. The copies above did not wait.
+                side.wait_for(caller)
+            return self._finish(staged, leaves, index)
+
+    def _send(self, staged: Staged) -> list[Tensor]:
+        leaves, moved = staged.send(self.stager.device)
+        self.meter.bytes += moved
+        return leaves
+
+    def _finish(self, staged: Staged, leaves: list[Tensor], index: int) -> tuple[Any, list[Tensor]]:
+        device = self.stager.device
+        with self.meter.transform:
+            self.meter.bytes += staged.send_resident(leaves, device)
+            shown = list(staged.leaves)
+            if self.normalize is not None:
+                for position in staged.images:
+                    self.normalize.check_range(staged.leaves[position])
+                    shown[position] = leaves[position] = self.normalize(leaves[position])
+            if self.restores_layout:
+                self._make_contiguous(leaves, staged.images)
+            transform = None if self.transform and is_empty(staged.tree) else self.transform
+            batch, tensors = rebuild(staged.tree, shown, leaves, device)
+            if transform is None:
+                return batch, tensors
+            with seeded(seed_for(*self.seed, index), device):
+                batch = transform(batch)
+        return batch, [] if self.side is None else Tree(batch, owned=True).leaves
+
+    def _make_contiguous(self, leaves: list[Tensor], images: list[int]) -> None:
+        """As the DataLoader would have stacked them, unless another layout was asked for."""
+        laid_out = images if self.normalize and self.normalize.channels_last else ()
+        for position, leaf in enumerate(leaves):
+            is_asked = position in laid_out and leaf.dim() in (4, 5)
+            if is_dense(leaf) and not leaf.is_contiguous() and not is_asked:
+                leaves[position] = leaf.contiguous()

@@ -1,0 +1,181 @@
+"""Starting the user's loader without changing it, and stopping its workers."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, default_collate
+
+from prefetch.device import has_streams
+from prefetch.forking import keep_alive_in_children
+from prefetch.pipeline import traits
+from prefetch.shared.buffers import SharedBuffers, obstacle
+from prefetch.shared.collate import SharedCollate
+
+
+class Workers:
+    """A loader that has been started. Its workers stop when this object dies.
+
+    Whoever reads from it holds it, so the workers are never stopped under a read.
+    """
+
+    def __init__(self, loader: Any, *, is_private: bool = False) -> None:
+        self.loader = loader
+        self.batches: Iterator[Any] = iter(())
+        self.shared: SharedBuffers | None = None
+        self.keeps_order = False
+        # The persistent workers of the user's own object are for that object to keep.
+        self.stops_them = traits.is_stock(loader) and (
+            is_private or not traits.is_persistent(loader)
+        )
+        keep_alive_in_children(self)
+
+    def __del__(self) -> None:
+        if self.stops_them:
+            _stop_workers(self.loader, self.batches)
+
+
+def _stop_workers(loader: Any, batches: Any) -> None:
+    """Torch has no public call for this, and a traceback can keep its iterator alive for long."""
+    getattr(batches, "_shutdown_workers", lambda: None)()
+    if traits.is_persistent(loader) and loader._iterator is batches:
+        loader._iterator = None
+
+
+class _Skipping:
+    """A sampler that leaves out its first `count` entries, or all of them if that is None."""
+
+    def __init__(self, sampler: Any) -> None:
+        self._sampler = sampler
+        self.count: int | None = 0
+        self.skipped: Iterator[Any] = iter(())
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.count is None:
+            return iter(())
+        # Drawn at the same moments as without us, so that a seeded shuffle comes out the same.
+        entries = iter(self._sampler)
+        self.skipped = filter(lambda _: False, islice(entries, self.count))
+        return chain(self.skipped, entries)
+
+
+class Source:
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        device: torch.device,
+        *,
+        depth: int,
+        shared_buffers: bool | None,
+        normalizing: bool,
+    ) -> None:
+        self.loader: Any = loader
+        # Gives the workers of a plain DataLoader another dataset, each time that they start.
+        self.rewrite_dataset: Callable[[Any], Any] | None = None
+        self._device = device
+        self._depth = depth
+        self._normalizing = normalizing
+        self._requested = shared_buffers
+        self._persistent: Workers | None = None
+        self._check_shared()
+
+    @property
+    def is_running(self) -> bool:
+        """Whether the next epoch reuses workers, which changes what its start draws."""
+        return self._persistent is not None
+
+    def _check_shared(self) -> None:
+        is_off = self._requested is False
+        self.why_not_shared = "shared_buffers=False" if is_off else obstacle(self.loader)
+        if self._requested and self.why_not_shared:
+            raise ValueError(
+                f"shared_buffers=True cannot apply: {self.why_not_shared}. "
+                "Change that, or leave shared_buffers out."
+            )
+
+    def warm_up(self) -> None:
+        """Start persistent workers, as an earlier epoch would have."""
+        if not self.is_running and traits.is_persistent(self.loader):
+            self.open(skip=None)
+
+    def open(self, skip: int | None = 0) -> Workers:
+        """Start an epoch at batch `skip`. With None, what it yields is never read."""
+        workers = self._persistent or self._new_workers(skipping=skip != 0)
+        loader = workers.loader
+        samplers = traits.samplers(loader) if loader is not self.loader else ()
+        skipping = next((s for s in samplers if isinstance(s, _Skipping)), None)
+        if skipping is not None:
+            skipping.count = skip
+        workers.batches = iter(loader)
+        if traits.is_persistent(loader):
+            self._persistent = workers
+        if skipping is not None:
+            next(skipping.skipped, None)
+        elif skip:
+            _replay(workers.batches, skip)
+        return workers
+
+    def close(self) -> None:
+        if self._persistent is not None:
+            self._persistent.stops_them = traits.is_stock(self._persistent.loader)
+        self._persistent = None
+
+    def _new_workers(self, *, skipping: bool) -> Workers:
+        self._check_shared()
+        if type(self.loader) is not DataLoader:
+            return Workers(self.loader)
+        # Made anew each time, so that it follows what the user has assigned meanwhile.
+        loader = copy.copy(self.loader)
+        changes: dict[str, Any] = {"_iterator": None}
+        if self.rewrite_dataset is not None:
+            changes["dataset"] = self.rewrite_dataset(loader.dataset)
+        if skipping and traits.is_indexed(loader):
+            name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+            changes[name] = _Skipping(getattr(loader, name))
+        workers = Workers(loader, is_private=True)
+        if (shared := self._shared_buffers()) is not None:
+            on_device = has_streams(self._device)
+            workers.shared = shared
+            # Reordering is cheap on a device, and free where normalization writes a new tensor.
+            workers.keeps_order = loader.collate_fn is default_collate and (
+                on_device or self._normalizing
+            )
+            changes["pin_memory"] = False
+            changes["collate_fn"] = SharedCollate(
+                loader.collate_fn, shared.arena, workers.keeps_order, not on_device
+            )
+        vars(loader).update(changes)  # a DataLoader refuses assignment to some of these
+        return workers
+
+    def _shared_buffers(self) -> SharedBuffers | None:
+        if self.why_not_shared:
+            return None
+        try:
+            return SharedBuffers(self.loader, self._device, self._depth)
+        except OSError as error:
+            self.why_not_shared = f"the system refuses their memory ({error})"
+            if self._requested:
+                raise RuntimeError(
+                    f"shared_buffers=True cannot apply: {self.why_not_shared}. "
+                    "Raise the limit on address space (ulimit -v), or leave shared_buffers out."
+                ) from error
+            return None
+
+
+def _replay(batches: Iterator[Any], count: int) -> None:
+    failure = None
+    for index in range(count):
+        try:
+            next(batches)
+        except StopIteration:
+            raise RuntimeError(
+                f"Cannot resume after batch {count}: the source ended after {index}. "
+                "Resume with the data that the state was saved with."
+            ) from failure
+        except Exception as error:  # the first run has had this error, and counted it
+            failure = error

@@ -1,0 +1,102 @@
+"""What can be known about the user's loader without reading from it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+    default_collate,
+)
+
+
+def is_torchs(code: Any) -> bool:
+    return getattr(code, "__module__", "").partition(".")[0] in ("torch", "torchdata")
+
+
+def is_stock(loader: Any) -> bool:
+    """Whether it is a DataLoader that iterates as torch or torchdata wrote it."""
+    return isinstance(loader, DataLoader) and is_torchs(type(loader).__iter__)
+
+
+def is_indexed(loader: Any) -> bool:
+    """Whether it is a DataLoader whose sampler decides what is read."""
+    return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
+
+
+def is_stateful(loader: Any) -> bool:
+    return all(callable(getattr(loader, name, None)) for name in ("state_dict", "load_state_dict"))
+
+
+def has_workers(loader: Any) -> bool:
+    return isinstance(loader, DataLoader) and loader.num_workers > 0
+
+
+def is_persistent(loader: Any) -> bool:
+    return getattr(loader, "persistent_workers", False) is True
+
+
+def samplers(loader: Any) -> list[Any]:
+    """The sampler, the batch sampler and any sampler inside those, each once."""
+    found = [getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)]
+    for sampler in found:
+        inner = getattr(sampler, "sampler", None)
+        if inner is not None and not any(inner is seen for seen in found):
+            found.append(inner)
+    return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
+
+
+def own_generators(loader: Any) -> list[torch.Generator]:
+    generators = (getattr(owner, "generator", None) for owner in (loader, *samplers(loader)))
+    return list({id(g): g for g in generators if isinstance(g, torch.Generator)}.values())
+
+
+def thread_obstacle(loader: Any) -> str | None:
+    """Why reading on another thread might change the results, or would not help."""
+    if not is_stock(loader):
+        return f"a {type(loader).__name__} may be tied to its thread or share a random generator"
+    if not has_workers(loader):
+        return "without workers, the dataset shares the loop's random generators"
+    for sampler in samplers(loader):
+        if not (type(sampler) in (list, tuple, range) or is_torchs(type(sampler))):
+            return f"a {type(sampler).__name__} may draw from the loop's random generators"
+    if any(generator is torch.default_generator for generator in own_generators(loader)):
+        return "the sampler draws from the loop's random generator"
+    return None
+
+
+def may_refill(loader: Any) -> bool:
+    """Whether producing a batch may write to the tensors of an earlier one."""
+    if is_stock(loader):
+        return not (loader.num_workers or loader.collate_fn is default_collate)
+    return type(loader) not in (list, tuple)
+
+
+def has_independent_iterators(loader: Any) -> bool | None:
+    """None where that cannot be known."""
+    if is_persistent(loader) or isinstance(loader, Iterator):
+        return False
+    if is_stock(loader) or type(loader) in (list, tuple):
+        return True
+    return False if is_stateful(loader) else None
+
+
+def is_one_shot(loader: Any) -> bool:
+    """Whether `iter(loader)` goes on where it was, as a generator does, and cannot restart."""
+    if not isinstance(loader, Iterator):
+        return False
+    code = getattr(type(loader).__iter__, "__code__", None)
+    return code is None or code.co_code == (lambda self: self).__code__.co_code
+
+
+def is_unsharded(loader: Any) -> bool:
+    """Whether each process that has this loader is sure to read the whole dataset."""
+    whole = (BatchSampler, RandomSampler, SequentialSampler)
+    return is_indexed(loader) and all(
+        is_torchs(type(sampler)) and type(sampler).__name__ in [kind.__name__ for kind in whole]
+        for sampler in samplers(loader)
+    )

@@ -1,0 +1,1 @@
+"""Saving where a loader is, and going on from there."""

@@ -1,0 +1,61 @@
+"""The saved form of a loader's state: `{"version": 1, "rank_0": b"..."}`.
+
+Each rank has its own key, and its value is one string of bytes. `torch.distributed.checkpoint`
+keeps one copy of each key, and would take a nested value apart by the shape of a new loader's.
+The bytes are a SHA-256 digest, followed by what `torch.save` wrote.
+"""
+
+import hashlib
+import io
+import pickle
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+VERSION = 1
+
+_DIGEST_BYTES = hashlib.sha256().digest_size
+
+
+def encode(contents: dict[str, Any], rank: int) -> dict[str, Any]:
+    file = io.BytesIO()
+    torch.save(contents, file)
+    saved = file.getvalue()
+    return {"version": VERSION, f"rank_{rank}": hashlib.sha256(saved).digest() + saved}
+
+
+def decode(state: Any, rank: int) -> dict[str, Any]:
+    keys = (
+        [key for key in state if str(key).startswith("rank_")] if isinstance(state, Mapping) else []
+    )
+    version = state.get("version") if isinstance(state, Mapping) else None
+    if type(version) is int and version > VERSION:
+        raise ValueError(
+            f"This loader state has format version {version}, and this release reads up to "
+            f"{VERSION}. Upgrade torch-prefetch, or check that the state is a PrefetchLoader's."
+        )
+    if version != VERSION or not keys:
+        raise ValueError(
+            "This is not a PrefetchLoader's state: pass what its state_dict() returned. "
+            "The state of the wrapped loader goes to loader.loader.load_state_dict()."
+        )
+    if f"rank_{rank}" not in state:
+        raise ValueError(
+            f"This loader state is for {', '.join(keys)}, not rank_{rank}. Save each rank's own, "
+            "or merge the dicts that prefetch.distributed.all_gather_object(state) returns."
+        )
+    sealed = state[f"rank_{rank}"]
+    digest, saved = (
+        (sealed[:_DIGEST_BYTES], sealed[_DIGEST_BYTES:]) if type(sealed) is bytes else (None, b"")
+    )
+    if hashlib.sha256(saved).digest() != digest:
+        raise ValueError("This loader state is damaged: its checksum is wrong. Load another.")
+    try:
+        contents: dict[str, Any] = torch.load(io.BytesIO(saved), weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise ValueError(
+            "The wrapped loader's state holds a class that torch does not load by default. "
+            "Allow the one named above with torch.serialization.add_safe_globals."
+        ) from error
+    return contents

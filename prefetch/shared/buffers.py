@@ -1,0 +1,105 @@
+"""The parent's side of the shared buffers: how many there are, and locking their pages."""
+
+import logging
+import mmap
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from prefetch.device import device_module, has_streams
+from prefetch.forking import keep_alive_in_children
+from prefetch.shared.arena import SLOT_BYTES, Arena
+
+logger = logging.getLogger("prefetch")
+
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
+
+
+def obstacle(loader: Any) -> str | None:
+    """Why shared buffers cannot serve this loader, if they cannot."""
+    if not hasattr(os, "memfd_create"):
+        return "they need Linux, and a Python with os.memfd_create"
+    if type(loader) is not DataLoader:  # a private copy of a subclass may not behave like it
+        return f"they need a plain DataLoader, not a {type(loader).__name__}"
+    if not loader.num_workers:
+        return "they need a DataLoader with num_workers above 0"
+    return None
+
+
+class SharedBuffers:
+    """The slots of one set of workers. Their memory is given up when this object dies."""
+
+    _locked: dict[int, int]
+    _warned = False
+
+    def __init__(self, loader: DataLoader[Any], device: torch.device, depth: int) -> None:
+        # Besides those being filled: `depth` read ahead, two in use or in a copy, and a spare.
+        per_worker = (loader.prefetch_factor or 0) + -(-(depth + 3) // loader.num_workers)
+        self.arena = Arena.create(loader.num_workers, per_worker)
+        self._device = device
+        self.can_lock = has_streams(device) and hasattr(device_module(device), "cudart")
+        self._locked = {}  # bytes, by slot
+        keep_alive_in_children(self)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_locked") and not sys.is_finalizing():
+            # First, as the device would go on reading the old pages of a locked range.
+            for slot in list(self._locked):
+                self._unlock(slot)
+            self.arena.retire()
+
+    def holds(self, tensor: Tensor) -> bool:
+        return 0 <= tensor.data_ptr() - self.arena.address < self.arena.slots * SLOT_BYTES
+
+    def lock(self, tensor: Tensor) -> bool:
+        """Page-lock the batch that `tensor` is part of, before any copy from it is queued."""
+        slot = (tensor.data_ptr() - self.arena.address) // SLOT_BYTES
+        used, locked = self.arena.used[slot], self._locked.get(slot, 0)
+        if used <= locked:
+            return True
+        if not self.can_lock:
+            return False
+        if locked:  # safe: the slot was refilled, so the copies of its last batch have ended
+            self._unlock(slot)
+            used = min(used + used // 4, SLOT_BYTES)  # room for shapes to vary
+        nbytes = -(-used // mmap.PAGESIZE) * mmap.PAGESIZE
+        # A failed call leaves an error with its thread, which torch would raise at the next
+        # kernel launch and has no way to clear.
+        with ThreadPoolExecutor(1) as thread:
+            error = thread.submit(self._register, slot, nbytes).result()
+        if error:
+            self._give_up(error)
+        else:
+            self._locked[slot] = nbytes
+            self.arena.status.locking = "page-locked"
+        return not error
+
+    def _register(self, slot: int, nbytes: int) -> int:
+        module = device_module(self._device)
+        module.set_device(self._device.index)
+        return int(module.cudart().cudaHostRegister(self._start(slot), nbytes, _PORTABLE))
+
+    def _unlock(self, slot: int) -> None:
+        module = device_module(self._device)
+        with module.device(self._device.index):
+            module.cudart().cudaHostUnregister(self._start(slot))
+        del self._locked[slot]
+
+    def _start(self, slot: int) -> int:
+        return self.arena.address + slot * SLOT_BYTES
+
+    def _give_up(self, error: int) -> None:
+        self.can_lock = False
+        self.arena.status.locking = f"staged, as page-locking gave error {error}"
+        if not SharedBuffers._warned:
+            SharedBuffers._warned = True
+            logger.warning(
+                "Shared buffers cannot be page-locked here (cudaHostRegister gave error %d), so "
+                "each batch is copied once more, into pinned memory.",
+                error,
+            )

@@ -1,0 +1,80 @@
+"""The collate function that runs in the workers in place of the user's."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from prefetch.batch.leaves import is_dense
+from prefetch.shared.arena import Arena
+from prefetch.shared.message import Message, Slot
+from prefetch.transfer.shipment import SMALL_BYTES
+
+
+@dataclass
+class SharedCollate:
+    collate: Callable[[Any], Any]
+    arena: Arena
+    keep_order: bool  # stack samples as they lie in memory; the parent makes them contiguous
+    copy_out_lesser: bool
+
+    def __call__(self, samples: Any) -> Message:
+        worker = get_worker_info()
+        assert worker is not None
+        slot = Slot(self.arena, worker.id)
+        try:
+            with _stacking(partial(self._stack, slot)):
+                batch = self.collate(samples)
+            return Message(batch, slot, self.copy_out_lesser)
+        except BaseException:
+            if slot.index is not None:
+                self.arena.unclaim(slot.index)
+            raise
+
+    def _stack(self, slot: Slot, samples: Sequence[Tensor]) -> Tensor | None:
+        first = samples[0]
+        # Torch gives the batch the class that `new` returns, which for most images is plain.
+        if not (is_dense(first) and first.is_cpu and type(first.new(0)) is Tensor):
+            return None
+        shape = (len(samples), *first.shape)
+        if len(samples) * first.nbytes <= SMALL_BYTES:
+            return torch.stack(tuple(samples), out=first.new(0).resize_(shape))
+        out = slot.empty(shape, first.dtype)
+        if out is None:
+            return None
+        if (
+            not self.keep_order
+            or first.is_contiguous()
+            or any(s.shape != shape[1:] for s in samples)
+        ):
+            return torch.stack(tuple(samples), out=out)
+        order = sorted(range(first.dim()), key=first.stride, reverse=True)
+        out = out.view(len(samples), *(first.shape[dim] for dim in order))
+        torch.stack([sample.permute(order) for sample in samples], out=out)
+        return out.permute(0, *(order.index(dim) + 1 for dim in range(first.dim())))
+
+
+@contextmanager
+def _stacking(stack: Callable[[Sequence[Tensor]], Tensor | None]) -> Iterator[None]:
+    """Have `default_collate` try `stack` first, also where a custom collate function calls it.
+
+    This table is torch's documented way to extend it, but has no public import path.
+    """
+    from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+
+    def collate_tensors(samples: Sequence[Tensor], **options: Any) -> Any:
+        stacked = stack(samples)
+        return collate_tensor_fn(samples, **options) if stacked is None else stacked
+
+    stock = default_collate_fn_map[Tensor]
+    if stock is collate_tensor_fn:  # else the user has their own
+        default_collate_fn_map[Tensor] = collate_tensors
+    try:
+        yield
+    finally:
+        default_collate_fn_map[Tensor] = stock

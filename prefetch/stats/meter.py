@@ -1,0 +1,203 @@
+"""Counting and timing one epoch, in constant memory and without waiting for the device."""
+
+from collections import Counter, defaultdict, deque
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from prefetch.device import device_module
+
+ALWAYS_SAMPLED = 32
+SAMPLED_SHARE = 0.125
+_GOLDEN_RATIO = 0.6180339887  # no period, so it cannot beat with the workers' turns
+
+
+def _is_profiling() -> bool:
+    """A range costs microseconds even when nobody looks, and torch has no public way to ask."""
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+class Span:
+    """Adds up the host's time in a stage, and names it for profilers. For one thread at a time."""
+
+    __slots__ = ("_name", "_nvtx", "_range", "_start", "seconds")
+
+    def __init__(self, name: str, nvtx: Any = None) -> None:
+        self.seconds = 0.0
+        self._name = f"prefetch.{name}"
+        self._nvtx = nvtx
+        self._range: Any = None
+
+    def __enter__(self) -> None:
+        if _is_profiling():
+            self._range = torch.profiler.record_function(self._name)
+            self._range.__enter__()
+        if self._nvtx:
+            self._nvtx.range_push(self._name)
+        self._start = perf_counter()
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        self.seconds += perf_counter() - self._start
+        if self._nvtx:
+            self._nvtx.range_pop()
+        if self._range is not None:
+            self._range.__exit__(None, None, None)
+            self._range = None
+
+
+class Meter:
+    """By the host's clock, which is right where the work is done when a call returns."""
+
+    def __init__(self, nvtx: Any = None) -> None:
+        self.read = Span("read", nvtx)
+        self.stage = Span("stage", nvtx)
+        self.late_stage = Span("stage", nvtx)  # the caller's share, as the reader has the other
+        self.copy = Span("copy", nvtx)
+        self.transform = Span("transform", nvtx)
+        self.batches = 0
+        self.bytes = 0
+        self.is_closed = False
+        self._steps = 0  # that have ended
+        self._waits = 0  # that have ended, after the start-up
+        self._step = self._wait = self._startup = self._prepared_at_startup = 0.0
+        self._is_starting = True
+        self._last = perf_counter()
+
+    def step_ended(self) -> None:
+        if not self._is_starting:
+            now = perf_counter()
+            self._step += now - self._last
+            self._steps += 1
+            self._last = now
+
+    def mark(self, phase: str) -> None:
+        """The end of a phase of the wait, as the caller's stream sees it."""
+
+    def step_began(self, delivered: bool) -> None:
+        now = perf_counter()
+        if self._is_starting:
+            self._is_starting, self._startup = False, now - self._last
+            self._prepared_at_startup = self.copy.seconds + self.transform.seconds
+        else:
+            self._wait += now - self._last
+            self._waits += 1
+        self._last = now
+        self.batches += delivered
+
+    def close(self) -> None:
+        self.is_closed = True
+
+    def totals(self) -> dict[str, float]:
+        preparing = self.copy.seconds + self.transform.seconds - self._prepared_at_startup
+        preparing = min(preparing, self._wait)
+        return {
+            "batches": self.batches,
+            "bytes": self.bytes,
+            "startup_seconds": self._startup,
+            "read_seconds": self.read.seconds,
+            "stage_seconds": self.stage.seconds + self.late_stage.seconds,
+            "copy_seconds": self.copy.seconds,
+            "transform_seconds": self.transform.seconds,
+            "step_seconds": self._step,
+            "loader_wait_seconds": self._wait - preparing,
+            "copy_wait_seconds": preparing,
+        }
+
+
+class _Samples:
+    """Intervals between device events, each read once it has passed."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.is_on = True
+        self._device = device
+        self._module = device_module(device)
+        self._unread: deque[tuple[str, Any, Any]] = deque(maxlen=128)
+        self._seconds: defaultdict[str, float] = defaultdict(float)
+        self._counts: Counter[str] = Counter()
+
+    def now(self) -> Any:
+        event = self._module.Event(enable_timing=True)
+        event.record(self._module.current_stream(self._device))
+        return event
+
+    def add(self, name: str, start: Any) -> Any:
+        end = self.now()
+        self._unread.append((name, start, end))
+        return end
+
+    def read(self) -> None:
+        unread = self._unread
+        while unread:
+            name, start, end = sample = unread.popleft()
+            if not (end.query() and start.query()):  # they may be on two streams
+                unread.appendleft(sample)
+                return
+            self._seconds[name] += max(start.elapsed_time(end), 0) / 1000
+            self._counts[name] += 1
+
+    def mean(self, name: str) -> float:
+        return self._seconds[name] / max(self._counts[name], 1)
+
+
+class _DeviceSpan(Span):
+    __slots__ = ("_event", "_samples", "_stage")
+
+    def __init__(self, name: str, nvtx: Any, samples: _Samples) -> None:
+        super().__init__(name, nvtx)
+        self._stage, self._samples = name, samples
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        self._event = self._samples.now() if self._samples.is_on else None
+
+    def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        if self._event is not None:
+            self._samples.add(self._stage, self._event)
+        super().__exit__(kind, error, traceback)
+
+
+class DeviceMeter(Meter):
+    """By the device's clock. A host that waits while the device has work costs nothing, so the
+    wait is measured as the gap between two steps on the caller's stream."""
+
+    def __init__(self, device: torch.device) -> None:
+        nvtx = torch.cuda.nvtx if device.type == "cuda" and torch.version.cuda else None
+        super().__init__(nvtx)
+        self._samples = _Samples(device)
+        self.copy = _DeviceSpan("copy", nvtx, self._samples)
+        self.transform = _DeviceSpan("transform", nvtx, self._samples)
+        self._event: Any = None
+
+    def step_ended(self) -> None:
+        super().step_ended()
+        samples, turn = self._samples, self._steps
+        if self._event is not None:
+            self._event = samples.add("step", self._event)
+        samples.read()
+        samples.is_on = turn < ALWAYS_SAMPLED or turn * _GOLDEN_RATIO % 1 < SAMPLED_SHARE
+        is_timed = samples.is_on and not self._is_starting
+        self._event = (self._event or samples.now()) if is_timed else None
+
+    def mark(self, phase: str) -> None:
+        if self._event is not None:
+            self._event = self._samples.add(phase, self._event)
+
+    def step_began(self, delivered: bool) -> None:
+        self.mark("reading ahead")
+        super().step_began(delivered)
+
+    def close(self) -> None:
+        super().close()
+        self._event = None
+
+    def totals(self) -> dict[str, float]:
+        self._samples.read()
+        mean = self._samples.mean
+        return super().totals() | {
+            "copy_seconds": mean("copy") * self.batches,
+            "transform_seconds": mean("transform") * self.batches,
+            "step_seconds": mean("step") * self._steps,
+            "loader_wait_seconds": (mean("late") + mean("reading ahead")) * self._waits,
+            "copy_wait_seconds": mean("in transit") * self._waits,
+        }

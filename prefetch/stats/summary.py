@@ -1,0 +1,130 @@
+"""What `loader.stats` shows."""
+
+from collections import Counter
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
+
+from prefetch.distributed import all_gather_object
+from prefetch.stats import report
+from prefetch.stats.meter import Meter
+from prefetch.stats.paths import Paths
+
+NEGLIGIBLE_WAIT = 0.05
+
+Bottleneck = Literal["loader", "copy", "compute"]
+
+
+@dataclass(frozen=True)
+class Figures:
+    """The stages overlap one another and the step, so their times do not add up to the loop's."""
+
+    batches: int = 0
+    bytes: int = 0
+    startup_seconds: float = 0.0
+    read_seconds: float = 0.0
+    stage_seconds: float = 0.0
+    copy_seconds: float = 0.0
+    transform_seconds: float = 0.0
+    step_seconds: float = 0.0
+    loader_wait_seconds: float = 0.0
+    copy_wait_seconds: float = 0.0
+
+    @property
+    def wait_seconds(self) -> float:
+        return self.loader_wait_seconds + self.copy_wait_seconds
+
+    @property
+    def wait_fraction(self) -> float:
+        """The share of the loop spent waiting for a batch, start-up apart."""
+        loop = self.wait_seconds + self.step_seconds
+        return self.wait_seconds / loop if loop else 0.0
+
+    @property
+    def bottleneck(self) -> Bottleneck | None:
+        """None until a step has been timed."""
+        if not self.step_seconds:
+            return None
+        if self.wait_fraction < NEGLIGIBLE_WAIT:
+            return "compute"
+        return "loader" if self.loader_wait_seconds >= self.copy_wait_seconds else "copy"
+
+    def as_dict(self) -> dict[str, Any]:
+        return asdict(self) | {"wait_fraction": self.wait_fraction, "bottleneck": self.bottleneck}
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """The current epoch's figures of every rank, in order."""
+
+    ranks: list[Figures]
+
+    @property
+    def straggler(self) -> int | None:
+        """The rank that the others wait for, if one stands out."""
+        waits = [rank.wait_seconds / max(rank.batches, 1) for rank in self.ranks]
+        loops = [
+            (rank.wait_seconds + rank.step_seconds) / max(rank.batches, 1) for rank in self.ranks
+        ]
+        # Collectives make all loops equally long, and then only the wait for data differs.
+        for times in (loops, waits):
+            if max(times) - min(times) > NEGLIGIBLE_WAIT * max(loops):
+                return times.index(max(times))
+        return None
+
+    def __str__(self) -> str:
+        lines = [f"rank {index}: {report.verdict(rank)}" for index, rank in enumerate(self.ranks)]
+        straggler = "none" if self.straggler is None else f"rank {self.straggler}"
+        return "\n".join([*lines, f"straggler: {straggler}"])
+
+
+class Stats:
+    """The figures of the current epoch as attributes, and those of all epochs in `total`."""
+
+    def __init__(self, paths: Paths) -> None:
+        self.epoch: int | None = None
+        self._paths = paths
+        self._meters: list[Meter] = []  # the newest epoch's, and those of iterators still alive
+        self._earlier: Counter[str] = Counter()
+
+    def begin(self, epoch: int, meter: Meter) -> None:
+        for closed in [meter for meter in self._meters if meter.is_closed]:
+            self._earlier.update(closed.totals())
+            self._meters.remove(closed)
+        self._meters.append(meter)
+        self.epoch = epoch
+
+    @property
+    def current(self) -> Figures:
+        totals: dict[str, Any] = self._meters[-1].totals() if self._meters else {}
+        return Figures(**totals)
+
+    @property
+    def total(self) -> Figures:
+        totals = self._earlier.copy()
+        for meter in self._meters:
+            totals.update(meter.totals())
+        return Figures(**totals)
+
+    @property
+    def paths(self) -> dict[str, str]:
+        """For each fast path "on", or "off: " and the reason."""
+        return self._paths.as_dict()
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(Figures, name):
+            raise AttributeError(f"'Stats' object has no attribute '{name}'")
+        return getattr(self.current, name)
+
+    def as_dict(self) -> dict[str, Any]:
+        """Flat, for loggers: the current epoch's figures, and the totals with `total_` in front."""
+        totals = {f"total_{name}": value for name, value in self.total.as_dict().items()}
+        return {"epoch": self.epoch} | self.current.as_dict() | totals
+
+    def gather(self) -> Ranks:
+        """The figures of all ranks. Every rank must call this."""
+        return Ranks(all_gather_object(self.current))
+
+    def __str__(self) -> str:
+        return report.describe(self.epoch, self.current, self._paths)
+
+    __repr__ = __str__

@@ -1,0 +1,70 @@
+"""Moving one batch to a device, outside a loader."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from prefetch.batch.fields import FieldNames, Fields
+from prefetch.batch.movers import rebuild
+from prefetch.device import DeviceLike, device_module, has_streams, resolve_device
+from prefetch.transfer.staging import Stager
+from prefetch.transfer.stream import SideStream
+
+reported_types: set[str] = set()
+
+# Torch's own pinned allocator knows when the copies from a freed block have ended.
+_pinned = partial(torch.empty, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+
+def to_device(batch: Any, device: DeviceLike = None, *, keep_on_cpu: FieldNames = ()) -> Any:
+    """A batch of the same types with its tensors on `device`.
+
+    The copies are queued on the current stream, from pinned memory, and the host does not wait.
+    The source may be rewritten as soon as this returns.
+    """
+    target = resolve_device(device)
+    if not has_streams(target):
+        return _move(batch, target, keep_on_cpu)[0]
+    with device_module(target).device(target.index):
+        return _move(batch, target, keep_on_cpu)[0]
+
+
+def scatter(batches: Sequence[Any], devices: Sequence[DeviceLike]) -> list[Any]:
+    """Send `batches[i]` to `devices[i]`, each on a side stream, ready for its current stream."""
+    if len(batches) != len(devices):
+        raise ValueError(
+            f"scatter got {len(batches)} batches for {len(devices)} devices. Pass one for each."
+        )
+    targets = [resolve_device(device) for device in devices]
+    return [
+        _move_aside(batch, target) if has_streams(target) else to_device(batch, target)
+        for batch, target in zip(batches, targets, strict=True)
+    ]
+
+
+def _move_aside(batch: Any, device: torch.device) -> Any:
+    side = SideStream.borrow(device)
+    try:
+        side.limit_run_ahead()
+        caller = side.callers_stream()
+        with side.active():
+            moved, tensors = _move(batch, device, (), partial(side.wait_for, caller))
+        side.hand_over(tensors)
+        return moved
+    finally:
+        side.give_back()
+
+
+def _move(
+    batch: Any, device: torch.device, keep_on_cpu: FieldNames, await_inputs: Any = None
+) -> tuple[Any, list[Tensor]]:
+    fields = Fields(keep_on_cpu=keep_on_cpu, reported=reported_types)
+    staged = Stager(device, fields, allocate=_pinned, reuse=_pinned).stage(batch)
+    leaves, _ = staged.send(device)
+    if await_inputs and staged.resident:
+        await_inputs(staged.leaves)
+    staged.send_resident(leaves, device)
+    return rebuild(staged.tree, staged.leaves, leaves, device)
