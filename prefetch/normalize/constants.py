@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
-# Interleaved channels are read as vectors from a table that repeats them this often.
+from prefetch.device import device_module, has_streams
+
+# The kernel loads the constants of interleaved channels as vectors, so the table repeats them.
 REPEATS = 16
 
 
@@ -12,18 +14,14 @@ class Constants:
 
     def __init__(self, values: Tensor, device: torch.device) -> None:
         self.channels = values.shape[1]
-        # The copy blocks, so no stream has to wait for it. Autograd refuses inference tensors.
+        # Autograd refuses tensors that were made in inference mode.
         with torch.inference_mode(False):
+            # The copy blocks, so no stream has to wait for it.
             self.table = values.repeat(1, REPEATS).to(device)
-        has_streams = device.type not in ("cpu", "mps", "meta")
-        self._streams = torch.get_device_module(device) if has_streams else None
-
-    def along(self, dim: int, ndim: int) -> tuple[Tensor, Tensor]:
-        """`divisor` and `shift`, shaped to broadcast over a tensor whose channels are at `dim`."""
-        shape = [self.channels if each == dim else 1 for each in range(ndim)]
-        with torch.inference_mode(False):
-            divisor, shift = self.table[:, : self.channels]
-            return divisor.view(shape), shift.view(shape)
+            _, self.shift, self.divisor = self.table[:, : self.channels]
+        self._streams = (
+            device_module(device) if has_streams(device) and not self.table.is_meta else None
+        )
 
     def hold_for_current_stream(self) -> None:
         """Keep the allocator from recycling the table before this stream is done with it."""

@@ -64,12 +64,16 @@ class Formula:
         return _FULL_SCALE[dtype]
 
     def constants(self, max_value: float, dtype: torch.dtype) -> Tensor:
-        """Rows `divisor` and `shift`, a column per channel, for `x / divisor + shift`."""
+        """Rows `scale`, `shift` and `1 / scale`, a column per channel, for `x * scale + shift`."""
         count = self.channels or 1
-        pairs = zip(_each(self.mean, 0, count), _each(self.std, 1, count), strict=True)
-        columns = [(max_value * std, 0 - mean / std) for mean, std in pairs]
-        constants = torch.tensor(list(zip(*columns, strict=True)), dtype=dtype, device="cpu")
-        if not (constants.isfinite().all() and constants[0].reciprocal().isfinite().all()):
+        mean, std = torch.tensor(
+            [_each(self.mean, 0, count), _each(self.std, 1, count)],
+            dtype=torch.float64,
+            device="cpu",
+        )
+        divisor = max_value * std
+        constants = torch.stack([1 / divisor, 0 - mean / std, divisor]).to(dtype)
+        if not constants.isfinite().all():
             raise ValueError(
                 f"mean={self.mean}, std={self.std} and max_value={max_value} overflow {dtype}; "
                 "rescale them"

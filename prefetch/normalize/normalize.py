@@ -1,16 +1,38 @@
+"""`Normalize`: its options, and the checks of its input."""
+
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from prefetch.buffers import BufferPool
+from prefetch.normalize import paths
 from prefetch.normalize.constants import Constants
 from prefetch.normalize.formula import Formula, Statistic
+from prefetch.normalize.layout import CHANNELS_LAST, plan_layout
 from prefetch.subclass import like, plain
-
-_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 class Normalize:
+    """Computes `(x / max_value - mean) / std` on the device and the current stream of `x`.
+
+    The shape stays and the input is never written. With none of `mean`, `std` and `max_value`
+    there is no arithmetic: `dtype` only casts, and `channels_last` only changes the layout.
+
+    Args:
+        mean, std: One number for all channels, or a sequence with one for each.
+        max_value: The input value that stands for 1.0. By default 255 for uint8, 65535 for
+            uint16 and 1 for floats. Pass 1 if the statistics are in the data's own units.
+        channel_dim: Where the channels are. -3 by default; required from five dimensions up.
+        dtype: What the result is rounded to, float32 by default. The arithmetic is in float32
+            unless this is float64.
+        channels_last: Give 4-D and 5-D results that memory format, not the contiguous one.
+
+    Attributes:
+        path: Which implementation served the last call and, if not the fastest, why.
+    """
+
     def __init__(
         self,
         mean: Statistic | None = None,
@@ -22,40 +44,124 @@ class Normalize:
         channels_last: bool = False,
     ) -> None:
         self._formula = Formula.parse(mean, std, max_value)
-        self._arithmetic = self._formula != Formula(None, None, None)
-        self.channel_dim, self.dtype, self.channels_last = channel_dim, dtype, channels_last
+        self._has_arithmetic = self._formula != Formula(None, None, None)
+        if channel_dim is not None and type(channel_dim) is not int:
+            raise TypeError(f"channel_dim must be an int, such as 1 or -1, got {channel_dim!r}")
+        if not isinstance(channels_last, bool):
+            raise TypeError(f"channels_last must be True or False, got {channels_last!r}")
+        if dtype is not None and not isinstance(dtype, torch.dtype):
+            raise TypeError(f"dtype must be a torch.dtype, such as torch.bfloat16, got {dtype!r}")
+        if self._has_arithmetic and dtype is not None and not dtype.is_floating_point:
+            raise ValueError(
+                f"dtype={dtype} cannot hold normalized values; use a floating-point type, "
+                "or leave out mean, std and max_value to only cast"
+            )
+        self._channel_dim = channel_dim
+        self._dtype = (dtype or torch.float32) if self._has_arithmetic else dtype
+        self.channels_last = channels_last
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
         self.path: str | None = None
-        self._constants: dict[Any, Constants] = {}
+        self._range_is_unchecked = self._has_arithmetic and self._formula.max_value is None
+        self._constants: dict[tuple[torch.device, torch.dtype], Constants] = {}
+        self._outputs = BufferPool(limit=4)
 
     @property
     def is_identity(self) -> bool:
-        return not self._arithmetic and self.dtype is None and not self.channels_last
-
-    def check_range(self, x: Tensor) -> None:
-        pass
+        """Whether no option does anything."""
+        return self._dtype is None and not self.channels_last
 
     def __call__(self, x: Tensor) -> Tensor:
+        if not isinstance(x, Tensor):
+            raise TypeError(f"Normalize takes a tensor, got {type(x).__name__}; convert it first")
+        self.check_range(x)
         source = plain(x)
-        layout = _CHANNELS_LAST.get(x.ndim) if self.channels_last else None
-        if not self._arithmetic:
-            return like(
-                source.to(dtype=self.dtype, memory_format=layout or torch.preserve_format), x
+        if self._has_arithmetic and source.numel():
+            result, self.path = self._normalize(source)
+        else:
+            result, self.path = self._convert(source), "no arithmetic"
+        return x if result is source else like(result, x)
+
+    def check_range(self, x: Tensor) -> None:
+        """Warn if floats lie far outside 0..1. Looks only at the first non-empty CPU tensor."""
+        if not (self._range_is_unchecked and x.is_cpu and _is_dense(x) and x.numel()):
+            return
+        self._range_is_unchecked = False
+        if not x.is_floating_point():
+            return
+        values = plain(x).detach()
+        low, high = map(float, torch.aminmax(values.float() if x.itemsize == 1 else values))
+        if low < -0.5 or high > 1.5:  # resampling overshoots 0..1 by less than this
+            warnings.warn(
+                f"Normalize expects floats in 0..1, but these span {low:.4g}..{high:.4g}. "
+                "If they are already normalized, leave out mean and std. If they are 0-255, pass "
+                "max_value=255. If mean and std are in the data's own units, pass max_value=1.",
+                stacklevel=3,
             )
-        out = torch.empty(
-            x.shape, dtype=self.dtype or torch.float32, device=x.device, memory_format=layout
-        )
-        if x.numel():
-            key = x.device, x.dtype
-            if key not in self._constants:
-                values = self._formula.constants(
-                    self._formula.max_value_for(x.dtype), torch.float32
-                )
-                self._constants[key] = Constants(values, x.device)
-            constants = self._constants[key]
-            constants.hold_for_current_stream()
-            divisor, shift = constants.along(
-                (-3 if self.channel_dim is None else self.channel_dim) % x.ndim, x.ndim
+
+    def _convert(self, x: Tensor) -> Tensor:
+        dtype = self._dtype or x.dtype
+        if not (self.channels_last and x.ndim in CHANNELS_LAST and _is_dense(x)):
+            return x.to(dtype)
+        memory_format = CHANNELS_LAST[x.ndim]
+        # `to` alone leaves a strided tensor as it is if its order looks right.
+        return x.to(dtype, memory_format=memory_format).contiguous(memory_format=memory_format)
+
+    def _normalize(self, x: Tensor) -> tuple[Tensor, str]:
+        if not _is_dense(x):
+            raise TypeError(
+                "cannot normalize a sparse, nested or quantized tensor; "
+                "use its to_dense(), unbind() or dequantize() first"
             )
-            torch.addcdiv(shift, source, divisor, out=out)
-        self.path = "fused torch operator"
-        return like(out, x)
+        dtype = self._dtype or torch.float32
+        layout = plan_layout(x.shape, x.stride(), self._find_channels(x.shape), self.channels_last)
+        constants = self._constants_for(x)
+        constants.hold_for_current_stream()
+        return paths.run(x, constants, layout, dtype, self._outputs)
+
+    def _find_channels(self, shape: torch.Size) -> int | None:
+        channels, ndim = self._formula.channels, len(shape)
+        if channels is None:
+            return None
+        if self._channel_dim is None and ndim >= 5:
+            raise ValueError(
+                f"shape {tuple(shape)} does not say where its channels are; pass channel_dim, "
+                "such as 1 for (N, C, T, H, W) or 2 for (N, T, C, H, W)"
+            )
+        dim = -3 if self._channel_dim is None else self._channel_dim
+        if not -ndim <= dim < ndim or shape[dim] != channels:
+            raise ValueError(
+                f"the statistics are for {channels} channel(s), but shape {tuple(shape)} does not "
+                f"have that many at channel_dim={dim}. Give one value per channel or a single "
+                "number for all, or pass the right channel_dim (-1 for height, width, channel)"
+            )
+        return dim % ndim
+
+    def _constants_for(self, x: Tensor) -> Constants:
+        key = x.device, x.dtype
+        if key not in self._constants:
+            precision = torch.float64 if self._dtype == torch.float64 else torch.float32
+            values = self._formula.constants(self._formula.max_value_for(x.dtype), precision)
+            self._constants[key] = Constants(values, x.device)
+        return self._constants[key]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_constants": None, "_outputs": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._start_afresh()
+
+    def __repr__(self) -> str:
+        options = vars(self._formula) | {
+            "channel_dim": self._channel_dim,
+            "dtype": self._dtype,
+            "channels_last": self.channels_last or None,
+        }
+        given = (f"{name}={value}" for name, value in options.items() if value is not None)
+        return f"{type(self).__name__}({', '.join(given)})"
+
+
+def _is_dense(x: Tensor) -> bool:
+    return x.layout == torch.strided and not x.is_nested and not x.is_quantized

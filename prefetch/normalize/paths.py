@@ -1,0 +1,59 @@
+"""Picks the fastest implementation that applies to a tensor."""
+
+import torch
+from torch import Tensor
+
+from prefetch.buffers import BufferPool
+from prefetch.normalize import cpu, cuda
+from prefetch.normalize.constants import Constants
+from prefetch.normalize.layout import Layout
+
+
+def run(
+    x: Tensor, constants: Constants, layout: Layout, dtype: torch.dtype, outputs: BufferPool
+) -> tuple[Tensor, str]:
+    """The normalized tensor, and the name of the path that made it."""
+    if watcher := _watcher(x):
+        result = _fused(x, constants, layout).to(dtype)
+        return result.contiguous(memory_format=layout.memory_format), f"torch operators ({watcher})"
+    if x.is_cpu:
+        result = cpu.allocate(outputs, x.shape, layout.strides, dtype)
+    else:
+        result = torch.empty_strided(x.shape, layout.strides, dtype=dtype, device=x.device)
+    return result, _fill(result, x, constants, layout)
+
+
+def _watcher(x: Tensor) -> str | None:
+    """What has to see the computation, and would miss a write to raw memory."""
+    if x.requires_grad:
+        return "the input requires grad"
+    if type(x) is not Tensor:
+        return "a tensor subclass"
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return "being traced"
+    return None
+
+
+def _fill(result: Tensor, x: Tensor, constants: Constants, layout: Layout) -> str:
+    reason: str | None
+    if not (x.is_cpu or x.is_cuda):
+        reason = f"no kernel for {x.device.type}"
+    elif layout.blocks is None or x.is_neg():
+        reason = "unusual strides"
+    elif x.is_cuda:
+        reason = cuda.normalize(x, result, constants.table, layout.blocks)
+        if reason is None:
+            return "Triton kernel"
+    elif cpu.can_read(x.dtype):
+        cpu.normalize(x, result, constants, layout.blocks)
+        return "CPU chunks"
+    else:
+        reason = f"{x.dtype} input"
+    _fused(x, constants, layout, out=result)
+    return f"fused torch operator ({reason})"
+
+
+def _fused(x: Tensor, constants: Constants, layout: Layout, out: Tensor | None = None) -> Tensor:
+    # Not addcmul, whose single rounding makes 255 / 127.5 - 1 come out above 1.
+    shift, divisor = (row.view(layout.broadcast) for row in (constants.shift, constants.divisor))
+    return torch.addcdiv(shift, x, divisor, out=out)

@@ -1,0 +1,134 @@
+"""The choice between the kernel and its fallback, and the kernel on a real GPU."""
+
+import contextlib
+import itertools
+import sys
+import types
+import warnings
+
+import pytest
+import torch
+
+from prefetch.normalize import Normalize, cuda
+from prefetch.normalize.layout import Blocks
+from tests.normalize.reference import MEAN, STD, assert_matches, expected, images
+
+LAYOUT_PAIRS = list(itertools.product([False, True], repeat=2))
+KERNEL = "prefetch.normalize.kernel"
+
+
+@pytest.fixture(autouse=True)
+def _forget_failures(monkeypatch):
+    monkeypatch.setattr(cuda, "_broken", None)
+
+
+@pytest.fixture
+def needs_triton():
+    pytest.importorskip("triton")
+
+
+def break_the_build(monkeypatch):
+    def launch(*_):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setitem(sys.modules, KERNEL, types.SimpleNamespace(launch=launch))
+
+
+def uninstall_triton(monkeypatch):
+    monkeypatch.delitem(sys.modules, KERNEL, raising=False)
+    monkeypatch.setitem(sys.modules, "triton", None)
+
+
+@pytest.mark.usefixtures("needs_triton")
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [(break_the_build, "failed to build the kernel"), (uninstall_triton, "is not installed")],
+)
+@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_without_triton_it_warns_once_and_falls_back(monkeypatch, damage, reason, kind):
+    x = images(2, 3, 4, 4).to(kind)
+    damage(monkeypatch)
+    if kind == "cpu":  # takes the branch for CUDA
+        monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for normalize in (Normalize(MEAN, STD), Normalize(MEAN, STD)):
+            assert_matches(normalize(x), expected(x))
+            assert normalize.path == f"fused torch operator (Triton {reason})"
+    assert [reason in str(warning.message) for warning in caught] == [True]
+
+
+def test_the_launch_is_on_the_tensors_device(monkeypatch):
+    selected, seen = [], []
+
+    @contextlib.contextmanager
+    def select(index):
+        selected.append(index)
+        yield
+        selected.pop()
+
+    kernel = types.SimpleNamespace(launch=lambda *_: seen.extend(selected))
+    monkeypatch.setitem(sys.modules, KERNEL, kernel)
+    monkeypatch.setattr(torch.cuda, "device", select)
+    x = types.SimpleNamespace(dtype=torch.float32, get_device=lambda: 1)
+    assert cuda.normalize(x, x, None, Blocks(1, 3, 16, False, False)) is None
+    assert seen == [1]
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("needs_triton")
+class TestOnAGpu:
+    @pytest.mark.parametrize(("last_in", "last_out"), LAYOUT_PAIRS)
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+    def test_the_kernel_gives_the_bits_of_the_cpu(self, last_in, last_out, dtype):
+        normalize = Normalize(MEAN, STD, dtype=dtype, channels_last=last_out)
+        x = images(3, 3, 224, 224, channels_last=last_in)
+        result = normalize(x.cuda())
+        assert normalize.path == "Triton kernel"
+        assert torch.equal(result.cpu(), normalize(x))
+
+    @pytest.mark.parametrize(("last_in", "last_out"), LAYOUT_PAIRS)
+    def test_past_two_to_the_31_elements(self, last_in, last_out):
+        torch.cuda.empty_cache()
+        if torch.cuda.mem_get_info()[0] < 8 * 2**30:
+            pytest.skip("needs 8 GiB of free GPU memory")
+        shape = (700, 1024, 1024, 3) if last_in else (700, 3, 1024, 1024)
+        x = torch.empty(shape, dtype=torch.uint8, device="cuda")
+        for image in x:
+            image.random_()
+        x = x.movedim(3, 1) if last_in else x
+        normalize = Normalize(MEAN, STD, dtype=torch.float16, channels_last=last_out)
+        result = normalize(x)
+        assert normalize.path == "Triton kernel"
+        for index in (0, 2**31 // x[0].numel(), -1):
+            assert_matches(result[index], expected(x[index]))
+
+    def test_new_sizes_do_not_recompile(self, monkeypatch):
+        import triton
+
+        normalize = Normalize(MEAN, STD)
+        for side in (224, 15):  # pixel counts that are and are not multiples of 16
+            normalize(images(2, 3, side, side).cuda())
+        compiled = []
+        hook = lambda **details: compiled.append(details["key"])  # noqa: E731
+        monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
+        for count, side in itertools.product([1, 7, 16], [32, 33, 299]):
+            normalize(images(count, 3, side, side).cuda())
+        assert (compiled, normalize.path) == ([], "Triton kernel")
+
+    def test_later_calls_do_not_synchronize(self):
+        normalize, x = Normalize(MEAN, STD), images(4, 3, 32, 32).cuda()
+        normalize(x)
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            results = [normalize(view) for view in (x, x[1:], x.mT) * 7]
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        assert_matches(results[-1], expected(x.mT))
+
+    def test_a_device_that_is_not_the_current_one(self):
+        if torch.cuda.device_count() < 2:
+            pytest.skip("needs two GPUs")
+        normalize, x = Normalize(MEAN, STD), images(2, 3, 32, 32)
+        with torch.cuda.device(0):
+            assert_matches(normalize(x.to("cuda:1")), expected(x))
+            assert (normalize.path, torch.cuda.current_device()) == ("Triton kernel", 0)

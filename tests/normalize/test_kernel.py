@@ -1,0 +1,162 @@
+"""The Triton kernel without a GPU: values from the interpreter, machine code from the compiler."""
+
+import importlib.util
+import itertools
+import mmap
+import re
+import subprocess
+import sys
+import types
+
+import pytest
+import torch
+
+from prefetch.normalize import Normalize, cuda
+from prefetch.normalize.formula import Formula
+from prefetch.normalize.layout import Blocks
+from tests.normalize.reference import MEAN, STD, assert_matches, expected, images, statistics
+
+triton = pytest.importorskip("triton")
+
+KERNEL = "prefetch.normalize.kernel"
+LAYOUT_PAIRS = list(itertools.product([False, True], repeat=2))
+TABLE = Formula.parse(MEAN, STD, None).constants(255, torch.float32).repeat(1, 16)
+
+
+def load_kernel(monkeypatch):
+    """A private copy of the module, which `Normalize` will launch."""
+    spec = importlib.util.find_spec(KERNEL) if KERNEL not in sys.modules else None
+    module = importlib.util.module_from_spec(spec or sys.modules[KERNEL].__spec__)
+    module.__spec__.loader.exec_module(module)
+    monkeypatch.setitem(sys.modules, KERNEL, module)
+    monkeypatch.setattr(cuda, "_broken", None)
+    return module
+
+
+def run_kernel(normalize, x):
+    """Sends a CPU tensor down the branch for CUDA."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.Tensor, "is_cuda", True)
+        result = normalize(x)
+    assert normalize.path == "Triton kernel"
+    return result
+
+
+@pytest.fixture
+def interpreted(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    return load_kernel(monkeypatch)
+
+
+@pytest.fixture
+def compile_for(monkeypatch, tmp_path):
+    """`compile_for(arch)` makes launches compile as on that GPU, and collect the kernels."""
+    from triton.backends.compiler import GPUTarget
+
+    def compile_for(arch):
+        driver = types.SimpleNamespace(
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", arch, 32),
+        )
+        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+        kernel, launched = load_kernel(monkeypatch).normalize_kernel, []
+        run = kernel.run
+        kernel.run = lambda *args, **options: launched.append(
+            run(*args, **options | {"warmup": True})
+        )
+        return launched
+
+    return compile_for
+
+
+@pytest.mark.usefixtures("interpreted")
+@pytest.mark.parametrize(("last_in", "last_out"), LAYOUT_PAIRS)
+class TestInterpreted:
+    def test_every_type(self, last_in, last_out):
+        for source, target in [
+            (torch.uint8, torch.float32),
+            (torch.uint8, torch.bfloat16),
+            (torch.uint16, torch.float16),
+            (torch.float16, torch.float32),
+            (torch.bfloat16, torch.float32),
+            (torch.float32, torch.float16),
+        ]:
+            x = images(2, 3, 5, 7, dtype=source, channels_last=last_in)
+            result = run_kernel(Normalize(MEAN, STD, dtype=target, channels_last=last_out), x)
+            # The interpreter truncates to bfloat16; compiled code rounds.
+            assert_matches(result, expected(x), ulps=1 if target == torch.bfloat16 else 0.5)
+
+    def test_it_gives_the_bits_of_the_cpu(self, last_in, last_out):
+        for channels, pixels in [(1, 1025), (2, 1), (3, 1008), (3, 2049), (4, 1024), (13, 900)]:
+            x = images(2, channels, 1, pixels, channels_last=last_in)
+            for mean, std in [statistics(channels), (0.5, 0.5)]:
+                normalize = Normalize(mean, std, channels_last=last_out)
+                assert torch.equal(run_kernel(normalize, x), normalize(x))
+
+    def test_it_writes_nothing_past_the_end(self, interpreted, last_in, last_out):
+        memory = torch.full((9000,), torch.nan)
+        blocks = Blocks(2, 3, 1030, last_in, last_out)
+        interpreted.launch(images(9000), memory, TABLE, blocks)
+        assert torch.equal(memory.isfinite(), torch.arange(9000) < 2 * 3 * 1030)
+
+    @pytest.mark.parametrize(("count", "pixels"), [(2**21, 1000), (1, 2**31 - 1), (1, 2**31 + 5)])
+    def test_past_two_to_the_31_elements(self, interpreted, last_in, last_out, count, pixels):
+        """Runs only the last program, on memory that is mapped but otherwise never touched."""
+        from triton.runtime.interpreter import interpreter_builder as builder
+
+        def mapped(dtype, interleaved):
+            flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
+            memory = mmap.mmap(-1, count * 3 * pixels * dtype.itemsize, flags=flags)
+            flat = torch.frombuffer(memory, dtype=dtype)
+            return flat.view(count, -1, 3).mT if interleaved else flat.view(count, 3, -1)
+
+        source, target = mapped(torch.uint8, last_in), mapped(torch.float16, last_out)
+        source[-1, :, -5:] = images(3, 5)
+        blocks = Blocks(count, 3, pixels, last_in, last_out)
+        options = interpreted.settings(blocks, TABLE.shape[1], torch.float16)
+        last = count * triton.cdiv(pixels, options["TILE"]) - 1
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(
+                builder, "set_grid_idx", lambda *_: vars(builder).update(grid_idx=(last, 0, 0))
+            )
+            interpreted.normalize_kernel[(1,)](source, target, TABLE, pixels, **options)
+        assert_matches(target[-1, :, -5:], expected(images(3, 5), channel_dim=0))
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_compiled_code_has_wide_stores_and_no_spills(compile_for, arch, tmp_path):
+    launched = compile_for(arch)
+    for (last_in, last_out), dtype in itertools.product(
+        LAYOUT_PAIRS, [torch.float32, torch.bfloat16]
+    ):
+        x = images(2, 3, 224, 224, channels_last=last_in)
+        run_kernel(Normalize(MEAN, STD, dtype=dtype, channels_last=last_out), x)
+        ptx, cubin = launched[-1].asm["ptx"], tmp_path / "kernel.cubin"
+        assert re.findall(r"st\.global\S*", ptx) == ["st.global.v4.b32"] * 3
+        assert "fma." not in ptx
+        assert dtype != torch.bfloat16 or "cvt.rn.bf16" in ptx
+        cubin.write_bytes(launched[-1].asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        assert re.search(r"STACK:0 SHARED:\d+ LOCAL:0", usage), usage
+        assert launched[-1].metadata.shared == 0
+
+
+def test_new_sizes_do_not_recompile(compile_for):
+    launched = compile_for(90)
+    normalize = Normalize(MEAN, STD)
+    for count, side in itertools.product([1, 2, 7, 16], [8, 15, 32, 33, 224]):
+        run_kernel(normalize, images(count, 3, side, side))
+    # One variant for pixel counts that are multiples of 16, and one for the others.
+    assert len({id(kernel) for kernel in launched}) == 2
+
+
+def test_the_extreme_sizes_compile(compile_for):
+    launched = compile_for(90)
+    launch = sys.modules[KERNEL].launch
+    for pixels, interleaved in itertools.product([1, 2**31], [False, True]):
+        launch(images(16), torch.empty(16).half(), TABLE, Blocks(1, 3, pixels, False, interleaved))
+    widths = [kernel.src.signature["pixels"] for kernel in launched]
+    assert widths == ["constexpr", "constexpr", "i64", "i64"]
