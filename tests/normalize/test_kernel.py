@@ -25,9 +25,9 @@ TABLE = Formula.parse(MEAN, STD, None).constants(255, torch.float32).repeat(1, 1
 
 def load_kernel(monkeypatch):
     """A private copy of the module, which `Normalize` will launch."""
-    spec = importlib.util.find_spec(KERNEL) if KERNEL not in sys.modules else None
-    module = importlib.util.module_from_spec(spec or sys.modules[KERNEL].__spec__)
-    module.__spec__.loader.exec_module(module)
+    spec = importlib.util.find_spec(KERNEL)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
     monkeypatch.setitem(sys.modules, KERNEL, module)
     monkeypatch.setattr(cuda, "_broken", None)
     return module

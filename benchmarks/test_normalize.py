@@ -1,0 +1,80 @@
+"""`Normalize` against the three passes that timm's loader makes: cast, subtract, divide."""
+
+import itertools
+
+import pytest
+import torch
+
+from prefetch.normalize import Normalize
+
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
+LAYOUTS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
+
+each_layout_pair = pytest.mark.parametrize(
+    ("source", "target"), list(itertools.product(LAYOUTS, repeat=2))
+)
+
+
+def images(layout, device):
+    x = torch.randint(256, (256, 3, 224, 224), dtype=torch.uint8, device=device)
+    return x.contiguous(memory_format=LAYOUTS[layout])
+
+
+def three_passes(layout, dtype, device):
+    """The cast also changes the layout, so that costs the rival no pass of its own."""
+    mean, std = ((255 * torch.tensor(s)).view(1, 3, 1, 1).to(device, dtype) for s in (MEAN, STD))
+    return lambda x: x.to(dtype, memory_format=LAYOUTS[layout]).sub_(mean).div_(std)
+
+
+def replay(work, inputs):
+    """Replays `work` on each input from a CUDA graph, which leaves Python's time out."""
+    work(inputs[0])
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for x in inputs:
+            work(x)
+
+    def run():
+        graph.replay()
+        torch.cuda.synchronize()
+
+    return run
+
+
+@each_layout_pair
+def test_cpu(race, source, target):
+    x = images(source, "cpu")
+    normalize = Normalize(MEAN, STD, channels_last=target == "NHWC")
+    rival = three_passes(target, torch.float32, "cpu")
+    torch.testing.assert_close(normalize(x[:8]), rival(x[:8]))
+
+    seconds = race(lambda: normalize(x), three_passes=lambda: rival(x))
+    name = f"Normalize on the CPU, {source} to {target}"
+    race.report(f"{name}: ms", 1e3 * seconds["ours"])
+    race.report(f"{name}: x three passes", seconds["three_passes"] / seconds["ours"], at_least=3)
+
+
+@pytest.mark.gpu
+@each_layout_pair
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
+def test_kernel(race, source, target, dtype):
+    # Several batches in turn, so that none is still in the L2 cache when it comes up again.
+    batches = [images(source, "cuda") for _ in range(8)] * 8
+    normalize = Normalize(MEAN, STD, dtype=dtype, channels_last=target == "NHWC")
+    rival = three_passes(target, dtype, "cuda")
+    torch.testing.assert_close(normalize(batches[0]), rival(batches[0]), atol=0.05, rtol=0)
+    assert normalize.path == "Triton kernel"
+    copy_from, copy_to = torch.zeros(2, 2**28, dtype=torch.uint8, device="cuda")
+
+    seconds = race(
+        replay(normalize, batches),
+        three_passes=replay(rival, batches),
+        copy=replay(copy_to.copy_, [copy_from] * len(batches)),
+    )
+    ours = batches[0].numel() * (1 + dtype.itemsize) * len(batches) / seconds["ours"]
+    copy = 2 * copy_from.numel() * len(batches) / seconds["copy"]
+    name = f"Normalize kernel, {source} to {target} {str(dtype).removeprefix('torch.')}"
+    race.report(f"{name}: GB/s", ours / 1e9)
+    race.report(f"{name}: share of device-to-device bandwidth", ours / copy, at_least=0.85)
+    race.report(f"{name}: x three passes", seconds["three_passes"] / seconds["ours"], at_least=4)
