@@ -39,7 +39,7 @@ class Pipeline:
     _epochs: weakref.WeakSet[Epoch] = field(default_factory=weakref.WeakSet)
     _last_reader: Reader | None = None
     _unfinished: Epoch | None = None  # of a one-shot source, which cannot read its batches again
-    _has_started: bool = False
+    checks_sharding: bool = True  # once, and not where a framework has seen to it
 
     def __post_init__(self) -> None:
         self.progress = Progress(self.source)
@@ -124,8 +124,8 @@ class Pipeline:
         return ThreadReader(*work, depth=self.depth, set_up=set_up, drain=carries_over)
 
     def _warn_if_unsharded(self) -> None:
-        is_first, self._has_started = not self._has_started, True
-        if is_first and rank_and_world_size()[1] > 1 and traits.is_unsharded(self.source.loader):
+        is_due, self.checks_sharding = self.checks_sharding, False
+        if is_due and rank_and_world_size()[1] > 1 and traits.is_unsharded(self.source.loader):
             warnings.warn(
                 "This DataLoader is not sharded, so every rank reads its whole dataset. Give it "
                 "sampler=DistributedSampler(dataset), unless each rank has its own dataset.",

@@ -26,7 +26,7 @@ class Epoch:
         self._meter = issuer.meter
         self._progress = progress
         self._position = position
-        self._issued = position.batches
+        self.issued = position.batches  # the index that seeds `transform` for the next batch
         self._look_ahead = look_ahead
         self._ahead: Item | None = None
         self._closed_because: str | None = None
@@ -76,11 +76,11 @@ class Epoch:
 
     def _issue(self, item: Item) -> Item:
         staged, item.staged = item.staged, None
-        self._issued += 1
+        self.issued += 1
         if staged is None:
             return item
         try:
-            item.batch, item.tensors = self._issuer.issue(staged, self._issued - 1)
+            item.batch, item.tensors = self._issuer.issue(staged, self.issued - 1)
         except Exception as error:
             # It waits for its turn, after the batches before it.
             state = item.source_state

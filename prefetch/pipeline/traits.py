@@ -44,9 +44,9 @@ def samplers(loader: Any) -> list[Any]:
     """The sampler, the batch sampler and any sampler inside those, each once."""
     found = [getattr(loader, "sampler", None), getattr(loader, "batch_sampler", None)]
     for sampler in found:
-        inner = getattr(sampler, "sampler", None)
-        if inner is not None and not any(inner is seen for seen in found):
-            found.append(inner)
+        for inner in (getattr(sampler, name, None) for name in ("sampler", "batch_sampler")):
+            if inner is not None and not any(inner is seen for seen in found):
+                found.append(inner)
     return list({id(sampler): sampler for sampler in found if sampler is not None}.values())
 
 
@@ -62,8 +62,10 @@ def thread_obstacle(loader: Any) -> str | None:
     if not has_workers(loader):
         return "without workers, the dataset shares the loop's random generators"
     for sampler in samplers(loader):
-        if not (type(sampler) in (list, tuple, range) or is_torchs(type(sampler))):
-            return f"a {type(sampler).__name__} may draw from the loop's random generators"
+        kind = type(sampler)
+        is_accelerates = kind.__module__ == "accelerate.data_loader"  # they shard, skip or seed
+        if not (kind in (list, tuple, range) or is_torchs(kind) or is_accelerates):
+            return f"a {kind.__name__} may draw from the loop's random generators"
     if any(generator is torch.default_generator for generator in own_generators(loader)):
         return "the sampler draws from the loop's random generator"
     return None

@@ -35,7 +35,7 @@ class Progress:
         self._source = source
         self._loader = source.loader
         self._is_stateful = traits.is_stateful(source.loader)
-        self._next_epoch = 0
+        self.next_epoch = 0
         self._told: int | None = None
         self._seed: int | None = None
         self._drawn_from = ["torch"] if isinstance(source.loader, DataLoader) else []
@@ -46,7 +46,7 @@ class Progress:
     def set_epoch(self, epoch: int) -> None:
         for listener in self._listeners():
             listener.set_epoch(epoch)
-        self._next_epoch = self._told = epoch
+        self.next_epoch = self._told = epoch
         if self.current is not None and self.current.epoch != epoch:
             self.current = None
 
@@ -67,7 +67,7 @@ class Progress:
         else:
             position.shuffle, self._unsifted = generators.get(), position
             workers = self._source.open()
-        self._next_epoch = position.epoch + 1
+        self.next_epoch = position.epoch + 1
         self.current, self.pending = position, None
         return workers, position
 
@@ -116,7 +116,7 @@ class Progress:
             self._loader.load_state_dict(copy.deepcopy(position.source_state))
         Generators(self._loader).set(contents["generators"])
         self._drawn_from = [name for name in contents["generators"] if name in GLOBAL]
-        self._next_epoch, self._seed = position.epoch, position.seed
+        self.next_epoch, self._seed = position.epoch, position.seed
         self.current, self.pending = None, position
 
     def _listeners(self) -> list[Any]:
@@ -131,14 +131,14 @@ class Progress:
 
     def _epoch_start(self) -> Position:
         seed = torch.initial_seed() if self._seed is None else self._seed
-        return Position(self._next_epoch, seed, self._epochs_told(), self._source.is_running)
+        return Position(self.next_epoch, seed, self._epochs_told(), self._source.is_running)
 
     def _take_pending(self, generators: Generators) -> Position | None:
         """The loaded position, if the epoch that begins is the one that it is in the middle of."""
         pending = self.pending
         if pending is None:
             return None
-        goes_on = (pending.epoch, pending.epochs_told) == (self._next_epoch, self._epochs_told())
+        goes_on = (pending.epoch, pending.epochs_told) == (self.next_epoch, self._epochs_told())
         is_abandoned = pending.batches > 0 and not goes_on
         if is_abandoned:
             self._warn_of_rest(pending)
