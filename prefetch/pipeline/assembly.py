@@ -128,7 +128,8 @@ class Pipeline:
         if is_due and rank_and_world_size()[1] > 1 and traits.is_unsharded(self.source.loader):
             warnings.warn(
                 "This DataLoader is not sharded, so every rank reads its whole dataset. Give it "
-                "sampler=DistributedSampler(dataset), unless each rank has its own dataset.",
+                "sampler=DistributedSampler(dataset), unless each rank has its own dataset. Under "
+                "Lightning or Accelerate, prefetch.integrations lets the framework shard it.",
                 stacklevel=4,
             )
 
