@@ -4,6 +4,7 @@ from prefetch.batch.tree import register_container
 from prefetch.device import get_device
 from prefetch.loader import PrefetchLoader
 from prefetch.normalize import Normalize
+from prefetch.offload import normalize_on_device
 from prefetch.stats.timer import Timer
 from prefetch.transfer.download import to_cpu, to_cpu_async, to_numpy
 from prefetch.transfer.upload import to_device
@@ -15,6 +16,7 @@ __all__ = [
     "PrefetchLoader",
     "Timer",
     "get_device",
+    "normalize_on_device",
     "register_container",
     "to_cpu",
     "to_cpu_async",
