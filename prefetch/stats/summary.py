@@ -61,10 +61,12 @@ class Ranks:
     @property
     def straggler(self) -> int | None:
         """The rank that the others wait for, if one stands out."""
-        waits = [rank.wait_seconds / max(rank.batches, 1) for rank in self.ranks]
-        loops = [
-            (rank.wait_seconds + rank.step_seconds) / max(rank.batches, 1) for rank in self.ranks
-        ]
+        waits, loops = [], []
+        for rank in self.ranks:
+            # Start-up counts, since the others spend it in their first step's collective.
+            wait, batches = rank.startup_seconds + rank.wait_seconds, max(rank.batches, 1)
+            waits.append(wait / batches)
+            loops.append((wait + rank.step_seconds) / batches)
         # Collectives make all loops equally long, and then only the wait for data differs.
         for times in (loops, waits):
             if max(times) - min(times) > NEGLIGIBLE_WAIT * max(loops):
