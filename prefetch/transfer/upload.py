@@ -1,7 +1,6 @@
 """Moving one batch to a device, outside a loader."""
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,9 +13,6 @@ from prefetch.transfer.staging import Stager
 from prefetch.transfer.stream import SideStream
 
 reported_types: set[str] = set()
-
-# Torch's own pinned allocator knows when the copies from a freed block have ended.
-_pinned = partial(torch.empty, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
 def to_device(batch: Any, device: DeviceLike = None, *, keep_on_cpu: FieldNames = ()) -> Any:
@@ -34,6 +30,9 @@ def to_device(batch: Any, device: DeviceLike = None, *, keep_on_cpu: FieldNames 
 
 def scatter(batches: Sequence[Any], devices: Sequence[DeviceLike]) -> list[Any]:
     """Send `batches[i]` to `devices[i]`, each on a side stream, ready for its current stream."""
+    for name, given in (("batches", batches), ("devices", devices)):
+        if isinstance(given, str) or not isinstance(given, Sequence):
+            raise TypeError(f"scatter takes a list of {name}, not a {type(given).__name__}.")
     if len(batches) != len(devices):
         raise ValueError(
             f"scatter got {len(batches)} batches for {len(devices)} devices. Pass one for each."
@@ -49,22 +48,23 @@ def _move_aside(batch: Any, device: torch.device) -> Any:
     side = SideStream.borrow(device)
     try:
         side.limit_run_ahead()
-        caller = side.callers_stream()
+        # Inputs need no wait: torch copies from another device on that one's current stream.
         with side.active():
-            moved, tensors = _move(batch, device, (), partial(side.wait_for, caller))
+            moved, tensors = _move(batch, device, ())
         side.hand_over(tensors)
         return moved
     finally:
         side.give_back()
 
 
-def _move(
-    batch: Any, device: torch.device, keep_on_cpu: FieldNames, await_inputs: Any = None
-) -> tuple[Any, list[Tensor]]:
+def _move(batch: Any, device: torch.device, keep_on_cpu: FieldNames) -> tuple[Any, list[Tensor]]:
     fields = Fields(keep_on_cpu=keep_on_cpu, reported=reported_types)
     staged = Stager(device, fields, allocate=_pinned, reuse=_pinned).stage(batch)
     leaves, _ = staged.send(device)
-    if await_inputs and staged.resident:
-        await_inputs(staged.leaves)
     staged.send_resident(leaves, device)
     return rebuild(staged.tree, staged.leaves, leaves, device)
+
+
+def _pinned(nbytes: int) -> Tensor:
+    # Torch's own pinned allocator knows when the copies from a freed block have ended.
+    return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
