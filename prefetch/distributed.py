@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch import nn
 
 from prefetch.device import (
-    CPU,
     DeviceLike,
     device_module,
     has_streams,
@@ -67,7 +66,7 @@ def all_gather_object(obj: Any) -> list[Any]:
     gathered: list[Any] = [None] * world_size
     with _own_device():
         dist.all_gather_object(gathered, _dumps(obj))
-    return [obj if index == rank else _loads(data) for index, data in enumerate(gathered)]
+    return [obj if index == rank else pickle.loads(data) for index, data in enumerate(gathered)]
 
 
 def broadcast_object(obj: Any, src: int = 0) -> Any:
@@ -80,29 +79,39 @@ def broadcast_object(obj: Any, src: int = 0) -> Any:
     payload = [_dumps(obj) if rank == src else b""]
     with _own_device():
         dist.broadcast_object_list(payload, src=src)
-    return obj if rank == src else _loads(payload[0])
+    return obj if rank == src else pickle.loads(payload[0])
 
 
 def _own_device() -> AbstractContextManager[Any]:
     """Torch sends objects through the current device, which is 0 on every rank until chosen."""
-    if dist.get_backend() == "gloo":
+    if "gloo" in dist.get_backend():
         return nullcontext()
-    device = resolve_device(None)
+    device = resolve_device(getattr(dist.group.WORLD, "bound_device_id", None))
     return device_module(device).device(device.index) if has_streams(device) else nullcontext()
 
 
 def _dumps(obj: Any) -> bytes:
-    # Unlike plain pickle, this lets the receiver choose where storages go.
     file = io.BytesIO()
-    torch.save(obj, file, pickle_protocol=pickle.HIGHEST_PROTOCOL)
+    _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(obj)
     return file.getvalue()
 
 
-def _loads(data: bytes) -> Any:
-    # The ranks of one job trust one another, as torch's own collectives assume.
+class _Pickler(pickle.Pickler):
+    """Plain pickle would have the receiver open a context on the sender's device."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if not torch.is_storage(obj):
+            return NotImplemented
+        # One at a time, since torch.save refuses views of one storage that differ in dtype.
+        file = io.BytesIO()
+        torch.save(obj, file)
+        return _load_storage, (file.getvalue(),)
+
+
+def _load_storage(data: bytes) -> Any:
     return torch.load(io.BytesIO(data), map_location=_relocate, weights_only=False)
 
 
 def _relocate(storage: Any, location: str) -> Any:
-    kind = torch.device(location).type
-    return storage if kind == CPU.type else storage.to(device=resolve_device(kind))
+    own = resolve_device(torch.device(location).type)
+    return torch.serialization.default_restore_location(storage, str(own))
