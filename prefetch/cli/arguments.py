@@ -1,0 +1,96 @@
+"""The flags of every command."""
+
+import argparse
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+from prefetch import __version__
+from prefetch.cli.errors import BadInput
+
+LOADER_HELP = "your own loader: a function without arguments that returns it"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadInput(f"{message}. See `{self.prog} --help`.")
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    parser = _Parser(prog="prefetch", description="Measure, tune and check PrefetchLoader.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        flags = commands.add_parser(name, help=summary, description=summary)
+        flags.add_argument("--device", help="such as cuda:1 or cpu (default: the best there is)")
+        flags.add_argument("--json", action="store_true", help="print JSON, not a table")
+        return flags
+
+    bench = command("bench", "Compare a training loop with and without PrefetchLoader.")
+    _add_workload(bench)
+    bench.add_argument("--rivals", action="store_true", help="add the other installed prefetchers")
+    bench.add_argument("--rounds", type=_from(1), default=3, help="timed rounds (default: 3)")
+    bench.add_argument(
+        "--seconds", type=_seconds, default=1.5, help="timed for each row and round (default: 1.5)"
+    )
+    bench.add_argument("--plot", type=Path, metavar="FILE", help="draw the result and a timeline")
+
+    tune = command("tune", "Search for the best workers, prefetch_factor and depth.")
+    _add_workload(tune)
+    tune.add_argument(
+        "--budget", type=_seconds, default=60.0, metavar="SECONDS", help="(default: 60)"
+    )
+
+    check = command("check", "Test that PrefetchLoader gives right batches on this machine.")
+    check.add_argument("--loader", metavar="MODULE:FUNCTION", help=LOADER_HELP)
+    check.add_argument(
+        "--batches", type=_from(1), default=8, help="how many of --loader to compare (default: 8)"
+    )
+    return parser.parse_args(argv)
+
+
+def _add_workload(flags: argparse.ArgumentParser) -> None:
+    data = flags.add_mutually_exclusive_group()
+    data.add_argument(
+        "--source", choices=("jpeg", "decoded", "detection"), help="generated data (default: jpeg)"
+    )
+    data.add_argument("--data", type=Path, metavar="DIR", help="a folder of images")
+    data.add_argument("--loader", metavar="MODULE:FUNCTION", help=LOADER_HELP)
+    flags.add_argument("--model", help="a torchvision classifier to train, or none")
+    flags.add_argument("--batch-size", type=_from(1), help="(default: 128 on a GPU, else 16)")
+    flags.add_argument(
+        "--size",
+        type=_from(1),
+        help="the side of an image (default: 224; 64 for the CPU's default model)",
+    )
+    flags.add_argument("--workers", type=_from(0), help="(default: half the cores, at most 8)")
+    flags.add_argument(
+        "--dtype",
+        choices=("float32", "float16", "bfloat16"),
+        help="of the images and of autocast (default: bfloat16 where CUDA has it, else float32)",
+    )
+    flags.add_argument(
+        "--channels-last",
+        action=argparse.BooleanOptionalAction,
+        help="the layout of images and model (default: on CUDA only)",
+    )
+
+
+def _from(least: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not text.isdecimal() or int(text) < least:
+            raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from {least} up")
+        return int(text)
+
+    return count
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0")

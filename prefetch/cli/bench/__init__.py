@@ -1,0 +1,90 @@
+"""`prefetch bench`: the same training loop, fed in several ways."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from prefetch.cli import display, machine
+from prefetch.cli.bench import plot, timeline
+from prefetch.cli.bench.contest import Contest
+from prefetch.cli.bench.results import show, summarize
+from prefetch.cli.bench.rivals import RIVALS
+from prefetch.cli.bench.rows import ROWS
+from prefetch.cli.errors import describe
+from prefetch.cli.machine import Document
+from prefetch.cli.workload import Workload
+
+__all__ = ["exit_status", "run", "show"]
+
+VERSION = 1
+
+
+def run(options: Namespace) -> Document:
+    if options.plot:
+        plot.check_target(options.plot)
+    with display.progress() as announce:
+        announce("preparing the data and the model", 0)
+        work = Workload(options)
+        with _room_for_workers(work):
+            document = _measure(work, options, announce)
+    if options.plot:
+        plot.save(document, options.plot)
+    return document
+
+
+@contextmanager
+def _room_for_workers(work: Workload) -> Iterator[None]:
+    """A step whose threads fight the workers for cores is slower, and by a different amount
+    each round."""
+    threads = torch.get_num_threads()
+    if work.device.type == "cpu":
+        torch.set_num_threads(min(threads, max(machine.cores() - work.source.workers, 1)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _measure(work: Workload, options: Namespace, announce: display.Announce) -> Document:
+    # First, as a fault on the device can make every later call fail.
+    header = machine.header("prefetch-bench", VERSION, work.device)
+    contest = Contest(work, ROWS | RIVALS if options.rivals else ROWS, options.seconds)
+    intervals, interrupted = None, False
+    try:
+        contest.run(options.rounds, announce)
+        if options.plot:
+            announce("recording the timeline", 0.99)
+            intervals = _timelines(contest, work)
+    except KeyboardInterrupt:
+        if not contest.rounds:
+            raise
+        interrupted = True
+    return header | {
+        "workload": work.as_dict(),
+        "rounds": contest.rounds,
+        "seconds": options.seconds,
+        "interrupted": interrupted,
+        "values_checked": contest.reference.has_values,
+        "rows": summarize(contest, work.batch_size or 1),
+        "timeline": intervals,
+    }
+
+
+def _timelines(contest: Contest, work: Workload) -> Document | None:
+    setups = {name: contest.entries[name].setup for name in ("baseline", "prefetch")}
+    try:
+        return {name: timeline.record(work, setup) for name, setup in setups.items() if setup}
+    except Exception as error:  # the rounds are worth keeping without it
+        print(f"prefetch: no timeline: {describe(error)}", file=sys.stderr)
+        return None
+
+
+def exit_status(document: Document) -> int:
+    if any(
+        row["name"] in ROWS and row["status"] in ("wrong", "failed") for row in document["rows"]
+    ):
+        return 1
+    return 130 if document["interrupted"] else 0

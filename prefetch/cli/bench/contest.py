@@ -1,0 +1,107 @@
+"""Running the rows against one another: a round to check and warm up, then the timed ones."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from prefetch.cli.bench.by_hand import ByHand
+from prefetch.cli.bench.reference import Reference, WrongOutput
+from prefetch.cli.bench.rows import Row, Setup, Unavailable
+from prefetch.cli.display import Announce
+from prefetch.cli.errors import BadInput, anonymous, describe
+from prefetch.cli.sources import Batches
+from prefetch.cli.timing import Timing, running, short_collections, time_loop, warm_up_batches
+from prefetch.cli.usage import PeakMemory
+from prefetch.cli.workload import Workload
+
+
+@dataclass
+class Entry:
+    name: str
+    status: str = "measured"  # or "unavailable", "wrong" or "failed", with a reason
+    reason: str | None = None
+    setup: Setup | None = None
+    memory: tuple[int | None, int | None] = (None, None)  # host, device
+    timings: list[Timing] = field(default_factory=list)
+
+    @contextmanager
+    def on_its_own(self) -> Iterator[None]:
+        """A row that cannot go on is listed with the reason, and does not stop the others."""
+        try:
+            yield
+        except BadInput:
+            raise
+        except Exception as error:
+            known = {Unavailable: "unavailable", WrongOutput: "wrong"}
+            self.status = known.get(type(error), "failed")
+            self.reason = anonymous(describe(error) if self.status == "failed" else str(error))
+            self.setup, self.memory, self.timings = None, (None, None), []
+
+
+class Contest:
+    def __init__(self, work: Workload, rows: dict[str, Row], seconds: float) -> None:
+        self.entries = {name: Entry(name) for name in rows}
+        self.reference = Reference(work)
+        self.rounds = 0  # that every row has finished
+        self._work, self._rows, self._seconds = work, rows, seconds
+
+    def run(self, rounds: int, announce: Announce) -> None:
+        hand, entries = ByHand(self._work), list(self.entries.values())
+        setups = {}
+        for entry in entries:
+            announce(f"loading {entry.name}", 0)
+            with entry.on_its_own():
+                setups[entry.name] = self._rows[entry.name](hand)
+        with short_collections():
+            for number in range(rounds + 1):
+                able = [entry for entry in entries if entry.reason is None]
+                # Each round starts with another row, so that a drifting machine favours none.
+                first = number % max(len(able), 1)
+                for place, entry in enumerate(able[first:] + able[:first]):
+                    what = f"round {number} of {rounds}" if number else "checking and warming up"
+                    announce(f"{what}: {entry.name}", (number + place / len(able)) / (rounds + 1))
+                    with entry.on_its_own():
+                        if entry.setup is None:
+                            self._try_out(entry, setups[entry.name])
+                        else:
+                            with running(entry.setup.start()) as batches:
+                                entry.timings.append(self._time(entry, batches, self._seconds))
+                self.rounds = number
+
+    def _try_out(self, entry: Entry, setups: list[Setup]) -> None:
+        """Check each setup's output, measure its memory, and keep the fastest."""
+        best = 0.0
+        for setup in setups:
+            memory = PeakMemory(self._work.device)
+            with running(setup.start()) as batches:
+                if entry.name != "ceiling":
+                    self.reference.check(batches)
+                memory.restart()
+                self._time(entry, batches, self._seconds / 4, memory.sample_if_due)
+                memory.sample()
+                # With a warm-up of its own, as the workers got ahead during the sampling.
+                speed = self._time(entry, batches, self._seconds) if len(setups) > 1 else None
+            if speed is None or speed.batches_per_second > best:
+                best = speed.batches_per_second if speed else 0.0
+                entry.setup, entry.memory = setup, (memory.host_bytes, memory.device_bytes)
+
+    def _time(
+        self,
+        entry: Entry,
+        batches: Batches,
+        seconds: float,
+        after_step: Callable[[], None] = lambda: None,
+    ) -> Timing:
+        work = self._work
+
+        def step(batch: Any) -> None:
+            work.step(batch)
+            after_step()
+
+        workers = 0 if entry.name == "ceiling" else work.source.workers
+        factor = getattr(work.source.loader, "prefetch_factor", None) or 2
+        warm_up = warm_up_batches(workers, factor)
+        return time_loop(
+            batches, step, work.device, seconds=seconds, workers=workers, warm_up=warm_up
+        )

@@ -1,0 +1,9 @@
+"""How a check ends, if it does not pass. One that passes returns what it found."""
+
+
+class Failed(Exception):
+    pass
+
+
+class Skipped(Exception):
+    pass

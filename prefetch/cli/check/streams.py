@@ -1,0 +1,100 @@
+"""Checks that need a device with streams: races under a delay, and the speed of a copy."""
+
+from collections.abc import Iterable, Iterator
+from statistics import median
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from prefetch import PrefetchLoader, Timer
+from prefetch.cli.check.outcome import Failed, Skipped
+from prefetch.device import device_module, has_streams
+
+BATCHES = 24
+SHAPE = (4, 3, 128, 128)
+COPY_BYTES = 64 << 20
+_DELAY_CYCLES = 20_000_000  # about 10 ms
+
+
+def late_side_stream(device: torch.device) -> str:
+    """Fails if a batch is yielded before it is complete, or its host memory is reused early."""
+
+    def late(batch: Tensor) -> Tensor:
+        _delay(device)
+        return batch + 100  # a value that no earlier batch has left in this memory
+
+    for source in _sources(device):
+        with PrefetchLoader(source, device, max_value=1, transform=late) as loader:
+            _verify([_extremes(batch) for batch in loader], first=100)
+    return f"{2 * BATCHES} batches were right behind a delayed side stream"
+
+
+def late_consumer(device: torch.device) -> str:
+    """Fails if a later batch overwrites one that a queued step has yet to read."""
+    for source in _sources(device):
+        seen = []
+        with PrefetchLoader(source, device, max_value=1) as loader:
+            for batch in loader:
+                _delay(device)
+                seen.append(_extremes(batch))
+        _verify(seen, first=0)
+    return f"{2 * BATCHES} batches were right when read by a delayed step"
+
+
+def _sources(device: torch.device) -> list[Iterable[Tensor]]:
+    """One that goes through pinned staging buffers, and one through the workers' shared ones."""
+    _require_streams(device)
+
+    def refilled() -> Iterator[Tensor]:
+        batch = torch.empty(SHAPE, dtype=torch.uint8)
+        for number in range(BATCHES):
+            yield batch.fill_(number)
+
+    numbers = torch.arange(BATCHES, dtype=torch.uint8).repeat_interleave(SHAPE[0])
+    samples = numbers.view(-1, 1, 1, 1).repeat(1, *SHAPE[1:]).unbind()
+    return [refilled(), DataLoader(list(samples), batch_size=SHAPE[0], num_workers=1)]
+
+
+def _extremes(batch: Tensor) -> Tensor:
+    return torch.stack([batch.min(), batch.max()])  # queued, as a wait would hide the race
+
+
+def _verify(seen: list[Tensor], first: int) -> None:
+    if len(seen) != BATCHES:
+        raise Failed(f"{len(seen)} batches arrived, not {BATCHES}")
+    wrong = [n for n, extremes in enumerate(seen) if extremes.tolist() != [first + n] * 2]
+    if wrong:
+        raise Failed(f"{len(wrong)} of {BATCHES} batches were wrong, first batch {wrong[0]}")
+
+
+def _delay(device: torch.device) -> None:
+    """Keep the current stream busy. Torch's call for this is private, and not on every device."""
+    if sleep := getattr(device_module(device), "_sleep", None):
+        sleep(_DELAY_CYCLES)
+    else:
+        work = torch.zeros(2048, 2048, device=device)
+        for _ in range(16):
+            work = work @ work
+
+
+def copy_bandwidth(device: torch.device, gigabytes_per_second: dict[str, float]) -> str:
+    _require_streams(device)
+    target = torch.empty(COPY_BYTES, dtype=torch.uint8, device=device)
+    for name, is_pinned in (("pinned", True), ("pageable", False)):
+        source = torch.ones(COPY_BYTES, dtype=torch.uint8, pin_memory=is_pinned)
+        target.zero_()
+        seconds = []
+        for _ in range(5):
+            with Timer(device) as timer:
+                target.copy_(source, non_blocking=True)
+            seconds.append(timer.seconds)
+        if int(target.min()) != 1:
+            raise Failed(f"a copy from {name} memory did not arrive")
+        gigabytes_per_second[name] = COPY_BYTES / median(seconds) / 1e9
+    return ", ".join(f"{rate:.1f} GB/s from {name}" for name, rate in gigabytes_per_second.items())
+
+
+def _require_streams(device: torch.device) -> None:
+    if not has_streams(device):
+        raise Skipped(f"needs a GPU with streams, and this is {device.type}")

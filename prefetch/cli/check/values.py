@@ -1,0 +1,85 @@
+"""Checks that batches have the right values."""
+
+import itertools
+
+import torch
+from torch.utils.data import DataLoader
+
+from prefetch import Normalize, PrefetchLoader
+from prefetch.cli.check.outcome import Failed, Skipped
+from prefetch.cli.equality import difference
+from prefetch.cli.images import Decoded
+from prefetch.cli.sources import Source
+from prefetch.cli.workload import MEAN, STD
+
+
+def loader_with_workers(device: torch.device, paths: dict[str, str]) -> str:
+    """Also fills in which fast paths that loader was on."""
+    source = DataLoader(Decoded(size=64, count=48), batch_size=8, num_workers=1)
+    with PrefetchLoader(source, device, mean=MEAN, std=STD) as loader:
+        batches = list(loader)
+        paths.update(loader.stats.paths)
+    wanted = list(DataLoader(source.dataset, batch_size=8))
+    if len(batches) != len(wanted):
+        raise Failed(f"{len(batches)} batches arrived, not {len(wanted)}")
+    for number, ((images, labels), (raw, raw_labels)) in enumerate(
+        zip(batches, wanted, strict=True)
+    ):
+        if not (_error(images, raw) <= 1 and labels.cpu().equal(raw_labels)):
+            raise Failed(f"batch {number} is wrong")
+    return f"{len(batches)} batches arrived in order, normalized"
+
+
+def normalization(device: torch.device) -> str:
+    layouts = (torch.contiguous_format, torch.channels_last)
+    dtypes = (torch.float32, torch.float16, torch.bfloat16)
+    shapes = ((4, 3, 224, 224), (3, 3, 37, 53))
+    cases = list(itertools.product(shapes, layouts, layouts, dtypes))
+    random, paths = torch.Generator().manual_seed(0), set()
+    for shape, source, target, dtype in cases:
+        raw = torch.randint(256, shape, dtype=torch.uint8, generator=random)
+        normalize = Normalize(MEAN, STD, dtype=dtype, channels_last=target == torch.channels_last)
+        result = normalize(raw.contiguous(memory_format=source).to(device))
+        case = f"{shape} from {source} to {dtype} in {target}, by {normalize.path}"
+        if result.dtype != dtype or not result.is_contiguous(memory_format=target):
+            raise Failed(f"wrong dtype or layout for {case}")
+        if not (error := _error(result, raw)) <= 1:
+            raise Failed(f"{error:.3g} times the error of rounding for {case}")
+        paths.add(str(normalize.path))
+    return f"{len(cases)} cases match float64 to rounding, by {' and '.join(sorted(paths))}"
+
+
+def _error(result: torch.Tensor, raw: torch.Tensor) -> float:
+    """The largest, in units of what float32 arithmetic and one rounding may cost."""
+    mean, std = (torch.tensor(s, dtype=torch.float64).view(3, 1, 1) for s in (MEAN, STD))
+    exact = (raw.double() / 255 - mean) / std
+    allowed = exact.abs() * torch.finfo(result.dtype).eps / 2 + 2e-6
+    return float(((result.cpu().double() - exact).abs() / allowed).max())
+
+
+def triton_kernel(device: torch.device) -> str:
+    if device.type != "cuda":
+        raise Skipped("needs a CUDA device")
+    normalize = Normalize(MEAN, STD)
+    normalize(torch.zeros(4, 3, 224, 224, dtype=torch.uint8, device=device))
+    if normalize.path != "Triton kernel":
+        raise Skipped(f"not in use: {normalize.path}")
+    return "it builds and runs"
+
+
+def users_loader(device: torch.device, source: Source | None, count: int) -> str:
+    if source is None:
+        raise Skipped("name it with --loader")
+    wanted = source.first(count)
+    with PrefetchLoader(source.open(), device) as loader:
+        found = list(itertools.islice(loader, count))
+    problems = (
+        difference(got, batch, f"batch {number}")
+        for number, (got, batch) in enumerate(zip(found, wanted, strict=False))
+    )
+    problem = next(filter(None, problems), None)
+    if problem is None and len(found) == len(wanted):
+        return f"{len(wanted)} batches of {source.name} are equal, wrapped and unwrapped"
+    if difference(source.first(count), wanted):
+        raise Skipped("even unwrapped and under one seed, it gives different batches each time")
+    raise Failed(problem or f"{len(found)} batches arrived, not {len(wanted)}")

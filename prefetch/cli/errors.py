@@ -1,0 +1,28 @@
+"""Errors in one line, and without anything that identifies the machine."""
+
+import platform
+import re
+
+_ABSOLUTE_FOLDER = re.compile(r"(?<![\w./\\-])(?:/(?:[^\s/'\"]+/)+|[A-Za-z]:\\(?:[^\s\\'\"]+\\)+)")
+
+
+class BadInput(Exception):
+    """Something that the user can put right. It is shown without a traceback."""
+
+    @property
+    def line(self) -> str:
+        # A DataLoader puts its worker's traceback in front of the message.
+        return " ".join(str(self).rpartition(f"{type(self).__name__}: ")[2].split())
+
+
+def describe(error: BaseException) -> str:
+    lines = str(error).strip().splitlines() or [""]
+    from_worker = "Original Traceback (most recent call last):" in lines
+    return lines[-1] if from_worker else f"{type(error).__name__}: {lines[0]}"
+
+
+def anonymous(text: str) -> str:
+    """For text that goes into a document which people share."""
+    text = _ABSOLUTE_FOLDER.sub("", text)
+    host = platform.node()
+    return re.sub(rf"\b{re.escape(host)}\b", "HOST", text) if host else text

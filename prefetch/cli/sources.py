@@ -1,0 +1,156 @@
+"""Where batches come from: generated data, a folder, or the user's own function."""
+
+import copy
+import importlib
+import os
+import random
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, RandomSampler
+
+from prefetch import PrefetchLoader
+from prefetch.cli import images, machine
+from prefetch.cli.errors import BadInput, describe
+from prefetch.device import has_streams
+from prefetch.pipeline import traits
+
+Batches = Generator[Any, None, None]
+
+_ENDLESS = 2**40
+
+
+class Source:
+    """Opens the same stream of batches as often as asked, with other DataLoader settings."""
+
+    def __init__(self, name: str, make: Callable[[], Any], *, is_users: bool = False) -> None:
+        self.name = name
+        self.is_users = is_users
+        self._make = make
+        _seed()
+        with self.blamed():
+            loader = make()
+        if isinstance(loader, PrefetchLoader):
+            raise BadInput(f"--loader {name} returns a PrefetchLoader. Return what it wraps.")
+        if not isinstance(loader, Iterable) or isinstance(loader, str | bytes | dict):
+            raise BadInput(f"--loader {name} returns a {type(loader).__name__}, not a loader.")
+        self._is_one_shot = isinstance(loader, Iterator)
+        # None where the settings are out of our reach.
+        self.loader: Any = loader if traits.is_stock(loader) else None
+        self._generators = [(g, g.get_state()) for g in traits.own_generators(self.loader)]
+
+    @property
+    def workers(self) -> int:
+        return 0 if self.loader is None else int(self.loader.num_workers)
+
+    def open(self, **settings: Any) -> Any:
+        """A new loader, with every random generator reset."""
+        _seed()
+        if self.loader is None:
+            return _Restarting(self._make) if self._is_one_shot else self._make()
+        for generator, state in self._generators:
+            generator.set_state(state)
+        return _with_settings(self.loader, settings)
+
+    def first(self, count: int) -> list[Any]:
+        """Copies, as a source may refill its tensors."""
+        with self.blamed():
+            batches = [copy.deepcopy(batch) for batch in islice(self.open(), count)]
+        if not batches:
+            raise BadInput(f"--loader {self.name} yields no batches.")
+        return batches
+
+    @contextmanager
+    def blamed(self) -> Iterator[None]:
+        try:
+            yield
+        except BadInput:
+            raise
+        except Exception as error:
+            what = f"--loader {self.name}" if self.is_users else f"reading the {self.name} data"
+            raise BadInput(f"{what} failed with {describe(error)}") from error
+
+
+class _Restarting:
+    def __init__(self, make: Callable[[], Iterator[Any]]) -> None:
+        self._make = make
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._make()
+
+
+def _seed() -> None:
+    random.seed(0)
+    np.random.seed(0)
+    torch.manual_seed(0)
+
+
+def _with_settings(loader: Any, settings: dict[str, Any]) -> Any:
+    loader = copy.copy(loader)
+    vars(loader).update(settings, _iterator=None)  # a DataLoader refuses some assignments
+    if loader.num_workers:
+        loader.prefetch_factor = loader.prefetch_factor or 2
+    else:
+        vars(loader).update(prefetch_factor=None, persistent_workers=False, timeout=0)
+    return loader
+
+
+def epochs(loader: Iterable[Any]) -> Batches:
+    """One epoch after another, without end."""
+    while True:
+        is_empty = True
+        for batch in loader:
+            is_empty = False
+            yield batch
+        if is_empty:
+            raise BadInput("--loader ran dry. Have its function make a new loader at each call.")
+
+
+def choose_source(options: Namespace, device: torch.device, size: int) -> Source:
+    if options.loader:
+        for flag, value in (("--batch-size", options.batch_size), ("--size", options.size)):
+            if value is not None:
+                raise BadInput(f"{flag} cannot change --loader. Set it in your function.")
+        source = users_source(options.loader)
+        if options.workers is not None:
+            if source.loader is None:
+                raise BadInput(f"--workers needs a DataLoader, which {source.name} does not give.")
+            source.loader = _with_settings(source.loader, {"num_workers": options.workers})
+        return source
+    name = "folder" if options.data else options.source or "jpeg"
+    dataset: Any
+    if name in ("folder", "jpeg"):
+        dataset = images.Folder(options.data or images.generated_jpegs(), size)
+    else:
+        dataset = images.Decoded(size) if name == "decoded" else images.Detection(size)
+    workers = min(max(machine.cores() // 2, 1), 8) if options.workers is None else options.workers
+    loader = DataLoader(
+        dataset,
+        options.batch_size or (128 if has_streams(device) and name != "detection" else 16),
+        sampler=RandomSampler(dataset, num_samples=_ENDLESS),
+        num_workers=workers,
+        collate_fn=images.collate_lists if name == "detection" else None,
+    )
+    return Source(name, lambda: loader)
+
+
+def users_source(name: str) -> Source:
+    module_name, _, function_name = name.partition(":")
+    if not module_name or not function_name:
+        raise BadInput(f"--loader {name} is not MODULE:FUNCTION, such as train:make_loader.")
+    if os.getcwd() not in sys.path:  # as `python -m` has it, but not a console script
+        sys.path.insert(0, os.getcwd())
+    try:
+        module = importlib.import_module(module_name)
+    except (Exception, SystemExit) as error:  # a script may parse its arguments when imported
+        raise BadInput(f"--loader {name}: cannot import it: {describe(error)}") from error
+    function = getattr(module, function_name, None)
+    if not callable(function):
+        raise BadInput(f"--loader {name}: {module_name} has no function {function_name}.")
+    return Source(name, function, is_users=True)
