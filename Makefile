@@ -9,7 +9,7 @@ bench: $(VENV)/.base
 
 # The simulated device changes torch for the whole process, so its tests run apart.
 test: $(VENV)/.dev
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist loadfile
 	$(BIN)/pytest --simulated
 
 lint: $(VENV)/.dev

@@ -129,10 +129,9 @@ def test_each_image_is_flipped_with_probability_p(device, p, layout):
 @pytest.mark.parametrize(
     "options", [{"fill": 200}, {"padding_mode": "edge"}, {"padding_mode": "reflect"}]
 )
-@pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_crops_are_torchvisions_windows_equally_often(kind, options, layout):
+def test_crops_are_torchvisions_windows_equally_often(device, options, layout):
     x = torch.rand(1500, 3, 4, 5).contiguous(memory_format=layout)
-    result = RandomCrop((4, 7), 2, **options)(x.to(kind)).cpu()
+    result = RandomCrop((4, 7), 2, **options)(x.to(device)).cpu()
     padded = reference.pad(x, [2], **options)
     windows = [reference.crop(padded, top, left, 4, 7) for top in range(5) for left in range(3)]
     matches = torch.stack([(result == window).flatten(1).all(1) for window in windows])

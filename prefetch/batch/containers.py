@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from argparse import Namespace
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping
 from types import MappingProxyType, MemberDescriptorType, SimpleNamespace
@@ -37,7 +38,11 @@ def opener_for(cls: type) -> Opener | None:
     # Python-level collections keep their items in attributes. Going through those cannot write
     # to the source, as assigning to an item of a shallow copy could.
     is_collection = issubclass(cls, Collection) and Collection in cls.__mro__
-    if is_collection or dataclasses.is_dataclass(cls) or issubclass(cls, SimpleNamespace):
+    if (
+        is_collection
+        or dataclasses.is_dataclass(cls)
+        or issubclass(cls, SimpleNamespace | Namespace)
+    ):
         return open_object
     return open_object if moves_itself(cls) else None
 

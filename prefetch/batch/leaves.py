@@ -53,7 +53,7 @@ def is_compact(tensor: Tensor) -> bool:
 def dense_parts(tensor: Tensor) -> Iterator[Tensor]:
     """Plain tensors that together cover every storage of `tensor`."""
     layout = tensor.layout
-    if hasattr(tensor, "__tensor_flatten__"):
+    if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
             yield from dense_parts(getattr(tensor, name))
     elif layout is torch.sparse_coo:

@@ -1,6 +1,7 @@
 """Starting the user's loader without changing it, and stopping its workers."""
 
 import copy
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
@@ -42,6 +43,12 @@ def _stop_workers(loader: Any, batches: Any) -> None:
     getattr(batches, "_shutdown_workers", lambda: None)()
     if traits.is_persistent(loader) and loader._iterator is batches:
         loader._iterator = None
+
+
+def _keep_queues_open(workers: Workers) -> None:
+    """The cycle collector would close these first, and stopping would take 5 s for each worker."""
+    queues = getattr(workers.batches, "_index_queues", None)
+    weakref.finalize(workers, id, queues).atexit = False
 
 
 class _Skipping:
@@ -112,6 +119,8 @@ class Source:
         if skipping is not None:
             skipping.count = skip
         workers.batches = iter(loader)
+        if workers is not self._persistent:
+            _keep_queues_open(workers)
         if traits.is_persistent(loader):
             self._persistent = workers
         if skipping is not None:

@@ -63,8 +63,8 @@ class SideStream:
         # Freed memory goes straight back to the stream that allocated it, which would overwrite
         # it while the queued kernels of `user` still read it.
         for tensor in tensors:
-            if tensor.device == self.device:
-                for part in dense_parts(tensor):
+            for part in dense_parts(tensor):
+                if part.device == self.device:
                     part.record_stream(user)
 
     def mark(self, stream: Any = None) -> Any:

@@ -96,7 +96,9 @@ def run_on_host(op, *args, **kwargs):
 
     for tensor in written:
         alias = aliases[id(tensor)]
-        if alias.data_ptr() != tensor.data_ptr() or alias.shape != tensor.shape:
+        layouts = {(t.data_ptr(), t.shape, t.stride()) for t in (alias, tensor)}
+        if len(layouts) > 1:
+            alias = alias.clone()  # it may lie in the same memory, in another order
             on_host(resize_(tensor, alias.shape)).copy_(alias)
     originals = {id(aliases[id(tensor)]): tensor for tensor in written}
 

@@ -1,0 +1,261 @@
+"""Each scenario runs on the simulated device and on CUDA, and must fail without its guard."""
+
+import contextlib
+import time
+from collections import namedtuple
+
+import pytest
+import torch
+
+from prefetch import PrefetchLoader
+from prefetch.device import device_module
+from prefetch.transfer.stream import SideStream
+from tests.support import eventually, filled, numbered_loader
+
+Pair = namedtuple("Pair", "a b")
+SHAPE = (16, 3, 64, 64)
+
+
+@contextlib.contextmanager
+def slow_copies(delay):
+    """Holds up the side stream before each batch's copies."""
+    active = SideStream.active
+
+    @contextlib.contextmanager
+    def delayed(self):
+        with active(self):
+            delay(3)
+            yield
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(SideStream, "active", delayed)
+        yield
+
+
+def span(tensor):
+    return torch.stack([tensor.min(), tensor.max()]).float()
+
+
+def are_counting(spans):
+    return [found.tolist() for found in spans] == [[n, n] for n in range(len(spans))]
+
+
+def late_copy(device, delay, **options):
+    """The step reads a batch whose copy is slow, from a source that refills one pinned tensor."""
+    buffer = filled(0, SHAPE).pin_memory()
+    source = (buffer.fill_(number) for number in range(20))
+    with slow_copies(delay):
+        return are_counting([span(batch) for batch in PrefetchLoader(source, device, **options)])
+
+
+def late_step(device, delay, **options):
+    """The step reads each leaf long after the loop has dropped the batch."""
+
+    def batch(n):
+        return n, filled(n, SHAPE), [Pair(filled(n, (5,)), filled(n, (7,), torch.long))]
+
+    spans = []
+    count = 200 if device.type == "cuda" else 20  # the simulator needs no luck
+    for _, images, (pair,) in PrefetchLoader(map(batch, range(count)), device, **options):
+        delay(2)
+        spans.append(span(torch.cat([span(leaf) for leaf in (images, *pair)])))
+        del images, pair
+    return are_counting(spans)
+
+
+def late_step_in_an_opaque_result(device, delay, **options):
+    class Result:
+        def __init__(self, batch):
+            self.tensor = batch
+
+    spans = []
+    source = (filled(number, SHAPE) for number in range(20))
+    for result in PrefetchLoader(source, device, transform=Result, **options):
+        delay(5)
+        spans.append(span(result.tensor))
+    return are_counting(spans)
+
+
+def late_weights(device, delay, **options):
+    """The transform reads a tensor that the caller's stream is slow to write."""
+    offset = torch.full((1,), 99.0, device=device)
+    loader = PrefetchLoader(
+        map(filled, range(5)), device, transform=lambda x: x + offset, **options
+    )
+    list(loader)  # so that nothing below waits for a first allocation
+    loader = PrefetchLoader(
+        map(filled, range(5)), device, transform=lambda x: x + offset, **options
+    )
+    delay(100)
+    offset.zero_()
+    return are_counting([span(batch) for batch in loader])
+
+
+def late_resident_input(device, delay, **options):
+    def source():
+        for number in range(20):
+            delay(3)
+            yield torch.full(SHAPE, number, dtype=torch.uint8, device=device)
+
+    loader = PrefetchLoader(source(), device, max_value=1, **options)
+    with slow_copies(delay):
+        return are_counting([span(batch) for batch in loader])
+
+
+def late_copy_from_shared_buffers(device, delay, **options):
+    loader = PrefetchLoader(numbered_loader(80, num_workers=2), device, **options)
+    with slow_copies(delay):
+        spans = [(span(images[0] // 4), time.sleep(0.003))[0] for images, _ in loader]
+    assert loader.stats.paths["shared_buffers"].startswith("on: page-locked")
+    return are_counting(spans)
+
+
+SCENARIOS = [
+    late_copy,
+    late_step,
+    late_step_in_an_opaque_result,
+    late_weights,
+    late_resident_input,
+    late_copy_from_shared_buffers,
+]
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_no_race(scenario, background, own_stream, accelerator, delay):
+    module = device_module(accelerator)
+    with module.stream(module.Stream() if own_stream else module.current_stream()):
+        assert scenario(accelerator, delay, background=background)
+
+
+def without_wait_before_yield(patch):
+    def hand_over(self, tensors):
+        self._guard_memory(tensors, self.callers_stream())
+
+    patch.setattr(SideStream, "hand_over", hand_over)
+
+
+def without_reuse_guard(patch):
+    patch.setattr(SideStream, "_guard_memory", lambda *arguments: None)
+
+
+def without_holding_sources(patch):
+    patch.setattr(SideStream, "hold", lambda *arguments: None)
+
+
+def without_wait_before_rewriting(patch):
+    patch.setattr(SideStream, "release", lambda self, in_flight=0: self._copies.clear())
+
+
+def without_wait_for_the_caller(patch):
+    patch.setattr(SideStream, "wait_for", lambda *arguments: None)
+
+
+REMOVALS = [
+    (without_wait_before_yield, late_copy, "unordered access"),
+    (without_reuse_guard, late_step, "freed memory reused early"),
+    (without_reuse_guard, late_step_in_an_opaque_result, "freed memory reused early"),
+    (without_holding_sources, late_copy, "was rewritten"),
+    (without_wait_before_rewriting, late_copy, "was rewritten"),
+    (without_wait_before_rewriting, late_copy_from_shared_buffers, "was rewritten"),
+    (without_wait_for_the_caller, late_weights, "unordered access"),
+    (without_wait_for_the_caller, late_resident_input, "unordered access"),
+]
+
+
+@pytest.mark.parametrize(("remove", "scenario", "race"), REMOVALS)
+def test_the_simulator_catches_each_missing_guard(remove, scenario, race, sim, delay, monkeypatch):
+    remove(monkeypatch)
+    with sim.expect_race(race):
+        scenario(torch.device("sim:0"), delay)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("remove", "scenario"), [REMOVALS[i][:2] for i in (0, 1, 4, 6)])
+def test_cuda_gives_wrong_values_without_each_guard(remove, scenario, delay, monkeypatch):
+    device = torch.device("cuda:0")
+    assert scenario(device, delay)  # also loads the kernels, which synchronizes
+    remove(monkeypatch)
+    assert not scenario(device, delay)
+
+
+def test_a_resident_input_is_awaited_on_the_stream_that_made_it(accelerator, delay):
+    module = device_module(accelerator)
+
+    def source():
+        for number in range(9):
+            delay(3)
+            yield torch.full(SHAPE, number, dtype=torch.uint8, device=accelerator)
+
+    batches = iter(PrefetchLoader(source(), accelerator, max_value=1, background=True))
+    spans = []
+    for _ in range(9):
+        with module.stream(module.Stream()):  # the reader stays on the first of these
+            spans.append(span(next(batches)))
+    module.synchronize()
+    assert are_counting(spans)
+
+
+def test_the_last_batch_and_one_held_at_a_break_stay_intact(accelerator, delay):
+    loader = PrefetchLoader([filled(n, SHAPE) for n in range(100)], accelerator, max_value=1)
+    for number, held in enumerate(loader):  # noqa: B007
+        if number == 7:
+            break
+    for last in loader:  # noqa: B007
+        delay(1)
+    assert [span(held).tolist(), span(last).tolist()] == [[7, 7], [99, 99]]
+
+
+@pytest.mark.parametrize("transform", [None, lambda batch: batch + 1])
+def test_the_next_copy_overlaps_the_step(transform, sim):
+    stream, steps = torch.sim.current_stream(), []
+    for number, _ in enumerate(PrefetchLoader(map(filled, range(9)), "sim", transform=transform)):
+        if number < 8:
+            ahead = sim.copies[number + 1]
+            assert ahead.pinned and ahead.non_blocking and ahead.stream != stream
+            assert not sim.is_ordered_after(stream, ahead), "the step waits for the next batch"
+        if steps:
+            assert not sim.host_waited_for(steps[-1]), "the host waited for the latest step"
+        torch.sim.sleep(1)
+        steps.append(stream.record_event())
+
+
+def test_copies_do_not_wait_for_the_caller(sim):
+    step = torch.sim.current_stream().record_event()
+    next(iter(PrefetchLoader([filled(1)], "sim", transform=lambda batch: batch + 1)))
+    assert sim.host_waited_for(sim.copies[0]) and not sim.host_waited_for(step)
+
+
+def test_with_a_thread_the_next_batch_is_issued_if_it_is_ready(sim):
+    read = []
+    source = (read.append(number) or filled(number) for number in range(9))
+    batches = iter(PrefetchLoader(source, "sim", background=True, depth=3))
+    next(batches)
+    assert eventually(lambda: len(read) == 4)
+    next(batches)
+    assert len(sim.copies) == 3
+
+
+@pytest.mark.parametrize("shared_buffers", [False, True])
+def test_the_reader_never_calls_the_device_even_as_batches_grow(shared_buffers, sim):
+    sizes = [list(range(size)) for size in range(1, 40, 3)]
+    source = numbered_loader(40, 1, batch_sampler=sizes, num_workers=1)
+    loader = PrefetchLoader(source, "sim", shared_buffers=shared_buffers)
+    assert [len(images) for images, _ in loader] == [len(size) for size in sizes]
+    assert loader.stats.paths["reader_thread"] == "on" and "prefetch-reader" not in sim.threads
+    passive = [call.name for call in sim.passive_calls if call.thread == "prefetch-reader"]
+    assert set(passive) == {"set_device", "set_stream"}
+    assert all(copy.pinned and copy.non_blocking for copy in sim.copies)
+
+
+def test_the_current_device_stream_and_thread_count_are_left_alone(accelerator):
+    module = device_module(accelerator)
+
+    def settings():
+        return module.current_device(), module.current_stream(), torch.get_num_threads()
+
+    before = settings()
+    for _ in PrefetchLoader(numbered_loader(num_workers=1), accelerator, max_value=1):
+        assert settings() == before
+    assert settings() == before
