@@ -1,0 +1,1 @@
+"""`PrefetchLoader` inside Lightning, Accelerate and transformers. Import the one that you use."""

@@ -1,0 +1,146 @@
+"""Accelerate. Prefetching goes underneath its loader, between that and the DataLoader.
+
+Accelerate's own loop thus stays on top and on the caller's thread. It alone issues collectives
+and marks the last batch, so reading ahead can move neither.
+"""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from prefetch.integrations.support import check_unwrapped, require
+from prefetch.loader import PrefetchLoader
+from prefetch.pipeline import traits
+from prefetch.pipeline.epoch import Batches
+
+require("accelerate", "accelerate")
+
+from accelerate import data_loader  # noqa: E402
+from accelerate.utils import recursively_apply  # noqa: E402
+
+__all__ = ["prepare", "skip_first_batches"]
+
+
+def prepare(accelerator: Any, loader: Any, **options: Any) -> Any:
+    """`accelerator.prepare(loader)`, with prefetching. `options` are `PrefetchLoader`'s.
+
+    A loader that Accelerate has prepared already is changed in place, and returned.
+    """
+    check_unwrapped(loader)
+    if is_prefetching(loader):
+        raise ValueError("This loader prefetches already. Call prepare once, with all the options.")
+    prepared = loader if is_prepared(loader) else accelerator.prepare(loader)
+    if not is_prepared(prepared):
+        raise TypeError(
+            f"Accelerate has no loader to prefetch for in a {type(prepared).__name__}. Pass a "
+            "DataLoader, or shard the source yourself and wrap it in a PrefetchLoader."
+        )
+    return _insert(prepared, {"device": accelerator.device} | options, skipped=0)
+
+
+def skip_first_batches(loader: Any, num_batches: int = 0) -> Any:
+    """Accelerate's `skip_first_batches`, for what `prepare` has returned."""
+    if not is_prefetching(loader):
+        return data_loader.skip_first_batches(loader, num_batches)
+    feed = loader.base_dataloader
+    loader.base_dataloader = feed.source
+    try:
+        rest = data_loader.skip_first_batches(loader, num_batches)
+    finally:
+        loader.base_dataloader = feed
+    # From an iterable dataset Accelerate drops batches after us, so those count by themselves.
+    skipped = feed.skipped + num_batches if traits.is_indexed(feed.source) else 0
+    return _insert(rest, feed.options, skipped)
+
+
+def is_prefetching(loader: Any) -> bool:
+    return isinstance(getattr(loader, "base_dataloader", None), _Feed)
+
+
+def is_prepared(loader: Any) -> bool:
+    return isinstance(loader, data_loader.DataLoaderShard | data_loader.DataLoaderDispatcher)
+
+
+def _insert(prepared: Any, options: dict[str, Any], skipped: int) -> Any:
+    kind = _StatefulFeed if traits.is_stateful(prepared.base_dataloader) else _Feed
+    prepared.base_dataloader = kind(prepared, options, skipped)
+    prepared.device = None  # or it would move the fields of `keep_on_cpu`
+    return prepared
+
+
+class _Feed:
+    """Stands where Accelerate's loader keeps its DataLoader, and so gets its unknown attributes."""
+
+    def __init__(self, prepared: Any, options: dict[str, Any], skipped: int) -> None:
+        self.source = prepared.base_dataloader
+        self.options = options
+        self.skipped = skipped
+        self._resumed_at = 0
+        self._prepared = prepared
+        is_dispatcher = isinstance(prepared, data_loader.DataLoaderDispatcher)
+        self._broadcasts = is_dispatcher and prepared.state.num_processes > 1
+        if self._broadcasts and options.get("channels_last"):
+            raise ValueError(
+                "channels_last=True cannot apply: Accelerate broadcasts these batches from rank 0 "
+                "into contiguous tensors. Pass it DataLoaderConfiguration(dispatch_batches=False)."
+            )
+        self._loader = PrefetchLoader(self.source, **options)
+        self._loader._pipeline.checks_sharding = False
+
+    def __iter__(self) -> Iterator[Any]:
+        if self._broadcasts and self._prepared.state.process_index:
+            return iter(self.source)  # never read, but its start draws from the loop's generator
+        pipeline = self._loader._pipeline
+        pipeline.progress.next_epoch = self._prepared.iteration
+        epoch = pipeline.start()
+        epoch.issued += self.skipped + self._resumed_at  # so `transform` draws as if uninterrupted
+        self._resumed_at = 0
+        batches = Batches(lambda: epoch, self.__len__)
+        return map(_contiguous, batches) if self._broadcasts else batches
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("source", "_loader") or name.startswith("__"):
+            raise AttributeError(name)
+        if name == "multiprocessing_context":  # read by whatever builds a DataLoader like this one
+            raise TypeError(
+                "A loader rebuilt from this one would neither prefetch nor normalize. To skip "
+                "batches, use prefetch.integrations.accelerate.skip_first_batches."
+            )
+        return getattr(self._loader if name in ("stats", "close") else self.source, name)
+
+
+class _StatefulFeed(_Feed):
+    """The state is torchdata's, as without us: Accelerate edits it, and saves one for all ranks."""
+
+    def state_dict(self) -> dict[str, Any]:
+        position = self._loader._pipeline.progress.current
+        state = self.source.state_dict() if position is None else position.source_state
+        if isinstance(state, Exception):
+            raise state
+        return copy.deepcopy(state)
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        pipeline = self._loader._pipeline
+        pipeline.rest("a state was loaded. Iterate over the loader again")
+        pipeline.progress.current = None
+        self.source.load_state_dict(state_dict)
+        self._resumed_at = _batches_in(state_dict)
+
+
+def _batches_in(state: dict[str, Any]) -> int:
+    """How far into its epoch a state of torchdata's is, with workers or without."""
+    if state.get("_iterator_finished"):
+        return 0
+    if "_snapshot" in state:
+        return int(state["_snapshot"]["_snapshot_step"] + state["_steps_since_snapshot"])
+    return int(state["_num_yielded"])
+
+
+def _contiguous(batch: Any) -> Any:
+    """A broadcast sends memory as it lies, and the other ranks assume this layout."""
+    return recursively_apply(torch.Tensor.contiguous, batch)

@@ -1,0 +1,56 @@
+"""transformers' Trainer, whose loaders are Accelerate's."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from prefetch.integrations.support import options_by_stage, require
+
+require("transformers", "transformers")
+require("transformers", "accelerate")
+
+from transformers import Trainer  # noqa: E402
+
+from prefetch.integrations import accelerate  # noqa: E402
+
+__all__ = ["prepare"]
+
+AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
+
+
+def prepare(
+    trainer: AnyTrainer, *, train_transform: Callable[[Any], Any] | None = None, **options: Any
+) -> AnyTrainer:
+    """Have `trainer` prefetch from all its loaders, and return it.
+
+    `options` are `PrefetchLoader`'s. `train_transform` takes the place of `transform` in training.
+    """
+    if not isinstance(trainer, Trainer):
+        raise TypeError(f"prepare takes a transformers.Trainer, not a {type(trainer).__name__}.")
+    if "get_train_dataloader" in vars(trainer):
+        raise ValueError(
+            "This Trainer prefetches already. Call prepare once, with all the options."
+        )
+    training, evaluation = options_by_stage(options, train_transform)
+    # On the object, so that it serves every subclass and comes after whatever that overrides.
+    for stage, chosen in (("train", training), ("eval", evaluation), ("test", evaluation)):
+        name = f"get_{stage}_dataloader"
+        setattr(trainer, name, partial(_get_loader, trainer, getattr(trainer, name), chosen))
+    resume = "get_resumed_dataloader"
+    if getattr(type(trainer), resume, None) is getattr(Trainer, resume, None):
+        setattr(trainer, resume, accelerate.skip_first_batches)
+    return trainer
+
+
+def _get_loader(
+    trainer: Trainer, make: Callable[..., Any], options: dict[str, Any], /, *args: Any, **named: Any
+) -> Any:
+    loader = make(*args, **named)
+    if accelerate.is_prefetching(loader):  # the Trainer keeps those with persistent workers
+        return loader
+    if not accelerate.is_prepared(loader):
+        raise TypeError(
+            f"This Trainer makes a {type(loader).__name__} that Accelerate has not prepared. "
+            "Return self.accelerator.prepare(loader), or wrap it in a PrefetchLoader yourself."
+        )
+    return accelerate.prepare(trainer.accelerator, loader, **options)

@@ -1,0 +1,319 @@
+"""Lightning's Trainer and Fabric, in however many processes were launched."""
+
+import io
+import logging
+import multiprocessing
+import runpy
+import sys
+import warnings
+from contextlib import redirect_stdout
+from unittest import mock
+
+import lightning
+import pytest
+import pytorch_lightning
+import torch
+from lightning.pytorch.utilities import CombinedLoader
+from torch import nn
+
+from prefetch import PrefetchLoader
+from prefetch.integrations.lightning import PrefetchCallback, setup_dataloader
+from tests.training import (
+    BATCH,
+    DEVICE,
+    RANK,
+    STATISTICS,
+    WORLD,
+    Samples,
+    Stream,
+    flat,
+    images_of,
+    jitter,
+    loader_of,
+    network,
+    of_all_ranks,
+)
+
+STEPS = 4  # an epoch
+LENGTH = STEPS * BATCH * WORLD
+PLACEMENT = {"accelerator": DEVICE, "devices": WORLD, "strategy": "ddp" if WORLD > 1 else "auto"}
+
+for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
+    logging.getLogger(name).setLevel(logging.ERROR)
+
+
+class Task:
+    def __init__(self, prefetched, dropout=0.0, saves_in=None, counts_steps=False):
+        super().__init__()
+        self.network = network(dropout)
+        self.prefetched, self.saves_in, self.counts_steps = prefetched, saves_in, counts_steps
+        self.losses, self.ids, self.validation_losses, self.transformed = [], [], [], set()
+
+    def loss(self, batch):
+        logits = self.network(images_of(batch, self.prefetched))
+        return nn.functional.cross_entropy(logits, batch["labels"])
+
+    def training_step(self, batch):
+        loss = self.loss(batch)
+        self.losses.append(loss.item())
+        self.ids.append(batch["ids"].tolist())
+        self.transformed.add(("train", batch.get("by")))
+        return loss
+
+    def validation_step(self, batch):
+        self.validation_losses.append(self.loss(batch).item())
+        self.transformed.add(("validate", batch.get("by")))
+
+    test_step = validation_step
+
+    def predict_step(self, batch):
+        return self.loss(batch).item()
+
+    def configure_optimizers(self):
+        if self.counts_steps:  # as for OneCycleLR. It makes the loaders before their state is read
+            assert self.trainer.estimated_stepping_batches > 0
+        return torch.optim.SGD(self.parameters(), lr=0.1, momentum=0.5)
+
+    def on_train_batch_end(self, *_):
+        if self.saves_in:
+            self.trainer.save_checkpoint(self.saves_in / f"step{len(self.losses)}")
+
+    def on_train_epoch_end(self):
+        if self.saves_in:
+            self.trainer.save_checkpoint(self.saves_in / f"epoch{len(self.losses)}")
+
+
+class Model(Task, lightning.LightningModule):
+    pass
+
+
+class OldNameModel(Task, pytorch_lightning.LightningModule):
+    pass
+
+
+def trainer_of(*callbacks, package=lightning, **options):
+    quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
+    options = {"max_epochs": 2} | dict.fromkeys(quiet, False) | PLACEMENT | options
+    return package.Trainer(callbacks=list(callbacks), **options)
+
+
+def shuffled(length=LENGTH, **options):
+    return loader_of(Samples(length), shuffle=True, **options)
+
+
+def fit(make_loader, model_options, checkpoint=None, seed=0, transform=None, **options):
+    torch.manual_seed(seed)
+    model = Model(**model_options)
+    callbacks = [PrefetchCallback(transform=transform, **STATISTICS)] if model.prefetched else []
+    trainer_of(*callbacks, **options).fit(model, make_loader(), ckpt_path=checkpoint)
+    return model
+
+
+def every_stage(prefetched):
+    torch.manual_seed(0)
+    model, held_out = Model(prefetched, dropout=0.25), loader_of(Samples(BATCH * WORLD * 2))
+    trainer = trainer_of(*[PrefetchCallback(**STATISTICS)] * prefetched)
+    trainer.fit(model, shuffled(), held_out)
+    loader = trainer.train_dataloader
+    trainer.test(model, held_out, verbose=False)
+    return model, loader, trainer.predict(model, held_out)
+
+
+def case_trainer_equals_the_run_without_prefetching(folder):
+    plain, _, plain_predictions = every_stage(prefetched=False)
+    model, loader, predictions = every_stage(prefetched=True)
+    first, second = flat(model.ids[:STEPS]), flat(model.ids[STEPS:])
+    assert of_all_ranks(first) == of_all_ranks(second) == list(range(LENGTH))
+    assert first != second
+    assert (model.ids, model.losses) == (plain.ids, plain.losses)
+    assert (model.validation_losses, predictions) == (plain.validation_losses, plain_predictions)
+    assert loader.stats.total.batches == 2 * STEPS
+    assert loader.stats.paths["reader_thread"] == "on"
+
+
+def assert_resumes(folder, make_loader, names, counts_steps=False, **options):
+    """In a process that is seeded otherwise, and with a transform that draws."""
+    task = {"prefetched": True, "counts_steps": counts_steps}
+    options = {"transform": jitter, "max_epochs": 3} | options
+    whole = fit(make_loader, task | {"saves_in": folder}, **options).losses
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        rests = {name: fit(make_loader, task, folder / name, 1, **options).losses for name in names}
+    assert rests == {name: whole[int(name[-1]) :] for name in names}
+    assert all(rests.values())
+    assert not [w.message for w in caught if "afresh" in str(w.message) or "saved epoch" in str(w)]
+
+
+def case_trainer_resumes_in_the_middle_and_at_the_end_of_an_epoch(folder):
+    assert_resumes(folder, shuffled, ["step1", "step4", "epoch4", "step6"])
+
+
+def case_trainer_resumes_when_it_counts_steps(folder):
+    options = {"max_epochs": -1, "max_steps": 10, "counts_steps": True}
+    assert_resumes(folder, shuffled, ["step2", "step4", "epoch4"], **options)
+
+
+def case_trainer_resumes_when_the_loaders_were_made_early(folder):
+    assert_resumes(folder, shuffled, ["step6", "epoch8"], counts_steps=True)
+
+
+def case_trainer_resumes_shortened_epochs(folder):
+    assert_resumes(folder, shuffled, ["step1", "step2", "epoch4"], limit_train_batches=2)
+
+
+def case_trainer_resumes_a_stateful_loader(folder):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def make_loader():
+        return loader_of(Samples(LENGTH), StatefulDataLoader)
+
+    assert_resumes(folder, make_loader, ["step2", "step4", "epoch4"], max_epochs=2)
+
+
+def case_trainer_resumes_a_stream_of_which_it_reads_one_ahead(folder):
+    def make_loader():
+        return loader_of(Stream(LENGTH, RANK, WORLD))
+
+    assert_resumes(folder, make_loader, ["step1", "step3", "step4", "epoch4"], max_epochs=2)
+
+
+def case_trainer_goes_on_after_max_steps(folder):
+    options = {"max_epochs": -1, "max_steps": 10}
+    whole = fit(shuffled, {"prefetched": True}, transform=jitter, **options)
+    fit(shuffled, {"prefetched": True, "saves_in": folder}, transform=jitter, max_steps=6)
+    rest = fit(shuffled, {"prefetched": True}, folder / "epoch6", 1, jitter, **options)
+    assert rest.ids == whole.ids[6:]
+    assert rest.losses == whole.losses[6:]
+
+
+def case_trainer_warns_of_a_position_that_does_not_fit(folder):
+    fit(shuffled, {"prefetched": True, "saves_in": folder}, max_epochs=1)
+    with pytest.warns(UserWarning, match="afresh.*batch size was 2"):
+        model = fit(lambda: shuffled(batch_size=4), {"prefetched": True}, folder / "epoch4")
+    assert of_all_ranks(flat(model.ids)) == list(range(LENGTH))
+
+
+def case_trainer_takes_an_unsized_generator(folder):
+    def generator():
+        yield from loader_of(Stream(LENGTH, RANK, WORLD), num_workers=0)
+
+    plain = fit(generator, {"prefetched": False}, max_epochs=1)
+    model = fit(generator, {"prefetched": True}, max_epochs=1)
+    assert of_all_ranks(flat(model.ids)) == list(range(LENGTH))
+    assert model.losses == plain.losses
+
+
+def case_train_transform_is_for_training_and_draws_anew_after_a_reload(folder):
+    draws = []
+
+    def augment(batch):
+        draws.append(torch.rand(1).item())
+        return batch | {"by": "train_transform"}
+
+    class Reloading(Model):
+        def train_dataloader(self):
+            return shuffled(num_workers=0)
+
+        val_dataloader = train_dataloader
+
+    callback = PrefetchCallback(
+        transform=lambda batch: batch | {"by": "transform"}, train_transform=augment, **STATISTICS
+    )
+    model = Reloading(prefetched=True)
+    trainer_of(callback, reload_dataloaders_every_n_epochs=1).fit(model)
+    assert model.transformed == {("train", "train_transform"), ("validate", "transform")}
+    assert len(set(draws)) == 2 * STEPS
+
+
+def case_a_combined_loader_serves_twice_and_leaves_no_workers(folder):
+    combined = CombinedLoader(shuffled(persistent_workers=True))
+    children = set(multiprocessing.active_children())
+    runs = [fit(lambda: combined, {"prefetched": True}, max_epochs=1).losses for _ in range(2)]
+    assert runs[0] == runs[1]
+    assert set(multiprocessing.active_children()) <= children
+
+
+def case_the_callback_serves_pytorch_lightning_too(folder):
+    model = OldNameModel(prefetched=True)
+    trainer = trainer_of(PrefetchCallback(**STATISTICS), package=pytorch_lightning, max_epochs=1)
+    trainer.fit(model, shuffled())
+    assert of_all_ranks(flat(model.ids)) == list(range(LENGTH))
+
+
+def case_a_plain_prefetch_loader_is_told_how_to_shard(folder):
+    model = Model(prefetched=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        trainer_of(max_epochs=1).fit(model, PrefetchLoader(shuffled(16), **STATISTICS))
+    advice = [w for w in caught if "prefetch.integrations" in str(w.message)]
+    assert len(advice) == WORLD - 1
+    assert sorted(flat(model.ids)) == list(range(16))
+
+
+def case_misuse_is_refused(folder):
+    with pytest.raises(TypeError, match="meen"):
+        PrefetchCallback(meen=0.5)
+    with pytest.raises(TypeError, match="transform must be a function"):
+        PrefetchCallback(train_transform="flip")
+    with pytest.raises(TypeError, match="Pass the DataLoader itself"):
+        trainer_of(PrefetchCallback()).fit(Model(True), PrefetchLoader(shuffled()))
+    with pytest.raises(ValueError, match="several PrefetchCallbacks"):
+        trainer_of(PrefetchCallback(), PrefetchCallback()).fit(Model(True), shuffled())
+    with pytest.raises(TypeError, match="Pass the DataLoader itself"):
+        setup_dataloader(lightning.Fabric(), PrefetchLoader(shuffled()))
+
+
+def fabric_run(prefetched, dropout=0.0, saves_in=None, checkpoint=None, **options):
+    fabric = lightning.Fabric(**PLACEMENT)
+    fabric.launch()
+    torch.manual_seed(1 if checkpoint else 0)
+    model = network(dropout)
+    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), lr=0.1))
+    if prefetched:
+        loader = setup_dataloader(fabric, shuffled(), **STATISTICS, **options)
+    else:
+        loader = fabric.setup_dataloaders(shuffled())
+    state = {"model": model, "optimizer": optimizer, "loader": loader, "epoch": 0}
+    if checkpoint:
+        fabric.load(checkpoint, state)
+    losses, ids = [], []
+    while state["epoch"] < 3:
+        for batch in loader:
+            optimizer.zero_grad()
+            loss = nn.functional.cross_entropy(model(images_of(batch, prefetched)), batch["labels"])
+            fabric.backward(loss)
+            optimizer.step()
+            losses.append(loss.item())
+            ids.append(batch["ids"].tolist())
+            if saves_in:
+                fabric.save(saves_in / f"step{len(losses)}", state)
+        state["epoch"] += 1
+        if saves_in:
+            fabric.save(saves_in / f"epoch{len(losses)}", state)
+    return losses, ids, loader
+
+
+def case_fabric_equals_the_run_without_prefetching(folder):
+    plain_losses, plain_ids, _ = fabric_run(prefetched=False, dropout=0.25)
+    losses, ids, loader = fabric_run(prefetched=True, dropout=0.25)
+    first, second = flat(ids[:STEPS]), flat(ids[STEPS : 2 * STEPS])
+    assert of_all_ranks(first) == of_all_ranks(second) == list(range(LENGTH))
+    assert first != second
+    assert (ids, losses) == (plain_ids, plain_losses)
+    assert loader.stats.paths["reader_thread"] == "on"
+
+
+def case_fabric_resumes_in_the_middle_and_at_the_end_of_an_epoch(folder):
+    whole, _, _ = fabric_run(True, saves_in=folder, transform=jitter)
+    names = ["step6", "step4", "epoch4"]
+    rests = [fabric_run(True, checkpoint=folder / name, transform=jitter)[0] for name in names]
+    assert rests == [whole[6:], whole[4:], whole[4:]]
+
+
+def case_the_example_trains_and_reports(folder):
+    with (
+        mock.patch.object(sys, "argv", ["train_lightning.py", "--steps", "3"]),
+        redirect_stdout(io.StringIO()) as output,
+    ):
+        runpy.run_path("examples/train_lightning.py", run_name="__main__")
+    assert (": 3 batches" in output.getvalue()) == (RANK == 0), output.getvalue()
