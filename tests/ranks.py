@@ -5,6 +5,7 @@ with the same new folder. It should assert only after its last collective, or th
 """
 
 import ast
+import gc
 import importlib
 import json
 import os
@@ -83,14 +84,19 @@ def _run(folder, modules):
     import torch.distributed as dist
 
     for module in modules:
+        gc.disable()
+        cases = importlib.import_module(module)
+        gc.freeze()  # the frameworks collect often, and each pass over their code takes 0.5 s
+        gc.enable()
         for case in cases_in(module):
             own = folder / f"{module}.{case}"
             own.mkdir(exist_ok=True)
             start, error = time.monotonic(), None
             try:
-                getattr(importlib.import_module(module), f"case_{case}")(own)
-            except BaseException:  # pytest's own failures are no Exceptions
-                error = traceback.format_exc()
+                getattr(cases, f"case_{case}")(own)
+            except BaseException as failure:  # pytest's own failures are no Exceptions
+                *_, (frame, _) = traceback.walk_tb(failure.__traceback__)
+                error = f"{traceback.format_exc()}with {frame.f_locals}"
             outcome = {"error": error, "seconds": time.monotonic() - start}
             Path(f"{own}.{os.environ.get('RANK', 0)}.json").write_text(json.dumps(outcome))
     if dist.is_initialized():

@@ -105,22 +105,27 @@ class _Loader(PrefetchLoader):
         states = all_gather_object(super().state_dict())
         return {key: value for state in states for key, value in state.items()}
 
+    def _tell_samplers_the_epoch(self) -> None:
+        """As Lightning does, but by a count that stays right across a checkpoint."""
+        batch_sampler = getattr(self, "batch_sampler", None)
+        for owner in (self, batch_sampler):
+            if callable(set_epoch := getattr(getattr(owner, "sampler", None), "set_epoch", None)):
+                set_epoch(self._pipeline.progress.next_epoch)
+
 
 class _FabricLoader(_Loader):
     def __iter__(self) -> Iterator[Any]:
         return Batches(self._start, self.__len__)
 
     def _start(self) -> Epoch:
-        """Tell the samplers the epoch, as Fabric does, but by a count that a checkpoint keeps."""
-        for sampler in (self.sampler, getattr(self.batch_sampler, "sampler", None)):
-            if callable(set_epoch := getattr(sampler, "set_epoch", None)):
-                set_epoch(self._pipeline.progress.next_epoch)
+        self._tell_samplers_the_epoch()
         return self._pipeline.start()
 
 
 class _TrainingLoader(_Loader):
     _trainer: Any = None
     _before_last: Position | None = None
+    _is_resumed = False
 
     def __iter__(self) -> Iterator[Any]:
         progress = self._pipeline.progress
@@ -128,6 +133,11 @@ class _TrainingLoader(_Loader):
             # The Trainer is done with the saved epoch, though it never read to the end of it.
             progress.next_epoch = progress.pending.epoch + 1
             progress.pending.batches = sys.maxsize  # no rest to warn of, under limit_train_batches
+        trainers_epoch = self._trainer.fit_loop.epoch_progress.current.processed
+        if not self._is_resumed:
+            progress.next_epoch = trainers_epoch
+        elif progress.next_epoch != trainers_epoch:
+            self._tell_samplers_the_epoch()  # under max_steps it counts a resumed epoch twice
         batches = self._pipeline.start()
         while True:
             self._before_last = copy.copy(progress.current)
@@ -149,6 +159,7 @@ class _TrainingLoader(_Loader):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         try:
             super().load_state_dict(state_dict)
+            self._is_resumed = True
         except ValueError as error:
             # Resuming with another batch size or number of devices works without us, too.
             warnings.warn(f"The training loader starts its epoch afresh. {error}", stacklevel=2)

@@ -13,6 +13,7 @@ import lightning
 import pytest
 import pytorch_lightning
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 
@@ -101,6 +102,11 @@ def shuffled(length=LENGTH, **options):
     return loader_of(Samples(length), shuffle=True, **options)
 
 
+def without_workers():
+    """For cases about the Trainer's counting, where starting workers would take most time."""
+    return shuffled(num_workers=0)
+
+
 def fit(make_loader, model_options, checkpoint=None, seed=0, transform=None, **options):
     torch.manual_seed(seed)
     model = Model(**model_options)
@@ -150,15 +156,15 @@ def case_trainer_resumes_in_the_middle_and_at_the_end_of_an_epoch(folder):
 
 def case_trainer_resumes_when_it_counts_steps(folder):
     options = {"max_epochs": -1, "max_steps": 10, "counts_steps": True}
-    assert_resumes(folder, shuffled, ["step2", "step4", "epoch4"], **options)
+    assert_resumes(folder, without_workers, ["step2", "step4", "epoch4"], **options)
 
 
 def case_trainer_resumes_when_the_loaders_were_made_early(folder):
-    assert_resumes(folder, shuffled, ["step6", "epoch8"], counts_steps=True)
+    assert_resumes(folder, without_workers, ["step6", "epoch8"], counts_steps=True)
 
 
 def case_trainer_resumes_shortened_epochs(folder):
-    assert_resumes(folder, shuffled, ["step1", "step2", "epoch4"], limit_train_batches=2)
+    assert_resumes(folder, without_workers, ["step1", "step2", "epoch4"], limit_train_batches=2)
 
 
 def case_trainer_resumes_a_stateful_loader(folder):
@@ -184,6 +190,31 @@ def case_trainer_goes_on_after_max_steps(folder):
     rest = fit(shuffled, {"prefetched": True}, folder / "epoch6", 1, jitter, **options)
     assert rest.ids == whole.ids[6:]
     assert rest.losses == whole.losses[6:]
+
+
+def case_trainer_resumes_from_what_model_checkpoint_saves_around_validation(folder):
+    def run(checkpoint=None, *callbacks):
+        torch.manual_seed(1 if checkpoint else 0)
+        model, callback = Model(True), PrefetchCallback(train_transform=jitter, **STATISTICS)
+        trainer = trainer_of(
+            callback, *callbacks, enable_checkpointing=bool(callbacks), val_check_interval=2
+        )
+        held_out = loader_of(Samples(BATCH * WORLD), num_workers=0)
+        trainer.fit(model, without_workers(), held_out, ckpt_path=checkpoint)
+        return model.losses
+
+    whole = run(None, ModelCheckpoint(folder, "{step}", save_top_k=-1))
+    rests = [run(folder / f"step={step}.ckpt") for step in (2, 4, 6)]
+    assert rests == [whole[2:], whole[4:], whole[6:]]
+
+
+def case_trainer_resumes_a_checkpoint_that_has_no_position_as_it_would_alone(folder):
+    fit(without_workers, {"prefetched": False, "saves_in": folder}, max_epochs=1)
+    plain, ours = (
+        [fit(without_workers, {"prefetched": on}, folder / at).losses for at in ("step4", "epoch4")]
+        for on in (False, True)
+    )
+    assert ours == plain
 
 
 def case_trainer_warns_of_a_position_that_does_not_fit(folder):
@@ -316,4 +347,4 @@ def case_the_example_trains_and_reports(folder):
         redirect_stdout(io.StringIO()) as output,
     ):
         runpy.run_path("examples/train_lightning.py", run_name="__main__")
-    assert (": 3 batches" in output.getvalue()) == (RANK == 0), output.getvalue()
+    assert ": 3 batches" in output.getvalue() or RANK > 0

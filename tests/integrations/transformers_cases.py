@@ -2,7 +2,8 @@
 
 import pytest
 import torch
-from transformers import Trainer, TrainingArguments, ViTConfig, ViTForImageClassification
+from torch import nn
+from transformers import Trainer, TrainingArguments
 
 from prefetch.integrations.transformers import prepare
 from tests.training import (
@@ -15,33 +16,26 @@ from tests.training import (
     images_of,
     jitter,
     loader_of,
+    network,
 )
 
 LENGTH = 5 * BATCH * WORLD - 1  # five batches an epoch, which make three steps of the optimizer
 HELD_OUT = 7
 
 
-class TinyForImageClassification(ViTForImageClassification):  # its name selects the loss
-    prefetched = False
+class Classifier(nn.Module):
+    def __init__(self, prefetched):
+        super().__init__()
+        self.network, self.prefetched = network(), prefetched
 
     def forward(self, pixel_values, labels):
-        images = images_of({"pixel_values": pixel_values}, self.prefetched)
-        return super().forward(pixel_values=images, labels=labels)
+        logits = self.network(images_of({"pixel_values": pixel_values}, self.prefetched))
+        return {"loss": nn.functional.cross_entropy(logits, labels), "logits": logits}
 
 
 def trainer_of(folder, prefetch=None, samples=Samples, kind=Trainer, **arguments):
     torch.manual_seed(0)
-    sizes = {"hidden_size": 8, "intermediate_size": 8, "image_size": 4, "patch_size": 2}
-    model = TinyForImageClassification(
-        ViTConfig(
-            num_hidden_layers=1,
-            num_attention_heads=1,
-            num_labels=3,
-            hidden_dropout_prob=0.25,
-            **sizes,
-        )
-    )
-    model.prefetched = prefetch is not None
+    model = Classifier(prefetched=prefetch is not None)
     defaults = {
         "use_cpu": DEVICE == "cpu",
         "per_device_train_batch_size": BATCH,
