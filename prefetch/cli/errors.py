@@ -1,6 +1,5 @@
-"""Errors in one line, and without anything that identifies the machine."""
+"""Errors in one line."""
 
-import platform
 import re
 
 _ABSOLUTE_FOLDER = re.compile(r"(?<![\w./\\-])(?:/(?:[^\s/'\"]+/)+|[A-Za-z]:\\(?:[^\s\\'\"]+\\)+)")
@@ -22,7 +21,5 @@ def describe(error: BaseException) -> str:
 
 
 def anonymous(text: str) -> str:
-    """For text that goes into a document which people share."""
-    text = _ABSOLUTE_FOLDER.sub("", text)
-    host = platform.node()
-    return re.sub(rf"\b{re.escape(host)}\b", "HOST", text) if host else text
+    """With file names in the place of absolute paths, for a document that people share."""
+    return _ABSOLUTE_FOLDER.sub("", text)

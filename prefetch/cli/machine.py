@@ -21,7 +21,8 @@ def choose_device(name: str | None) -> torch.device:
     try:
         device = resolve_device(name)
     except ValueError as error:
-        raise BadInput(f"--device {name} is not available. Leave it out, or use cpu.") from error
+        absent = f"--device {name} is not available. Leave it out, or use cpu."
+        raise BadInput(absent if name else error) from error
     if has_streams(device):
         device_module(device).set_device(device.index)  # pinning and the rivals use the current one
     return device

@@ -68,6 +68,22 @@ def running(batches: Batches) -> Iterator[Batches]:
         gc.collect()
 
 
+def threads_beside(workers: int) -> int:
+    return min(torch.get_num_threads(), max(machine.cores() - workers, 1))
+
+
+@contextmanager
+def room_for_workers(device: torch.device, workers: int) -> Iterator[None]:
+    """A step on the CPU whose threads fight the workers for cores can be many times slower."""
+    threads = torch.get_num_threads()
+    if device.type == "cpu":
+        torch.set_num_threads(threads_beside(workers))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 @contextmanager
 def short_collections() -> Iterator[None]:
     """A pass of the collector over all that torch has imported would spoil a round."""

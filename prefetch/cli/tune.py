@@ -4,10 +4,12 @@ from argparse import Namespace
 from time import perf_counter
 from typing import NamedTuple
 
-from prefetch.cli import display, machine, workload
+import torch
+
+from prefetch.cli import display, machine, timing, workload
 from prefetch.cli.errors import BadInput
 from prefetch.cli.machine import Document
-from prefetch.cli.timing import OutOfTime, running, short_collections, time_loop, warm_up_batches
+from prefetch.cli.timing import OutOfTime
 from prefetch.cli.workload import Workload
 from prefetch.pipeline import traits
 
@@ -77,17 +79,21 @@ class Search:
             f"{workers} workers, prefetch_factor {factor}, depth {depth}", 1 - left / self._budget
         )
         loader = work.source.open(num_workers=workers, prefetch_factor=factor)
-        with work.source.blamed(), running(work.prefetched(loader, depth=depth)) as batches:
-            timing = time_loop(
+        with (
+            work.source.blamed(),
+            timing.room_for_workers(work.device, workers),
+            timing.running(work.prefetched(loader, depth=depth)) as batches,
+        ):
+            speed = timing.time_loop(
                 batches,
                 work.step,
                 work.device,
                 seconds=seconds,
                 workers=workers,
-                warm_up=warm_up_batches(workers, factor or 0) + depth,
+                warm_up=timing.warm_up_batches(workers, factor or 0) + depth,
                 deadline=self._deadline,
             )
-        self.rates[settings] = timing.batches_per_second * (work.batch_size or 1)
+        self.rates[settings] = speed.batches_per_second * (work.batch_size or 1)
 
 
 def run(options: Namespace) -> Document:
@@ -95,7 +101,7 @@ def run(options: Namespace) -> Document:
         announce("preparing the data and the model", 0)
         work = Workload(options)
         search = Search(work, perf_counter() + options.budget, announce)
-        with short_collections():
+        with timing.short_collections():
             is_complete = search.run()
     if not search.rates:
         raise BadInput(f"--budget {options.budget:g} is too short for one trial. Raise it.")
@@ -111,6 +117,9 @@ def run(options: Namespace) -> Document:
 
 def _lines(work: Workload, best: Settings) -> list[str]:
     lines, loader = [], work.source.loader
+    threads = timing.threads_beside(best.workers)
+    if work.device.type == "cpu" and threads < torch.get_num_threads():
+        lines.append(f"torch.set_num_threads({threads})  # leaves cores to the workers")
     if loader is not None:
         settings = {
             "batch_size": loader.batch_size,
@@ -120,7 +129,8 @@ def _lines(work: Workload, best: Settings) -> list[str]:
         given = ", ".join(f"{name}={n}" for name, n in settings.items() if n is not None)
         lines += ["# Keep your other arguments.", f"loader = DataLoader(dataset, {given})"]
     options = "".join(f", {name}={value}" for name, value in work.options.items() if value)
-    return [*lines, f"loader = PrefetchLoader(loader, depth={best.depth}{options})"]
+    device = repr(work.device.type)
+    return [*lines, f"loader = PrefetchLoader(loader, {device}, depth={best.depth}{options})"]
 
 
 def show(document: Document) -> None:

@@ -2,10 +2,6 @@
 
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import contextmanager
-
-import torch
 
 from prefetch.cli import display, machine
 from prefetch.cli.bench import plot, timeline
@@ -15,6 +11,7 @@ from prefetch.cli.bench.rivals import RIVALS
 from prefetch.cli.bench.rows import ROWS
 from prefetch.cli.errors import describe
 from prefetch.cli.machine import Document
+from prefetch.cli.timing import room_for_workers
 from prefetch.cli.workload import Workload
 
 __all__ = ["exit_status", "run", "show"]
@@ -28,24 +25,11 @@ def run(options: Namespace) -> Document:
     with display.progress() as announce:
         announce("preparing the data and the model", 0)
         work = Workload(options)
-        with _room_for_workers(work):
+        with room_for_workers(work.device, work.source.workers):
             document = _measure(work, options, announce)
     if options.plot:
         plot.save(document, options.plot)
     return document
-
-
-@contextmanager
-def _room_for_workers(work: Workload) -> Iterator[None]:
-    """A step whose threads fight the workers for cores is slower, and by a different amount
-    each round."""
-    threads = torch.get_num_threads()
-    if work.device.type == "cpu":
-        torch.set_num_threads(min(threads, max(machine.cores() - work.source.workers, 1)))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 def _measure(work: Workload, options: Namespace, announce: display.Announce) -> Document:

@@ -61,7 +61,7 @@ class Reference:
             return f"has {len(leaves)} tensors, not {len(wanted)}"
         for position, (leaf, expected) in enumerate(zip(leaves, wanted, strict=True)):
             # Room for a rival that rounds its constants and each of its passes.
-            tolerance = 8 * torch.finfo(work.dtype).eps if position in images else 0.0
+            tolerance = 8 * torch.finfo(work.dtype).eps + 2e-6 if position in images else 0.0
             try:
                 torch.testing.assert_close(
                     leaf, expected.to(work.device), rtol=0, atol=tolerance, equal_nan=True

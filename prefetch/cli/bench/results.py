@@ -103,7 +103,7 @@ def _footnotes(document: Document) -> list[str]:
     notes = [
         f"Medians of {document['rounds']} round(s). Ratios are to the baseline; "
         "CPU time is for one batch.",
-        "The data of every row above was checked against the source's."
+        "The first batches of every loader above were checked against the source's."
         if document["values_checked"]
         else "Values were NOT checked: under one seed, this loader gives different batches.",
     ]

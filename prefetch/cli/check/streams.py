@@ -14,7 +14,8 @@ from prefetch.device import device_module, has_streams
 BATCHES = 24
 SHAPE = (4, 3, 128, 128)
 COPY_BYTES = 64 << 20
-_DELAY_CYCLES = 20_000_000  # about 10 ms
+DELAY_CYCLES = 20_000_000  # about 10 ms
+DELAY_MATRIX = (2048, 2048)
 
 
 def late_side_stream(device: torch.device) -> str:
@@ -71,9 +72,9 @@ def _verify(seen: list[Tensor], first: int) -> None:
 def _delay(device: torch.device) -> None:
     """Keep the current stream busy. Torch's call for this is private, and not on every device."""
     if sleep := getattr(device_module(device), "_sleep", None):
-        sleep(_DELAY_CYCLES)
+        sleep(DELAY_CYCLES)
     else:
-        work = torch.zeros(2048, 2048, device=device)
+        work = torch.zeros(DELAY_MATRIX, device=device)
         for _ in range(16):
             work = work @ work
 

@@ -1,0 +1,39 @@
+"""Running a command in this process."""
+
+import json
+import sys
+from typing import NamedTuple
+
+import pytest
+import torch
+
+from prefetch import cli
+from prefetch.cli import images
+
+
+class Result(NamedTuple):
+    status: int
+    output: str
+    errors: str
+
+    @property
+    def document(self):
+        return json.loads(self.output)
+
+    def named(self, field):
+        return {item["name"]: item for item in self.document[field]}
+
+
+@pytest.fixture
+def prefetch(capsys, monkeypatch, tmp_path):
+    """`prefetch("bench --json", path)`: the words of the first argument, then the others."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setattr(images, "JPEG_COUNT", 8)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # `bench` turns it on
+
+    def run(words, *more):
+        status = cli.main([*words.split(), *map(str, more)])
+        return Result(status, *capsys.readouterr())
+
+    return run

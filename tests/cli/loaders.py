@@ -1,0 +1,82 @@
+"""Functions for `--loader`, as users write them."""
+
+import itertools
+import time
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from prefetch import PrefetchLoader
+from tests.support import Numbered
+
+_calls = itertools.count()
+
+
+def option(function):
+    return f"--loader {__name__}:{function.__name__}"
+
+
+def images():
+    print("a line that must not end up in the JSON")
+    return DataLoader(Numbered(10, (3, 8, 8)), batch_size=4, shuffle=True)
+
+
+def with_its_own_generator():
+    generator = torch.Generator().manual_seed(1)
+    return DataLoader(Numbered(12, (3, 8, 8)), 4, True, generator=generator, num_workers=1)
+
+
+@dataclass
+class Text:
+    tokens: torch.Tensor
+    extras: dict
+
+
+def text():
+    for number in range(6):
+        extras = {"weights": np.full(3, np.nan), "names": [f"line {number}"]}
+        yield Text(torch.randint(100, (2, 5)), extras)
+
+
+def refilled():
+    batch = torch.empty(4, 5)
+    return (batch.fill_(number) for number in range(6))
+
+
+def unrepeatable():
+    return [torch.full((4,), next(_calls)) for _ in range(3)]
+
+
+class _Slow(Dataset):
+    def __len__(self):
+        return 10_000
+
+    def __getitem__(self, index):
+        time.sleep(0.5)
+        return index
+
+
+def slow_after_the_start():
+    return itertools.chain([torch.zeros(1)] * 4, DataLoader(_Slow()))
+
+
+def broken_sample():
+    return DataLoader(Numbered(8, fail_at=[5]), batch_size=2, num_workers=1)
+
+
+def raising():
+    raise OSError("the disk is gone\nand a second line")
+
+
+def empty():
+    return []
+
+
+def number():
+    return 3
+
+
+def wrapped():
+    return PrefetchLoader([], "cpu")

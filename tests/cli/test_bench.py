@@ -1,0 +1,196 @@
+import sys
+import time
+
+import pytest
+import torch
+from PIL import Image
+
+from prefetch import Normalize
+from prefetch.cli.bench import contest, plot, results, rivals, timeline
+from prefetch.cli.bench.rows import Setup, baseline
+from prefetch.cli.timing import time_loop
+from prefetch.transfer.stream import SideStream
+from tests.cli import loaders
+from tests.support import worker_pids
+
+BENCH = "bench --json --rounds 1 --seconds 0.005"
+SMALL = "--size 32 --batch-size 2"
+QUICK = f"{BENCH} --device cpu {SMALL} --source decoded --model none --workers 0"
+
+
+def statuses(result):
+    return {name: row["status"] for name, row in result.named("rows").items()}
+
+
+def measured(result):
+    assert result.status == 0, result.output + result.errors
+    return [name for name, status in statuses(result).items() if status == "measured"]
+
+
+def test_jpegs_feed_a_model(prefetch, device):
+    before = worker_pids(), torch.get_num_threads()
+    result = prefetch(f"{BENCH} {SMALL} --model squeezenet1_1 --workers 1 --device {device}")
+    assert measured(result) == ["plain", "baseline", "prefetch", "ceiling"]
+    document, rows = result.document, result.named("rows")
+    assert document["hardware"]["device"] == str(device) and document["values_checked"]
+    assert document["workload"]["source"] == "jpeg" and document["workload"]["batch_size"] == 2
+    for row in rows.values():
+        assert row["ratio"] == pytest.approx(row["median"] / rows["baseline"]["median"])
+        assert row["cpu_seconds_per_batch"] > 0 and row["peak_host_bytes"] > 0
+    assert (worker_pids(), torch.get_num_threads()) == before
+
+
+@pytest.mark.parametrize(
+    ("options", "able"),
+    [
+        ("--source decoded --dtype bfloat16 --channels-last", ["timm", "torchdata", "accelerate"]),
+        ("--source detection", ["torchdata", "accelerate"]),
+    ],
+    ids=["decoded", "detection"],
+)
+def test_rivals_do_the_same_work_or_say_why_not(prefetch, device, options, able):
+    result = prefetch(
+        f"{BENCH} {SMALL} {options} --rivals --model none --workers 0 --device {device}"
+    )
+    installed = [name for name in able if rivals.importlib.util.find_spec(name)]
+    assert {"plain", "baseline", "prefetch", *installed} <= set(measured(result))
+    for row in result.document["rows"]:
+        assert row["status"] == "measured" or (row["status"] == "unavailable" and row["reason"])
+    assert set(statuses(result)) >= {"timm", "spdl", "torchdata", "torchtnt", "accelerate"}
+
+
+def test_a_detectors_images_feed_a_model(prefetch):
+    result = prefetch(f"{QUICK} --source detection --model squeezenet1_1")
+    assert "ceiling" in measured(result)
+
+
+@pytest.mark.parametrize(
+    ("loader", "unit", "checked"),
+    [
+        (loaders.images, "images", True),
+        (loaders.with_its_own_generator, "images", True),
+        (loaders.text, "batches", True),
+        (loaders.refilled, "batches", True),
+        (loaders.unrepeatable, "batches", False),
+    ],
+)
+def test_the_users_loader(prefetch, loader, unit, checked):
+    result = prefetch(f"{BENCH} --device cpu {loaders.option(loader)}")
+    assert measured(result) == ["plain", "baseline", "prefetch"]
+    assert result.document["workload"]["unit"] == unit
+    assert result.document["values_checked"] == checked
+
+
+def test_wrong_batches_of_ours_fail_the_run(prefetch, monkeypatch):
+    normalize = Normalize.__call__
+    monkeypatch.setattr(Normalize, "__call__", lambda self, x: normalize(self, x) + 0.001)
+    result = prefetch(QUICK)
+    ours = result.named("rows")["prefetch"]
+    assert (result.status, ours["status"], ours["median"]) == (1, "wrong", None)
+    assert statuses(result)["baseline"] == "measured"
+
+
+def altered(change):
+    def row(hand):
+        (setup,) = baseline(hand)
+        return [Setup("altered", lambda: (change(*batch) for batch in setup.start()))]
+
+    return row
+
+
+def test_a_rival_that_goes_wrong_is_listed_and_the_rest_go_on(prefetch, monkeypatch):
+    def crash(images, labels):
+        raise RuntimeError("no /home/someone/secret/file.so")
+
+    monkeypatch.setitem(sys.modules, "timm", None)
+    others = {
+        "labels": altered(lambda images, labels: (images, labels + 1)),
+        "dtype": altered(lambda images, labels: (images.half(), labels)),
+        "crash": altered(crash),
+        "timm": rivals.timm,
+    }
+    monkeypatch.setattr("prefetch.cli.bench.RIVALS", others)
+    result = prefetch(f"{QUICK} --rivals")
+    assert measured(result) == ["plain", "baseline", "prefetch"]
+    assert [statuses(result)[name] for name in others] == [
+        "wrong",
+        "wrong",
+        "failed",
+        "unavailable",
+    ]
+    assert result.named("rows")["crash"]["reason"] == "RuntimeError: no file.so"
+
+
+def test_rounds_alternate_and_an_interrupt_keeps_the_finished_ones(prefetch, monkeypatch):
+    order, time_row = [], contest.Contest._time
+
+    def recorded(self, entry, *arguments):
+        order.append(entry.name)
+        if len(order) == 11:
+            raise KeyboardInterrupt
+        return time_row(self, entry, *arguments)
+
+    monkeypatch.setattr(contest.Contest, "_time", recorded)
+    result = prefetch(f"{QUICK} --rounds 5")
+    assert order[0:9:3] == ["plain", "baseline", "prefetch"]
+    assert result.status == 130 and result.document["interrupted"]
+    assert [len(row["rates"]) for row in result.document["rows"]] == [2, 2, 2, 0]
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "verdict"),
+    [
+        ([110, 111], [100, 101], "faster"),
+        ([90, 91], [100, 101], "slower"),
+        ([101.5], [100], "tie"),
+        ([99, 120, 121], [98, 100, 101], "tie"),
+    ],
+)
+def test_verdicts(ours, theirs, verdict):
+    assert results.verdict(ours, theirs) == verdict
+
+
+def test_the_warm_up_is_left_out_of_the_rate(monkeypatch):
+    clock = [0.0]
+
+    def step(seconds):
+        clock[0] += seconds
+
+    monkeypatch.setattr("prefetch.cli.timing.perf_counter", lambda: clock[0])
+    steps = iter([50, 50, *[0.25] * 20])
+    timing = time_loop(steps, step, torch.device("cpu"), seconds=1, workers=3, warm_up=2)
+    assert timing.batches_per_second == 4 and len(list(steps)) == 14
+
+
+def test_the_plot_has_a_timeline_of_each_stage(prefetch, device, tmp_path):
+    pytest.importorskip("matplotlib")
+    file, start = tmp_path / "plot.png", time.perf_counter()
+    result = prefetch(f"{QUICK} --workers 1 --device {device} --plot", file)
+    assert Image.open(file).width > 1000
+    assert list(result.document["timeline"]) == list(plot.TITLES)
+    for lanes in result.document["timeline"].values():
+        assert len(lanes["compute"]) == timeline.STEPS and len(lanes["read"]) == 1
+        assert bool(lanes["copy"]) == (device.type != "cpu")
+        assert all(0 <= a <= b < time.perf_counter() - start for a, b in lanes["compute"])
+
+
+def test_the_timeline_shows_copies_beside_the_step_only_when_prefetching(
+    prefetch, sim, monkeypatch, tmp_path
+):
+    monkeypatch.setattr(plot, "save", lambda document, file: None)
+    monkeypatch.setattr("prefetch.cli.workload.Workload.step", lambda *_: torch.sim.sleep(10))
+    sim.copy_ms = 2
+    result = prefetch(f"{QUICK} --device sim --plot", tmp_path / "plot.png")
+
+    def overlap(lanes):
+        pairs = ((copy, step) for copy in lanes["copy"] for step in lanes["compute"])
+        return any(min(a[1], b[1]) - max(a[0], b[0]) > 1e-6 for a, b in pairs)
+
+    timelines = result.document["timeline"]
+    assert overlap(timelines["prefetch"]) and not overlap(timelines["baseline"])
+
+
+def test_checking_a_row_does_not_hide_a_race(prefetch, sim, monkeypatch):
+    monkeypatch.setattr(SideStream, "hand_over", lambda *arguments: None)
+    with sim.expect_race("unordered access"):
+        prefetch(f"{QUICK} --device sim")

@@ -1,0 +1,126 @@
+from collections import OrderedDict
+
+import numpy as np
+import pytest
+import torch
+
+from prefetch import Normalize, PrefetchLoader
+from prefetch.cli.check import streams
+from prefetch.cli.check.outcome import Failed
+from prefetch.cli.equality import difference
+from prefetch.transfer.stream import SideStream
+from tests.cli import loaders
+
+NEED_STREAMS = ["race: late side stream", "race: late consumer", "copy bandwidth"]
+GUARDS = [("hand_over", streams.late_side_stream), ("_guard_memory", streams.late_consumer)]
+
+
+@pytest.fixture(autouse=True)
+def _less_work_for_the_simulator(request, monkeypatch):
+    if request.node.get_closest_marker("simulated"):
+        request.getfixturevalue("sim").copy_ms = 1
+        monkeypatch.setattr(streams, "DELAY_MATRIX", (2, 2))
+        monkeypatch.setattr(streams, "BATCHES", 8)
+        monkeypatch.setattr(streams, "COPY_BYTES", 1_000_000)
+
+
+def having(status, result):
+    return [name for name, check in result.named("checks").items() if check["status"] == status]
+
+
+def test_what_needs_a_gpu_is_skipped_on_the_cpu(prefetch):
+    result = prefetch("check --json --device cpu")
+    assert result.status == 0
+    assert having("passed", result) == ["loader with workers", "normalization"]
+    assert having("skipped", result) == ["Triton kernel", *NEED_STREAMS, "your loader"]
+    assert result.document["paths"]["side_stream"].startswith("off")
+    assert result.document["copy_gigabytes_per_second"] == {}
+
+
+def test_an_accelerator_passes(prefetch, accelerator):
+    result = prefetch(f"check --json --device {accelerator} {loaders.option(loaders.text)}")
+    assert result.status == 0, result.output
+    assert having("skipped", result) == ([] if accelerator.type == "cuda" else ["Triton kernel"])
+    assert result.document["paths"]["side_stream"] == "on"
+    if accelerator.type == "sim":  # a megabyte in a virtual millisecond
+        assert result.document["copy_gigabytes_per_second"]["pinned"] == pytest.approx(1)
+
+
+@pytest.mark.parametrize("fault", [lambda x: x * 1.00001, lambda x: x * torch.nan, lambda x: 1 / 0])
+def test_wrong_normalization_fails(prefetch, monkeypatch, fault):
+    normalize = Normalize.__call__
+    monkeypatch.setattr(Normalize, "__call__", lambda self, x: fault(normalize(self, x)))
+    result = prefetch("check --json --device cpu")
+    assert result.status == 1
+    assert having("failed", result) == ["loader with workers", "normalization"]
+
+
+@pytest.mark.parametrize(
+    ("loader", "status"),
+    [
+        (loaders.with_its_own_generator, "passed"),
+        (loaders.refilled, "passed"),
+        (loaders.unrepeatable, "skipped"),
+    ],
+)
+def test_the_users_loader(prefetch, loader, status):
+    result = prefetch(f"check --json --device cpu {loaders.option(loader)}")
+    assert (result.status, result.named("checks")["your loader"]["status"]) == (0, status)
+
+
+@pytest.mark.parametrize(
+    ("fault", "detail"),
+    [(lambda batches: batches[::-1], "batch 0.0 has other values"), (lambda b: b[:2], "2 batches")],
+)
+def test_batches_that_differ_from_the_users_fail(prefetch, monkeypatch, fault, detail):
+    iterate = PrefetchLoader.__iter__
+    monkeypatch.setattr(PrefetchLoader, "__iter__", lambda self: iter(fault([*iterate(self)])))
+    result = prefetch(f"check --device cpu {loaders.option(loaders.images)}")
+    line = next(line for line in result.output.splitlines() if line.startswith("your loader"))
+    assert result.status == 1 and "failed" in line and detail in line
+
+
+@pytest.mark.parametrize(("guard", "check"), GUARDS)
+def test_each_race_check_provokes_its_race(sim, monkeypatch, guard, check):
+    monkeypatch.setattr(SideStream, guard, lambda *arguments: None)
+    with sim.expect_race():
+        check(torch.device("sim:0"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("guard", "check"), GUARDS)
+def test_each_race_check_fails_on_cuda_without_its_guard(monkeypatch, guard, check):
+    check(torch.device("cuda:0"))  # also loads the kernels, which synchronizes
+    monkeypatch.setattr(SideStream, guard, lambda *arguments: None)
+    with pytest.raises(Failed):
+        check(torch.device("cuda:0"))
+    torch.cuda.synchronize()
+
+
+@pytest.mark.simulated
+@pytest.mark.parametrize("check", [streams.late_side_stream, streams.late_consumer])
+def test_a_race_check_fails_on_wrong_values(monkeypatch, check):
+    monkeypatch.setattr(Normalize, "__call__", lambda self, x: x.float().clamp(max=5))
+    with pytest.raises(Failed, match="2 of 8 batches were wrong, first batch 6"):
+        check(torch.device("sim:0"))
+
+
+@pytest.mark.parametrize(
+    ("got", "wanted", "found"),
+    [
+        ({"a": [torch.tensor(torch.nan)]}, {"a": [torch.tensor(torch.nan)]}, None),
+        (torch.zeros(2, dtype=torch.float64), np.zeros(2), None),
+        (torch.zeros(2), torch.zeros(2).double(), "batch has other values"),
+        (torch.zeros(2), torch.zeros(1, 2), "batch has other values"),
+        ([1], (1,), "batch is a list, not a tuple"),
+        ({}, OrderedDict(), "batch is a dict, not a OrderedDict"),
+        ({"a": 1}, {"a": 1, "b": 2}, "batch has the fields ['a'], not ['a', 'b']"),
+        (
+            loaders.Text(1, {"a": "x"}),
+            loaders.Text(1, {"a": "y"}),
+            "batch.extras.a has other values",
+        ),
+    ],
+)
+def test_differences(got, wanted, found):
+    assert difference(got, wanted) == found

@@ -1,0 +1,62 @@
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from prefetch import PrefetchLoader
+from prefetch.cli import machine, timing
+from tests.cli import loaders
+from tests.support import Numbered
+
+TUNE = "tune --json --device cpu --source decoded --size 8 --batch-size 2 --model none"
+
+
+@pytest.fixture
+def speeds(monkeypatch):
+    """Has the search see the rate that a function of the settings gives, on 16 cores."""
+
+    def use(rate):
+        def prefetched(self, loader, depth):
+            yield rate(loader.num_workers, loader.prefetch_factor, depth)
+
+        monkeypatch.setattr(machine, "cores", lambda: 16)
+        monkeypatch.setattr("prefetch.cli.workload.Workload.prefetched", prefetched)
+        monkeypatch.setattr(timing, "time_loop", lambda rates, *_, **__: timing.Timing(*rates, 0))
+
+    return use
+
+
+@pytest.mark.parametrize(
+    ("rate", "best"),
+    [
+        (lambda workers, factor, depth: min(workers, 8) + min(factor or 0, 4) + depth, (8, 4, 4)),
+        (lambda workers, factor, depth: 100 + workers / 8, (0, None, 2)),
+    ],
+    ids=["the cheapest of the fastest", "a small gain changes nothing"],
+)
+def test_the_search(prefetch, speeds, rate, best):
+    speeds(rate)
+    document = prefetch(f"{TUNE} --workers 0").document
+    assert document["complete"] and len(document["trials"]) > 5
+    assert tuple(document["best"][name] for name in ("workers", "prefetch_factor", "depth")) == best
+
+
+def test_the_printed_lines_run(prefetch, monkeypatch):
+    monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
+    result = prefetch(f"{TUNE.replace('--json', '')} --workers 1 --budget 1.5 --dtype float16")
+    assert result.status == 0 and "chosen" in result.output
+    names = {"torch": torch, "DataLoader": DataLoader, "PrefetchLoader": PrefetchLoader}
+    names["dataset"] = Numbered(2)
+    exec(result.output.rpartition("\n\n")[2], names)
+    ((images, _),) = names["loader"]
+    assert images.dtype == torch.float16 and len(images) == 2
+
+
+def test_only_depth_is_searched_without_a_dataloader(prefetch, device):
+    result = prefetch(f"tune --json --budget 0.8 --device {device} {loaders.option(loaders.text)}")
+    assert {trial["workers"] for trial in result.document["trials"]} == {0}
+    assert not any("DataLoader(" in line for line in result.document["lines"])
+
+
+def test_the_budget_ends_a_trial(prefetch):
+    result = prefetch(f"tune --budget 0.1 {loaders.option(loaders.slow_after_the_start)}")
+    assert result.status == 2 and "--budget 0.1 is too short" in result.errors
