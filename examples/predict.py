@@ -24,24 +24,12 @@ from prefetch import PrefetchLoader, to_cpu_async
 SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
 
 
-def is_image(path):
-    """By its suffix, so that a corrupt one is reported, or else by its content."""
-    if not path.is_file():
-        return path.suffix.lower() in SUFFIXES and not path.exists()  # a broken link
-    if path.suffix.lower() in SUFFIXES:
-        return True
-    try:
-        with Image.open(path):
-            return True
-    except Exception:
-        return False
-
-
 class Images(Dataset):
     def __init__(self, folder, resize, crop, interpolation=v2.InterpolationMode.BILINEAR):
         names = sorted(path.relative_to(folder) for path in folder.rglob("*"))
-        shown = (name for name in names if not any(part.startswith(".") for part in name.parts))
-        self.folder, self.names = folder, [name for name in shown if is_image(folder / name)]
+        names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
+        names = [name for name in names if name.suffix.lower() in SUFFIXES]
+        self.folder, self.names = folder, [name for name in names if not (folder / name).is_dir()]
         self.blank = torch.zeros(3, crop, crop, dtype=torch.uint8)
         steps = [v2.Resize(resize, interpolation), v2.CenterCrop(crop), v2.PILToTensor()]
         self.transform = v2.Compose(steps)
@@ -75,21 +63,17 @@ def load_model(name):
             model = models.get_model(about["arch"], num_classes=len(about["classes"]))
             model.load_state_dict(saved["model"])
             return model, about["classes"], about["inputs"]
-        except Exception:
-            sys.exit(f"{name} is not a checkpoint of train_classifier.py.")
+        except Exception as error:
+            sys.exit(f"{name} is not a checkpoint of train_classifier.py: {error!r}")
     arch, _, version = name.partition("_Weights.")
     is_classifier = arch.lower() in models.list_models(models)
     weights = is_classifier and models.get_model_weights(arch).__members__.get(version)
     if not weights:
         sys.exit(f"{name} is no file, and no classifier's weights like ResNet50_Weights.DEFAULT.")
-    try:
-        model = models.get_model(arch, weights=weights)
-    except (OSError, RuntimeError) as error:
-        sys.exit(f"Cannot get {name}: {error}")
     preset = weights.transforms()
-    inputs = {name: getattr(preset, name) for name in ("mean", "std", "interpolation")}
+    inputs = {key: getattr(preset, key) for key in ("mean", "std", "interpolation")}
     inputs |= {"resize": preset.resize_size[0], "crop": preset.crop_size[0]}
-    return model, weights.meta["categories"], inputs
+    return models.get_model(arch, weights=weights), weights.meta["categories"], inputs
 
 
 @torch.inference_mode()
@@ -107,8 +91,6 @@ def predict(model, batches):
 
 
 def write_csv(args):
-    if not args.folder.is_dir():
-        sys.exit(f"{args.folder} is not a folder.")
     model, classes, inputs = load_model(args.weights)
     mean, std = inputs.pop("mean"), inputs.pop("std")
     images = Images(args.folder, **inputs)
@@ -148,6 +130,8 @@ def main(argv=None):
     args = parser.parse_args(argv)
     if args.batch_size < 1 or args.workers < 0 or (args.steps is not None and args.steps < 1):
         sys.exit("--steps and --batch-size must be at least 1, and --workers at least 0.")
+    if args.folder and not args.folder.is_dir():
+        sys.exit(f"{args.folder} is not a folder.")
     if args.folder and not args.weights:
         sys.exit("Name the model with --weights, such as ResNet50_Weights.DEFAULT or model.pt.")
     with tempfile.TemporaryDirectory() as generated:
@@ -158,8 +142,8 @@ def main(argv=None):
                 Image.new("RGB", (48, 40), color).save(args.folder / f"{index:03}.png")
         try:
             write_csv(args)
-        except OSError as error:
-            sys.exit(str(error))
+        except OSError as error:  # in downloading the weights, or in writing
+            sys.exit(f"Cannot make {args.output} with weights {args.weights}: {error}")
 
 
 if __name__ == "__main__":

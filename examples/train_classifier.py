@@ -98,6 +98,7 @@ def main(argv=None):
     net = models.get_model(args.arch, num_classes=len(classes))
     model = parallelize(net.to(memory_format=torch.channels_last), device)
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    torch.manual_seed(rank)  # or every rank's workers would draw the same crops
     log = print if rank == 0 else lambda *_: None
     optimizer = torch.optim.SGD(model.parameters(), args.lr, momentum=0.9, weight_decay=5e-4)
     autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32)
@@ -182,9 +183,9 @@ def main(argv=None):
             top1 = accuracy(net, val, autocast)
             log(f"Step {step}: loss {losses.item() / count:.3f}, validation accuracy {top1:.1%}")
     log(train.stats)
-    if dist.is_initialized():
-        dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,216 @@
+"""The scripts in examples/, and training on real data."""
+
+import csv
+import os
+import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+from torchvision import datasets, models
+
+from examples import predict, train_classifier, train_detector
+from prefetch import PrefetchLoader
+from tests.example_cases import SHORT_RUN, assert_same_training
+from tests.ranks import ROOT, Launch
+
+STATISTICS = "ms per batch"  # from the loader's report
+
+
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    monkeypatch.setattr(torch.hub, "download_url_to_file", refuse_download)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # more would spin against the tests that run beside these
+    yield
+    torch.set_num_threads(threads)
+
+
+def refuse_download(url, *args, **options):
+    raise OSError("the tests are offline")
+
+
+def save_noise(path, seed=0):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pixels = np.random.default_rng(seed).integers(256, size=(40, 48, 3), dtype=np.uint8)
+    Image.fromarray(pixels).save(path)
+
+
+def predictions():
+    with open("predictions.csv", encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_classifier_resumes_in_the_middle_of_an_epoch(capsys):
+    """An epoch has six steps."""
+    train_classifier.main([*SHORT_RUN, "--steps=7", "--checkpoint=whole.pt"])
+    assert STATISTICS in capsys.readouterr().out
+    for steps in (4, 3):
+        train_classifier.main([*SHORT_RUN, f"--steps={steps}", "--checkpoint=resumed.pt"])
+    assert "Resuming after step 4." in capsys.readouterr().out
+    assert_same_training("resumed.pt", "whole.pt")
+
+
+def test_classifier_runs_and_resumes_under_torchrun(tmp_path):
+    launch = Launch(["tests.example_cases"], tmp_path, processes=2)
+    launch.check("tests.example_cases", "resume")
+    assert launch.finish() == 0, launch.log()
+
+
+def test_classifier_reads_cifar10(monkeypatch, capsys):
+    cifar = datasets.CIFAR10
+    monkeypatch.setattr(datasets.cifar, "check_integrity", lambda *_: True)
+    folder = Path(cifar.base_folder)
+    folder.mkdir()
+    batch = {"data": np.zeros((2, 3072), np.uint8), "labels": [0, 1], "label_names": ["a", "b"]}
+    for name, _ in (*cifar.train_list, *cifar.test_list, (cifar.meta["filename"], None)):
+        (folder / name).write_bytes(pickle.dumps(batch))
+    train_classifier.main(["--cifar10=.", "--batch-size=4", "--steps=1", "--workers=0"])
+    assert "validation accuracy 50.0%" in capsys.readouterr().out
+
+
+def test_a_model_trained_on_a_folder_predicts():
+    for split in ("train", "val"):
+        for seed, name in enumerate(["007/a.png", "007/b.png", "=x/a.png", "=x/b.png"]):
+            save_noise(f"data/{split}/{name}", seed)
+    arguments = ["--folder=data", "--batch-size=4", "--steps=1", "--checkpoint=model.pt"]
+    train_classifier.main([*arguments, "--size=32", "--workers=0"])
+    with pytest.raises(SystemExit, match="of another model or dataset"):
+        train_classifier.main([*arguments, "--size=48"])
+
+    predict.main(["data/val", "--weights=model.pt", "--workers=0"])
+    rows = predictions()
+    assert len(rows) == 4
+    assert all(row["label"] == ["'007", "'=x"][int(row["class"])] for row in rows)
+
+
+def test_detector(capsys):
+    train_detector.main(["--steps=2"])
+    output = capsys.readouterr().out
+    assert re.search(r"Loss \d+\.\d+ at the first step and \d+\.\d+ at the last", output)
+    assert STATISTICS in output
+
+
+def test_lightning():
+    pytest.importorskip("lightning")
+    done = subprocess.run(
+        [sys.executable, ROOT / "examples" / "train_lightning.py", "--steps=3"],
+        env=os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    assert STATISTICS in done.stdout
+
+
+def test_predict_stops_after_its_steps(capsys):
+    predict.main(["--steps=2", "--batch-size=3"])
+    assert [row["file"] for row in predictions()] == [f"./{index:03}.png" for index in range(6)]
+    assert STATISTICS in capsys.readouterr().out
+
+
+@pytest.fixture
+def weights():
+    """Random weights, where torchvision keeps those that it has downloaded."""
+    named = models.SqueezeNet1_1_Weights.IMAGENET1K_V1
+    cached = Path(torch.hub.get_dir(), "checkpoints", Path(named.url).name)
+    cached.parent.mkdir(parents=True)
+    torch.manual_seed(0)
+    model = models.squeezenet1_1()
+    nn.init.normal_(model.classifier[1].weight, std=0.05)  # so that images differ in their results
+    torch.save(model.state_dict(), cached)
+    return named
+
+
+def test_predict_agrees_with_torchvision(weights):
+    for seed in range(3):
+        save_noise(f"photos/{seed}.png", seed)
+    predict.main(["photos", f"--weights={weights}", "--batch-size=2"])
+    model = models.squeezenet1_1(weights=weights).eval()
+    for seed, row in zip(range(3), predictions(), strict=True):
+        with Image.open(f"photos/{seed}.png") as image, torch.no_grad():
+            probability, index = model(weights.transforms()(image)[None])[0].softmax(0).max(0)
+        assert row["label"] == weights.meta["categories"][index]
+        assert float(row["probability"]) == pytest.approx(float(probability), abs=1e-3)
+
+
+def test_predict_keeps_file_names_as_text_and_reports_broken_files(weights, capsys):
+    stems = ["=1+1", "+1", "-2", "@x", "\t=1", "1e5", "3-4", 'a,"b"', "a;=1", "a\n=1", "猫", "=d/0"]
+    names = [f"{stem}.png" for stem in stems]
+    for name in [*names, ".hidden/a.png"]:
+        save_noise(f"photos/{name}")
+    Path("photos/broken.jpg").write_text("not an image")
+    Path("photos/notes.txt").write_text("not an image")
+
+    predict.main(["photos", f"--weights={weights}", "--batch-size=5"])
+    rows = {row["file"]: row for row in predictions()}
+    broken = rows.pop("./broken.jpg")
+    assert broken["error"] and not broken["label"]
+    assert "broken.jpg" in capsys.readouterr().err
+    assert set(rows) == {f"./{name}" for name in names}
+    assert all(row["label"] and not row["error"] for row in rows.values())
+    assert Path("predictions.csv").read_bytes().startswith(b'\xef\xbb\xbf"file"')
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["."], "Name the model with --weights"),
+        (["missing"], "missing is not a folder"),
+        (["--weights=ResNet50"], "no classifier's weights"),
+        (["--weights=SqueezeNet1_1_Weights.DEFAULT"], "the tests are offline"),
+        (["--steps=0"], "at least 1"),
+    ],
+)
+def test_predict_names_what_is_wrong(arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        predict.main(arguments)
+    assert not Path("predictions.csv").exists()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_digits_train_as_in_the_plain_loop(device):
+    digits = pytest.importorskip("sklearn.datasets").load_digits()
+    images = torch.tensor(digits.images, dtype=torch.uint8)[:, None]
+    labels = torch.tensor(digits.target)
+    is_held_out = torch.arange(len(labels)) % 5 == 0
+
+    def plain(loader):
+        for images, labels in loader:
+            yield (images.to(device) / 16 - 0.25) / 0.5, labels.to(device)
+
+    def prefetched(loader):
+        # Powers of two: no rounding, so the losses can be equal to the last bit.
+        return PrefetchLoader(loader, device, mean=0.25, std=0.5, max_value=16)
+
+    def train(wrap):
+        torch.manual_seed(0)
+        layers = nn.Flatten(), nn.Linear(64, 64), nn.ReLU(), nn.Dropout(0.1), nn.Linear(64, 10)
+        model = nn.Sequential(*layers).to(device)
+        optimizer = torch.optim.Adam(model.parameters(), lr=0.01)
+        train_set = TensorDataset(images[~is_held_out], labels[~is_held_out])
+        losses = []
+        for _ in range(4):
+            for inputs, targets in wrap(DataLoader(train_set, 64, shuffle=True, num_workers=2)):
+                loss = nn.functional.cross_entropy(model(inputs), targets)
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                losses.append(loss.item())
+        ((inputs, targets),) = wrap([(images[is_held_out], labels[is_held_out])])
+        return losses, (model.eval()(inputs).argmax(1) == targets).float().mean().item()
+
+    losses, accuracy = train(prefetched)
+    assert accuracy > 0.9
+    assert (losses, accuracy) == train(plain)
