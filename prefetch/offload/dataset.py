@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from prefetch.batch import paths
 from prefetch.batch.tree import Tree
+from prefetch.offload.collation import check_extensions
 from prefetch.offload.deferred import Deferred, Normalization
 from prefetch.offload.obstacles import deferring, refusal
 from prefetch.offload.twin import twin
@@ -48,7 +49,9 @@ class Plan(NamedTuple):
                     )
                 )
             tree.leaves[position] = image.pixels
-        return tree.build(tree.leaves)
+        sample = tree.build(tree.leaves)
+        check_extensions(sample, self.fields)
+        return sample
 
 
 def _positions(tree: Tree, name: str) -> list[Any]:
@@ -80,10 +83,9 @@ class RawDataset:
     def __len__(self) -> int:
         return len(self._dataset)
 
-    def __getattribute__(self, name: str) -> Any:
-        if name == "__class__":
-            return type(self._dataset)
-        return super().__getattribute__(name)
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._dataset)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._dataset, name)

@@ -60,13 +60,29 @@ class Deferred(Tensor):
         kwargs = kwargs or {}
         if func is torch.stack and (stacked := _stack(*args, **kwargs)) is not None:
             return stacked
-        name = getattr(func, "__name__", func)
-        if name == "__get__":
-            name = getattr(func, "__self__").__name__  # noqa: B009
-        note(f"the dataset goes on to use the normalized image, in `{name}`")
-        tree = Tree((args, kwargs))
-        args, kwargs = tree.build([_values(leaf) for leaf in tree.leaves])
-        return func(*args, **kwargs)
+        return _use(func, args, kwargs)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        """Constructors, such as `torch.tensor(image)`, do not ask `__torch_function__`."""
+        return _use(func, args, kwargs or {})
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """`isinstance(image, tv_tensors.Image)` answers as it would for the float image."""
+        return type(self.pixels)
+
+
+def _use(func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    name = getattr(func, "__name__", func)
+    if name == "__get__":
+        name = getattr(func, "__self__").__name__  # noqa: B009
+    note(f"the dataset goes on to use the normalized image, in `{name}`")
+    tree = Tree((args, kwargs))
+    args, kwargs = tree.build([_values(leaf) for leaf in tree.leaves])
+    return func(*args, **kwargs)
 
 
 def _values(image: Tensor) -> Tensor:
@@ -75,9 +91,9 @@ def _values(image: Tensor) -> Tensor:
     return Normalize(**image.normalization.options())(image.pixels)
 
 
-def _stack(tensors: Any, dim: int = 0, out: Tensor | None = None) -> Deferred | None:
+def _stack(tensors: Any, dim: int = 0, **others: Any) -> Deferred | None:
     """Views or frames along a new first dimension can be normalized together."""
     kinds = {getattr(image, "normalization", None) for image in tensors}
-    if dim != 0 or out is not None or len(kinds) != 1 or None in kinds:
+    if dim != 0 or others or len(kinds) != 1 or None in kinds:
         return None
     return Deferred.of(torch.stack([image.pixels for image in tensors]), tensors[0].normalization)

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -69,4 +70,5 @@ def _own(name: str, value: Any, copies: dict[int, Any]) -> Any:
         # What cannot be copied is shared. If that changes the second load, the probe says so.
         with suppress(Exception):
             return copy.deepcopy(value, dict(copies))
-    return copy.copy(value) if isinstance(value, list | dict | set) else scratch(value, copies)
+    is_container = isinstance(value, list | dict | set | deque)
+    return copy.copy(value) if is_container else scratch(value, copies)

@@ -35,7 +35,7 @@ def _flatten(transform: Any) -> list[Any]:
         return [step for inner in transform.transforms for step in _flatten(inner)]
     if type(transform) is torch.nn.Sequential:
         return [step for inner in transform for step in _flatten(inner)]
-    return [transform]
+    return [] if type(transform) in (torch.nn.Identity, v2.Identity) else [transform]
 
 
 class _StandIn:
@@ -43,6 +43,11 @@ class _StandIn:
 
     def __init__(self, transform: Any) -> None:
         self.__dict__["_transform"] = transform
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Datasets choose how to call a transform by `isinstance`."""
+        return type(self._transform)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_transform"), name)
@@ -120,7 +125,7 @@ class _Tail:
             pixels = pixels.as_subclass(Tensor)
         broadcasts = isinstance(self.normalize, v2.Normalize) and not self.normalize.inplace
         if broadcasts and isinstance(mean, tuple) and pixels.shape[-3] == 1:
-            pixels = pixels.repeat_interleave(len(mean), dim=-3)
+            pixels = pixels.repeat_interleave(len(mean), dim=-3).as_subclass(type(pixels))
         max_value = 255 if getattr(self.to_float, "scale", True) else 1
         return Deferred.of(pixels, Normalization(mean, std, max_value, dtype))
 

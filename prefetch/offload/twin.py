@@ -13,6 +13,9 @@ TRANSFORMS = ("transform", "transforms")
 
 
 class _Twin:
+    def __init_subclass__(cls) -> None:
+        """The dataset's own might enter the twin's class in a registry, in place of the user's."""
+
     def __getattribute__(self, name: str) -> Any:
         value = super().__getattribute__(name)
         if not is_deferring():
@@ -40,8 +43,10 @@ class _Twins(Sequence[Any]):
 
 
 def is_dataset(value: Any) -> bool:
+    if isinstance(value, list | tuple | dict):  # whose items no twin could share
+        return False
     if isinstance(value, Dataset):
-        return not isinstance(value, list | tuple | dict)  # whose items no twin could share
+        return True
     attributes = getattr(value, "__dict__", ()) if hasattr(type(value), "__getitem__") else ()
     return any(name in attributes for name in TRANSFORMS)
 

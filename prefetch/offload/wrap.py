@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe, default_collate, default_convert
+from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 
 from prefetch.device import DeviceLike
 from prefetch.loader import PrefetchLoader
+from prefetch.offload.collation import check_collate_fn
 from prefetch.offload.obstacles import refusal
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ class _Rewrite:
     def __call__(self, dataset: Any) -> Any:
         from prefetch.offload.dataset import RawDataset
 
-        _check_loader(self.loader)  # its collate_fn can be assigned at any time
+        check_collate_fn(self.loader)  # which can be assigned at any time
         return RawDataset(dataset, self.plan)
 
 
@@ -65,12 +66,4 @@ def _check_loader(loader: Any) -> None:
         raise TypeError(refusal(f"it copies a plain DataLoader, and this is a {kind}"))
     if isinstance(loader.dataset, IterDataPipe | MapDataPipe):
         raise TypeError(refusal("the dataset is a DataPipe, whose steps cannot be replaced"))
-    default = default_convert if loader.batch_sampler is None else default_collate
-    if loader.collate_fn is not default:
-        name = getattr(loader.collate_fn, "__name__", type(loader.collate_fn).__name__)
-        raise ValueError(
-            refusal(
-                f"the custom collate_fn {name} would get uint8 images, which changes the meaning "
-                "of padding and mixing"
-            )
-        )
+    check_collate_fn(loader)

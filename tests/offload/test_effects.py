@@ -2,11 +2,12 @@
 
 import gc
 import random
+from collections import deque
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset, Subset, get_worker_info
+from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_info
 from torchvision import transforms as v1
 
 from prefetch import normalize_on_device
@@ -73,6 +74,33 @@ def test_the_probe_leaves_the_dataset():
     plain = loader_of(Stateful())
     for _ in range(2):
         assert_close(seeded_epoch(wrapped), seeded_epoch(plain))
+
+
+def test_the_probe_leaves_a_queue_of_work():
+    class Queued(IterableDataset):
+        def __init__(self):
+            self.transform, self.waiting = usual(), deque(range(6))
+
+        def __iter__(self):
+            while self.waiting:
+                yield self.transform(picture(self.waiting.popleft()))
+
+    wrapped = normalize_on_device(loader_of(Queued()), "cpu")
+    assert_close(seeded_epoch(wrapped), seeded_epoch(loader_of(Queued())))
+
+
+def test_a_registry_of_datasets_keeps_the_users_class():
+    registry = {}
+
+    class Registered(Pictures):
+        def __init_subclass__(cls):
+            registry[cls.__name__] = cls
+
+    class Pets(Registered):
+        pass
+
+    assert_offloaded(loader_of(Pets()))
+    assert registry == {"Pets": Pets}
 
 
 def test_the_dataset_still_normalizes_during_an_epoch():

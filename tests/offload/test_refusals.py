@@ -6,11 +6,21 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.data import ConcatDataset, DataLoader, IterableDataset, Subset
+from torch.utils.data._utils.collate import default_collate_fn_map
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from prefetch import PrefetchLoader, normalize_on_device
-from tests.offload.datasets import MEAN, STD, Pictures, loader_of, picture, pixels, usual
+from tests.offload.datasets import (
+    MEAN,
+    STD,
+    Pictures,
+    assert_offloaded,
+    loader_of,
+    picture,
+    pixels,
+    usual,
+)
 
 
 def assert_refused(loader, obstacle, error=ValueError):
@@ -83,7 +93,7 @@ USES = {
     "numpy": lambda image: image.numpy(),
     "mean": lambda image: (image.mean(), image)[1],
     "data": lambda image: image.data,
-    "stack": lambda image: torch.stack([image, image], dim=1),
+    "stack": lambda image: torch.stack([image, image], axis=1),
 }
 
 
@@ -91,6 +101,29 @@ USES = {
 def test_datasets_that_go_on_after_the_transform(name):
     dataset = Pictures(sample=lambda self, index: USES[name](self.transform(picture(index))))
     assert_refused(dataset, f"goes on to use the normalized image, in `{name}`")
+
+
+CONSTRUCTORS = {
+    "tensor": torch.tensor,
+    "Tensor": torch.Tensor,
+    "FloatTensor": torch.FloatTensor,
+    "as_tensor": partial(torch.as_tensor, dtype=torch.float64),
+    "new_tensor": torch.zeros(()).new_tensor,
+    "as_subclass": lambda image: image.as_subclass(torch.Tensor),
+    "Variable": torch.autograd.Variable,
+}
+
+
+@pytest.mark.filterwarnings("ignore:To copy construct from a tensor")
+@pytest.mark.parametrize("name", CONSTRUCTORS)
+def test_a_later_sample_that_makes_another_tensor_of_its_image(name):
+    def sample(dataset, index):
+        image = dataset.transform(picture(index))
+        return image, float(CONSTRUCTORS[name](image).mean()) if index == 6 else 0.0
+
+    wrapped = normalize_on_device(loader_of(Pictures(sample=sample)), "cpu")
+    with pytest.raises(ValueError, match="goes on to use the normalized image"):
+        list(wrapped)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -177,6 +210,19 @@ def test_loaders():
     for other in ([1], PrefetchLoader(loader_of(Pictures()), "cpu")):
         with pytest.raises(TypeError, match=f"this is a {type(other).__name__}"):
             normalize_on_device(other)
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor, tuple])
+def test_an_extension_of_default_collate(monkeypatch, kind):
+    def pad(samples, *, collate_fn_map):
+        return samples
+
+    monkeypatch.setitem(default_collate_fn_map, int, pad)  # for the labels, which is fine
+    wrapped = assert_offloaded(loader_of(Pictures()))
+    monkeypatch.setitem(default_collate_fn_map, kind, pad)
+    assert_refused(Pictures(), "pad, in default_collate_fn_map")
+    with pytest.raises(ValueError, match="pad, in default_collate_fn_map"):
+        list(wrapped)
 
 
 @pytest.mark.parametrize("option", ["mean", "std", "max_value", "channel_dim", "images"])

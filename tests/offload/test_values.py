@@ -43,6 +43,8 @@ SPELLINGS = {
     ),
     "v2": modern,
     "v2 pure": lambda: modern(torch.float32, v2.ToPureTensor()),
+    "switched off": lambda: modern(torch.float32, torch.nn.Identity(), v2.Identity()),
+    "five crops": lambda: v2.Compose([v2.ToImage(), v2.FiveCrop(4), v2.ToDtype(torch.float, True)]),
     "v2 deprecated": lambda: v2.Compose([v2.ToTensor(), v2.Normalize(MEAN, STD)]),
     "v2 convert": lambda: v2.Compose(
         [v2.PILToTensor(), v2.ConvertImageDtype(), v1.Normalize(MEAN, STD)]
@@ -109,9 +111,10 @@ def test_eight_bit_modes(mode):
     assert_offloaded(loader_of(Pictures(transform, read=partial(picture, mode=mode))))
 
 
-def test_v2_broadcasts_gray_to_three_channels():
+@pytest.mark.parametrize("batch_size", [4, None])
+def test_v2_broadcasts_gray_to_three_channels(batch_size):
     mixed = Pictures(modern(), read=lambda index: picture(index, "RGB" if index % 3 else "L"))
-    assert_offloaded(loader_of(mixed))
+    assert_offloaded(loader_of(mixed, batch_size=batch_size))
 
 
 @pytest.mark.parametrize("kind", ["array", "gray array", "tensor"])
@@ -162,6 +165,26 @@ def test_whole_samples_with_masks_and_boxes(batch_size, last):
 
     dtypes = {tv_tensors.Image: torch.float32, tv_tensors.Mask: torch.int64, "others": None}
     assert_offloaded(loader_of(Pictures(modern(dtypes, *last), sample), batch_size=batch_size))
+
+
+@pytest.mark.parametrize("last", [[], [v2.ToPureTensor()]])
+def test_isinstance_answers_as_usual(last):
+    def sample(dataset, index):
+        image = dataset.transform(picture(index))
+        return image, isinstance(image, tv_tensors.Image), isinstance(dataset.transform, v2.Compose)
+
+    assert_offloaded(loader_of(Pictures(modern(torch.float32, *last), sample)))
+
+
+def test_a_configuration_that_names_a_transform_is_no_dataset():
+    class Configuration(dict):
+        def __init__(self, **settings):
+            super().__init__(settings)
+            self.__dict__ = self
+
+    dataset = Pictures(sample=lambda self, i: (self.transform(picture(i)), self.settings["size"]))
+    dataset.settings = Configuration(transform="usual", size=3)
+    assert_offloaded(loader_of(dataset))
 
 
 def test_subsets_and_concatenations():
