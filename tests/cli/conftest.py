@@ -24,6 +24,15 @@ class Result(NamedTuple):
         return {item["name"]: item for item in self.document[field]}
 
 
+@pytest.fixture(autouse=True)
+def _one_thread():
+    """Torch's threads wait for one another, which takes very long on a busy machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
 @pytest.fixture
 def prefetch(capsys, monkeypatch, tmp_path):
     """`prefetch("bench --json", path)`: the words of the first argument, then the others."""

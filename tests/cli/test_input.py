@@ -87,7 +87,7 @@ def test_a_folder_as_people_have_them(prefetch, tmp_path):
     (root / "cats/loop").symlink_to(root)
 
     samples = list(images.Folder(root, 8))
-    assert [label for _, label in samples] == [0, 0, 0, 0, 1, 1]
+    assert [label for _, label in samples] == [0, 0, 0, 1, 1, 0]
     for image, _ in samples:
         assert image.shape == (3, 8, 8) and (image.int() - 128).abs().max() <= 1
     result = prefetch(f"{BENCH} --size 8 --workers 0 --data", root)

@@ -41,7 +41,8 @@ def test_the_search(prefetch, speeds, rate, best):
 
 
 def test_the_printed_lines_run(prefetch, monkeypatch):
-    monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
+    monkeypatch.setattr(machine, "cores", lambda: 2)
+    torch.set_num_threads(2)
     result = prefetch(f"{TUNE.replace('--json', '')} --workers 1 --budget 1.5 --dtype float16")
     assert result.status == 0 and "chosen" in result.output
     names = {"torch": torch, "DataLoader": DataLoader, "PrefetchLoader": PrefetchLoader}
@@ -49,6 +50,7 @@ def test_the_printed_lines_run(prefetch, monkeypatch):
     exec(result.output.rpartition("\n\n")[2], names)
     ((images, _),) = names["loader"]
     assert images.dtype == torch.float16 and len(images) == 2
+    assert torch.get_num_threads() == (1 if names["loader"].num_workers else 2)
 
 
 def test_only_depth_is_searched_without_a_dataloader(prefetch, device):

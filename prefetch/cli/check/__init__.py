@@ -10,7 +10,7 @@ from rich.text import Text
 from prefetch.cli import display, machine, sources
 from prefetch.cli.check import streams, values
 from prefetch.cli.check.outcome import Failed, Skipped
-from prefetch.cli.errors import BadInput, anonymous, describe
+from prefetch.cli.errors import anonymous, describe
 from prefetch.cli.machine import Document
 
 VERSION = 1
@@ -20,6 +20,7 @@ _STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
 def run(options: Namespace) -> Document:
     device = machine.choose_device(options.device)
     source = sources.users_source(options.loader) if options.loader else None
+    wanted = source.first(options.batches) if source else []
     paths: dict[str, str] = {}
     bandwidth: dict[str, float] = {}
     checks = {
@@ -29,7 +30,7 @@ def run(options: Namespace) -> Document:
         "race: late side stream": partial(streams.late_side_stream, device),
         "race: late consumer": partial(streams.late_consumer, device),
         "copy bandwidth": partial(streams.copy_bandwidth, device, bandwidth),
-        "your loader": partial(values.users_loader, device, source, options.batches),
+        "your loader": partial(values.users_loader, device, source, wanted, options.batches),
     }
     # First, as a fault on the device can make every later call fail.
     document = machine.header("prefetch-check", VERSION, device)
@@ -49,8 +50,6 @@ def _attempt(check: Callable[[], str]) -> tuple[str, str]:
         return "skipped", str(reason)
     except Failed as reason:
         return "failed", str(reason)
-    except BadInput:
-        raise
     except Exception as error:
         return "failed", describe(error)
 

@@ -1,6 +1,7 @@
 """Checks that batches have the right values."""
 
 import itertools
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -67,10 +68,9 @@ def triton_kernel(device: torch.device) -> str:
     return "it builds and runs"
 
 
-def users_loader(device: torch.device, source: Source | None, count: int) -> str:
+def users_loader(device: torch.device, source: Source | None, wanted: list[Any], count: int) -> str:
     if source is None:
         raise Skipped("name it with --loader")
-    wanted = source.first(count)
     with PrefetchLoader(source.open(), device) as loader:
         found = list(itertools.islice(loader, count))
     problems = (
