@@ -98,7 +98,7 @@ class ThreadReader(Reader):
         source carries into the next epoch then does not depend on timing."""
         super().__init__(*work)
         self._drain = drain
-        self._stopping = False
+        self._stopping = self._is_closed = False
         self._items: SimpleQueue[Item] = SimpleQueue()
         self._room: SimpleQueue[bool] = SimpleQueue()
         for _ in range(depth):
@@ -122,6 +122,7 @@ class ThreadReader(Reader):
         self._room.put(True)
 
     def close(self) -> None:
+        self._is_closed = True
         self._stop(at_once=not self._drain)
         if self._thread is not threading.current_thread():  # the collector can run anywhere
             self._thread.join(PATIENCE_SECONDS)
@@ -148,6 +149,8 @@ class ThreadReader(Reader):
             self._items.put(Item(error=error, is_end=True))
         finally:
             if not _exiting.is_set():  # at exit, multiprocessing ends the workers faster
+                if self._is_closed:  # `close` may have given up waiting for the last read
+                    self._discard_items()
                 self._work = None
                 _running.discard(self)
 

@@ -4,9 +4,11 @@ import signal
 import threading
 import time
 import traceback
+import weakref
 
 import psutil
 import pytest
+import torch
 from torch.utils.data import DataLoader
 from tqdm import tqdm
 
@@ -98,6 +100,7 @@ def test_a_killed_worker_is_reported_at_once_and_the_next_epoch_is_whole(persist
         for number, _ in enumerate(loader):
             if number == 2:
                 os.kill(min(worker_pids() - others), signal.SIGKILL)
+    del _  # it lies in a shared buffer
     loader.close()
     assert labels_of(loader) == labels_of(numbered_loader(400))
     loader.close()
@@ -152,6 +155,28 @@ def test_persistent_workers_last_as_long_as_the_loader(how, baseline):
         del loader, trainer
         gc.collect()
     assert settles_at(baseline)
+
+
+def test_a_read_that_outlasts_its_iterator_is_not_kept(monkeypatch):
+    monkeypatch.setattr("prefetch.pipeline.reader.PATIENCE_SECONDS", 0)
+    is_reading, may_return, alive = threading.Event(), threading.Event(), weakref.WeakSet()
+
+    class Late:
+        def __iter__(self):
+            yield 0
+            is_reading.set()
+            may_return.wait()
+            alive.add(batch := torch.zeros(1))
+            is_reading.clear()
+            yield batch
+
+    loader = PrefetchLoader(Late(), "cpu", background=True)
+    batches = iter(loader)
+    next(batches)
+    is_reading.wait()
+    del batches
+    may_return.set()
+    assert eventually(lambda: not is_reading.is_set() and not alive, seconds=3)
 
 
 def test_dropping_an_iterator_does_not_wait_for_a_stuck_source(baseline, monkeypatch):

@@ -73,6 +73,7 @@ def late_step_in_an_opaque_result(device, delay, **options):
     for result in PrefetchLoader(source, device, transform=Result, **options):
         delay(5)
         spans.append(span(result.tensor))
+        del result
     return are_counting(spans)
 
 
