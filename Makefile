@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: bench test lint benchmarks gpu-report soak
+.PHONY: bench test lint benchmarks gpu-report soak install-check
 
 bench: $(VENV)/.base
 	$(BIN)/prefetch bench
@@ -22,6 +22,9 @@ benchmarks: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.soak
+
+install-check:
+	PYTHON=$(PYTHON) tests/installation.sh
 
 # For a borrowed machine: uses the Python that is there, and installs nothing.
 REPORT ?= gpu-report

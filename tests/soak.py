@@ -113,6 +113,11 @@ def soak(batches, epochs, device, seed=0, report=print):
     length = max(batches // epochs * 4 // 3, 40)
     list(DataLoader(torch.zeros(1), num_workers=1))  # torch's own lasting set-up
     at_rest, levels = resources(), []
+    plan[:] = [indices(0)]
+    for loader in loaders:
+        check(next(iter(loader)), 0)
+    time.sleep(1)  # for the queues' threads to end
+    running = resources()  # with every persistent worker
     while counts["batches"] < batches or counts["epochs"] < epochs:
         # Between two looks, every loader serves several epochs.
         for loader in rng.sample(loaders * 3, len(loaders) * 3):
@@ -129,6 +134,7 @@ def soak(batches, epochs, device, seed=0, report=print):
             if ending == "kill":
                 loader.close()
             counts["epochs"] += 1
+        assert settles_at(running), f"{resources()} are in use, up from {running}"
         levels.append(memory())
         report(f"{counts['batches']:7} batches  {levels[-1] >> 20} MiB  {resources()}")
     for loader in loaders:
