@@ -26,22 +26,20 @@ TEST_SECONDS = 90
 SHARE_OF_CEILING = 0.99
 SHARE_OF_RIVAL = 0.98
 
-# The arguments of `prefetch bench`, and the scenario's weight in sharing out the time.
+# The model, further arguments of `prefetch bench`, and the weight in sharing out the time.
 SCENARIOS = {
-    "resnet50": ("--source decoded --model resnet50 --batch-size 256 --seconds 1.5", 105),
-    "decoded": ("--source decoded --model none --seconds 0.5", 35),
-    "jpeg": ("--source jpeg --model resnet18 --seconds 0.7", 55),
-    "detection": ("--source detection --model resnet18 --seconds 0.5", 40),
+    "resnet50": ("resnet50", "--source decoded --seconds 1", 95),
+    "decoded": ("none", "--source decoded --seconds 0.5 --rounds 2", 30),
+    "jpeg": ("resnet18", "--source jpeg --batch-size 64 --seconds 0.7 --rounds 2", 45),
+    "detection": ("resnet18", "--source detection --seconds 0.5 --rounds 2", 35),
 }
-ON_A_GPU = "--rivals --dtype bfloat16 --device cuda"
-# Later flags replace earlier ones. Many CPUs are very slow in bfloat16.
-IN_REHEARSAL = (
-    "--device cpu --dtype float32 --size 32 --batch-size 2 --workers 0 --rounds 1 --seconds 0.01"
-)
+ON_A_GPU = "--device cuda --dtype bfloat16"
+ON_THE_CPU = "--device cpu --size 32 --batch-size 2 --workers 0 --rounds 1 --seconds 0.005"
 REHEARSAL = "REHEARSAL on the CPU: no figure here says anything about a GPU"
 
 
 def main(argv=None):
+    began = monotonic()
     options = parse(argv)
     report = {
         "format": "prefetch-gpu-report",
@@ -53,7 +51,7 @@ def main(argv=None):
     }
     every = stages(options.rehearse)
     waiting = {name: every[name] for name in options.only or every}
-    end = monotonic() + options.seconds
+    end = began + options.seconds
     for name, (run, weight) in list(waiting.items()):
         # What a stage does not use goes to the later ones.
         start = monotonic()
@@ -98,18 +96,22 @@ def stages(rehearse):
     check = ["check", "--device", "cpu" if rehearse else "cuda"]
     suite = partial(run_pytest, hide_gpus=rehearse)
     return {
-        "check": (partial(run_prefetch, check), 45),  # also pays for a cold disk
-        "tests": (partial(suite, ["tests", "-m", "gpu"]), 170),
-        "benchmarks": (partial(suite, ["benchmarks", "-m", "gpu"]), 130),
+        "check": (partial(run_prefetch, check), 30),
         **{
             name: (partial(run_prefetch, bench_arguments(name, rehearse)), weight)
-            for name, (_, weight) in SCENARIOS.items()
+            for name, (_, _, weight) in SCENARIOS.items()
         },
+        "benchmarks": (partial(suite, ["benchmarks", "-m", "gpu"]), 100),
+        "tests": (partial(suite, ["tests", "-m", "gpu"]), 130),
     }
 
 
 def bench_arguments(scenario, rehearse):
-    return f"bench {SCENARIOS[scenario][0]} {ON_A_GPU} {IN_REHEARSAL if rehearse else ''}".split()
+    model, arguments, _ = SCENARIOS[scenario]
+    if rehearse and model != "none":
+        model = "squeezenet1_1"
+    where = ON_THE_CPU if rehearse else ON_A_GPU  # last, as a flag replaces an earlier one
+    return f"bench --rivals --model {model} {arguments} {where}".split()
 
 
 def run_python(arguments, deadline, **environment):
@@ -226,6 +228,8 @@ class Journal:
     def pytest_collectreport(self, report):
         if report.failed:
             self._note(report.nodeid, "failed", detail=tail(report.longreprtext))
+        elif report.skipped:
+            self._note(report.nodeid, "skipped", detail=report.longrepr[2])
 
     def pytest_collection_finish(self, session):
         self._session = session
@@ -307,7 +311,7 @@ def draw(report, file):
     lines += [("", False), *((target_line(t), t["met"] is False) for t in report["targets"])]
     results = [report["stages"].get(name, {}).get("result") for name in SCENARIOS]
     results = [result for result in results if result]
-    figure = plot.new_figure(16, 1 + max(2.6 * len(results), 0.17 * len(lines)))
+    figure = plot.new_figure(15, 1 + max(2.6 * len(results), 0.17 * len(lines)))
     figure.suptitle(title(report), fontweight="bold")
     left, right = figure.subfigures(1, 2)
     for place, result in enumerate(results, 1):

@@ -1,0 +1,54 @@
+"""The saved files are from real runs. Programs read such files: a field may be added, but
+removing or changing one needs a new version."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from prefetch.cli import COMMANDS
+
+
+def saved(command):
+    return json.loads(Path(__file__).with_name(f"{command}_1.json").read_text())
+
+
+def assert_has_the_fields(new, old, where):
+    if old is None or new is None:  # not measured
+        return
+    assert type(new) is type(old), where
+    if isinstance(old, dict):
+        for key in old:
+            assert_has_the_fields(new[key], old[key], f"{where}.{key}")
+    elif isinstance(old, list):
+        for ours, theirs in zip(new, old, strict=False):
+            assert_has_the_fields(ours, theirs, where)
+
+
+@pytest.mark.parametrize(
+    ("command", "options"),
+    [
+        ("bench", "--size 8 --model none --workers 0 --rounds 2 --seconds 0.005 --plot plot.svg"),
+        ("check", ""),
+    ],
+)
+def test_the_json_keeps_its_format(prefetch, monkeypatch, tmp_path, command, options):
+    monkeypatch.chdir(tmp_path)
+    old, new = saved(command), prefetch(f"{command} --json --device cpu {options}").document
+    assert (new["format"], new["version"]) == (old["format"], old["version"])
+    assert_has_the_fields(new, old, command)
+
+
+def test_a_saved_bench_is_shown_as_plain_text(capsys):
+    document = saved("bench")
+    COMMANDS["bench"].show(document)
+    output = capsys.readouterr().out
+    assert output.isascii() and "\x1b" not in output and "CPU figures" in output
+    for row in document["rows"]:
+        line = next(line for line in output.splitlines() if line.startswith(f"{row['name']} "))
+        assert (row["reason"] or f"{row['median']:,.0f}") in line
+
+
+def test_a_saved_check_is_shown(capsys):
+    COMMANDS["check"].show(saved("check"))
+    assert capsys.readouterr().out.endswith("2 passed, 0 failed, 5 skipped\n")
