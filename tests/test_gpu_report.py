@@ -13,6 +13,7 @@ from PIL import Image
 from benchmarks import gpu_report
 from prefetch import cli
 from prefetch.cli import arguments, images, model
+from tests.cli.conftest import one_thread  # noqa: F401
 from tests.support import eventually
 
 SUITE = """
@@ -50,19 +51,18 @@ def read(folder):
 def test_rehearsal(tmp_path, monkeypatch, capsys):
     run_python = gpu_report.run_python
 
-    def bench_in_this_process(command, deadline, **environment):
-        """Saves importing torch and the rivals for each scenario."""
-        if command[2] != "bench":
-            return run_python(command, deadline, **environment)
+    def with_fewer_imports(command, deadline, **environment):
+        """Our commands run in this process, and each suite collects one file."""
+        if command[:2] != ["-m", "prefetch"]:
+            files = {"tests": "tests/test_loader.py", "benchmarks": "benchmarks/test_normalize.py"}
+            return run_python([files.get(word, word) for word in command], deadline, **environment)
         with contextlib.redirect_stdout(io.StringIO()) as output:
             status = cli.main(command[2:])
         return status, output.getvalue(), ""
 
-    monkeypatch.setattr(gpu_report, "run_python", bench_in_this_process)
+    monkeypatch.setattr(gpu_report, "run_python", with_fewer_imports)
     monkeypatch.setattr(images, "JPEG_COUNT", 8)
-    monkeypatch.setattr("prefetch.cli.machine.cores", lambda: 1)  # threads crawl on a busy machine
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
     out = tmp_path / "new" / "folder"
     status = gpu_report.main(["--rehearse", "--out", str(out)])
 

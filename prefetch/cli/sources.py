@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, RandomSampler
 
 from prefetch import PrefetchLoader
 from prefetch.cli import images, machine
-from prefetch.cli.errors import BadInput, describe
+from prefetch.cli.errors import BadInput, describe, releasing_workers
 from prefetch.device import has_streams
 from prefetch.pipeline import traits
 
@@ -69,7 +69,8 @@ class Source:
     @contextmanager
     def blamed(self) -> Iterator[None]:
         try:
-            yield
+            with releasing_workers():
+                yield
         except BadInput:
             raise
         except Exception as error:

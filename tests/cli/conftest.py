@@ -25,7 +25,7 @@ class Result(NamedTuple):
 
 
 @pytest.fixture(autouse=True)
-def _one_thread():
+def one_thread():
     """Torch's threads wait for one another, which takes very long on a busy machine."""
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

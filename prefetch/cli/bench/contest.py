@@ -9,7 +9,7 @@ from prefetch.cli.bench.by_hand import ByHand
 from prefetch.cli.bench.reference import Reference, WrongOutput
 from prefetch.cli.bench.rows import Row, Setup, Unavailable
 from prefetch.cli.display import Announce
-from prefetch.cli.errors import BadInput, anonymous, describe
+from prefetch.cli.errors import BadInput, anonymous, describe, releasing_workers
 from prefetch.cli.sources import Batches
 from prefetch.cli.timing import Timing, running, short_collections, time_loop, warm_up_batches
 from prefetch.cli.usage import PeakMemory
@@ -29,7 +29,8 @@ class Entry:
     def on_its_own(self) -> Iterator[None]:
         """A row that cannot go on is listed with the reason, and does not stop the others."""
         try:
-            yield
+            with releasing_workers():
+                yield
         except BadInput:
             raise
         except Exception as error:
