@@ -113,9 +113,9 @@ def soak(batches, epochs, device, seed=0, report=print):
     length = max(batches // epochs * 4 // 3, 40)
     list(DataLoader(torch.zeros(1), num_workers=1))  # torch's own lasting set-up
     at_rest, levels = resources(), []
-    plan[:] = [indices(0)]
+    plan[:] = map(indices, range(8))
     for loader in loaders:
-        check(next(iter(loader)), 0)
+        run_epoch(loader, range(8), "whole", rng, counts)
     time.sleep(1)  # for the queues' threads to end
     running = resources()  # with every persistent worker
     while counts["batches"] < batches or counts["epochs"] < epochs:
