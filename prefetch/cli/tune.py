@@ -15,6 +15,7 @@ from prefetch.pipeline import traits
 
 VERSION = 1
 WORTH_IT = 0.03  # the least gain for which more processes or memory are spent
+OTHER_TRIALS = 7  # the start, two factors, two depths, and two to confirm the winner
 
 
 class Settings(NamedTuple):
@@ -40,10 +41,10 @@ class Search:
         return self.start if self.start in good else min(good)
 
     def run(self) -> bool:
-        """Whether every candidate was tried."""
+        """Whether the budget sufficed."""
         counts = self._worker_counts()
         # Half of each trial's share is left for starting and warming up.
-        seconds = self._budget / (1 + len(counts) + 4) / 2
+        seconds = self._budget / (len(counts) + OTHER_TRIALS) / 2
         try:
             self._try(self.start, seconds)
             factor = self.start.prefetch_factor or 2
@@ -54,9 +55,18 @@ class Search:
             best = self.best
             for depth in (1, 4):
                 self._try(best._replace(depth=depth), seconds)
+            self._confirm(seconds)
         except OutOfTime:
             return False
         return True
+
+    def _confirm(self, seconds: float) -> None:
+        """The fastest of many trials may only have been lucky, so it has to win once more."""
+        repeated: set[Settings] = set()
+        while (best := self.best) != self.start and best not in repeated:
+            settings, keep = (best, min) if self.start in repeated else (self.start, max)
+            self.rates[settings] = keep(self.rates[settings], self._rate(settings, seconds))
+            repeated.add(settings)
 
     def _worker_counts(self) -> list[int]:
         loader, cores = self.work.source.loader, machine.cores()
@@ -69,8 +79,10 @@ class Search:
         return sorted((n for n in counts if n >= least and n != loader.num_workers), reverse=True)
 
     def _try(self, settings: Settings, seconds: float) -> None:
-        if settings in self.rates:
-            return
+        if settings not in self.rates:
+            self.rates[settings] = self._rate(settings, seconds)
+
+    def _rate(self, settings: Settings, seconds: float) -> float:
         left = self._deadline - perf_counter()
         if left < seconds:
             raise OutOfTime
@@ -93,7 +105,7 @@ class Search:
                 warm_up=timing.warm_up_batches(workers, factor or 0) + depth,
                 deadline=self._deadline,
             )
-        self.rates[settings] = speed.batches_per_second * (work.batch_size or 1)
+        return speed.batches_per_second * (work.batch_size or 1)
 
 
 def run(options: Namespace) -> Document:
@@ -152,7 +164,7 @@ def show(document: Document) -> None:
     display.say()
     display.say(f"The first row is the starting point. Gains under {WORTH_IT:.0%} are ignored.")
     if not document["complete"]:
-        display.say("The budget ran out before every candidate was tried.", "yellow")
+        display.say("The budget ran out before the search was complete.", "yellow")
     display.say()
     for line in document["lines"]:
         display.say(line, "bold")

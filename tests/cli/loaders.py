@@ -25,7 +25,7 @@ def images():
 
 def with_its_own_generator():
     generator = torch.Generator().manual_seed(1)
-    return DataLoader(Numbered(12, (3, 8, 8)), 4, True, generator=generator, num_workers=1)
+    return DataLoader(Numbered(12, (3, 8, 8)), 4, True, generator=generator)
 
 
 @dataclass

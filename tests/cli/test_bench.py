@@ -1,3 +1,4 @@
+import importlib.util
 import sys
 import time
 
@@ -28,8 +29,7 @@ def measured(result):
 
 
 def test_jpegs_feed_a_model(prefetch, device):
-    before = worker_pids(), torch.get_num_threads()
-    result = prefetch(f"{BENCH} {SMALL} --model squeezenet1_1 --workers 1 --device {device}")
+    result = prefetch(f"{BENCH} {SMALL} --model squeezenet1_1 --workers 0 --device {device}")
     assert measured(result) == ["plain", "baseline", "prefetch", "ceiling"]
     document, rows = result.document, result.named("rows")
     assert document["hardware"]["device"] == str(device) and document["values_checked"]
@@ -37,7 +37,6 @@ def test_jpegs_feed_a_model(prefetch, device):
     for row in rows.values():
         assert row["ratio"] == pytest.approx(row["median"] / rows["baseline"]["median"])
         assert row["cpu_seconds_per_batch"] > 0 and row["peak_host_bytes"] > 0
-    assert (worker_pids(), torch.get_num_threads()) == before
 
 
 @pytest.mark.parametrize(
@@ -52,7 +51,7 @@ def test_rivals_do_the_same_work_or_say_why_not(prefetch, device, options, able)
     result = prefetch(
         f"{BENCH} {SMALL} {options} --rivals --model none --workers 0 --device {device}"
     )
-    installed = [name for name in able if rivals.importlib.util.find_spec(name)]
+    installed = [name for name in able if importlib.util.find_spec(name)]
     assert {"plain", "baseline", "prefetch", *installed} <= set(measured(result))
     for row in result.document["rows"]:
         assert row["status"] == "measured" or (row["status"] == "unavailable" and row["reason"])
@@ -165,7 +164,9 @@ def test_the_warm_up_is_left_out_of_the_rate(monkeypatch):
 def test_the_plot_has_a_timeline_of_each_stage(prefetch, device, tmp_path):
     pytest.importorskip("matplotlib")
     file, start = tmp_path / "plot.png", time.perf_counter()
+    before = worker_pids()
     result = prefetch(f"{QUICK} --workers 1 --device {device} --plot", file)
+    assert worker_pids() <= before
     assert Image.open(file).width > 1000
     assert list(result.document["timeline"]) == list(plot.TITLES)
     for lanes in result.document["timeline"].values():

@@ -32,8 +32,8 @@ def assert_has_the_fields(new, old, where):
         ("check", ""),
     ],
 )
-def test_the_json_keeps_its_format(prefetch, monkeypatch, tmp_path, command, options):
-    monkeypatch.chdir(tmp_path)
+def test_the_json_keeps_its_format(prefetch, monkeypatch, command, options):
+    monkeypatch.setattr("prefetch.cli.bench.plot.save", lambda document, file: None)
     old, new = saved(command), prefetch(f"{command} --json --device cpu {options}").document
     assert (new["format"], new["version"]) == (old["format"], old["version"])
     assert_has_the_fields(new, old, command)

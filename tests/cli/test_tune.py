@@ -40,6 +40,13 @@ def test_the_search(prefetch, speeds, rate, best):
     assert tuple(document["best"][name] for name in ("workers", "prefetch_factor", "depth")) == best
 
 
+def test_a_lucky_trial_is_not_recommended(prefetch, speeds):
+    luck = {(4, 2, 2): 200}
+    speeds(lambda *settings: luck.pop(settings, 100))
+    document = prefetch(f"{TUNE} --workers 0").document
+    assert not luck and document["best"] == document["trials"][0]
+
+
 def test_the_printed_lines_run(prefetch, monkeypatch):
     monkeypatch.setattr(machine, "cores", lambda: 2)
     torch.set_num_threads(2)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from statistics import median
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -53,8 +54,8 @@ def _sources(device: torch.device) -> list[Iterable[Tensor]]:
             yield batch.fill_(number)
 
     numbers = torch.arange(BATCHES, dtype=torch.uint8).repeat_interleave(SHAPE[0])
-    samples = numbers.view(-1, 1, 1, 1).repeat(1, *SHAPE[1:]).unbind()
-    return [refilled(), DataLoader(list(samples), batch_size=SHAPE[0], num_workers=1)]
+    samples: Any = numbers.view(-1, 1, 1, 1).repeat(1, *SHAPE[1:]).unbind()
+    return [refilled(), DataLoader(samples, batch_size=SHAPE[0], num_workers=1)]
 
 
 def _extremes(batch: Tensor) -> Tensor:
