@@ -24,7 +24,8 @@ def options_by_stage(
     """The options for training and for the other stages, checked now rather than in mid-run."""
     training = options if train_transform is None else options | {"transform": train_transform}
     for chosen in (training, options):
-        PrefetchLoader([], **chosen | {"device": "cpu", "shared_buffers": None})
+        anywhere: dict[str, Any] = chosen | {"device": "cpu", "shared_buffers": None}
+        PrefetchLoader([], **anywhere)
     return training, options
 
 

@@ -130,5 +130,5 @@ def case_misuse_is_refused(folder):
         trainer_of(folder, {}, kind=Unprepared).train()
     with pytest.raises(ValueError, match="prefetches already"):
         prepare(trainer_of(folder, {}))
-    with pytest.raises(TypeError, match="takes a transformers.Trainer"):
+    with pytest.raises(TypeError, match=r"takes a transformers\.Trainer"):
         prepare(loader_of(Samples(2)))
