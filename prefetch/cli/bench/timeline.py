@@ -19,6 +19,7 @@ from prefetch.device import device_module, has_streams
 from prefetch.pipeline import traits
 
 STEPS = 6
+_LATER_STEPS = 3  # not shown, but their batches are read and copied during those that are
 _READS_KEPT = 64
 
 
@@ -30,13 +31,13 @@ def record(work: Workload, setup: Setup) -> machine.Document:
     with running(setup.start(**settings)) as batches:
         work.step(next(batches))
         clock = _Clock(work.device)
-        for _ in range(warm_up_batches(work.source.workers) + STEPS):
+        for _ in range(warm_up_batches(work.source.workers) + STEPS + _LATER_STEPS):
             with clock.interval("wait"), _TimedCopies(clock):
                 batch = next(batches)
             with clock.interval("compute"):
                 work.step(batch)
         lanes = clock.read()
-    steps = lanes["compute"][-STEPS:]
+    waits, steps = (lanes[name][:-_LATER_STEPS][-STEPS:] for name in ("wait", "compute"))
     begin, end = steps[0][0], steps[-1][1]
 
     def visible(intervals: list[list[float]]) -> list[list[float]]:
@@ -46,7 +47,7 @@ def record(work: Workload, setup: Setup) -> machine.Document:
     return {
         "read": [visible(sorted(worker)) for worker in reads],
         "copy": visible(lanes["copy"]),
-        "wait": visible(lanes["wait"][1 - STEPS :]),
+        "wait": visible(waits[1:]),
         "compute": visible(steps),
     }
 
