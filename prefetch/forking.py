@@ -1,23 +1,36 @@
 """Keeps a forked child from collecting what belongs to its parent.
 
 A DataLoader worker inherits the parent's garbage. Collecting an abandoned iterator there would
-stop the parent's workers and call CUDA, which aborts a forked process.
+stop the parent's workers. Collecting a batch under `record_stream` would call CUDA, which aborts
+a forked process.
 """
 
+import functools
+import gc
 import os
-import weakref
 
-_parents_own: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
-_held: list[list[object]] = []
+_was_enabled: list[bool] = []
 
 
-def keep_alive_in_children(value: object) -> None:
-    _parents_own[id(value)] = value
+@functools.cache
+def protect_forked_children() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_pause, after_in_parent=_go_on, after_in_child=_freeze)
 
 
-def _hold() -> None:
-    _held.append([reference() for reference in _parents_own.valuerefs()])
+def _pause() -> None:
+    """Other hooks run in the child before ours, and could set off a collection."""
+    _was_enabled.append(gc.isenabled())
+    gc.disable()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_hold, after_in_parent=_held.pop)
+def _go_on() -> None:
+    if _was_enabled.pop():
+        gc.enable()
+
+
+def _freeze() -> None:
+    gc.freeze()
+    if any(_was_enabled):  # also the entries of other threads, which the child does not have
+        gc.enable()
+    _was_enabled.clear()

@@ -5,6 +5,7 @@ import gc
 import pytest
 import torch
 
+from prefetch.transfer import stream
 from tests import simulator
 
 ACCELERATORS = [
@@ -66,6 +67,13 @@ def sim():
 def _watch_for_races(request):
     if request.node.get_closest_marker("simulated"):
         request.getfixturevalue("sim")
+
+
+@pytest.fixture(autouse=True)
+def _side_streams_start_without_extra_waits():
+    """They are pooled, and an extra wait would hide a missing guard in a later test."""
+    for side in stream._all:
+        side._unguarded.clear()
 
 
 @pytest.fixture(params=ACCELERATORS)

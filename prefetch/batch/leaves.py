@@ -55,7 +55,8 @@ def dense_parts(tensor: Tensor) -> Iterator[Tensor]:
     layout = tensor.layout
     if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:
-            yield from dense_parts(getattr(tensor, name))
+            if isinstance(inner := getattr(tensor, name), Tensor):  # DTensor also lists its mesh
+                yield from dense_parts(inner)
     elif layout is torch.sparse_coo:
         # The public accessors refuse a tensor that is not coalesced.
         yield from (tensor._indices(), tensor._values())

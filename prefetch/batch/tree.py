@@ -110,13 +110,14 @@ class Node:
 class Tree:
     """A batch taken apart. It can be built once, and never writes to the batch."""
 
-    __slots__ = ("has_movers", "leaves", "root", "strangers")
+    __slots__ = ("has_movers", "hides_parts", "leaves", "root", "strangers")
 
     def __init__(self, batch: Any, *, owned: bool = False) -> None:
         """`owned` treats the batch like the inside of an object with a `.to()`: see `_walk`."""
         self.leaves: list[Tensor] = []
         self.strangers: list[Any] = []  # objects that nothing here can move
         self.has_movers = False
+        self.hides_parts = False  # there may be tensors or arrays besides the leaves
         self.root = Node(None, [batch])
         self._walk(self.root, ((0, batch),), 0, owned)
 
@@ -160,10 +161,12 @@ class Tree:
                 self._add_array(node, key, value, raw)
             elif kind is not _UNKNOWN:
                 children[key] = self._open(value, kind, depth + 1, owned, raw)
-            elif not owned:
-                self.strangers.append(value)
-            elif _holds_tensors(value):
+            elif owned and _holds_tensors(value):
                 children[key] = self._open(value, containers.open_object, depth + 1, owned, raw)
+            else:
+                self.hides_parts = True
+                if not owned:
+                    self.strangers.append(value)
 
     def _open(self, value: Any, opener: Opener, depth: int, owned: bool, raw: bool) -> Node:
         node = Node(*opener(value))
@@ -177,11 +180,13 @@ class Tree:
         if raw or array.dtype.kind in "SUTO":
             # Copied, as the source may refill it while this batch waits.
             node.children[key] = Node(array, array.copy())
+            self.hides_parts |= array.dtype.hasobject
         elif is_numeric(array):
             node.children[key] = len(self.leaves)
             self.leaves.append(from_array(array))
         else:
             self.strangers.append(array)
+            self.hides_parts = True
 
 
 def _holds_tensors(value: object) -> bool:

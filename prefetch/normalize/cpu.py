@@ -5,13 +5,13 @@ which doubles or triples the CPU time just when the DataLoader's workers need th
 """
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from prefetch.buffers import BufferPool
+from prefetch.job import Job
 from prefetch.normalize.constants import Constants
 from prefetch.normalize.layout import Blocks
 
@@ -58,12 +58,12 @@ def normalize(source: Tensor, target: Tensor, constants: Constants, blocks: Bloc
 
     helpers = min(torch.get_num_threads(), _MAX_THREADS, source.numel() // _PER_THREAD) - 1
     array = targets.numpy()
-    if helpers < 1:
+    jobs = [Job("prefetch-normalize", drain, array) for _ in range(helpers)]
+    try:
         drain(array)
-        return
-    with ThreadPoolExecutor(helpers, thread_name_prefix="prefetch-normalize") as threads:
-        jobs = [threads.submit(drain, array) for _ in range(helpers)]
-        drain(array)
+    finally:
+        for job in jobs:
+            job.wait()
     for job in jobs:
         job.result()
 

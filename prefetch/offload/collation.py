@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader, default_collate, default_convert
 
 from prefetch.batch import paths
 from prefetch.batch.tree import Tree
+from prefetch.collation import collate_table, is_torchs_own
 from prefetch.offload.obstacles import refusal
 
 
@@ -17,14 +18,9 @@ def check_collate_fn(loader: DataLoader[Any]) -> None:
 
 
 def check_extensions(sample: Any, images: Sequence[str]) -> None:
-    """Refuse what the program has added to `default_collate` for the images or their containers.
-
-    This table is torch's documented way to extend it, but has no public import path.
-    """
-    from torch.utils.data._utils.collate import default_collate_fn_map
-
-    for kind, collate in default_collate_fn_map.items():
-        if getattr(collate, "__module__", None) == default_collate.__module__:
+    """Refuse the program's additions to `default_collate` for the images or their containers."""
+    for kind, collate in collate_table().items():
+        if is_torchs_own(collate):
             continue
         for name, field in paths.walk(paths.whole(Tree(sample))):
             has_images = not name or any(f"{image}.".startswith(f"{name}.") for image in images)

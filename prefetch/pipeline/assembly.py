@@ -12,7 +12,7 @@ import torch
 from prefetch.batch.fields import Fields
 from prefetch.buffers import BufferPool
 from prefetch.device import device_module, has_streams, rank_and_world_size
-from prefetch.forking import keep_alive_in_children
+from prefetch.forking import protect_forked_children
 from prefetch.normalize import Normalize
 from prefetch.pipeline import traits
 from prefetch.pipeline.epoch import Epoch
@@ -46,7 +46,7 @@ class Pipeline:
         self._paths = Paths(self.device, self.normalize)
         self.stats = Stats(self._paths)
         self._pinned = BufferPool(self.depth + COPIES_IN_FLIGHT, pinned=True)
-        keep_alive_in_children(self)
+        protect_forked_children()
 
     def start(self) -> Epoch:
         if self._unfinished is not None and not self._unfinished.is_closed:

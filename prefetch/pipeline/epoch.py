@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from prefetch.forking import keep_alive_in_children
-from prefetch.pipeline.issuing import Issuer
+from prefetch.pipeline.issuing import Issued, Issuer
 from prefetch.pipeline.reader import Item, Reader, is_exiting
 from prefetch.resume.progress import Position, Progress
 
@@ -30,7 +29,6 @@ class Epoch:
         self._look_ahead = look_ahead
         self._ahead: Item | None = None
         self._closed_because: str | None = None
-        keep_alive_in_children(self)
 
     def __next__(self) -> Any:
         if self.is_closed:
@@ -53,7 +51,7 @@ class Epoch:
                 item.error = None  # or the traceback would hold this iterator in a cycle
         if item.is_end:
             raise StopIteration
-        return item.batch
+        return item.issued.batch
 
     def _advance(self) -> Item:
         side, meter = self._side, self._meter
@@ -65,14 +63,27 @@ class Epoch:
             return item
         if side:
             meter.mark("late")
-            side.hand_over(item.tensors)  # before N+1 is issued, so that it waits for N alone
+            # Before N+1 is issued, so that the step waits for N alone.
+            side.hand_over(item.issued.tensors, are_all=item.issued.are_all)
             meter.mark("in transit")
         self._progress.advance(self._position, item.source_state)
         self.reader.make_room()
         if self._look_ahead and item.error is None and (ahead := self.reader.get_if_ready()):
-            self._ahead = self._issue(ahead)
+            self._ahead = self._issue_behind(item.issued, ahead)
         meter.step_began(delivered=item.error is None)
         return item
+
+    def _issue_behind(self, current: Issued, ahead: Item) -> Item:
+        if self._issuer.transform is None:
+            return self._issue(ahead)
+        versions = current.versions()
+        ahead = self._issue(ahead)
+        if current.versions() != versions:
+            raise RuntimeError(
+                "transform overwrote the batch before the one that it was given, which had not "
+                "been yielded yet. Have it return new tensors each time, or pass depth=0."
+            )
+        return ahead
 
     def _issue(self, item: Item) -> Item:
         staged, item.staged = item.staged, None
@@ -80,7 +91,7 @@ class Epoch:
         if staged is None:
             return item
         try:
-            item.batch, item.tensors = self._issuer.issue(staged, self.issued - 1)
+            item.issued = self._issuer.issue(staged, self.issued - 1)
         except Exception as error:
             # It waits for its turn, after the batches before it.
             state = item.source_state

@@ -1,8 +1,8 @@
 """The device's half of a batch's way: copy, normalize, transform."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -17,9 +17,22 @@ from prefetch.transfer.staging import Staged, Stager
 from prefetch.transfer.stream import SideStream
 
 
+class Issued(NamedTuple):
+    batch: Any
+    tensors: Sequence[Tensor]
+    are_all: bool = True  # `transform` may return objects that cannot be looked into
+
+    def versions(self) -> list[int]:
+        """How often each tensor was written to. Torch has no public name for this counter."""
+        return [tensor._version for tensor in self.tensors if not tensor.is_inference()]
+
+
+NOTHING = Issued(None, ())
+
+
 @dataclass(slots=True)
 class Issuer:
-    """Turns staged batches into finished ones, and returns each with the tensors in it."""
+    """Turns staged batches into finished ones."""
 
     stager: Stager
     side: SideStream | None
@@ -29,14 +42,17 @@ class Issuer:
     seed: tuple[int, ...]
     restores_layout: bool  # the workers stacked samples as they lay in memory
 
-    def issue(self, staged: Staged, index: int) -> tuple[Any, list[Tensor]]:
+    def issue(self, staged: Staged, index: int) -> Issued:
         side = self.side
         if side is None:
             with self.meter.copy:
                 leaves = self._send(staged)
             return self._finish(staged, leaves, index)
-        caller = side.callers_stream()
+        caller, shared = side.callers_stream(), self.stager.shared
         side.release()
+        if shared and shared.has_locks and not shared.can_lock:
+            side.release(in_flight=0)  # those copies read the locked pages
+            shared.unlock_all()
         with side.active():
             with self.meter.late_stage:
                 self.stager.finish(staged)
@@ -44,7 +60,7 @@ class Issuer:
                 with self.meter.copy:
                     leaves = self._send(staged)
             finally:
-                side.hold(staged.sources())
+                side.hold((staged.sources(), shared))
             if staged.resident:  # kernels on that stream may still be writing them
                 side.wait_for(staged.producer, staged.leaves)
             if staged.resident or self.transform:
@@ -57,7 +73,7 @@ class Issuer:
         self.meter.bytes += moved
         return leaves
 
-    def _finish(self, staged: Staged, leaves: list[Tensor], index: int) -> tuple[Any, list[Tensor]]:
+    def _finish(self, staged: Staged, leaves: list[Tensor], index: int) -> Issued:
         device = self.stager.device
         with self.meter.transform:
             self.meter.bytes += staged.send_resident(leaves, device)
@@ -71,10 +87,13 @@ class Issuer:
             transform = None if self.transform and is_empty(staged.tree) else self.transform
             batch, tensors = rebuild(staged.tree, shown, leaves, device)
             if transform is None:
-                return batch, tensors
+                return Issued(batch, tensors)
             with seeded(seed_for(*self.seed, index), device):
                 batch = transform(batch)
-        return batch, [] if self.side is None else Tree(batch, owned=True).leaves
+        if self.side is None:
+            return Issued(batch, ())
+        result = Tree(batch, owned=True)
+        return Issued(batch, result.leaves, are_all=not result.hides_parts)
 
     def _make_contiguous(self, leaves: list[Tensor], images: list[int]) -> None:
         """As the DataLoader would have stacked them, unless another layout was asked for."""

@@ -6,13 +6,12 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from torch import Tensor
-
 from prefetch.pipeline import traits
+from prefetch.pipeline.issuing import NOTHING, Issued
 from prefetch.pipeline.source import Workers
 from prefetch.stats.meter import Meter
 from prefetch.transfer.staging import Staged, Stager
@@ -28,8 +27,7 @@ class Item:
     error: BaseException | None = None
     is_end: bool = False
     source_state: Any = None
-    batch: Any = None
-    tensors: list[Tensor] = field(default_factory=list)
+    issued: Issued = NOTHING
 
 
 class Reader:

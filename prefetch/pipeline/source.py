@@ -10,7 +10,6 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from prefetch.device import has_streams
-from prefetch.forking import keep_alive_in_children
 from prefetch.pipeline import traits
 from prefetch.shared.buffers import SharedBuffers, obstacle
 from prefetch.shared.collate import SharedCollate
@@ -31,7 +30,6 @@ class Workers:
         self.stops_them = traits.is_stock(loader) and (
             is_private or not traits.is_persistent(loader)
         )
-        keep_alive_in_children(self)
 
     def __del__(self) -> None:
         if self.stops_them:

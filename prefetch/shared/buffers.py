@@ -4,7 +4,6 @@ import logging
 import mmap
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from prefetch.device import device_module, has_streams
-from prefetch.forking import keep_alive_in_children
+from prefetch.job import Job
 from prefetch.shared.arena import SLOT_BYTES, Arena
 
 logger = logging.getLogger("prefetch")
@@ -44,14 +43,26 @@ class SharedBuffers:
         self._device = device
         self.can_lock = has_streams(device) and hasattr(device_module(device), "cudart")
         self._locked = {}  # bytes, by slot
-        keep_alive_in_children(self)
 
     def __del__(self) -> None:
         if hasattr(self, "_locked") and not sys.is_finalizing():
             # First, as the device would go on reading the old pages of a locked range.
-            for slot in list(self._locked):
-                self._unlock(slot)
+            self.unlock_all()
             self.arena.retire()
+
+    def stop_locking(self, because: str) -> None:
+        if self.can_lock:
+            self.can_lock = False
+            self.arena.status.locking = f"staged, as {because}"
+
+    @property
+    def has_locks(self) -> bool:
+        return bool(self._locked)
+
+    def unlock_all(self) -> None:
+        """Only once every copy from these slots has ended."""
+        for slot in list(self._locked):
+            self._unlock(slot)
 
     def holds(self, tensor: Tensor) -> bool:
         return 0 <= tensor.data_ptr() - self.arena.address < self.arena.slots * SLOT_BYTES
@@ -70,13 +81,13 @@ class SharedBuffers:
         nbytes = -(-used // mmap.PAGESIZE) * mmap.PAGESIZE
         # A failed call leaves an error with its thread, which torch would raise at the next
         # kernel launch and has no way to clear.
-        with ThreadPoolExecutor(1) as thread:
-            error = thread.submit(self._register, slot, nbytes).result()
+        error = Job("prefetch-lock", self._register, slot, nbytes).result()
         if error:
             self._give_up(error)
         else:
             self._locked[slot] = nbytes
-            self.arena.status.locking = "page-locked"
+            if self.can_lock:  # the reader may have stopped it meanwhile
+                self.arena.status.locking = "page-locked"
         return not error
 
     def _register(self, slot: int, nbytes: int) -> int:
@@ -94,8 +105,7 @@ class SharedBuffers:
         return self.arena.address + slot * SLOT_BYTES
 
     def _give_up(self, error: int) -> None:
-        self.can_lock = False
-        self.arena.status.locking = f"staged, as page-locking gave error {error}"
+        self.stop_locking(f"page-locking gave error {error}")
         if not SharedBuffers._warned:
             SharedBuffers._warned = True
             logger.warning(

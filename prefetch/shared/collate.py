@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from prefetch.batch.leaves import is_dense
+from prefetch.collation import collate_table, is_torchs_own
 from prefetch.shared.arena import Arena
 from prefetch.shared.message import Message, Slot
 from prefetch.transfer.shipment import SMALL_BYTES
@@ -61,20 +62,17 @@ class SharedCollate:
 
 @contextmanager
 def _stacking(stack: Callable[[Sequence[Tensor]], Tensor | None]) -> Iterator[None]:
-    """Have `default_collate` try `stack` first, also where a custom collate function calls it.
-
-    This table is torch's documented way to extend it, but has no public import path.
-    """
-    from torch.utils.data._utils.collate import collate_tensor_fn, default_collate_fn_map
+    """Have `default_collate` try `stack` first, also where a custom collate function calls it."""
+    table = collate_table()
+    stock = table[Tensor]
 
     def collate_tensors(samples: Sequence[Tensor], **options: Any) -> Any:
         stacked = stack(samples)
-        return collate_tensor_fn(samples, **options) if stacked is None else stacked
+        return stock(samples, **options) if stacked is None else stacked
 
-    stock = default_collate_fn_map[Tensor]
-    if stock is collate_tensor_fn:  # else the user has their own
-        default_collate_fn_map[Tensor] = collate_tensors
+    if is_torchs_own(stock):
+        table[Tensor] = collate_tensors
     try:
         yield
     finally:
-        default_collate_fn_map[Tensor] = stock
+        table[Tensor] = stock

@@ -12,6 +12,7 @@ from prefetch.subclass import like, plain
 SMALL_BYTES = 32 << 10  # up to here, launching a copy costs more than its bytes do
 PACK_BYTES = 512 << 10  # the most that keeping one small tensor can keep alive
 _ALIGNMENT = 256
+_GROUP_ALIGNMENT = 16  # for vector loads, and views as a wider type
 
 
 class Single:
@@ -70,7 +71,7 @@ class Pack:
         for row, group in self.groups.items():
             shape = torch.Size((sum(rows for _, _, rows in group), *(row or ())))
             yield flat[start : start + shape.numel()].view(shape)
-            start += shape.numel()
+            start += aligned(shape.numel() * flat.itemsize, _GROUP_ALIGNMENT) // flat.itemsize
 
 
 class Shipment:
@@ -92,12 +93,13 @@ class Shipment:
                 self.singles.append(Single(position, tensor))
             else:
                 pack = filling.get(tensor.dtype)
-                if pack is None or pack.nbytes + nbytes > PACK_BYTES:
+                if pack is None or pack.nbytes + nbytes + _GROUP_ALIGNMENT > PACK_BYTES:
                     pack = filling[tensor.dtype] = Pack(tensor.dtype)
                     self.packs.append(pack)
-                pack.nbytes += nbytes
                 shape = tensor.shape
                 row, rows = (shape[1:], shape[0]) if shape else (None, 1)
+                is_padded = row not in pack.groups and bool(pack.groups)
+                pack.nbytes += nbytes + is_padded * _GROUP_ALIGNMENT
                 pack.groups.setdefault(row, []).append((position, plain(tensor), rows))
 
     @property
@@ -130,5 +132,5 @@ def gather(pieces: Iterable[Single | Pack], buffer: Tensor) -> None:
         start += aligned(piece.nbytes)
 
 
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // _ALIGNMENT) * _ALIGNMENT
+def aligned(nbytes: int, alignment: int = _ALIGNMENT) -> int:
+    return -(-nbytes // alignment) * alignment

@@ -24,6 +24,13 @@ class LockableMemory(Protocol):
 
     def lock(self, tensor: Tensor) -> bool: ...
 
+    def stop_locking(self, because: str) -> None: ...
+
+    @property
+    def has_locks(self) -> bool: ...
+
+    def unlock_all(self) -> None: ...
+
 
 @dataclass(slots=True)
 class Staged:
@@ -82,6 +89,9 @@ class Stager:
             if self.refills:
                 staged.leaves = [_snapshot(leaf) for leaf in staged.leaves]
             return staged
+        if self.shared and (tree.hides_parts or tree.has_movers):
+            # The user could copy from locked memory without blocking, and we would not see it.
+            self.shared.stop_locking("the batches hold objects that may keep tensors on the CPU")
         self._plan(staged, snapshot_all=self.refills and tree.has_movers)
         if staged.ungathered:
             buffer = self.reuse(room_for(staged.ungathered))

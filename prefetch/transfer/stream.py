@@ -10,6 +10,7 @@ from torch import Tensor
 
 from prefetch.batch.leaves import dense_parts
 from prefetch.device import device_module
+from prefetch.forking import protect_forked_children
 
 COPIES_IN_FLIGHT = 2
 STEPS_AHEAD = 2
@@ -17,6 +18,8 @@ STEPS_AHEAD = 2
 # The allocator caches memory for each stream, so a new stream for each epoch or loader would
 # reserve ever more of it.
 _idle: defaultdict[torch.device, list[Any]] = defaultdict(list)
+# Keeps what they hold from the cycle collector, which would free it under a running copy.
+_all: list["SideStream"] = []
 
 
 class SideStream:
@@ -27,6 +30,9 @@ class SideStream:
             self._stream = self._module.Stream()
         self._copies: deque[tuple[Any, object]] = deque()
         self._steps: deque[Any] = deque()
+        self._unguarded: list[Any] = []  # streams that use memory of ours without `record_stream`
+        _all.append(self)
+        protect_forked_children()
 
     @classmethod
     def borrow(cls, device: torch.device) -> Self:
@@ -46,6 +52,8 @@ class SideStream:
     def active(self) -> Iterator[None]:
         # With the device selected first, leaving does not open a context on the previous one.
         with self._module.device(self.device.index), self._module.stream(self._stream):
+            for stream in self._unguarded:  # before anything that was freed is allocated again
+                self._stream.wait_stream(stream)
             yield
 
     def wait_for(self, stream: Any, inputs: Iterable[Tensor] = ()) -> None:
@@ -53,11 +61,16 @@ class SideStream:
         self._stream.wait_stream(stream)
         self._guard_memory(inputs, self._stream)
 
-    def hand_over(self, tensors: Iterable[Tensor]) -> None:
-        """Make all that was issued so far safe to use on the caller's current stream."""
+    def hand_over(self, tensors: Iterable[Tensor], *, are_all: bool = True) -> None:
+        """Make all that was issued so far safe to use on the caller's current stream.
+
+        Without `are_all`, the batch may hold further tensors, for as long as the user likes.
+        """
         stream = self.callers_stream()
         stream.wait_stream(self._stream)  # or the step would read a batch that has not arrived
         self._guard_memory(tensors, stream)
+        if not are_all and stream not in self._unguarded:
+            self._unguarded.append(stream)
 
     def _guard_memory(self, tensors: Iterable[Tensor], user: Any) -> None:
         # Freed memory goes straight back to the stream that allocated it, which would overwrite

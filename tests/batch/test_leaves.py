@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from prefetch import PrefetchLoader, to_cpu, to_device
+from prefetch.batch.leaves import dense_parts
 from tests.support import assert_same
 
 
@@ -117,3 +118,13 @@ def test_no_move_to_the_cpu_is_non_blocking(device):
 def test_values_arrive_intact_on_mps():
     batches = PrefetchLoader((torch.arange(10) for _ in range(1000)), "mps")
     assert all(batch.tolist() == list(range(10)) for batch in batches)
+
+
+def test_a_wrapper_subclass_may_list_parts_that_are_not_tensors():
+    class Sharded(torch.Tensor):
+        def __tensor_flatten__(self):
+            return ["local", "mesh"], None
+
+    tensor = torch.zeros(1).as_subclass(Sharded)
+    tensor.local, tensor.mesh = torch.ones(2), object()
+    assert [part.tolist() for part in dense_parts(tensor)] == [[1, 1]]

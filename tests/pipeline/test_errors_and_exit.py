@@ -19,6 +19,7 @@ from tests.support import (
     labels_of,
     numbered_loader,
     resources,
+    run_python,
     settles_at,
     start_python,
     worker_pids,
@@ -205,29 +206,59 @@ class Collecting(Numbered):
 
 
 def test_another_loaders_workers_do_not_collect_an_abandoned_iterator(device, baseline):
-    gc.freeze()  # keeps the workers' collections short
-    try:
-        for _ in range(3):
-            batches = iter(PrefetchLoader(numbered_loader(num_workers=1), device))
-            held = next(batches)
-            garbage = [batches]
-            garbage.append(garbage)
-            del garbage, batches
-            validation = DataLoader(Collecting(4), batch_size=2, num_workers=1)
-            assert labels_of(validation) == [[0, 1], [2, 3]]
-            assert len(worker_pids()) > baseline["children"]
-            assert labels_of([held]) == [[0, 1, 2, 3]]
-    finally:
-        gc.unfreeze()
+    for _ in range(3):
+        batches = iter(PrefetchLoader(numbered_loader(num_workers=1), device))
+        held = next(batches)
+        garbage = [batches]
+        garbage.append(garbage)
+        del garbage, batches
+        validation = DataLoader(Collecting(4), batch_size=2, num_workers=1)
+        assert labels_of(validation) == [[0, 1], [2, 3]]
+        assert len(worker_pids()) > baseline["children"]
+        assert labels_of([held]) == [[0, 1, 2, 3]]
     del held
     gc.collect()
     assert settles_at(baseline)
 
 
+def test_workers_do_not_collect_a_batch_that_is_their_parents_garbage(device, baseline):
+    """On CUDA, freeing it records an event, which a forked process cannot do."""
+    (batch,) = PrefetchLoader([torch.zeros(4)], device, max_value=2)
+    reference, garbage = weakref.ref(batch), [batch]
+    garbage.append(garbage)
+    del batch, garbage
+
+    def collect(_):
+        gc.collect()
+        return reference() is not None, gc.isenabled()
+
+    assert list(DataLoader([0], num_workers=1, collate_fn=collect)) == [(True, False)]
+    gc.collect()
+    gc.enable()
+    assert list(DataLoader([0], num_workers=1, collate_fn=collect)) == [(False, True)]
+    assert gc.isenabled()
+
+
+def test_a_loop_may_outlive_the_main_thread():
+    code = """
+import threading, torch
+from prefetch import PrefetchLoader
+torch.set_num_threads(2)
+def train():
+    threading.main_thread().join()
+    batch = torch.full((64, 3, 224, 224), 4, dtype=torch.uint8)
+    print([images.mean().item() for images in PrefetchLoader([batch], "cpu", max_value=2)])
+threading.Thread(target=train).start()
+"""
+    assert run_python(code) == "[2.0]\n"
+
+
 EXIT_SCRIPT = """
-import itertools, sys, time, torch
+import itertools, signal, sys, time, torch
 from torch.utils.data import DataLoader, IterableDataset
 from prefetch import PrefetchLoader
+
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
 
 class Endless(IterableDataset):
     def __init__(self, stuck):

@@ -77,6 +77,17 @@ def late_step_in_an_opaque_result(device, delay, **options):
     return are_counting(spans)
 
 
+def late_step_in_a_closed_result(device, delay, **options):
+    """No walk can find the tensor that the transform returns."""
+    spans = []
+    source = (filled(number, SHAPE) for number in range(20))
+    for result in PrefetchLoader(source, device, transform=lambda x: lambda: x, **options):
+        delay(5)
+        spans.append(span(result()))
+        del result
+    return are_counting(spans)
+
+
 def late_weights(device, delay, **options):
     """The transform reads a tensor that the caller's stream is slow to write."""
     offset = torch.full((1,), 99.0, device=device)
@@ -115,6 +126,7 @@ SCENARIOS = [
     late_copy,
     late_step,
     late_step_in_an_opaque_result,
+    late_step_in_a_closed_result,
     late_weights,
     late_resident_input,
     late_copy_from_shared_buffers,
@@ -131,7 +143,7 @@ def test_no_race(scenario, background, own_stream, accelerator, delay):
 
 
 def without_wait_before_yield(patch):
-    def hand_over(self, tensors):
+    def hand_over(self, tensors, are_all=True):
         self._guard_memory(tensors, self.callers_stream())
 
     patch.setattr(SideStream, "hand_over", hand_over)
@@ -139,6 +151,11 @@ def without_wait_before_yield(patch):
 
 def without_reuse_guard(patch):
     patch.setattr(SideStream, "_guard_memory", lambda *arguments: None)
+
+
+def without_guard_for_hidden_tensors(patch):
+    hand_over = SideStream.hand_over
+    patch.setattr(SideStream, "hand_over", lambda self, tensors, are_all: hand_over(self, tensors))
 
 
 def without_holding_sources(patch):
@@ -162,6 +179,7 @@ REMOVALS = [
     (without_wait_before_rewriting, late_copy_from_shared_buffers, "was rewritten"),
     (without_wait_for_the_caller, late_weights, "unordered access"),
     (without_wait_for_the_caller, late_resident_input, "unordered access"),
+    (without_guard_for_hidden_tensors, late_step_in_a_closed_result, "freed memory reused early"),
 ]
 
 
@@ -196,6 +214,22 @@ def test_a_resident_input_is_awaited_on_the_stream_that_made_it(accelerator, del
             spans.append(span(next(batches)))
     module.synchronize()
     assert are_counting(spans)
+
+
+def test_a_transform_that_reuses_its_output_never_yields_a_wrong_batch(accelerator):
+    constant, output = (torch.ones(1, device=accelerator) for _ in range(2))
+    source = [torch.full((1,), float(n)) for n in range(5)]
+
+    def totals(transform, **options):
+        loader = PrefetchLoader(source, accelerator, transform=transform, **options)
+        return [sum(batch).item() for batch in loader]
+
+    def reusing(batch):
+        return [torch.add(batch, 1, out=output)]
+
+    with pytest.raises(RuntimeError, match="transform overwrote"):
+        totals(reusing)
+    assert totals(reusing, depth=0) == totals(lambda batch: [batch, constant]) == [1, 2, 3, 4, 5]
 
 
 def test_the_last_batch_and_one_held_at_a_break_stay_intact(accelerator, delay):

@@ -248,6 +248,51 @@ def test_the_copy_reads_the_slot_itself_which_is_locked_once(sim):
     assert eventually(lambda: not sim.registered)
 
 
+class Opaque:
+    def __init__(self, masks):
+        self.masks = masks
+
+
+class Stays(Opaque):
+    def to(self, device):
+        return self
+
+
+def in_an_object_array(masks):
+    array = np.empty(1, object)
+    array[0] = masks
+    return array
+
+
+@pytest.mark.parametrize("wrap", [Opaque, Stays, in_an_object_array])
+def test_locked_memory_never_reaches_the_user(wrap, accelerator, delay):
+    """Torch would not guard their own copy from it. The first batches have the slots locked."""
+
+    def collate(samples):
+        images, labels = default_collate(samples)
+        return images, wrap(images.clone()) if labels[0] >= 40 else None
+
+    loader = shared(numbered_loader(120, num_workers=2, collate_fn=collate), accelerator)
+    firsts = []
+    for images, hidden in loader:
+        delay(2)
+        if hidden is not None:
+            images = hidden[0] if isinstance(hidden, np.ndarray) else hidden.masks
+            assert images.is_cpu and not images.is_pinned()
+        firsts.append(images.to(accelerator, non_blocking=True)[0].max())
+    assert [first.item() for first in firsts] == list(range(0, 120, 4))
+    assert "staged" in loader.stats.paths["shared_buffers"]
+
+
+def test_the_cycle_collector_does_not_unlock_a_slot_under_its_copy(sim):
+    garbage = [iter(shared(numbered_loader(80, num_workers=2), "sim", background=False))]
+    garbage.append(garbage)
+    batch = next(garbage[0])
+    del garbage
+    gc.collect()
+    assert not sim.races and not sim.registered and labels_of([batch]) == [[0, 1, 2, 3]]
+
+
 def test_where_locking_fails_batches_are_staged_and_it_is_said_once(sim, caplog, monkeypatch):
     monkeypatch.setattr(SharedBuffers, "_warned", False)
     sim.fail_registration = True

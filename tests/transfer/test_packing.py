@@ -1,5 +1,6 @@
 import io
 
+import pytest
 import torch
 
 from prefetch import PrefetchLoader, to_cpu, to_device
@@ -58,3 +59,12 @@ def test_keeping_a_small_field_does_not_keep_the_large_ones(accelerator):
     assert moved["score"].untyped_storage().nbytes() == 8
     assert max(crumb.untyped_storage().nbytes() for crumb in moved["crumbs"]) <= PACK_BYTES
     assert_same(moved, batch, accelerator)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.half, torch.float32, torch.complex128])
+def test_tensors_of_another_shape_start_aligned(dtype, accelerator):
+    shapes = [(3,), (3, 5, 2), (), (1, 7), (2, 1, 1)]
+    batch = [torch.randint(99, shape).to(dtype) for shape in shapes]
+    moved = to_device(batch, accelerator)
+    assert [tensor.storage_offset() * dtype.itemsize % 16 for tensor in moved] == [0] * 5
+    assert_same(to_cpu(moved), batch)
