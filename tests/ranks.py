@@ -83,6 +83,9 @@ def _torchrun(processes):
 def _run(folder, modules):
     import torch.distributed as dist
 
+    if sys.version_info < (3, 12) and "RANK" in os.environ:
+        # A child forked while gloo's thread cleans up after a collective can hang inside fork().
+        os.register_at_fork(before=lambda: time.sleep(0.01))
     for module in modules:
         gc.disable()
         cases = importlib.import_module(module)
