@@ -179,8 +179,8 @@ def test_the_timeline_shows_copies_beside_the_step_only_when_prefetching(
     prefetch, sim, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(plot, "save", lambda document, file: None)
-    monkeypatch.setattr("prefetch.cli.workload.Workload.step", lambda *_: torch.sim.sleep(10))
-    sim.copy_ms = 2
+    monkeypatch.setattr("prefetch.cli.workload.Workload.step", lambda *_: torch.sim.sleep(5000))
+    sim.copy_ms = 1000  # virtual, and long beside any pause of a busy machine
     result = prefetch(f"{QUICK} --device sim --plot", tmp_path / "plot.png")
 
     def overlap(lanes):
@@ -192,6 +192,6 @@ def test_the_timeline_shows_copies_beside_the_step_only_when_prefetching(
 
 
 def test_checking_a_row_does_not_hide_a_race(prefetch, sim, monkeypatch):
-    monkeypatch.setattr(SideStream, "hand_over", lambda *arguments: None)
+    monkeypatch.setattr(SideStream, "hand_over", lambda *arguments, **options: None)
     with sim.expect_race("unordered access"):
         prefetch(f"{QUICK} --device sim")

@@ -1,4 +1,4 @@
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 
 import numpy as np
 import pytest
@@ -16,12 +16,14 @@ GUARDS = [("hand_over", streams.late_side_stream), ("_guard_memory", streams.lat
 
 
 @pytest.fixture(autouse=True)
-def _less_work_for_the_simulator(request, monkeypatch):
+def _fresh_streams_and_less_work_for_the_simulator(request, monkeypatch):
     if request.node.get_closest_marker("simulated"):
-        request.getfixturevalue("sim").copy_ms = 1
+        request.getfixturevalue("sim").copy_ms = 1000
         monkeypatch.setattr(streams, "DELAY_MATRIX", (2, 2))
         monkeypatch.setattr(streams, "BATCHES", 8)
         monkeypatch.setattr(streams, "COPY_BYTES", 1_000_000)
+    # An idle stream may still guard the batches of an earlier test.
+    monkeypatch.setattr("prefetch.transfer.stream._idle", defaultdict(list))
 
 
 def having(status, result):
@@ -42,8 +44,8 @@ def test_an_accelerator_passes(prefetch, accelerator):
     assert result.status == 0, result.output
     assert having("skipped", result) == ([] if accelerator.type == "cuda" else ["Triton kernel"])
     assert result.document["paths"]["side_stream"] == "on"
-    if accelerator.type == "sim":  # a megabyte in a virtual millisecond
-        assert result.document["copy_gigabytes_per_second"]["pinned"] == pytest.approx(1)
+    if accelerator.type == "sim":  # a megabyte in a virtual second
+        assert 0.0005 < result.document["copy_gigabytes_per_second"]["pinned"] < 0.0011
 
 
 @pytest.mark.parametrize("fault", [lambda x: x * 1.00001, lambda x: x * torch.nan, lambda x: 1 / 0])
@@ -82,7 +84,7 @@ def test_batches_that_differ_from_the_users_fail(prefetch, monkeypatch, fault, d
 
 @pytest.mark.parametrize(("guard", "check"), GUARDS)
 def test_each_race_check_provokes_its_race(sim, monkeypatch, guard, check):
-    monkeypatch.setattr(SideStream, guard, lambda *arguments: None)
+    monkeypatch.setattr(SideStream, guard, lambda *arguments, **options: None)
     with sim.expect_race():
         check(torch.device("sim:0"))
 
@@ -91,7 +93,7 @@ def test_each_race_check_provokes_its_race(sim, monkeypatch, guard, check):
 @pytest.mark.parametrize(("guard", "check"), GUARDS)
 def test_each_race_check_fails_on_cuda_without_its_guard(monkeypatch, guard, check):
     check(torch.device("cuda:0"))  # also loads the kernels, which synchronizes
-    monkeypatch.setattr(SideStream, guard, lambda *arguments: None)
+    monkeypatch.setattr(SideStream, guard, lambda *arguments, **options: None)
     with pytest.raises(Failed):
         check(torch.device("cuda:0"))
     torch.cuda.synchronize()
