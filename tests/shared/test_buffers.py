@@ -270,7 +270,7 @@ def test_locked_memory_never_reaches_the_user(wrap, accelerator, delay):
 
     def collate(samples):
         images, labels = default_collate(samples)
-        return images, wrap(images.clone()) if labels[0] >= 40 else None
+        return (images.clone(), wrap(images)) if labels[0] >= 40 else (images, None)
 
     loader = shared(numbered_loader(120, num_workers=2, collate_fn=collate), accelerator)
     firsts = []
@@ -284,7 +284,10 @@ def test_locked_memory_never_reaches_the_user(wrap, accelerator, delay):
     assert "staged" in loader.stats.paths["shared_buffers"]
 
 
-def test_the_cycle_collector_does_not_unlock_a_slot_under_its_copy(sim):
+def test_the_cycle_collector_does_not_unlock_a_slot_under_its_copy(sim, request):
+    gc.collect()
+    gc.disable()  # so that objects are finalized in the order in which they were made
+    request.addfinalizer(gc.enable)
     garbage = [iter(shared(numbered_loader(80, num_workers=2), "sim", background=False))]
     garbage.append(garbage)
     batch = next(garbage[0])
