@@ -13,7 +13,7 @@ from PIL import Image
 from benchmarks import gpu_report
 from prefetch import cli
 from prefetch.cli import arguments, images, model
-from tests.cli.conftest import one_thread  # noqa: F401
+from tests.cli.conftest import one_thread, tiny_model  # noqa: F401
 from tests.support import eventually
 
 SUITE = """
@@ -48,6 +48,7 @@ def read(folder):
     return json.loads((folder / "report.json").read_text())
 
 
+@pytest.mark.usefixtures("tiny_model")
 def test_rehearsal(tmp_path, monkeypatch, capsys):
     run_python = gpu_report.run_python
 
@@ -63,6 +64,8 @@ def test_rehearsal(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(gpu_report, "run_python", with_fewer_imports)
     monkeypatch.setattr(images, "JPEG_COUNT", 8)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv("PYTEST_ADDOPTS", "-p timeout -p benchmark")
     out = tmp_path / "new" / "folder"
     status = gpu_report.main(["--rehearse", "--out", str(out)])
 

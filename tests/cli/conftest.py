@@ -34,6 +34,13 @@ def one_thread():
 
 
 @pytest.fixture
+def tiny_model(monkeypatch):
+    """One layer in the place of whichever model is named."""
+    layers = torch.nn.Conv2d(3, 4, 3), torch.nn.Flatten()
+    monkeypatch.setattr("torchvision.models.get_model", lambda name: torch.nn.Sequential(*layers))
+
+
+@pytest.fixture
 def prefetch(capsys, monkeypatch, tmp_path):
     """`prefetch("bench --json", path)`: the words of the first argument, then the others."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

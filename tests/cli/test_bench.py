@@ -28,7 +28,9 @@ def measured(result):
     return [name for name, status in statuses(result).items() if status == "measured"]
 
 
-def test_jpegs_feed_a_model(prefetch, device):
+def test_jpegs_feed_a_model(prefetch, device, request):
+    if device.type == "sim":
+        request.getfixturevalue("tiny_model")
     result = prefetch(f"{BENCH} {SMALL} --model squeezenet1_1 --workers 0 --device {device}")
     assert measured(result) == ["plain", "baseline", "prefetch", "ceiling"]
     document, rows = result.document, result.named("rows")
@@ -58,7 +60,7 @@ def test_rivals_do_the_same_work_or_say_why_not(prefetch, device, options, able)
     assert set(statuses(result)) >= {"timm", "spdl", "torchdata", "torchtnt", "accelerate"}
 
 
-def test_a_detectors_images_feed_a_model(prefetch):
+def test_a_detectors_images_feed_a_model(prefetch, tiny_model):
     result = prefetch(f"{QUICK} --source detection --model squeezenet1_1")
     assert "ceiling" in measured(result)
 

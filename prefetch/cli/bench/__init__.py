@@ -11,7 +11,7 @@ from prefetch.cli.bench.rivals import RIVALS
 from prefetch.cli.bench.rows import ROWS
 from prefetch.cli.errors import describe
 from prefetch.cli.machine import Document
-from prefetch.cli.timing import room_for_workers
+from prefetch.cli.timing import room_for_workers, short_collections
 from prefetch.cli.workload import Workload
 
 __all__ = ["exit_status", "run", "show"]
@@ -60,7 +60,8 @@ def _measure(work: Workload, options: Namespace, announce: display.Announce) -> 
 def _timelines(contest: Contest, work: Workload) -> Document | None:
     setups = {name: contest.entries[name].setup for name in ("baseline", "prefetch")}
     try:
-        return {name: timeline.record(work, setup) for name, setup in setups.items() if setup}
+        with short_collections():
+            return {name: timeline.record(work, setup) for name, setup in setups.items() if setup}
     except Exception as error:  # the rounds are worth keeping without it
         print(f"prefetch: no timeline: {describe(error)}", file=sys.stderr)
         return None
