@@ -73,5 +73,5 @@ def pytest_terminal_summary(terminalreporter):
             for bound in ("at_least", "at_most"):
                 if bound in figure:
                     verdict = "met" if figure["met"] else "MISSED"
-                    line += f"  [{bound.replace('_', ' ')} {figure[bound]}: {verdict}]"
+                    line += f"  [{bound.replace('_', ' ')} {figure[bound]:.3g}: {verdict}]"
             terminalreporter.line(line)

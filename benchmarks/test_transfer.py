@@ -1,5 +1,7 @@
 """Moving a detection batch, which is many small tensors."""
 
+import gc
+
 import pytest
 import torch
 
@@ -66,11 +68,15 @@ def test_to_a_gpu(race):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_time_grows_linearly(race, device):
+@pytest.mark.parametrize("collector", ["on", "off"])
+def test_time_grows_linearly(race, device, collector, request):
+    if collector == "off":
+        gc.disable()
+        request.addfinalizer(gc.enable)
     few, many = targets(25), targets(2500)  # of four leaves each
     seconds = race(
         repeated(lambda: to_device(many, device), 20, device),
         few=repeated(lambda: to_device(few, device), 2000, device),
     )
-    name = f"to_device, {device}: time for a leaf among 10,000, over one among 100"
+    name = f"to_device, {device}, collector {collector}: time for a leaf of 10,000 over one of 100"
     race.report(name, seconds["ours"] / seconds["few"], at_most=1.5)
