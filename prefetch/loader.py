@@ -12,7 +12,7 @@ from prefetch.device import DeviceLike, resolve_device
 from prefetch.normalize import Normalize
 from prefetch.pipeline.assembly import Pipeline
 from prefetch.pipeline.epoch import Batches
-from prefetch.pipeline.source import Source
+from prefetch.source.opening import Source
 from prefetch.stats.summary import Stats
 
 Statistics = float | Sequence[float] | torch.Tensor | None

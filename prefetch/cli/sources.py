@@ -19,7 +19,7 @@ from prefetch import PrefetchLoader
 from prefetch.cli import images, machine
 from prefetch.cli.errors import BadInput, describe, releasing_workers
 from prefetch.device import has_streams
-from prefetch.pipeline import traits
+from prefetch.source import traits
 
 Batches = Generator[Any, None, None]
 

@@ -11,7 +11,7 @@ from prefetch.cli.errors import BadInput
 from prefetch.cli.machine import Document
 from prefetch.cli.timing import OutOfTime
 from prefetch.cli.workload import Workload
-from prefetch.pipeline import traits
+from prefetch.source import traits
 
 VERSION = 1
 WORTH_IT = 0.03  # the least gain for which more processes or memory are spent

@@ -12,8 +12,8 @@ import torch
 
 from prefetch.integrations.support import check_unwrapped, require
 from prefetch.loader import PrefetchLoader
-from prefetch.pipeline import traits
 from prefetch.pipeline.epoch import Batches
+from prefetch.source import traits
 
 require("accelerate", "accelerate")
 

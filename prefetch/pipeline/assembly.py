@@ -14,12 +14,12 @@ from prefetch.buffers import BufferPool
 from prefetch.device import device_module, has_streams, rank_and_world_size
 from prefetch.forking import protect_forked_children
 from prefetch.normalize import Normalize
-from prefetch.pipeline import traits
 from prefetch.pipeline.epoch import Epoch
 from prefetch.pipeline.issuing import Issuer
 from prefetch.pipeline.reader import Reader, ThreadReader
-from prefetch.pipeline.source import Source, Workers
 from prefetch.resume.progress import Progress
+from prefetch.source import traits
+from prefetch.source.opening import Source, Workers
 from prefetch.stats.meter import DeviceMeter, Meter
 from prefetch.stats.paths import Paths
 from prefetch.stats.summary import Stats

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from prefetch.pipeline import traits
 from prefetch.pipeline.issuing import NOTHING, Issued
-from prefetch.pipeline.source import Workers
+from prefetch.source import traits
+from prefetch.source.opening import Workers
 from prefetch.stats.meter import Meter
 from prefetch.transfer.staging import Staged, Stager
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from prefetch.pipeline import traits
+from prefetch.source import traits
 
 GLOBAL = ("torch", "python", "numpy")
 

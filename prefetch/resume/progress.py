@@ -11,10 +11,10 @@ import torch
 from torch.utils.data import DataLoader
 
 from prefetch.device import rank_and_world_size
-from prefetch.pipeline import traits
-from prefetch.pipeline.source import Source, Workers
 from prefetch.resume import format
 from prefetch.resume.generators import GLOBAL, Generators
+from prefetch.source import traits
+from prefetch.source.opening import Source, Workers
 
 
 @dataclass

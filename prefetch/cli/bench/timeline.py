@@ -16,7 +16,7 @@ from prefetch.cli.bench.rows import Setup
 from prefetch.cli.timing import running, warm_up_batches
 from prefetch.cli.workload import Workload
 from prefetch.device import device_module, has_streams
-from prefetch.pipeline import traits
+from prefetch.source import traits
 
 STEPS = 6
 _LATER_STEPS = 3  # not shown, but their batches are read and copied during those that are

@@ -10,9 +10,9 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from prefetch.device import has_streams
-from prefetch.pipeline import traits
 from prefetch.shared.buffers import SharedBuffers, obstacle
 from prefetch.shared.collate import SharedCollate
+from prefetch.source import traits
 
 
 class Workers:
