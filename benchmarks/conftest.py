@@ -6,6 +6,8 @@ import time
 import pytest
 import torch
 
+WITHOUT_GPU_TARGETS = ("test_against_pinned_workers", "test_jpeg_folder")
+
 
 class Race:
     """Times rivals in alternating rounds, so that a drifting machine favours none of them."""
@@ -51,6 +53,11 @@ class Race:
 @pytest.fixture
 def race(benchmark, record_property):
     return Race(benchmark, record_property)
+
+
+def pytest_collection_modifyitems(items):
+    """A borrowed GPU's time may run out, and these have no target there."""
+    items.sort(key=lambda item: item.originalname in WITHOUT_GPU_TARGETS)
 
 
 def pytest_runtest_setup(item):

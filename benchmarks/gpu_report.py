@@ -28,11 +28,13 @@ SHARE_OF_RIVAL = 0.98
 
 # The model, further arguments of `prefetch bench`, and the weight in sharing out the time.
 SCENARIOS = {
-    "resnet50": ("resnet50", "--source decoded --seconds 1", 95),
+    "resnet50": ("resnet50", "--source decoded --seconds 1", 85),
     "decoded": ("none", "--source decoded --seconds 0.5 --rounds 2", 30),
-    "jpeg": ("resnet18", "--source jpeg --batch-size 64 --seconds 0.7 --rounds 2", 45),
-    "detection": ("resnet18", "--source detection --seconds 0.5 --rounds 2", 35),
+    "jpeg": ("resnet18", "--source jpeg --batch-size 64 --seconds 0.7 --rounds 2", 35),
+    "detection": ("resnet18", "--source detection --seconds 0.5 --rounds 2", 30),
 }
+# A wrong batch is the worst fault, so these tests get their time first.
+ORDERING = ["tests/pipeline", "tests/shared", "tests/transfer"]
 ON_A_GPU = "--device cuda --dtype bfloat16"
 ON_THE_CPU = "--device cpu --size 32 --batch-size 2 --workers 0 --rounds 1 --seconds 0.005"
 REHEARSAL = "REHEARSAL on the CPU: no figure here says anything about a GPU"
@@ -95,14 +97,16 @@ def stages(rehearse):
     """For each stage a function that takes a deadline, and its weight."""
     check = ["check", "--device", "cpu" if rehearse else "cuda"]
     suite = partial(run_pytest, hide_gpus=rehearse)
+    others = [f"--ignore={folder}" for folder in ORDERING]
     return {
-        "check": (partial(run_prefetch, check), 30),
+        "check": (partial(run_prefetch, check), 25),
+        "ordering": (partial(suite, [*ORDERING, "-m", "gpu"]), 85),
         **{
             name: (partial(run_prefetch, bench_arguments(name, rehearse)), weight)
             for name, (_, _, weight) in SCENARIOS.items()
         },
-        "benchmarks": (partial(suite, ["benchmarks", "-m", "gpu"]), 100),
-        "tests": (partial(suite, ["tests", "-m", "gpu"]), 130),
+        "benchmarks": (partial(suite, ["benchmarks", "-m", "gpu"]), 115),
+        "tests": (partial(suite, ["tests", *others, "-m", "gpu"]), 60),
     }
 
 

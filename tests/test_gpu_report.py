@@ -62,6 +62,8 @@ def test_rehearsal(tmp_path, monkeypatch, capsys):
         return status, output.getvalue(), ""
 
     monkeypatch.setattr(gpu_report, "run_python", with_fewer_imports)
+    assert all((gpu_report.ROOT / folder).is_dir() for folder in gpu_report.ORDERING)
+    monkeypatch.setattr(gpu_report, "ORDERING", ["tests/transfer"])
     monkeypatch.setattr(images, "JPEG_COUNT", 8)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
@@ -73,8 +75,14 @@ def test_rehearsal(tmp_path, monkeypatch, capsys):
     assert status == 0, {name: stage["log"] for name, stage in report["stages"].items()}
     assert sorted(file.name for file in out.iterdir()) == ["report.json", "report.png"]
     assert Image.open(out / "report.png").height > 1000
-    assert list(report["stages"]) == ["check", *gpu_report.SCENARIOS, "benchmarks", "tests"]
-    for suite in ("tests", "benchmarks"):
+    assert list(report["stages"]) == [
+        "check",
+        "ordering",
+        *gpu_report.SCENARIOS,
+        "benchmarks",
+        "tests",
+    ]
+    for suite in ("ordering", "benchmarks", "tests"):
         assert list(report["stages"][suite]["counts"]) == ["skipped"]
     assert report["rehearsal"] and "REHEARSAL" in capsys.readouterr().out.splitlines()[-1]
     assert "resnet50: speed over ceiling" in [target["name"] for target in report["targets"]]
@@ -151,7 +159,7 @@ def test_stages_share_the_time_and_fail_alone(tmp_path, monkeypatch):
     now, names = [0.0], list(gpu_report.stages(rehearse=True))
 
     def use_all_the_time(_, deadline, **options):
-        assert deadline > now[0] + 20
+        assert deadline > now[0] + 15
         now[0] = deadline + gpu_report.GRACE_SECONDS
         raise OSError("broken")
 
