@@ -55,6 +55,20 @@ def test_cpu(race, source, target):
     race.report(f"{name}: x three passes", seconds["three_passes"] / seconds["ours"], at_least=3)
 
 
+def test_a_small_batch_on_the_cpu(race):
+    """It fits the cache, so the three passes lose nothing there."""
+    x, calls = torch.randint(256, (128, 3, 32, 32), dtype=torch.uint8), 200
+    normalize, rival = Normalize(MEAN, STD), three_passes("NCHW", torch.float32, "cpu")
+
+    def repeated(work):
+        return lambda: [work(x) is None for _ in range(calls)]
+
+    seconds = race(repeated(normalize), three_passes=repeated(rival))
+    name = "Normalize 128x3x32x32 on the CPU"
+    race.report(f"{name}: ms", 1e3 * seconds["ours"] / calls)
+    race.report(f"{name}: x three passes", seconds["three_passes"] / seconds["ours"])
+
+
 @pytest.mark.gpu
 @each_layout_pair
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
