@@ -75,13 +75,29 @@ def epoch(batches, read=lambda images: None):
     return run
 
 
-def race_loaders(race, ours, rivals, *, rounds=3, atol=1e-5):
-    """The seconds of an epoch, after a check that all yield the same. "timm" is its best."""
+def on_one_thread(work):
+    def run():
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        work()
+        torch.set_num_threads(threads)
+
+    return run
+
+
+def race_loaders(race, ours, rivals, *, rounds=5, atol=1e-5):
+    """The seconds of an epoch, after a check that all yield the same.
+
+    "timm" is its best, also of thread counts: torch's threads can be in the workers' way.
+    """
     expected = next(iter(ours))[0]
     for rival in rivals.values():
         torch.testing.assert_close(next(iter(rival))[0], expected, atol=atol, rtol=0)
+    runs = {name: epoch(rival) for name, rival in rivals.items()}
+    if expected.is_cpu:
+        runs |= {f"{k}, one thread": on_one_thread(run) for k, run in runs.items() if "timm" in k}
     with ours:
-        seconds = race(epoch(ours), rounds=rounds, **{k: epoch(v) for k, v in rivals.items()})
+        seconds = race(epoch(ours), rounds=rounds, **runs)
     return seconds | {"timm": min(time for name, time in seconds.items() if "timm" in name)}
 
 
@@ -170,7 +186,7 @@ def test_decoded_images_to_a_gpu(race):
     )
     rivals = timms(batches, order, "cuda", torch.bfloat16, **options)
     pinned = torch.empty(BATCH_BYTES, dtype=torch.uint8, pin_memory=True)
-    rivals_seconds = race_loaders(race, ours, rivals, atol=0.06)
+    rivals_seconds = race_loaders(race, ours, rivals, rounds=3, atol=0.06)
 
     start = time.perf_counter()
     for _ in range(batches):
