@@ -8,8 +8,9 @@ from PIL import Image
 
 from prefetch import Normalize
 from prefetch.cli.bench import contest, plot, results, rivals, timeline
+from prefetch.cli.bench.contest import Attempt, Entry
 from prefetch.cli.bench.rows import Setup, baseline
-from prefetch.cli.timing import time_loop
+from prefetch.cli.timing import Timing, time_loop
 from prefetch.transfer.stream import SideStream
 from tests.cli import loaders
 from tests.support import worker_pids
@@ -197,3 +198,10 @@ def test_checking_a_row_does_not_hide_a_race(prefetch, sim, monkeypatch):
     monkeypatch.setattr(SideStream, "hand_over", lambda *arguments, **options: None)
     with sim.expect_race("unordered access"):
         prefetch(f"{QUICK} --device sim")
+
+
+def test_a_rival_is_shown_at_the_setup_with_the_best_median():
+    lucky, steady = (
+        Attempt(timings=[Timing(rate, None) for rate in rates]) for rates in ([9, 1, 1], [2, 3, 3])
+    )
+    assert Entry("rival", attempts=[lucky, steady]).best is steady

@@ -58,7 +58,7 @@ def _measure(work: Workload, options: Namespace, announce: display.Announce) -> 
 
 
 def _timelines(contest: Contest, work: Workload) -> Document | None:
-    setups = {name: contest.entries[name].setup for name in ("baseline", "prefetch")}
+    setups = {name: contest.entries[name].best.setup for name in ("baseline", "prefetch")}
     try:
         with short_collections():
             return {name: timeline.record(work, setup) for name, setup in setups.items() if setup}

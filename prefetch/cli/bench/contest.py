@@ -1,5 +1,6 @@
 """Running the rows against one another: a round to check and warm up, then the timed ones."""
 
+import statistics
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,13 +18,27 @@ from prefetch.cli.workload import Workload
 
 
 @dataclass
+class Attempt:
+    setup: Setup | None = None
+    memory: tuple[int | None, int | None] = (None, None)  # host, device
+    timings: list[Timing] = field(default_factory=list)
+
+    @property
+    def speed(self) -> float:
+        return statistics.median([timing.batches_per_second for timing in self.timings] or [0])
+
+
+@dataclass
 class Entry:
     name: str
     status: str = "measured"  # or "unavailable", "wrong" or "failed", with a reason
     reason: str | None = None
-    setup: Setup | None = None
-    memory: tuple[int | None, int | None] = (None, None)  # host, device
-    timings: list[Timing] = field(default_factory=list)
+    attempts: list[Attempt] = field(default_factory=list)
+
+    @property
+    def best(self) -> Attempt:
+        """By all rounds, since one noisy trial could saddle a rival with its slower setup."""
+        return max(self.attempts, key=lambda attempt: attempt.speed, default=Attempt())
 
     @contextmanager
     def on_its_own(self) -> Iterator[None]:
@@ -37,7 +52,7 @@ class Entry:
             known = {Unavailable: "unavailable", WrongOutput: "wrong"}
             self.status = known.get(type(error), "failed")
             self.reason = anonymous(describe(error) if self.status == "failed" else str(error))
-            self.setup, self.memory, self.timings = None, (None, None), []
+            self.attempts = []
 
 
 class Contest:
@@ -63,29 +78,28 @@ class Contest:
                     what = f"round {number} of {rounds}" if number else "checking and warming up"
                     announce(f"{what}: {entry.name}", (number + place / len(able)) / (rounds + 1))
                     with entry.on_its_own():
-                        if entry.setup is None:
-                            self._try_out(entry, setups[entry.name])
+                        if number:
+                            self._time_each(entry)
                         else:
-                            with running(entry.setup.start()) as batches:
-                                entry.timings.append(self._time(entry, batches, self._seconds))
+                            entry.attempts = [self._try_out(entry, s) for s in setups[entry.name]]
                 self.rounds = number
 
-    def _try_out(self, entry: Entry, setups: list[Setup]) -> None:
-        """Check each setup's output, measure its memory, and keep the fastest."""
-        best = 0.0
-        for setup in setups:
-            memory = PeakMemory(self._work.device)
-            with running(setup.start()) as batches:
-                if entry.name != "ceiling":
-                    self.reference.check(batches)
-                memory.restart()
-                self._time(entry, batches, self._seconds / 4, memory.sample_if_due)
-                memory.sample()
-                # With a warm-up of its own, as the workers got ahead during the sampling.
-                speed = self._time(entry, batches, self._seconds) if len(setups) > 1 else None
-            if speed is None or speed.batches_per_second > best:
-                best = speed.batches_per_second if speed else 0.0
-                entry.setup, entry.memory = setup, (memory.host_bytes, memory.device_bytes)
+    def _try_out(self, entry: Entry, setup: Setup) -> Attempt:
+        """Check the output, and measure the memory."""
+        memory = PeakMemory(self._work.device)
+        with running(setup.start()) as batches:
+            if entry.name != "ceiling":
+                self.reference.check(batches)
+            memory.restart()
+            self._time(entry, batches, self._seconds / 4, memory.sample_if_due)
+            memory.sample()
+        return Attempt(setup, (memory.host_bytes, memory.device_bytes))
+
+    def _time_each(self, entry: Entry) -> None:
+        for attempt in entry.attempts:
+            assert attempt.setup is not None
+            with running(attempt.setup.start()) as batches:
+                attempt.timings.append(self._time(entry, batches, self._seconds))
 
     def _time(
         self,

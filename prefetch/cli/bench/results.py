@@ -36,7 +36,7 @@ def verdict(ours: list[float], theirs: list[float]) -> str:
 
 
 def _figures(entry: Entry, rounds: int, batch_size: int) -> Document:
-    timings = entry.timings[:rounds]
+    timings = entry.best.timings[:rounds]
     rates = [timing.batches_per_second * batch_size for timing in timings]
     cpu = [t.cpu_seconds_per_batch for t in timings if t.cpu_seconds_per_batch is not None]
     return {
@@ -44,7 +44,7 @@ def _figures(entry: Entry, rounds: int, batch_size: int) -> Document:
         "version": machine.version_of(entry.name) if entry.name in RIVALS else None,
         "status": entry.status,
         "reason": entry.reason,
-        "settings": entry.setup and entry.setup.description,
+        "settings": entry.best.setup and entry.best.setup.description,
         "rates": rates,
         "median": median(rates) if rates else None,
         "spread": (max(rates) - min(rates)) / median(rates) if len(rates) > 1 else None,
@@ -52,8 +52,8 @@ def _figures(entry: Entry, rounds: int, batch_size: int) -> Document:
         "prefetch_ratio": None,
         "prefetch_is": None,
         "cpu_seconds_per_batch": median(cpu) if cpu else None,
-        "peak_host_bytes": entry.memory[0],
-        "peak_device_bytes": entry.memory[1],
+        "peak_host_bytes": entry.best.memory[0],
+        "peak_device_bytes": entry.best.memory[1],
     }
 
 
