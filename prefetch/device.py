@@ -1,6 +1,7 @@
 """Choosing a device, and what can be asked of it."""
 
 import os
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -57,6 +58,12 @@ def has_streams(device: torch.device) -> bool:
 def device_module(device: torch.device) -> Any:
     """`torch.cuda`, or its counterpart for another kind of device."""
     return torch.get_device_module(device.type)
+
+
+def selected(device: torch.device) -> AbstractContextManager[Any]:
+    """Makes `device` current. Even a look at an event may open a context on the current one."""
+    context: AbstractContextManager[Any] = device_module(device).device(device.index)
+    return context
 
 
 def rank_and_world_size() -> tuple[int, int]:

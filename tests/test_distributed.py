@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from prefetch import PrefetchLoader
+from prefetch import PrefetchLoader, Timer, to_cpu
 from prefetch.device import resolve_device
 from prefetch.distributed import all_gather_object, broadcast_object, parallelize, scatter
 from prefetch.transfer.stream import SideStream
@@ -200,6 +200,12 @@ def test_a_loader_touches_no_device_but_its_own(sim, select, workers):
 def test_scatter_touches_only_the_devices_named(sim):
     scatter([filled(1)], ["sim:1"])
     assert sim.touched == {1}
+
+
+def test_downloads_and_timers_touch_only_their_device(sim):
+    with Timer("sim:1") as timer:
+        result = to_cpu(torch.ones(2, device="sim:1"))
+    assert result.tolist() == [1, 1] and timer.seconds >= 0 and sim.touched == {1}
 
 
 def test_a_bare_name_is_resolved_once_to_the_chosen_device(sim, monkeypatch):

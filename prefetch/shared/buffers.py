@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from prefetch.device import device_module, has_streams
+from prefetch.device import device_module, has_streams, selected
 from prefetch.job import Job
 from prefetch.shared.arena import SLOT_BYTES, Arena
 
@@ -96,9 +96,8 @@ class SharedBuffers:
         return int(module.cudart().cudaHostRegister(self._start(slot), nbytes, _PORTABLE))
 
     def _unlock(self, slot: int) -> None:
-        module = device_module(self._device)
-        with module.device(self._device.index):
-            module.cudart().cudaHostUnregister(self._start(slot))
+        with selected(self._device):
+            device_module(self._device).cudart().cudaHostUnregister(self._start(slot))
         del self._locked[slot]
 
     def _start(self, slot: int) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from prefetch.device import device_module
+from prefetch.device import device_module, selected
 
 ALWAYS_SAMPLED = 32
 SAMPLED_SHARE = 0.125
@@ -127,6 +127,11 @@ class _Samples:
         return end
 
     def read(self) -> None:
+        if self._unread:
+            with selected(self._device):
+                self._read_passed()
+
+    def _read_passed(self) -> None:
         unread = self._unread
         while unread:
             name, start, end = sample = unread.popleft()

@@ -4,7 +4,7 @@ from collections import deque
 from time import perf_counter
 from typing import Any, Self
 
-from prefetch.device import DeviceLike, device_module, has_streams, resolve_device
+from prefetch.device import DeviceLike, device_module, has_streams, resolve_device, selected
 
 
 class Timer:
@@ -33,13 +33,16 @@ class Timer:
             return
         if has_streams(self.device):
             self._unread.append((self._start, self._now()))
-            self._read(wait=False)
+            with selected(self.device):
+                self._read(wait=False)
         else:
             self._seconds += self._now() - self._start
 
     @property
     def seconds(self) -> float:
-        self._read(wait=True)
+        if self._unread:
+            with selected(self.device):
+                self._read(wait=True)
         return self._seconds
 
     def _now(self) -> Any:

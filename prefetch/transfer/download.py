@@ -9,7 +9,7 @@ from torch import Tensor
 from prefetch.batch.fields import Fields
 from prefetch.batch.movers import rebuild
 from prefetch.batch.tree import Node, Tree
-from prefetch.device import CPU, has_streams
+from prefetch.device import CPU, has_streams, selected
 from prefetch.subclass import like, plain
 from prefetch.transfer.shipment import Shipment, gather, room_for
 from prefetch.transfer.stream import SideStream
@@ -25,7 +25,7 @@ class Download:
         self._overlap = overlap
         self._before = [like(plain(leaf).detach(), leaf) for leaf in self._tree.leaves]
         self._leaves = list(self._before)
-        self._copies: list[tuple[Shipment, list[Tensor], Any]] = []
+        self._copies: list[tuple[torch.device, Shipment, list[Tensor], Any]] = []
         self._result = None
         by_device = defaultdict(list)
         for position, leaf in enumerate(self._leaves):
@@ -55,15 +55,16 @@ class Download:
         try:
             side.wait_for(side.callers_stream(), [buffer])  # that stream computes the results
             with side.active():
-                self._copies.append((shipment, shipment.send(CPU), side.mark()))
+                self._copies.append((device, shipment, shipment.send(CPU), side.mark()))
         finally:
             side.give_back()
 
     def result(self) -> Any:
         """Wait for the copies, and for nothing that was queued after them."""
         if self._tree is not None:
-            for shipment, arrived, ended in self._copies:
-                ended.synchronize()  # until then the host memory holds garbage
+            for device, shipment, arrived, ended in self._copies:
+                with selected(device):
+                    ended.synchronize()  # until then the host memory holds garbage
                 if not self._overlap:  # results are often collected, and pinned memory is scarce
                     arrived = [tensor.clone() for tensor in arrived]
                 shipment.unpack(arrived, self._leaves)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from prefetch.batch.leaves import dense_parts
-from prefetch.device import device_module
+from prefetch.device import device_module, selected
 from prefetch.forking import protect_forked_children
 
 COPIES_IN_FLIGHT = 2
@@ -26,7 +26,7 @@ class SideStream:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._module = device_module(device)
-        with self._module.device(device.index):
+        with selected(device):
             self._stream = self._module.Stream()
         self._copies: deque[tuple[Any, object]] = deque()
         self._steps: deque[Any] = deque()
@@ -51,7 +51,7 @@ class SideStream:
     @contextmanager
     def active(self) -> Iterator[None]:
         # With the device selected first, leaving does not open a context on the previous one.
-        with self._module.device(self.device.index), self._module.stream(self._stream):
+        with selected(self.device), self._module.stream(self._stream):
             for stream in self._unguarded:  # before anything that was freed is allocated again
                 self._stream.wait_stream(stream)
             yield
@@ -84,7 +84,7 @@ class SideStream:
         """An event after all that is queued on `stream`, by default this one."""
         # A blocking event lets the waiting host sleep, which leaves its core to the workers.
         event = self._module.Event(**({"blocking": True} if self.device.type == "cuda" else {}))
-        with self._module.device(self.device.index):
+        with selected(self.device):
             event.record(self._stream if stream is None else stream)
         return event
 
@@ -95,10 +95,11 @@ class SideStream:
     def release(self, *, in_flight: int = COPIES_IN_FLIGHT - 1) -> None:
         """Let go of the sources of ended copies, waiting until at most `in_flight` remain."""
         copies = self._copies
-        while copies and (len(copies) > in_flight or copies[0][0].query()):
-            # The host is what rewrites a source, and a stream wait would not stop the host.
-            copies[0][0].synchronize()
-            copies.popleft()
+        with selected(self.device):
+            while copies and (len(copies) > in_flight or copies[0][0].query()):
+                # The host is what rewrites a source, and a stream wait would not stop the host.
+                copies[0][0].synchronize()
+                copies.popleft()
 
     def limit_run_ahead(self) -> None:
         """Called once a step. Waits for an earlier step, never for the latest ones."""
@@ -106,4 +107,5 @@ class SideStream:
         # ahead without limit allocates without limit.
         self._steps.append(self.mark(self.callers_stream()))
         if len(self._steps) > STEPS_AHEAD:
-            self._steps.popleft().synchronize()
+            with selected(self.device):
+                self._steps.popleft().synchronize()

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from prefetch.batch.fields import FieldNames, Fields
 from prefetch.batch.movers import rebuild
-from prefetch.device import DeviceLike, device_module, has_streams, resolve_device
+from prefetch.device import DeviceLike, has_streams, resolve_device, selected
 from prefetch.transfer.staging import Stager
 from prefetch.transfer.stream import SideStream
 
@@ -24,7 +24,7 @@ def to_device(batch: Any, device: DeviceLike = None, *, keep_on_cpu: FieldNames 
     target = resolve_device(device)
     if not has_streams(target):
         return _move(batch, target, keep_on_cpu)[0]
-    with device_module(target).device(target.index):
+    with selected(target):
         return _move(batch, target, keep_on_cpu)[0]
 
 

@@ -1,6 +1,7 @@
 import gc
 import os
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -239,6 +240,7 @@ def test_workers_do_not_collect_a_batch_that_is_their_parents_garbage(device, ba
     assert gc.isenabled()
 
 
+@pytest.mark.skipif((3, 12) <= sys.version_info < (3, 12, 3), reason="it starts no thread then")
 def test_a_loop_may_outlive_the_main_thread():
     code = """
 import threading, torch

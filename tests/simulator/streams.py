@@ -104,11 +104,12 @@ class Event:
             stream.queue.wait(self.mark)
 
     def query(self):
-        log_call("Event.query")
+        # Torch selects no device for these two, so assume that they open the current one.
+        log_call("Event.query", current.index)
         return not self.mark or host.query(self.mark)
 
     def synchronize(self):
-        log_call("Event.synchronize")
+        log_call("Event.synchronize", current.index)
         if self.mark:
             host.synchronize("Event.synchronize", self.mark)
 
