@@ -216,6 +216,18 @@ def test_a_resident_input_is_awaited_on_the_stream_that_made_it(accelerator, del
     assert are_counting(spans)
 
 
+def test_a_resident_input_is_awaited_on_the_callers_stream_too(accelerator, delay):
+    module = device_module(accelerator)
+    source = [filled(99).to(accelerator) for _ in range(6)]
+    batches = iter(PrefetchLoader(source, accelerator, max_value=1, background=True))
+    next(batches)  # the reader stays on this stream
+    module.synchronize()
+    with module.stream(module.Stream()):
+        delay(50)
+        source[-1].fill_(7)
+        assert span(list(batches)[-1]).tolist() == [7, 7]
+
+
 def test_a_transform_that_reuses_its_output_never_yields_a_wrong_batch(accelerator):
     constant, output = (torch.ones(1, device=accelerator) for _ in range(2))
     source = [torch.full((1,), float(n)) for n in range(5)]

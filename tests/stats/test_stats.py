@@ -158,3 +158,13 @@ def test_timer_measures_the_device_and_waits_only_when_read(sim):
         with timer:
             torch.sim.sleep(2000)
     assert not sim.syncs and timer.seconds == pytest.approx(6)
+
+
+def test_timer_waits_for_a_start_on_another_stream(sim):
+    timer = Timer("sim")
+    with torch.sim.stream(torch.sim.Stream()):
+        torch.sim.sleep(5)
+        timer.__enter__()
+    torch.sim.sleep(25)
+    timer.__exit__()
+    assert timer.seconds == pytest.approx(0.020, abs=0.005)
