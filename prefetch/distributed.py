@@ -17,6 +17,7 @@ from prefetch.device import (
     has_streams,
     rank_and_world_size,
     resolve_device,
+    selected,
 )
 from prefetch.transfer.upload import scatter
 
@@ -87,7 +88,7 @@ def _own_device() -> AbstractContextManager[Any]:
     if "gloo" in dist.get_backend():
         return nullcontext()
     device = resolve_device(getattr(dist.group.WORLD, "bound_device_id", None))
-    return device_module(device).device(device.index) if has_streams(device) else nullcontext()
+    return selected(device) if has_streams(device) else nullcontext()
 
 
 def _dumps(obj: Any) -> bytes:

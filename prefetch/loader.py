@@ -1,7 +1,7 @@
 """`PrefetchLoader`: its options, and the face of the DataLoader that it wraps."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from typing import Any, Self
 
@@ -10,12 +10,11 @@ import torch
 from prefetch.batch.fields import FieldNames, Fields
 from prefetch.device import DeviceLike, resolve_device
 from prefetch.normalize import Normalize
+from prefetch.normalize.formula import Statistic
 from prefetch.pipeline.assembly import Pipeline
 from prefetch.pipeline.epoch import Batches
 from prefetch.source.opening import Source
 from prefetch.stats.summary import Stats
-
-Statistics = float | Sequence[float] | torch.Tensor | None
 
 
 class PrefetchLoader:
@@ -43,8 +42,8 @@ class PrefetchLoader:
         loader: Iterable[Any],
         device: DeviceLike = None,
         *,
-        mean: Statistics = None,
-        std: Statistics = None,
+        mean: Statistic | None = None,
+        std: Statistic | None = None,
         max_value: float | None = None,
         channel_dim: int | None = None,
         dtype: torch.dtype | None = None,

@@ -1,7 +1,6 @@
 """The device to run on, and the versions and hardware that head every JSON document."""
 
 import contextlib
-import os
 import platform
 from datetime import UTC, datetime
 from importlib import metadata
@@ -12,7 +11,7 @@ import torch
 
 from prefetch import __version__
 from prefetch.cli.errors import BadInput
-from prefetch.device import device_module, has_streams, resolve_device
+from prefetch.device import cores, device_module, has_streams, resolve_device
 
 Document = dict[str, Any]
 
@@ -30,10 +29,6 @@ def choose_device(name: str | None) -> torch.device:
 
 def synchronize(device: torch.device) -> None:
     device_module(device).synchronize()
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def version_of(distribution: str) -> str | None:

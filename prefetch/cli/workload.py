@@ -19,6 +19,11 @@ STD = (0.229, 0.224, 0.225)
 KEPT_BATCHES = 4
 
 
+def normalized_in_float64(images: Tensor) -> Tensor:
+    mean, std = (torch.tensor(s, dtype=torch.float64).view(3, 1, 1) for s in (MEAN, STD))
+    return images.cpu().double().div_(255).sub_(mean).div_(std)
+
+
 class Workload:
     """Batches are to be on the device. RGB images in uint8 are also to be normalized."""
 

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from prefetch.batch.tree import Tree
 from prefetch.normalize import Normalize
+from prefetch.normalize.formula import Numbers
 from prefetch.offload.obstacles import note
-
-Numbers = float | tuple[float, ...]
 
 _READS_NO_VALUE = {
     *(getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device")),

@@ -15,7 +15,8 @@ from torchvision import tv_tensors
 from torchvision.datasets.vision import StandardTransform
 from torchvision.transforms import v2
 
-from prefetch.offload.deferred import Deferred, Normalization, Numbers
+from prefetch.normalize.formula import Numbers
+from prefetch.offload.deferred import Deferred, Normalization
 from prefetch.offload.obstacles import is_deferring, note
 
 _TO_TENSOR = (v1.ToTensor, v2.ToTensor)

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from prefetch.device import device_module, selected
+from prefetch.device import selected
+from prefetch.stats import timer
 
 ALWAYS_SAMPLED = 32
 SAMPLED_SHARE = 0.125
@@ -111,15 +112,12 @@ class _Samples:
     def __init__(self, device: torch.device) -> None:
         self.is_on = True
         self._device = device
-        self._module = device_module(device)
         self._unread: deque[tuple[str, Any, Any]] = deque(maxlen=128)
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._counts: Counter[str] = Counter()
 
     def now(self) -> Any:
-        event = self._module.Event(enable_timing=True)
-        event.record(self._module.current_stream(self._device))
-        return event
+        return timer.now(self._device)
 
     def add(self, name: str, start: Any) -> Any:
         end = self.now()

@@ -1,8 +1,8 @@
 """The statistics in words: the verdict, the most that could be gained, and what to try."""
 
-import os
 from typing import TYPE_CHECKING
 
+from prefetch.device import cores
 from prefetch.stats.paths import Paths
 
 if TYPE_CHECKING:
@@ -49,13 +49,10 @@ def _advice(figures: "Figures", paths: Paths) -> str:
         if not normalizes:
             return "move fewer bytes: load images as uint8, and pass mean= and std="
         return "move fewer bytes: smaller images or dtypes, and keep_on_cpu= for unused fields"
-    cores = (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    )
     if paths.workers == 0:
-        return f"give the DataLoader workers: num_workers={cores}"
-    if paths.workers is not None and paths.workers < cores:
-        return f"more workers than {paths.workers}, up to {cores}; `prefetch tune` finds the best"
+        return f"give the DataLoader workers: num_workers={cores()}"
+    if paths.workers is not None and paths.workers < cores():
+        return f"more workers than {paths.workers}, up to {cores()}; `prefetch tune` finds the best"
     if states["reader_thread"] != "on":
         return "background=True with depth above 0, if the source may be read from another thread"
     if paths.workers and not normalizes:

@@ -4,7 +4,20 @@ from collections import deque
 from time import perf_counter
 from typing import Any, Self
 
+import torch
+
 from prefetch.device import DeviceLike, device_module, has_streams, resolve_device, selected
+
+
+def now(device: torch.device) -> Any:
+    """A timing event on the current stream, or without streams, the host's seconds."""
+    module = device_module(device)
+    if not has_streams(device):
+        module.synchronize()  # MPS queues its work too
+        return perf_counter()
+    event = module.Event(enable_timing=True)
+    event.record(module.current_stream(device))
+    return event
 
 
 class Timer:
@@ -23,7 +36,7 @@ class Timer:
 
     def __enter__(self) -> Self:
         if not self._nesting:
-            self._start = self._now()
+            self._start = now(self.device)
         self._nesting += 1
         return self
 
@@ -32,11 +45,11 @@ class Timer:
         if self._nesting:
             return
         if has_streams(self.device):
-            self._unread.append((self._start, self._now()))
+            self._unread.append((self._start, now(self.device)))
             with selected(self.device):
                 self._read(wait=False)
         else:
-            self._seconds += self._now() - self._start
+            self._seconds += now(self.device) - self._start
 
     @property
     def seconds(self) -> float:
@@ -44,15 +57,6 @@ class Timer:
             with selected(self.device):
                 self._read(wait=True)
         return self._seconds
-
-    def _now(self) -> Any:
-        module = device_module(self.device)
-        if not has_streams(self.device):
-            module.synchronize()  # MPS queues its work too
-            return perf_counter()
-        event = module.Event(enable_timing=True)
-        event.record(module.current_stream(self.device))
-        return event
 
     def _read(self, *, wait: bool) -> None:
         while self._unread and (wait or all(event.query() for event in self._unread[0])):

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from prefetch.batch.tree import Tree
 from prefetch.cli.equality import difference
-from prefetch.cli.workload import KEPT_BATCHES, MEAN, STD, Workload
+from prefetch.cli.workload import KEPT_BATCHES, Workload, normalized_in_float64
 
 
 class WrongOutput(Exception):
@@ -42,10 +42,8 @@ class Reference:
     def _expect(self, batch: Any) -> list[Tensor]:
         tree = Tree(batch)
         leaves = list(tree.leaves)
-        mean, std = (torch.tensor(s, dtype=torch.float64).view(3, 1, 1) for s in (MEAN, STD))
         for position in self._images(tree):
-            exact = leaves[position].cpu().double().div_(255).sub_(mean).div_(std)
-            leaves[position] = exact.to(self._work.dtype)
+            leaves[position] = normalized_in_float64(leaves[position]).to(self._work.dtype)
         return leaves
 
     def _problem(self, leaves: list[Tensor], images: list[int], wanted: list[Tensor]) -> str | None:

@@ -15,8 +15,8 @@ from prefetch.cli import machine
 from prefetch.cli.bench.rows import Setup
 from prefetch.cli.timing import running, warm_up_batches
 from prefetch.cli.workload import Workload
-from prefetch.device import device_module, has_streams
 from prefetch.source import traits
+from prefetch.stats.timer import now
 
 STEPS = 6
 _LATER_STEPS = 3  # not shown, but their batches are read and copied during those that are
@@ -59,13 +59,13 @@ class _Clock:
         self.device = device
         self._lanes: dict[str, list[tuple[Any, Any]]] = {"copy": [], "wait": [], "compute": []}
         machine.synchronize(device)
-        self._origin, self._origin_seconds = self._now(), perf_counter()
+        self._origin, self._origin_seconds = now(self.device), perf_counter()
 
     @contextmanager
     def interval(self, lane: str) -> Iterator[None]:
-        start = self._now()
+        start = now(self.device)
         yield
-        self._lanes[lane].append((start, self._now()))
+        self._lanes[lane].append((start, now(self.device)))
 
     def read(self) -> dict[str, list[list[float]]]:
         machine.synchronize(self.device)
@@ -73,15 +73,6 @@ class _Clock:
             lane: [[self._seconds(mark) for mark in interval] for interval in intervals]
             for lane, intervals in self._lanes.items()
         }
-
-    def _now(self) -> Any:
-        module = device_module(self.device)
-        if not has_streams(self.device):
-            module.synchronize()
-            return perf_counter()
-        event = module.Event(enable_timing=True)
-        event.record(module.current_stream(self.device))
-        return event
 
     def _seconds(self, mark: Any) -> float:
         if isinstance(mark, float):

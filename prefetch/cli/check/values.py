@@ -11,7 +11,7 @@ from prefetch.cli.check.outcome import Failed, Skipped
 from prefetch.cli.equality import difference
 from prefetch.cli.images import Decoded
 from prefetch.cli.sources import Source
-from prefetch.cli.workload import MEAN, STD
+from prefetch.cli.workload import MEAN, STD, normalized_in_float64
 
 
 def loader_with_workers(device: torch.device, paths: dict[str, str]) -> str:
@@ -52,8 +52,7 @@ def normalization(device: torch.device) -> str:
 
 def _error(result: torch.Tensor, raw: torch.Tensor) -> float:
     """The largest, in units of what float32 arithmetic and one rounding may cost."""
-    mean, std = (torch.tensor(s, dtype=torch.float64).view(3, 1, 1) for s in (MEAN, STD))
-    exact = (raw.double() / 255 - mean) / std
+    exact = normalized_in_float64(raw)
     allowed = exact.abs() * torch.finfo(result.dtype).eps / 2 + 2e-6
     return float(((result.cpu().double() - exact).abs() / allowed).max())
 
