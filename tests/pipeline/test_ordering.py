@@ -224,8 +224,8 @@ def test_a_resident_input_is_awaited_on_the_callers_stream_too(accelerator, dela
     module.synchronize()
     with module.stream(module.Stream()):
         delay(50)
-        source[-1].fill_(7)
-        assert span(list(batches)[-1]).tolist() == [7, 7]
+        source[2].fill_(7)  # not issued yet, and too soon for the limit on running ahead to cover
+        assert span(list(batches)[1]).tolist() == [7, 7]
 
 
 def test_a_transform_that_reuses_its_output_never_yields_a_wrong_batch(accelerator):
