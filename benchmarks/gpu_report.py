@@ -34,7 +34,7 @@ SCENARIOS = {
     "detection": ("resnet18", "--source detection --seconds 0.5 --rounds 2", 30),
 }
 # A wrong batch is the worst fault, so these tests get their time first.
-ORDERING = ["tests/pipeline", "tests/shared", "tests/transfer"]
+ORDERING = ["tests/engine", "tests/transport", "tests/transfer"]
 ON_A_GPU = "--device cuda --dtype bfloat16"
 ON_THE_CPU = "--device cpu --size 32 --batch-size 2 --workers 0 --rounds 1 --seconds 0.005"
 REHEARSAL = "REHEARSAL on the CPU: no figure here says anything about a GPU"

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from prefetch.torch_private import has_cuda_context
+
 DeviceLike = torch.device | str | int | None
 
 CPU = torch.device("cpu")
@@ -96,6 +98,5 @@ def _default_index(kind: str, count: int) -> int:
 
 
 def _uses_only_first_gpu(count: int) -> bool:
-    """Tells a chosen device 0 from the default one. Torch has no public call for this."""
-    has_context = vars(torch._C)["_cuda_hasPrimaryContext"]
-    return [index for index in range(count) if has_context(index)] == [0]
+    """Tells a chosen device 0 from the default one."""
+    return [index for index in range(count) if has_cuda_context(index)] == [0]

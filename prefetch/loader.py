@@ -9,11 +9,14 @@ import torch
 
 from prefetch.batch.fields import FieldNames, Fields
 from prefetch.device import DeviceLike, resolve_device
+from prefetch.engine.engine import Engine
+from prefetch.engine.extension import Extension
+from prefetch.engine.iterator import Batches
+from prefetch.engine.work import DeviceWork
 from prefetch.normalize import Normalize
 from prefetch.normalize.formula import Statistic
-from prefetch.pipeline.assembly import Pipeline
-from prefetch.pipeline.epoch import Batches
 from prefetch.source.opening import Source
+from prefetch.stats.fast_paths import FastPaths
 from prefetch.stats.summary import Stats
 
 
@@ -34,7 +37,7 @@ class PrefetchLoader:
     Other attributes, such as `dataset` and `sampler`, are those of `loader`.
     """
 
-    _pipeline: Pipeline
+    _engine: Engine
     _options: dict[str, Any]
 
     def __init__(
@@ -54,6 +57,7 @@ class PrefetchLoader:
         depth: int = 2,
         background: bool | None = None,
         shared_buffers: bool | None = None,
+        _extension: Extension | None = None,
     ) -> None:
         _check_loader(loader)
         _check_options(transform, depth, background, shared_buffers)
@@ -68,16 +72,21 @@ class PrefetchLoader:
         }
         normalize = Normalize(**normalization)
         normalizing = not normalize.is_identity
-        self._pipeline = Pipeline(
-            Source(
-                loader, device, depth=depth, shared_buffers=shared_buffers, normalizing=normalizing
-            ),
+        self._extension = extension = _extension or Extension()
+        self._wrapped = loader
+        source = Source(
+            loader,
             device,
-            Fields(images, keep_on_cpu, normalizing=normalizing),
-            normalize if normalizing else None,
-            transform,
-            depth,
-            background,
+            depth=depth,
+            shared_buffers=shared_buffers,
+            normalizing=normalizing or bool(extension.steps),
+            setup=extension.worker_setup,
+        )
+        fields = Fields(images, keep_on_cpu, normalizing=normalizing)
+        own = normalize if normalizing else None
+        work = DeviceWork(device, fields, own, extension.steps, transform, depth)
+        self._engine = Engine(
+            source, work, FastPaths(device, own, extension.paths), depth, background
         )
         self._options = normalization | {
             "images": images,
@@ -91,18 +100,18 @@ class PrefetchLoader:
     @property
     def loader(self) -> Any:
         """The object that was wrapped."""
-        return self._pipeline.source.loader
+        return self._wrapped
 
     @property
     def device(self) -> torch.device:
-        return self._pipeline.device
+        return self._engine.device
 
     @property
     def stats(self) -> Stats:
-        return self._pipeline.stats
+        return self._engine.stats
 
     def __iter__(self) -> Iterator[Any]:
-        return Batches(self._pipeline.start, self.__len__)
+        return Batches(self._engine.start, self.__len__)
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -112,21 +121,21 @@ class PrefetchLoader:
 
     def set_epoch(self, epoch: int) -> None:
         """Tell the samplers, the dataset and the wrapped loader, and seed `transform` by it."""
-        self._pipeline.progress.set_epoch(operator.index(epoch))
+        self._engine.progress.set_epoch(operator.index(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch yielded."""
-        return self._pipeline.progress.state_dict()
+        return self._engine.progress.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Have the next iteration go on from a saved position."""
-        stop = partial(self._pipeline.rest, "a state was loaded. Iterate over the loader again")
-        self._pipeline.progress.load_state_dict(state_dict, stop)
+        stop = partial(self._engine.rest, "a state was loaded. Iterate over the loader again")
+        self._engine.progress.load_state_dict(state_dict, stop)
 
     def close(self) -> None:
         """Stop every iterator and worker. A later iteration starts new ones."""
-        self._pipeline.stop("its loader was closed. Iterate over the loader again")
-        self._pipeline.source.close()
+        self._engine.stop("its loader was closed. Iterate over the loader again")
+        self._engine.source.close()
 
     def __enter__(self) -> Self:
         return self
@@ -136,7 +145,7 @@ class PrefetchLoader:
 
     def __getattr__(self, name: str) -> Any:
         # Protocols such as copying must not find the wrapped loader's methods.
-        if name in ("_pipeline", "_options") or name.startswith("__"):
+        if name in ("_engine", "_options", "_wrapped") or name.startswith("__"):
             raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
         return getattr(self.loader, name)
 
@@ -145,22 +154,21 @@ class PrefetchLoader:
             name in vars(self).get("_options", ()) and not hasattr(self.loader, name)
         ):
             raise AttributeError(f"A PrefetchLoader's {name} is fixed. Make a new PrefetchLoader.")
-        is_own = name in ("_pipeline", "_options") or hasattr(type(self), name)
-        if is_own or "_pipeline" not in vars(self) or not hasattr(self.loader, "__dict__"):
+        is_own = name in ("_engine", "_options") or hasattr(type(self), name)
+        if is_own or "_engine" not in vars(self) or not hasattr(self.loader, "__dict__"):
             super().__setattr__(name, value)
         else:
             setattr(self.loader, name, value)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the same loader and options, and starts afresh."""
-        rewrite = self._pipeline.source.rewrite_dataset
-        return vars(self) | {"_pipeline": (self.loader, self.device, rewrite)}
+        return vars(self) | {"_engine": self.device}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        loader, device, rewrite = state.pop("_pipeline")
+        device = state.pop("_engine")
         vars(self).update(state)
-        PrefetchLoader.__init__(self, loader, device, **self._options)
-        self._pipeline.source.rewrite_dataset = rewrite
+        options: dict[str, Any] = self._options | {"_extension": self._extension}
+        PrefetchLoader.__init__(self, self._wrapped, device, **options)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({type(self.loader).__name__}, device='{self.device}')"

@@ -4,8 +4,8 @@ import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from prefetch.batch import paths
-from prefetch.batch.paths import Field
+from prefetch.batch import naming
+from prefetch.batch.naming import Field
 from prefetch.batch.tree import Node, Tree
 
 FieldNames = str | int | Iterable[str | int]
@@ -60,7 +60,7 @@ class Fields:
         new = [value for value in tree.strangers if _type_name(value) not in self._reported]
         if not new:
             return
-        staying = {id(inner.value) for field in kept for _, inner in paths.walk(field)}
+        staying = {id(inner.value) for field in kept for _, inner in naming.walk(field)}
         for value in new:
             name = _type_name(value)
             if name not in self._reported and id(value) not in staying:
@@ -69,7 +69,7 @@ class Fields:
                     "A %s in %s cannot be moved and passes unchanged. Give it a .to(device), "
                     "call prefetch.register_container, or name it in keep_on_cpu.",
                     name,
-                    paths.name_of(tree, value),
+                    naming.name_of(tree, value),
                 )
 
 
@@ -95,10 +95,10 @@ def _parse(option: str, names: Any) -> list[list[str]]:
 def _select(tree: Tree, option: str, names: list[list[str]], *, required: bool) -> list[Field]:
     fields = []
     for path in names:
-        found = paths.select(paths.whole(tree), path)
+        found = naming.select(naming.whole(tree), path)
         if required and not found:
             raise ValueError(
-                f"{option}='{'.'.join(path)}' matches nothing in the batch. {paths.describe(tree)}"
+                f"{option}='{'.'.join(path)}' matches nothing in the batch. {naming.describe(tree)}"
             )
         fields += found
     return fields
@@ -106,34 +106,34 @@ def _select(tree: Tree, option: str, names: list[list[str]], *, required: bool) 
 
 def is_empty(tree: Tree) -> bool:
     """Whether the batch is None, or containers with nothing else in them."""
-    return not tree.leaves and _is_empty(paths.whole(tree))
+    return not tree.leaves and _is_empty(naming.whole(tree))
 
 
 def _is_empty(field: Field) -> bool:
     node = field.child
     if isinstance(node, Node) and type(node.parts) in (list, dict):
-        return all(_is_empty(item) for item in paths.items(node).values())
+        return all(_is_empty(item) for item in naming.items(node).values())
     return field.value is None
 
 
 def _default_images(tree: Tree) -> Field:
-    batch = paths.whole(tree)
+    batch = naming.whole(tree)
     node = batch.child
     if not isinstance(node, Node):
         return batch
     if type(node.parts) is list:
         return Field(node, 0)
-    found = {name: field for name in IMAGE_NAMES if (field := paths.named(node, name))}
+    found = {name: field for name in IMAGE_NAMES if (field := naming.named(node, name))}
     if len(found) == 1:
         return found.popitem()[1]
-    if not found and isinstance(node.source, Sequence) and (first := paths.named(node, "0")):
+    if not found and isinstance(node.source, Sequence) and (first := naming.named(node, "0")):
         return first
     if not found and isinstance(node.source, tuple):
         return Field(node, 0)
     problem = f"both {' and '.join(found)}" if found else f"none of {', '.join(IMAGE_NAMES)}"
     raise ValueError(
         f"Cannot tell what to normalize: the batch has {problem}. Name the field with images=. "
-        + paths.describe(tree)
+        + naming.describe(tree)
     )
 
 
@@ -143,14 +143,14 @@ def _image_positions(tree: Tree, fields: list[Field]) -> list[int]:
         child = field.child
         is_sequence = isinstance(child, Node) and isinstance(child.source, Sequence)
         members = (
-            paths.items(child).values() if isinstance(child, Node) and is_sequence else [field]
+            naming.items(child).values() if isinstance(child, Node) and is_sequence else [field]
         )
         for member in members:
             if not isinstance(position := member.child, int):
                 raise TypeError(
                     "The images must be a tensor or a sequence of tensors, but "
-                    f"{paths.name_of(tree, member.value)} is a {type(member.value).__name__}. "
-                    f"Name the right field with images=. {paths.describe(tree)}"
+                    f"{naming.name_of(tree, member.value)} is a {type(member.value).__name__}. "
+                    f"Name the right field with images=. {naming.describe(tree)}"
                 )
             positions[position] = None
     return list(positions)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from prefetch.subclass import is_metadata_subclass
+from prefetch.torch_private import coo_parts
 
 _STRIDED = torch.strided
 
@@ -58,8 +59,7 @@ def dense_parts(tensor: Tensor) -> Iterator[Tensor]:
             if isinstance(inner := getattr(tensor, name), Tensor):  # DTensor also lists its mesh
                 yield from dense_parts(inner)
     elif layout is torch.sparse_coo:
-        # The public accessors refuse a tensor that is not coalesced.
-        yield from (tensor._indices(), tensor._values())
+        yield from coo_parts(tensor)
     elif layout in (torch.sparse_csr, torch.sparse_bsr):
         yield from (tensor.crow_indices(), tensor.col_indices(), tensor.values())
     elif layout in (torch.sparse_csc, torch.sparse_bsc):

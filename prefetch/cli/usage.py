@@ -9,6 +9,7 @@ from pathlib import Path
 import torch
 
 from prefetch.device import device_module, has_streams
+from prefetch.torch_private import empty_pinned_cache
 
 _PROC = Path("/proc")
 
@@ -40,7 +41,7 @@ class PeakMemory:
         self._due = 0.0
         self.restart()
         if device.type == "cuda":
-            _empty_pinned_cache()
+            empty_pinned_cache()
         self._shared_before = _entry(_PROC / "meminfo", "Shmem")
 
     def restart(self) -> None:
@@ -77,9 +78,3 @@ def _entry(file: Path, name: str) -> int | None:
     return next(
         (1024 * int(line.split()[1]) for line in lines if line.startswith(f"{name}:")), None
     )
-
-
-def _empty_pinned_cache() -> None:
-    """Torch 2.11 has no public name for this."""
-    private = getattr(torch._C, "_host_emptyCache", lambda: None)
-    getattr(torch.accelerator, "empty_host_cache", private)()

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
+from prefetch.engine.iterator import Batches
 from prefetch.integrations.support import check_unwrapped, require
 from prefetch.loader import PrefetchLoader
-from prefetch.pipeline.epoch import Batches
 from prefetch.source import traits
 
 require("accelerate", "accelerate")
@@ -87,12 +87,12 @@ class _Feed:
                 "into contiguous tensors. Pass it DataLoaderConfiguration(dispatch_batches=False)."
             )
         self._loader = PrefetchLoader(self.source, **options)
-        self._loader._pipeline.checks_sharding = False
+        self._loader._engine.checks_sharding = False
 
     def __iter__(self) -> Iterator[Any]:
         if self._broadcasts and self._prepared.state.process_index:
             return iter(self.source)  # never read, but its start draws from the loop's generator
-        pipeline = self._loader._pipeline
+        pipeline = self._loader._engine
         pipeline.progress.next_epoch = self._prepared.iteration
         epoch = pipeline.start()
         epoch.issued += self.skipped + self._resumed_at  # so `transform` draws as if uninterrupted
@@ -118,14 +118,14 @@ class _StatefulFeed(_Feed):
     """The state is torchdata's, as without us: Accelerate edits it, and saves one for all ranks."""
 
     def state_dict(self) -> dict[str, Any]:
-        position = self._loader._pipeline.progress.current
+        position = self._loader._engine.progress.current
         state = self.source.state_dict() if position is None else position.source_state
         if isinstance(state, Exception):
             raise state
         return copy.deepcopy(state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        pipeline = self._loader._pipeline
+        pipeline = self._loader._engine
         pipeline.rest("a state was loaded. Iterate over the loader again")
         pipeline.progress.current = None
         self.source.load_state_dict(state_dict)

@@ -12,10 +12,11 @@ from importlib import import_module
 from typing import Any
 
 from prefetch.distributed import all_gather_object
+from prefetch.engine.checkpoint.progress import Position
+from prefetch.engine.epoch import Epoch
+from prefetch.engine.iterator import Batches
 from prefetch.integrations.support import check_unwrapped, options_by_stage, require
 from prefetch.loader import PrefetchLoader
-from prefetch.pipeline.epoch import Batches, Epoch
-from prefetch.resume.progress import Position
 
 __all__ = ["PrefetchCallback", "setup_dataloader"]
 
@@ -72,7 +73,7 @@ class PrefetchCallback(_Callback):
         options = self._training if is_training else self._evaluation
         kind = _TrainingLoader if is_training else _Loader
         loader = kind(source, **{"device": strategy.root_device} | options)
-        loader._pipeline.progress.next_epoch = trainer.current_epoch  # they may be made anew
+        loader._engine.progress.next_epoch = trainer.current_epoch  # they may be made anew
         if is_training:
             loader._trainer = trainer
             if self._states:
@@ -110,7 +111,7 @@ class _Loader(PrefetchLoader):
         batch_sampler = getattr(self, "batch_sampler", None)
         for owner in (self, batch_sampler):
             if callable(set_epoch := getattr(getattr(owner, "sampler", None), "set_epoch", None)):
-                set_epoch(self._pipeline.progress.next_epoch)
+                set_epoch(self._engine.progress.next_epoch)
 
 
 class _FabricLoader(_Loader):
@@ -119,7 +120,7 @@ class _FabricLoader(_Loader):
 
     def _start(self) -> Epoch:
         self._tell_samplers_the_epoch()
-        return self._pipeline.start()
+        return self._engine.start()
 
 
 class _TrainingLoader(_Loader):
@@ -128,7 +129,7 @@ class _TrainingLoader(_Loader):
     _is_resumed = False
 
     def __iter__(self) -> Iterator[Any]:
-        progress = self._pipeline.progress
+        progress = self._engine.progress
         if progress.pending and progress.pending.batches and self._is_at_epoch_start():
             # The Trainer is done with the saved epoch, though it never read to the end of it.
             progress.next_epoch = progress.pending.epoch + 1
@@ -138,7 +139,7 @@ class _TrainingLoader(_Loader):
             progress.next_epoch = trainers_epoch
         elif progress.next_epoch != trainers_epoch:
             self._tell_samplers_the_epoch()  # under max_steps it counts a resumed epoch twice
-        batches = self._pipeline.start()
+        batches = self._engine.start()
         while True:
             self._before_last = copy.copy(progress.current)
             try:
@@ -147,7 +148,7 @@ class _TrainingLoader(_Loader):
                 return
 
     def state_dict(self) -> dict[str, Any]:
-        progress = self._pipeline.progress
+        progress = self._engine.progress
         current = progress.current
         if current is not None and self._trainer_holds_a_batch():
             progress.current = self._before_last

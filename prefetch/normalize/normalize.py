@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from prefetch.buffers import BufferPool
-from prefetch.normalize import paths
+from prefetch.normalize import dispatch
 from prefetch.normalize.constants import Constants
 from prefetch.normalize.formula import Formula, Statistic
 from prefetch.normalize.layout import CHANNELS_LAST, plan_layout
@@ -118,7 +118,7 @@ class Normalize:
         layout = plan_layout(x.shape, x.stride(), self._find_channels(x.shape), self.channels_last)
         constants = self._constants_for(x)
         constants.hold_for_current_stream()
-        return paths.run(x, constants, layout, dtype, self._outputs)
+        return dispatch.run(x, constants, layout, dtype, self._outputs)
 
     def _find_channels(self, shape: torch.Size) -> int | None:
         channels, ndim = self._formula.channels, len(shape)

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.utils.data import DataLoader, default_collate, default_convert
 
-from prefetch.batch import paths
+from prefetch.batch import naming
 from prefetch.batch.tree import Tree
-from prefetch.collation import collate_table, is_torchs_own
 from prefetch.offload.obstacles import refusal
+from prefetch.torch_private import collate_table, is_torchs_own
 
 
 def check_collate_fn(loader: DataLoader[Any]) -> None:
@@ -22,7 +22,7 @@ def check_extensions(sample: Any, images: Sequence[str]) -> None:
     for kind, collate in collate_table().items():
         if is_torchs_own(collate):
             continue
-        for name, field in paths.walk(paths.whole(Tree(sample))):
+        for name, field in naming.walk(naming.whole(Tree(sample))):
             has_images = not name or any(f"{image}.".startswith(f"{name}.") for image in images)
             if has_images and isinstance(field.value, kind):
                 raise ValueError(_refusal(collate, "{}, in default_collate_fn_map,"))

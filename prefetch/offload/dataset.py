@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from prefetch.batch import paths
+from prefetch.batch import naming
 from prefetch.batch.tree import Tree
 from prefetch.offload.collation import check_extensions
 from prefetch.offload.deferred import Deferred, Normalization
@@ -24,7 +24,7 @@ class Plan(NamedTuple):
 
     @classmethod
     def for_sample(cls, sample: Any) -> "Plan":
-        walk = paths.walk(paths.whole(Tree(sample)))
+        walk = naming.walk(naming.whole(Tree(sample)))
         images = {name: field.value for name, field in walk if isinstance(field.value, Deferred)}
         if not images:
             raise ValueError(refusal(_NOTHING_FOUND))
@@ -55,7 +55,7 @@ class Plan(NamedTuple):
 
 
 def _positions(tree: Tree, name: str) -> list[Any]:
-    fields = paths.select(paths.whole(tree), name.split(".") if name else ())
+    fields = naming.select(naming.whole(tree), name.split(".") if name else ())
     return [field.child for field in fields]
 
 

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
-from prefetch.batch import paths
+from prefetch.batch import naming
 from prefetch.batch.tree import Tree
+from prefetch.engine.checkpoint.generators import GLOBAL, Generators
 from prefetch.normalize import Normalize
 from prefetch.offload.dataset import Plan, load
 from prefetch.offload.deferred import Deferred, Normalization
 from prefetch.offload.obstacles import deferring, refusal
 from prefetch.offload.sampling import one_of_each_part, scratch
-from prefetch.resume.generators import GLOBAL, Generators
 
 
 def find_plan(loader: DataLoader[Any]) -> Plan | None:
@@ -83,7 +83,7 @@ def _compare(plan: Plan, expected: Any, raw: Any) -> None:
 def _contents(sample: Any) -> dict[str, Any]:
     """By field, its tensors, numbers and strings, and the type of everything else."""
     tree, contents = Tree(sample), {}
-    for name, field in paths.walk(paths.whole(tree)):
+    for name, field in naming.walk(naming.whole(tree)):
         value = tree.leaves[field.child] if isinstance(field.child, int) else field.value
         contents[name] = value if isinstance(value, Tensor | Number | str) else type(value)
     return contents

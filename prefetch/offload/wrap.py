@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 from torch.utils.data import DataLoader, IterDataPipe, MapDataPipe
 
 from prefetch.device import DeviceLike
+from prefetch.engine.extension import Extension
 from prefetch.loader import PrefetchLoader
 from prefetch.offload.collation import check_collate_fn
 from prefetch.offload.obstacles import refusal
+from prefetch.source.setup import WorkerSetup
 
 if TYPE_CHECKING:
     from prefetch.offload.dataset import Plan
@@ -43,21 +45,20 @@ def normalize_on_device(
     found = plan.normalization.options()
     found["dtype"] = options.pop("dtype", None) or found["dtype"]
     images = None if plan.fields == ("",) else plan.fields
-    wrapped = PrefetchLoader(loader, device, images=images, **found, **options)
-    wrapped._pipeline.source.rewrite_dataset = _Rewrite(loader, plan)
-    return wrapped
+    extension = Extension()
+    extension.worker_setup = _Rewrite(plan)
+    return PrefetchLoader(loader, device, images=images, _extension=extension, **found, **options)
 
 
 @dataclass
-class _Rewrite:
-    loader: DataLoader[Any]
+class _Rewrite(WorkerSetup):
     plan: "Plan"
 
-    def __call__(self, dataset: Any) -> Any:
+    def changes(self, loader: DataLoader[Any]) -> dict[str, Any]:
         from prefetch.offload.dataset import RawDataset
 
-        check_collate_fn(self.loader)  # which can be assigned at any time
-        return RawDataset(dataset, self.plan)
+        check_collate_fn(loader)  # which can be assigned at any time
+        return {"dataset": RawDataset(loader.dataset, self.plan)}
 
 
 def _check_loader(loader: Any) -> None:

@@ -2,17 +2,19 @@
 
 import copy
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, default_collate
 
+from prefetch import torch_private
 from prefetch.device import has_streams
-from prefetch.shared.buffers import SharedBuffers, obstacle
-from prefetch.shared.collate import SharedCollate
 from prefetch.source import traits
+from prefetch.source.setup import WorkerSetup
+from prefetch.transport.buffers import SharedBuffers, obstacle
+from prefetch.transport.collate import SharedCollate
 
 
 class Workers:
@@ -21,11 +23,12 @@ class Workers:
     Whoever reads from it holds it, so the workers are never stopped under a read.
     """
 
-    def __init__(self, loader: Any, *, is_private: bool = False) -> None:
+    def __init__(self, loader: Any, setup: WorkerSetup, *, is_private: bool = False) -> None:
         self.loader = loader
+        self.setup = setup
         self.batches: Iterator[Any] = iter(())
         self.shared: SharedBuffers | None = None
-        self.keeps_order = False
+        self.keeps_layout = False
         # The persistent workers of the user's own object are for that object to keep.
         self.stops_them = traits.is_stock(loader) and (
             is_private or not traits.is_persistent(loader)
@@ -37,15 +40,15 @@ class Workers:
 
 
 def _stop_workers(loader: Any, batches: Any) -> None:
-    """Torch has no public call for this, and a traceback can keep its iterator alive for long."""
-    getattr(batches, "_shutdown_workers", lambda: None)()
-    if traits.is_persistent(loader) and loader._iterator is batches:
-        loader._iterator = None
+    """Now, since a traceback can keep the iterator alive for long."""
+    torch_private.shut_down_workers(batches)
+    if traits.is_persistent(loader) and torch_private.persistent_iterator(loader) is batches:
+        torch_private.set_persistent_iterator(loader, None)
 
 
 def _keep_queues_open(workers: Workers) -> None:
     """The cycle collector would close these first, and stopping would take 5 s for each worker."""
-    queues = getattr(workers.batches, "_index_queues", None)
+    queues = torch_private.index_queues(workers.batches)
     weakref.finalize(workers, id, queues).atexit = False
 
 
@@ -78,10 +81,10 @@ class Source:
         depth: int,
         shared_buffers: bool | None,
         normalizing: bool,
+        setup: WorkerSetup,
     ) -> None:
-        self.loader: Any = loader
-        # Gives the workers of a plain DataLoader another dataset, each time that they start.
-        self.rewrite_dataset: Callable[[Any], Any] | None = None
+        self.loader: Any = setup.unwrap(loader)
+        self.setup = setup
         self._device = device
         self._depth = depth
         self._normalizing = normalizing
@@ -135,26 +138,26 @@ class Source:
     def _new_workers(self, *, skipping: bool) -> Workers:
         self._check_shared()
         if type(self.loader) is not DataLoader:
-            return Workers(self.loader)
+            return Workers(self.loader, self.setup)
         # Made anew each time, so that it follows what the user has assigned meanwhile.
         loader = copy.copy(self.loader)
-        changes: dict[str, Any] = {"_iterator": None}
-        if self.rewrite_dataset is not None:
-            changes["dataset"] = self.rewrite_dataset(loader.dataset)
+        torch_private.set_persistent_iterator(loader, None)
+        vars(loader).update(self.setup.changes(loader))
+        changes: dict[str, Any] = {}
         if skipping and traits.is_indexed(loader):
             name = "sampler" if loader.batch_sampler is None else "batch_sampler"
             changes[name] = _Skipping(getattr(loader, name))
-        workers = Workers(loader, is_private=True)
+        workers = Workers(loader, self.setup, is_private=True)
         if (shared := self._shared_buffers()) is not None:
             on_device = has_streams(self._device)
             workers.shared = shared
             # Reordering is cheap on a device, and free where normalization writes a new tensor.
-            workers.keeps_order = loader.collate_fn is default_collate and (
+            workers.keeps_layout = self.loader.collate_fn is default_collate and (
                 on_device or self._normalizing
             )
             changes["pin_memory"] = False
             changes["collate_fn"] = SharedCollate(
-                loader.collate_fn, shared.arena, workers.keeps_order, not on_device
+                loader.collate_fn, shared.arena, workers.keeps_layout, not on_device
             )
         vars(loader).update(changes)  # a DataLoader refuses assignment to some of these
         return workers

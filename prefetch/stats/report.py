@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from prefetch.device import cores
-from prefetch.stats.paths import Paths
+from prefetch.stats.fast_paths import FastPaths
 
 if TYPE_CHECKING:
     from prefetch.stats.summary import Figures
@@ -15,7 +15,7 @@ def verdict(figures: "Figures") -> str:
     return f"waited {figures.wait_fraction:.0%} of the loop, bottleneck: {figures.bottleneck}"
 
 
-def describe(epoch: int | None, figures: "Figures", paths: Paths) -> str:
+def describe(epoch: int | None, figures: "Figures", paths: FastPaths) -> str:
     if epoch is None:
         return "No batch has been read yet."
     count = max(figures.batches, 1)
@@ -36,7 +36,7 @@ def describe(epoch: int | None, figures: "Figures", paths: Paths) -> str:
     return "\n".join([title, *(f"  {name:<16}{text}" for name, text in rows.items())])
 
 
-def _advice(figures: "Figures", paths: Paths) -> str:
+def _advice(figures: "Figures", paths: FastPaths) -> str:
     states = paths.as_dict()
     normalizes = states["normalization"].startswith("on")
     if figures.bottleneck == "compute":

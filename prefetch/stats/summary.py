@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 from prefetch.distributed import all_gather_object
 from prefetch.stats import report
+from prefetch.stats.fast_paths import FastPaths
 from prefetch.stats.meter import Meter
-from prefetch.stats.paths import Paths
 
 NEGLIGIBLE_WAIT = 0.05
 
@@ -82,7 +82,7 @@ class Ranks:
 class Stats:
     """The figures of the current epoch as attributes, and those of all epochs in `total`."""
 
-    def __init__(self, paths: Paths) -> None:
+    def __init__(self, paths: FastPaths) -> None:
         self.epoch: int | None = None
         self._paths = paths
         self._meters: list[Meter] = []  # the newest epoch's, and those of iterators still alive

@@ -83,7 +83,7 @@ def test_on_each_device(device, workers, spelling):
 
 def test_workers_send_uint8_in_the_order_of_the_decoder():
     wrapped = normalize_on_device(loader_of(Pictures()), "cpu")
-    image, _ = wrapped._pipeline.source.rewrite_dataset(wrapped.dataset)[3]
+    image, _ = wrapped._extension.worker_setup.changes(wrapped.loader)["dataset"][3]
     assert image.permute(1, 2, 0).is_contiguous()
     assert np.array_equal(image.permute(1, 2, 0), pixels(3)) and image.dtype == torch.uint8
 

@@ -57,7 +57,7 @@ def spdl(hand: ByHand) -> list[Setup]:
                 for batch in pipeline:
                     yield _take_over(hand, batch)
 
-    return [Setup(f"transfer_tensor_h2d in a Pipeline, {hand.description} in the loop", start)]
+    return [Setup(f"transfer_tensor_h2d in a Engine, {hand.description} in the loop", start)]
 
 
 def torchdata(hand: ByHand) -> list[Setup]:

@@ -1,11 +1,11 @@
 """One pass over the source: the loop that overlaps the next batch with the current step."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
-from prefetch.pipeline.issuing import Issued, Issuer
-from prefetch.pipeline.reader import Item, Reader, is_exiting
-from prefetch.resume.progress import Position, Progress
+from prefetch.engine.checkpoint.progress import Position, Progress
+from prefetch.engine.reader import Item, Reader, is_exiting
+from prefetch.engine.work import Issued, Issuer
 
 
 class Epoch:
@@ -15,8 +15,6 @@ class Epoch:
         issuer: Issuer,
         progress: Progress,
         position: Position,
-        *,
-        look_ahead: bool,
     ) -> None:
         self.reader = reader
         self.is_closed = False
@@ -26,7 +24,7 @@ class Epoch:
         self._progress = progress
         self._position = position
         self.issued = position.batches  # the index that seeds `transform` for the next batch
-        self._look_ahead = look_ahead
+        self._look_ahead = issuer.looks_ahead
         self._ahead: Item | None = None
         self._closed_because: str | None = None
 
@@ -66,7 +64,7 @@ class Epoch:
             # Before N+1 is issued, so that the step waits for N alone.
             side.hand_over(item.issued.tensors, are_all=item.issued.are_all)
             meter.mark("in transit")
-        self._progress.advance(self._position, item.source_state)
+        self._progress.advance(self._position, item)
         self.reader.make_room()
         if self._look_ahead and item.error is None and (ahead := self.reader.get_if_ready()):
             self._ahead = self._issue_behind(item.issued, ahead)
@@ -94,9 +92,10 @@ class Epoch:
             item.issued = self._issuer.issue(staged, self.issued - 1)
         except Exception as error:
             # It waits for its turn, after the batches before it.
-            state = item.source_state
-            del item, staged, self
-            return Item(error=_not_an_end(error), source_state=state)
+            try:
+                return replace(item, error=_not_an_end(error))
+            finally:
+                del item, staged, self  # the traceback keeps this frame
         return item
 
     def close(self, because: str | None = None) -> None:
@@ -121,26 +120,3 @@ def _not_an_end(error: Exception) -> Exception:
     wrapped = RuntimeError("transform raised StopIteration, which would end the epoch early.")
     wrapped.__cause__ = error
     return wrapped
-
-
-class Batches:
-    """The iterator that users get. Its epoch starts at the first `next()`."""
-
-    def __init__(self, start: Callable[[], Epoch], length: Callable[[], int]) -> None:
-        self._start = start
-        self._length = length
-        self._epoch: Epoch | None = None
-
-    def __iter__(self) -> "Batches":
-        return self
-
-    def __next__(self) -> Any:
-        if self._epoch is None:
-            self._epoch = self._start()
-        return next(self._epoch)
-
-    def __len__(self) -> int:
-        return self._length()
-
-    def __bool__(self) -> bool:
-        return True

@@ -16,8 +16,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from torchvision import tv_tensors
 
 from prefetch import PrefetchLoader
-from prefetch.shared import message
-from prefetch.shared.buffers import SharedBuffers
+from prefetch.transport import message
+from prefetch.transport.buffers import SharedBuffers
 from tests.support import (
     ROOT,
     Numbered,

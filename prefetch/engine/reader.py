@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from prefetch.pipeline.issuing import NOTHING, Issued
+from prefetch.engine.work import NOTHING, Issued
 from prefetch.source import traits
 from prefetch.source.opening import Workers
 from prefetch.stats.meter import Meter
@@ -66,7 +66,7 @@ class Reader:
         try:
             try:
                 with self._meter.read:
-                    batch = next(workers.batches)
+                    batch = workers.setup.read(workers.batches)
             except StopIteration:
                 return Item(is_end=True)
             finally:

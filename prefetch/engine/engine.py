@@ -2,38 +2,31 @@
 
 import warnings
 import weakref
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
 import torch
 
-from prefetch.batch.fields import Fields
-from prefetch.buffers import BufferPool
 from prefetch.device import device_module, has_streams, rank_and_world_size
+from prefetch.engine.checkpoint.progress import Progress
+from prefetch.engine.epoch import Epoch
+from prefetch.engine.reader import Reader, ThreadReader
+from prefetch.engine.work import DeviceWork
 from prefetch.forking import protect_forked_children
-from prefetch.normalize import Normalize
-from prefetch.pipeline.epoch import Epoch
-from prefetch.pipeline.issuing import Issuer
-from prefetch.pipeline.reader import Reader, ThreadReader
-from prefetch.resume.progress import Progress
 from prefetch.source import traits
 from prefetch.source.opening import Source, Workers
-from prefetch.stats.meter import DeviceMeter, Meter
-from prefetch.stats.paths import Paths
+from prefetch.stats.fast_paths import FastPaths
+from prefetch.stats.meter import Meter
 from prefetch.stats.summary import Stats
 from prefetch.transfer.staging import Stager
-from prefetch.transfer.stream import COPIES_IN_FLIGHT, SideStream
 
 
 @dataclass(eq=False)
-class Pipeline:
+class Engine:
     source: Source
-    device: torch.device
-    fields: Fields
-    normalize: Normalize | None
-    transform: Callable[[Any], Any] | None
+    work: DeviceWork
+    fast_paths: FastPaths
     depth: int
     background: bool | None
     _epochs: weakref.WeakSet[Epoch] = field(default_factory=weakref.WeakSet)
@@ -43,9 +36,8 @@ class Pipeline:
 
     def __post_init__(self) -> None:
         self.progress = Progress(self.source)
-        self._paths = Paths(self.device, self.normalize)
-        self.stats = Stats(self._paths)
-        self._pinned = BufferPool(self.depth + COPIES_IN_FLIGHT, pinned=True)
+        self.device = self.work.device
+        self.stats = Stats(self.fast_paths)
         protect_forked_children()
 
     def start(self) -> Epoch:
@@ -54,22 +46,14 @@ class Pipeline:
         loader = self.source.loader
         self._warn_if_unsharded()
         self._make_way()
-        streams = has_streams(self.device)
-        meter = DeviceMeter(self.device) if streams else Meter()
+        meter = self.work.new_meter()
         workers, position = self.progress.begin()
-        stager = self._stager(workers)
-        side = SideStream.borrow(self.device) if streams else None
-        seed = (position.seed, rank_and_world_size()[0], position.epoch)
-        issuer = Issuer(
-            stager, side, meter, self.normalize, self.transform, seed, workers.keeps_order
-        )
-        reader = self._last_reader = self._reader(workers, stager, meter)
-        epoch = Epoch(
-            reader, issuer, self.progress, position, look_ahead=streams and self.depth > 0
-        )
+        issuer = self.work.begin_epoch(workers, meter, position.seed, position.epoch)
+        reader = self._last_reader = self._reader(workers, issuer.stager, meter)
+        epoch = Epoch(reader, issuer, self.progress, position)
         self._epochs.add(epoch)
         self._unfinished = epoch if traits.is_one_shot(loader) else None
-        self._paths.update(
+        self.fast_paths.update(
             loader, self._why_no_thread(), self.source.why_not_shared, workers.shared
         )
         self.stats.begin(position.epoch, meter)
@@ -97,19 +81,6 @@ class Pipeline:
         if self.background is False or self.depth == 0:
             return "depth=0" if self.depth == 0 else "background=False"
         return None if self.background else traits.thread_obstacle(self.source.loader)
-
-    def _stager(self, workers: Workers) -> Stager:
-        loader = workers.loader
-        refills = traits.may_refill(loader)
-        return Stager(
-            self.device,
-            self.fields,
-            allocate=self._pinned.take,
-            reuse=self._pinned.reuse,
-            refills=refills,
-            may_be_pinned=not refills and getattr(loader, "pin_memory", True),
-            shared=workers.shared,
-        )
 
     def _reader(self, workers: Workers, stager: Stager, meter: Meter) -> Reader:
         work = workers, stager, meter, self.progress.snapshotter(workers)

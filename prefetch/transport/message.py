@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from prefetch.batch.leaves import compact_strides, is_compact, is_dense
-from prefetch.shared.arena import SLOT_BYTES, Arena, Bytes, address_of
 from prefetch.subclass import plain, with_metadata
 from prefetch.transfer.shipment import SMALL_BYTES, aligned
+from prefetch.transport.arena import SLOT_BYTES, Arena, Bytes, address_of
 
 # A pipe takes up to 4096 bytes in one piece. A worker that is killed halfway through a longer
 # message leaves the parent waiting for the rest for ever.

@@ -11,17 +11,17 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from prefetch.batch.leaves import is_dense
-from prefetch.collation import collate_table, is_torchs_own
-from prefetch.shared.arena import Arena
-from prefetch.shared.message import Message, Slot
+from prefetch.torch_private import collate_table, is_torchs_own
 from prefetch.transfer.shipment import SMALL_BYTES
+from prefetch.transport.arena import Arena
+from prefetch.transport.message import Message, Slot
 
 
 @dataclass
 class SharedCollate:
     collate: Callable[[Any], Any]
     arena: Arena
-    keep_order: bool  # stack samples as they lie in memory; the parent makes them contiguous
+    keep_layout: bool  # stack samples as they lie in memory; the parent makes them contiguous
     copy_out_lesser: bool
 
     def __call__(self, samples: Any) -> Message:
@@ -49,7 +49,7 @@ class SharedCollate:
         if out is None:
             return None
         if (
-            not self.keep_order
+            not self.keep_layout
             or first.is_contiguous()
             or any(s.shape != shape[1:] for s in samples)
         ):

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from prefetch.device import device_module, has_streams, selected
 from prefetch.job import Job
-from prefetch.shared.arena import SLOT_BYTES, Arena
+from prefetch.transport.arena import SLOT_BYTES, Arena
 
 logger = logging.getLogger("prefetch")
 

@@ -58,7 +58,7 @@ def test_pinned_memory_levels_off():
 
 
 def test_a_failed_page_lock_does_not_poison_later_kernels(monkeypatch):
-    monkeypatch.setattr("prefetch.shared.buffers._PORTABLE", 1 << 20)  # an invalid flag
+    monkeypatch.setattr("prefetch.transport.buffers._PORTABLE", 1 << 20)  # an invalid flag
     loader = PrefetchLoader(numbered_loader(num_workers=2), "cuda")
     assert labels_of((images + 0, labels) for images, labels in loader) == labels_of(
         numbered_loader()

@@ -11,8 +11,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from prefetch.device import rank_and_world_size
-from prefetch.resume import format
-from prefetch.resume.generators import GLOBAL, Generators
+from prefetch.engine.checkpoint import format
+from prefetch.engine.checkpoint.generators import GLOBAL, Generators
+from prefetch.engine.reader import Item
 from prefetch.source import traits
 from prefetch.source.opening import Source, Workers
 
@@ -71,11 +72,11 @@ class Progress:
         self.current, self.pending = position, None
         return workers, position
 
-    def advance(self, position: Position, source_state: Any) -> None:
+    def advance(self, position: Position, item: Item) -> None:
         if position is self._unsifted:
             self._sift(position)
         position.batches += 1
-        position.source_state = source_state
+        position.source_state = item.source_state
         self.current = position
 
     def finish(self, position: Position) -> None:

@@ -160,7 +160,7 @@ def test_persistent_workers_last_as_long_as_the_loader(how, baseline):
 
 
 def test_a_read_that_outlasts_its_iterator_is_not_kept(monkeypatch):
-    monkeypatch.setattr("prefetch.pipeline.reader.PATIENCE_SECONDS", 0)
+    monkeypatch.setattr("prefetch.engine.reader.PATIENCE_SECONDS", 0)
     is_reading, may_return, alive = threading.Event(), threading.Event(), weakref.WeakSet()
 
     class Late:
@@ -182,7 +182,7 @@ def test_a_read_that_outlasts_its_iterator_is_not_kept(monkeypatch):
 
 
 def test_dropping_an_iterator_does_not_wait_for_a_stuck_source(baseline, monkeypatch):
-    monkeypatch.setattr("prefetch.pipeline.reader.PATIENCE_SECONDS", 0.01)
+    monkeypatch.setattr("prefetch.engine.reader.PATIENCE_SECONDS", 0.01)
     stuck, go_on = threading.Event(), threading.Event()
 
     class Stuck:

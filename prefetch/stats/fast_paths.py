@@ -1,5 +1,6 @@
 """Which fast paths a loader is on, and why it is not on the others."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -7,11 +8,14 @@ from torch.utils.data import DataLoader
 
 from prefetch.device import has_streams
 from prefetch.normalize import Normalize
-from prefetch.shared.buffers import SharedBuffers
+from prefetch.transport.buffers import SharedBuffers
 
 
-class Paths:
-    def __init__(self, device: torch.device, normalize: Normalize | None) -> None:
+class FastPaths:
+    def __init__(
+        self, device: torch.device, normalize: Normalize | None, extra: Callable[[], dict[str, str]]
+    ) -> None:
+        self._extra = extra
         self.device = device
         self.workers: int | None = None  # None: not a DataLoader
         self._normalize = normalize
@@ -40,7 +44,7 @@ class Paths:
             "reader_thread": _state(self._why_no_thread),
             "shared_buffers": str(self._shared) if self._shared else _state(self._why_not_shared),
             "normalization": normalization,
-        }
+        } | self._extra()
 
 
 def _state(why_not: str | None) -> str:

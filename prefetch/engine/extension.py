@@ -1,0 +1,22 @@
+"""The two seams through which a higher layer changes what a loader does."""
+
+from collections.abc import Sequence
+
+from prefetch.engine.work import Step
+from prefetch.source.setup import WorkerSetup
+
+
+class Extension:
+    """Passed to a loader at construction, and pickled with it. This base adds nothing.
+
+    Attributes:
+        worker_setup: What to set up in each worker.
+        steps: Work on the device, in order: after the loader's own `Normalize`, before `transform`.
+    """
+
+    worker_setup: WorkerSetup = WorkerSetup()
+    steps: Sequence[Step] = ()
+
+    def paths(self) -> dict[str, str]:
+        """Entries that it adds to `stats.paths`, or replaces there."""
+        return {}

@@ -1,1 +1,0 @@
-"""The stages between the user's loader and the user's loop."""

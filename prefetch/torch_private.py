@@ -1,0 +1,61 @@
+"""Every use of a private interface of torch. Each has no public counterpart."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import default_collate
+
+
+def collate_table() -> dict[Any, Any]:
+    """Torch's documented way to extend `default_collate`, which has no public import path."""
+    from torch.utils.data._utils.collate import default_collate_fn_map
+
+    return default_collate_fn_map
+
+
+def is_torchs_own(entry: object) -> bool:
+    """Whether an entry of `collate_table` is the one that torch put there."""
+    return getattr(entry, "__module__", None) == default_collate.__module__
+
+
+def persistent_iterator(loader: Any) -> Any:
+    """The iterator that a DataLoader keeps for its persistent workers, or None."""
+    return getattr(loader, "_iterator", None)
+
+
+def set_persistent_iterator(loader: Any, iterator: Any) -> None:
+    vars(loader)["_iterator"] = iterator
+
+
+def shut_down_workers(iterator: Any) -> None:
+    getattr(iterator, "_shutdown_workers", lambda: None)()
+
+
+def index_queues(iterator: Any) -> Any:
+    """The queues on which a DataLoader's iterator sends work to its workers, or None."""
+    return getattr(iterator, "_index_queues", None)
+
+
+def write_count(tensor: Tensor) -> int:
+    """The version counter, which goes up with each in-place write."""
+    return tensor._version
+
+
+def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
+    """The public accessors refuse a sparse tensor that is not coalesced."""
+    return tensor._indices(), tensor._values()
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def has_cuda_context(index: int) -> bool:
+    return bool(vars(torch._C)["_cuda_hasPrimaryContext"](index))
+
+
+def empty_pinned_cache() -> None:
+    """Torch 2.11 has no public name for this."""
+    private = getattr(torch._C, "_host_emptyCache", lambda: None)
+    getattr(torch.accelerator, "empty_host_cache", private)()
