@@ -1,0 +1,1 @@
+"""Speeds up image pipelines by meeting readers and transforms where they are called."""

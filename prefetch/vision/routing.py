@@ -1,0 +1,115 @@
+"""Sends calls of a few entry points in other libraries through our handlers."""
+
+import functools
+import inspect
+import os
+import sys
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from prefetch.vision.session import Session, current, using
+
+_INHERITED = object()
+
+
+class Route(NamedTuple):
+    """One entry point. It is routed once the program has imported `module`, and if it exists.
+
+    Attributes:
+        name: A function, such as "open", or a method, such as "Compose.__call__".
+        handler: Called as `handler(original, *args, **kwargs)` on threads that have a session.
+            Entry points that `original` calls are routed too, unless under `using(None)`.
+    """
+
+    module: str
+    name: str
+    handler: Callable[..., Any]
+
+
+class _Patch(NamedTuple):
+    owner: Any
+    name: str
+    replaced: Any
+    replacement: Any
+
+
+class _Patches:
+    """The routes that are installed in this process. Any thread may call it."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.readers = 0
+        self._installed: dict[Route, _Patch | None] = {}
+
+    def install(self, routes: Sequence[Route]) -> None:
+        with self.lock:
+            for route in routes:
+                if route.module in sys.modules and route not in self._installed:
+                    self._installed[route] = _apply(route)
+
+    def remove(self) -> None:
+        while self._installed:
+            patch = self._installed.popitem()[1]
+            if patch is None or vars(patch.owner).get(patch.name) is not patch.replacement:
+                continue  # somebody has patched over ours, which does nothing without a session
+            if patch.replaced is _INHERITED:
+                delattr(patch.owner, patch.name)
+            else:
+                setattr(patch.owner, patch.name, patch.replaced)
+
+
+_patches = _Patches()
+
+
+def install(routes: Sequence[Route]) -> None:
+    """For good, as in a worker. Call it again to catch the modules imported since."""
+    _patches.readers = max(_patches.readers, 1)
+    _patches.install(routes)
+
+
+@contextmanager
+def routed(routes: Sequence[Route], session: Session) -> Iterator[None]:
+    """Route this thread's calls during a block, and leave the process as it was."""
+    with _patches.lock:
+        _patches.readers += 1
+    try:
+        _patches.install(routes)
+        with using(session):
+            yield
+    finally:
+        with _patches.lock:
+            _patches.readers -= 1
+            if not _patches.readers:
+                _patches.remove()
+
+
+def _apply(route: Route) -> _Patch | None:
+    *path, name = route.name.split(".")
+    try:
+        owner = functools.reduce(getattr, path, sys.modules[route.module])
+        original = getattr(owner, name)
+    except AttributeError:  # another version of the library
+        return None
+    replacement: Any = _entry_point(original, route.handler)
+    if isinstance(inspect.getattr_static(owner, name, None), staticmethod | classmethod):
+        replacement = staticmethod(replacement)
+    patch = _Patch(owner, name, vars(owner).get(name, _INHERITED), replacement)
+    setattr(owner, name, replacement)
+    return patch
+
+
+@functools.lru_cache(maxsize=256)
+def _entry_point(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def entry_point(*args: Any, **kwargs: Any) -> Any:
+        if current() is None:
+            return original(*args, **kwargs)
+        return handler(original, *args, **kwargs)
+
+    return entry_point
+
+
+if hasattr(os, "register_at_fork"):  # another thread may have held the lock
+    os.register_at_fork(after_in_child=lambda: setattr(_patches, "lock", threading.RLock()))

@@ -1,0 +1,96 @@
+"""What routed code can ask for, and how it reports what it did.
+
+Outside a session, the reporting functions do nothing.
+"""
+
+import os
+import threading
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from prefetch.vision.report import Report, Stopwatch
+
+Fidelity = Literal["exact", "close", "draft"]
+
+
+@dataclass(eq=False)
+class Session:
+    """One loader's settings and unsent report, in one process that loads its samples.
+
+    Attributes:
+        cache: The loader's image cache, or None.
+        strict: Only normalization moves, and an obstacle to that is an error.
+        stopwatch: Set while the current batch is one of those that are timed.
+    """
+
+    fidelity: Fidelity = "close"
+    cache: Any = None
+    strict: bool = False
+    report: Report = field(default_factory=Report)
+    stopwatch: Stopwatch | None = None
+
+
+class _Active(threading.local):
+    # A worker sets this on the class, for all its threads. Elsewhere, a thread sets its own.
+    session: Session | None = None
+
+
+_active = _Active()
+_UNTIMED = nullcontext()
+
+
+def current() -> Session | None:
+    """The session of the loader that this thread is loading for. A route's handler has one."""
+    return _active.session
+
+
+class using:
+    """Make `session` this thread's for a block. With None, every entry point is the original."""
+
+    __slots__ = ("_before", "_session")
+
+    def __init__(self, session: Session | None) -> None:
+        self._session = session
+
+    def __enter__(self) -> None:
+        self._before, _active.session = _active.session, self._session
+
+    def __exit__(self, *exception: object) -> None:
+        _active.session = self._before
+
+
+def use_in_process(session: Session | None) -> None:
+    """Make `session` that of every thread, for good."""
+    _Active.session = session
+    vars(_active).pop("session", None)
+
+
+def note_on(path: str, how: str = "") -> None:
+    """One image took the fast path `path`, such as "decode". `how` may name the library."""
+    if (session := _active.session) is not None:
+        session.report.paths[path, True, how] += 1
+
+
+def note_off(path: str, obstacle: str) -> None:
+    """One image missed the fast path. Keep file names out of `obstacle`: equal texts add up."""
+    if (session := _active.session) is not None:
+        session.report.paths[path, False, obstacle] += 1
+
+
+def count(name: str, amount: int = 1) -> None:
+    """Add to a counter, which the parent sums over the workers."""
+    if (session := _active.session) is not None:
+        session.report.counts[name] += amount
+
+
+def timed(name: str) -> AbstractContextManager[None]:
+    """Book a block's time under `name`, less that of the timed blocks inside it."""
+    session = _active.session
+    if session is None or session.stopwatch is None:
+        return _UNTIMED
+    return session.stopwatch.span(name)
+
+
+if hasattr(os, "register_at_fork"):  # a child forked during a read is not loading for us
+    os.register_at_fork(after_in_child=lambda: use_in_process(None))
