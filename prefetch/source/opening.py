@@ -28,6 +28,7 @@ class Workers:
         self.setup = setup
         self.batches: Iterator[Any] = iter(())
         self.shared: SharedBuffers | None = None
+        self.collate: SharedCollate | None = None
         self.keeps_layout = False
         # The persistent workers of the user's own object are for that object to keep.
         self.stops_them = traits.is_stock(loader) and (
@@ -37,6 +38,8 @@ class Workers:
     def __del__(self) -> None:
         if self.stops_them:
             _stop_workers(self.loader, self.batches)
+        if self.collate is not None:
+            self.collate.release()
 
 
 def _stop_workers(loader: Any, batches: Any) -> None:
@@ -90,6 +93,7 @@ class Source:
         self._normalizing = normalizing
         self._requested = shared_buffers
         self._persistent: Workers | None = None
+        self._shared: SharedBuffers | None = None
         self._check_shared()
 
     @property
@@ -100,6 +104,10 @@ class Source:
     def _check_shared(self) -> None:
         is_off = self._requested is False
         self.why_not_shared = "shared_buffers=False" if is_off else obstacle(self.loader)
+        if not self.why_not_shared and type(self.loader) is not DataLoader:
+            self.why_not_shared = (
+                f"they need a plain DataLoader, not a {type(self.loader).__name__}"
+            )
         if self._requested and self.why_not_shared:
             raise ValueError(
                 f"shared_buffers=True cannot apply: {self.why_not_shared}. "
@@ -133,7 +141,7 @@ class Source:
     def close(self) -> None:
         if self._persistent is not None:
             self._persistent.stops_them = traits.is_stock(self._persistent.loader)
-        self._persistent = None
+        self._persistent = self._shared = None
 
     def _new_workers(self, *, skipping: bool) -> Workers:
         self._check_shared()
@@ -148,25 +156,23 @@ class Source:
             name = "sampler" if loader.batch_sampler is None else "batch_sampler"
             changes[name] = _Skipping(getattr(loader, name))
         workers = Workers(loader, self.setup, is_private=True)
-        if (shared := self._shared_buffers()) is not None:
-            on_device = has_streams(self._device)
-            workers.shared = shared
-            # Reordering is cheap on a device, and free where normalization writes a new tensor.
-            workers.keeps_layout = self.loader.collate_fn is default_collate and (
-                on_device or self._normalizing
-            )
-            changes["pin_memory"] = False
-            changes["collate_fn"] = SharedCollate(
-                loader.collate_fn, shared.arena, workers.keeps_layout, not on_device
-            )
+        # Reordering is cheap on a device, and free where normalization writes a new tensor.
+        keeps_layout = self.loader.collate_fn is default_collate and (
+            has_streams(self._device) or self._normalizing
+        )
+        if (collate := self._shared_collate(loader, keeps_layout)) is not None:
+            workers.shared, workers.collate = self._shared, collate
+            workers.keeps_layout = keeps_layout
+            changes |= {"pin_memory": False, "collate_fn": collate}
         vars(loader).update(changes)  # a DataLoader refuses assignment to some of these
         return workers
 
-    def _shared_buffers(self) -> SharedBuffers | None:
+    def _shared_collate(self, loader: Any, keep_layout: bool) -> SharedCollate | None:
         if self.why_not_shared:
             return None
         try:
-            return SharedBuffers(self.loader, self._device, self._depth)
+            self._shared = self._shared or SharedBuffers(self._device, self._depth)
+            return self._shared.collate_for(loader, keep_layout=keep_layout)
         except OSError as error:
             self.why_not_shared = f"the system refuses their memory ({error})"
             if self._requested:

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader
 from prefetch.device import device_module, has_streams, selected
 from prefetch.job import Job
 from prefetch.transport.arena import SLOT_BYTES, Arena
+from prefetch.transport.collate import SharedCollate
 
 logger = logging.getLogger("prefetch")
 
@@ -23,18 +24,57 @@ def obstacle(loader: Any) -> str | None:
     """Why shared buffers cannot serve this loader, if they cannot."""
     if not hasattr(os, "memfd_create"):
         return "they need Linux, and a Python with os.memfd_create"
-    if type(loader) is not DataLoader:  # a private copy of a subclass may not behave like it
-        return f"they need a plain DataLoader, not a {type(loader).__name__}"
+    if not isinstance(loader, DataLoader):
+        return f"they need a DataLoader, not a {type(loader).__name__}"
     if not loader.num_workers:
         return "they need a DataLoader with num_workers above 0"
     return None
 
 
 class SharedBuffers:
+    """A loader's shared buffers, for its whole life. They are freed when this object dies."""
+
+    _warned = False
+
+    def __init__(self, device: torch.device, depth: int) -> None:
+        self._device, self._depth = device, depth
+        self._sets: list[tuple[_Set, list[bool]]] = []
+        self.can_lock = has_streams(device) and hasattr(device_module(device), "cudart")
+
+    def collate_for(self, loader: DataLoader[Any], *, keep_layout: bool) -> SharedCollate:
+        """The collate function for one new set of `loader`'s workers. May raise OSError."""
+        self._sets = [entry for entry in self._sets if not entry[1]]
+        slots = _Set(loader, self._device, self._depth)
+        self.arena = slots.arena
+        on_host = not has_streams(self._device)
+        collate = SharedCollate(loader.collate_fn, slots.arena, keep_layout, on_host, [])
+        self._sets.append((slots, collate.released))
+        return collate
+
+    def stop_locking(self, because: str) -> None:
+        self.can_lock = False
+        for slots, _ in self._sets:
+            slots.stop_locking(because)
+
+    @property
+    def has_locks(self) -> bool:
+        return any(slots.has_locks for slots, _ in self._sets)
+
+    def unlock_all(self) -> None:
+        for slots, _ in self._sets:
+            slots.unlock_all()
+
+    def holds(self, tensor: Tensor) -> bool:
+        return any(slots.holds(tensor) for slots, _ in self._sets)
+
+    def lock(self, tensor: Tensor) -> bool:
+        return any(slots.holds(tensor) and slots.lock(tensor) for slots, _ in self._sets)
+
+
+class _Set:
     """The slots of one set of workers. Their memory is given up when this object dies."""
 
     _locked: dict[int, int]
-    _warned = False
 
     def __init__(self, loader: DataLoader[Any], device: torch.device, depth: int) -> None:
         # Besides those being filled: `depth` read ahead, two in use or in a copy, and a spare.

@@ -23,6 +23,11 @@ class SharedCollate:
     arena: Arena
     keep_layout: bool  # stack samples as they lie in memory; the parent makes them contiguous
     copy_out_lesser: bool
+    released: list[bool]
+
+    def release(self) -> None:
+        """In the parent, once these workers are stopped: later ones may use their slots."""
+        self.released.append(True)
 
     def __call__(self, samples: Any) -> Message:
         worker = get_worker_info()
@@ -58,6 +63,11 @@ class SharedCollate:
         out = out.view(len(samples), *(first.shape[dim] for dim in order))
         torch.stack([sample.permute(order) for sample in samples], out=out)
         return out.permute(0, *(order.index(dim) + 1 for dim in range(first.dim())))
+
+
+def stack(tensors: Sequence[Tensor]) -> Tensor:
+    """`torch.stack`, straight into the shared buffer of the batch that is being collated."""
+    return torch.stack(tuple(tensors))
 
 
 @contextmanager
