@@ -1,0 +1,206 @@
+"""A loader's view of the cache: look an image up, store it, and report on both."""
+
+import os
+import warnings
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from prefetch.vision.cache import entry
+from prefetch.vision.cache.entry import FORMAT, Entry
+from prefetch.vision.cache.lifetime import Lease
+from prefetch.vision.cache.machine import USER_ID, default_budget, temporary_folder
+from prefetch.vision.cache.origin import Origin
+from prefetch.vision.cache.sizes import format_size, parse_size
+from prefetch.vision.cache.store import Store
+from prefetch.vision.session import count, note_off, note_on
+
+FOLDER_PREFIX = "prefetch-cache-v"
+
+_HITS, _MISSES, _WRITE_ERROR = "cache hits", "cache misses", "cache write error: "
+
+
+@dataclass(frozen=True)
+class CacheFigures:
+    """A loader's hits and misses, in images, and the whole cache's size and budget, in bytes."""
+
+    hits: int
+    misses: int
+    size: int
+    budget: int
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / max(self.hits + self.misses, 1)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.hit_rate:.0%} hits ({self.hits:,} of {self.hits + self.misses:,}), "
+            f"{format_size(self.size)} of {format_size(self.budget)}"
+        )
+
+
+def open_cache(cache: object, cache_size: object) -> "Cache | None":
+    """The cache for `optimize`'s two options."""
+    limit = None if cache_size is None else parse_size(cache_size)
+    if cache is False or cache is None:
+        return None
+    if cache is True:
+        return Cache(None, limit)
+    if not isinstance(cache, str | os.PathLike):
+        raise TypeError(f"cache must be True, False or a folder, got {cache!r}")
+    if not os.fspath(cache):
+        raise ValueError("cache is an empty path; pass a folder, or True for a temporary cache")
+    folder = os.path.abspath(os.path.expanduser(os.fsdecode(cache)))
+    if os.path.exists(folder) and not os.path.isdir(folder):
+        raise NotADirectoryError(f"cache must be a folder, but {folder} is a file")
+    return Cache(folder, limit)
+
+
+def store_in(folder: str) -> Store:
+    return Store(os.path.join(folder, f"{FOLDER_PREFIX}{FORMAT}"))
+
+
+class Cache:
+    """Maps an origin and a recipe to pixels, and owns the loader's lease on the store.
+
+    The recipe names all else that the pixels depend on: decoder, version, settings and steps.
+    `attach`, `supervise` and `figures` are for the loader's process. The other methods are for
+    any thread that loads samples, and never raise for a fault of the cache.
+    """
+
+    def __init__(self, folder: str | None, limit: int | None) -> None:
+        self._folder, self._limit = folder, limit
+        self._lease: Lease | None = None
+        self._error: str | None = None  # why this process has stopped writing
+        self._has_warned = False
+        self.attach()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_lease": None}
+
+    def attach(self) -> None:
+        """Become a user of the store, unless this process is one. Call it before workers start."""
+        if self._lease is not None and self._lease.is_held():
+            return
+        self._lease = self._error = None
+        if self._folder is None:
+            name = f"{FOLDER_PREFIX}{FORMAT}-{USER_ID or 0}"
+            self.store = Store(os.path.join(temporary_folder(), name))
+        else:
+            self.store = store_in(self._folder)
+        self.budget = self._limit or 0
+        try:
+            self._lease = Lease(self.store, temporary=self._folder is None, limit=self._limit)
+            with self.store.ledger() as ledger:
+                self.budget = self._limit or default_budget(self.store.root, ledger.size)
+                ledger.budget = self.budget
+        except OSError as error:
+            self._error = _reason(error)
+            self._warn(self._error)
+        self._run_start = self.store.peek().run_start
+
+    def supervise(self, counts: Mapping[str, int]) -> None:
+        """Act on the counters that came with a batch: warn once, and restore a deleted folder."""
+        if self._lease is not None:
+            self.attach()
+        for name in counts:
+            if name.startswith(_WRITE_ERROR):
+                self._warn(name.removeprefix(_WRITE_ERROR))
+
+    def figures(self, counts: Mapping[str, int]) -> CacheFigures:
+        hits, misses = counts.get(_HITS, 0), counts.get(_MISSES, 0)
+        return CacheFigures(hits, misses, self.store.peek().size, self.budget)
+
+    def cached(self, origin: Origin, recipe: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
+        """The stored pixels, or else `compute()`. The caller may edit the result."""
+        found = self.load(origin, recipe)
+        self.record(hit=found is not None)
+        if found is not None:
+            return found.pixels
+        pixels = compute()
+        self.save(origin, recipe, pixels)
+        return pixels
+
+    def record(self, *, hit: bool) -> None:
+        """Count one image."""
+        count(_HITS if hit else _MISSES)
+        if hit or self._error is None:
+            note_on("cache")
+        else:
+            note_off("cache", f"cannot write to it: {self._error}")
+
+    def load(self, origin: Origin, recipe: str) -> Entry | None:
+        key = entry.key_of(origin, recipe)
+        path = self.store.path_of(key)
+        try:
+            with open(path, "rb", buffering=0) as file:
+                status = os.fstat(file.fileno())
+                if self._folder is None and USER_ID not in (None, status.st_uid):
+                    return None
+                found = entry.read(file, status.st_size, key)
+            if found is None:
+                return None
+            stamp = entry.stamp_of(origin, found.digest)
+            if stamp != found.stamp and origin.digest != found.digest:
+                return None
+        except OSError:
+            return None
+        if stamp not in (None, found.stamp):  # spare the next lookup the reading of the origin
+            with suppress(OSError), open(path, "r+b") as file:
+                file.write(stamp or b"")
+        elif status.st_mtime_ns < self._run_start:  # mark it as used by this run
+            with suppress(OSError):
+                os.utime(path)
+        return found
+
+    def has_room(self, origin: Origin, recipe: str, pixel_bytes: int) -> bool:
+        """Whether to compute an entry that would not be computed without a cache."""
+        if self._error is None:
+            key, size = entry.key_of(origin, recipe), entry.size_of(pixel_bytes)
+            try:
+                return self.store.has_room(key, size, self.budget)
+            except OSError as error:
+                self._stop_writing(error)
+        return False
+
+    def save(self, origin: Origin, recipe: str, pixels: np.ndarray, metadata: bytes = b"") -> None:
+        """Store what was computed from `origin.data`, if there is room."""
+        if self._error is not None or not entry.can_hold(pixels):
+            return
+        key, size = entry.key_of(origin, recipe), entry.size_of(pixels.nbytes, metadata)
+        file = None
+        try:
+            if (file := self.store.create(key, size, self.budget)) is not None:
+                with file:
+                    entry.write(file, key, origin, pixels, metadata)
+        except OSError as error:
+            self._stop_writing(error)
+            if file is not None:
+                with suppress(OSError):
+                    self.store.discard(key)
+
+    def _stop_writing(self, error: OSError) -> None:
+        # Both pass: the parent restores a deleted folder, and Windows guards an entry being read.
+        if isinstance(error, FileNotFoundError) or getattr(error, "winerror", None) == 32:
+            return
+        self._error = _reason(error)
+        count(_WRITE_ERROR + self._error)
+
+    def _warn(self, reason: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"prefetch cannot write to the image cache in {self.store.root}: {reason}. Images "
+                "that it lacks are decoded each time. Free some space, or pass another folder as "
+                "`cache`",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+
+def _reason(error: OSError) -> str:
+    return error.strerror or type(error).__name__

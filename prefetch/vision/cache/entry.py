@@ -1,0 +1,83 @@
+"""The format of one entry: a header, the caller's metadata, and the pixels.
+
+Nothing is synced to disk, and writes are not atomic. The checksum is verified at every read, so
+an entry that a killed writer, a power loss or anything else has damaged is just a miss. Files are
+read and not mapped, as a mapped file that is cut short kills its reader with SIGBUS.
+"""
+
+import math
+import struct
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128_digest
+
+from prefetch.vision.cache.origin import Origin
+
+FORMAT = 1
+
+_DTYPES = tuple(map(np.dtype, ("u1", "<u2", ">u2", "<i2", "<i4", "<f4", "<f8", "?", "i1")))
+# The stamp comes first and is outside the checksum, so that it can be renewed in place.
+_PREFIX = struct.Struct("<16sQ")  # stamp, checksum of all that follows
+_HEADER = struct.Struct("<16s16sIBB4I2x")  # key, origin's digest, metadata size, dtype, ndim, shape
+_METADATA_START = _PREFIX.size + _HEADER.size
+
+
+class Entry(NamedTuple):
+    pixels: np.ndarray
+    metadata: bytes
+    digest: bytes
+    stamp: bytes
+
+
+def key_of(origin: Origin, recipe: str) -> bytes:
+    return xxh3_128_digest(b"%d\0%b\0%b" % (FORMAT, recipe.encode(), origin.name))
+
+
+def stamp_of(origin: Origin, digest: bytes) -> bytes | None:
+    """States that this version of a file has this digest."""
+    return origin.version and xxh3_128_digest(origin.version + digest)
+
+
+def can_hold(pixels: np.ndarray) -> bool:
+    return pixels.dtype in _DTYPES and pixels.ndim <= 4
+
+
+def size_of(pixel_bytes: int, metadata: bytes = b"") -> int:
+    return _pixels_start(len(metadata)) + pixel_bytes
+
+
+def write(file: BinaryIO, key: bytes, origin: Origin, pixels: np.ndarray, metadata: bytes) -> None:
+    digest, shape = origin.digest, (*pixels.shape, 0, 0, 0, 0)[:4]
+    head = _HEADER.pack(
+        key, digest, len(metadata), _DTYPES.index(pixels.dtype), pixels.ndim, *shape
+    )
+    head = (head + metadata).ljust(_pixels_start(len(metadata)) - _PREFIX.size, b"\0")
+    body = np.ascontiguousarray(pixels).reshape(-1).view(np.uint8).data
+    checksum = xxh3_64(head)
+    checksum.update(body)
+    file.write(_PREFIX.pack(stamp_of(origin, digest) or b"", checksum.intdigest()) + head)
+    file.write(body)
+
+
+def read(file: BinaryIO, size: int, key: bytes) -> Entry | None:
+    """None if the file is damaged, or is not the entry for `key`."""
+    content = np.empty(size, np.uint8)
+    view = content.data
+    if size < _METADATA_START or file.readinto(view) != size:  # type: ignore[attr-defined]
+        return None
+    stamp, checksum = _PREFIX.unpack_from(view)
+    if checksum != xxh3_64_intdigest(view[_PREFIX.size :]):
+        return None
+    found, digest, metadata_size, dtype, ndim, *shape = _HEADER.unpack_from(view, _PREFIX.size)
+    start, shape = _pixels_start(metadata_size), shape[:ndim]
+    if found != key or dtype >= len(_DTYPES):
+        return None
+    if size != start + math.prod(shape) * _DTYPES[dtype].itemsize:
+        return None
+    metadata = bytes(view[_METADATA_START : _METADATA_START + metadata_size])
+    return Entry(np.ndarray(shape, _DTYPES[dtype], content, start), metadata, digest, stamp)
+
+
+def _pixels_start(metadata_size: int) -> int:
+    return -(-(_METADATA_START + metadata_size) // 16) * 16  # aligned for any dtype

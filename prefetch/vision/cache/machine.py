@@ -1,0 +1,69 @@
+"""Where a temporary cache goes, and how much room the machine has for a cache."""
+
+import errno
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+USER_ID = os.getuid() if hasattr(os, "getuid") else None
+
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def temporary_folder() -> str:
+    """The system's, unless that is in RAM, where the kernel could not evict the cache's pages."""
+    folders = [tempfile.gettempdir(), "/var/tmp", os.path.expanduser("~/.cache")]
+    on_disk = (f for f in folders if os.access(f, os.W_OK | os.X_OK) and not _is_in_ram(f))
+    return os.path.abspath(next(on_disk, folders[0]))
+
+
+def make_private_folder(path: str) -> None:
+    """The name is predictable, so another user may have taken it. Windows has a folder a user."""
+    with suppress(FileExistsError):
+        os.mkdir(path, 0o700)
+    status = os.lstat(path)
+    is_private = stat.S_ISDIR(status.st_mode) and not status.st_mode & 0o077
+    if USER_ID is not None and not (is_private and status.st_uid == USER_ID):
+        raise PermissionError(errno.EACCES, "The folder is not private to this user")
+
+
+def default_budget(folder: str, held: int) -> int:
+    """Half of the memory and of the disk that would be free without the `held` bytes."""
+    while not os.path.exists(folder) and folder != os.path.dirname(folder):
+        folder = os.path.dirname(folder)
+    memory = min([psutil.virtual_memory().available, *_cgroup_limits()])
+    memory_share = 4 if _is_in_ram(folder) else 2
+    return min(memory // memory_share, (shutil.disk_usage(folder).free + held) // 2)
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """The memory limits of this process's cgroup (v1 or v2), and of those above it."""
+    if not _OWN_CGROUPS.exists():
+        return
+    for line in _OWN_CGROUPS.read_text().splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers:
+            files = [(_CGROUPS, "memory.max"), (_CGROUPS, "memory.high")]
+        elif "memory" in controllers.split(","):
+            files = [(_CGROUPS / "memory", "memory.limit_in_bytes")]
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        for top, name in files:
+            for level in (own, *own.parents):
+                with suppress(OSError, ValueError):  # no such file, or "max"
+                    yield int((top / level / name).read_text())
+
+
+def _is_in_ram(folder: str) -> bool:
+    path = Path(folder).resolve()
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    kind = next((kinds[level] for level in (path, *path.parents) if level in kinds), None)
+    return kind in ("tmpfs", "ramfs")

@@ -1,0 +1,94 @@
+"""What an entry was decoded from, and how to tell that it has not changed since."""
+
+import os
+import stat
+import time
+
+from xxhash import xxh3_128_digest
+
+# Timestamps tick as slowly as every 2 s, so a younger file can change again and keep its times.
+SETTLED_NS = 3 * 10**9
+# Windows has no change time, and a copy restores the modification time.
+_HAS_CHANGE_TIME = os.name == "posix"
+
+
+class Origin:
+    """An encoded image.
+
+    Attributes:
+        name: Selects the entry. A file keeps its name when it changes, so the entry is replaced.
+        version: If not None, an equal version means equal content, which then need not be read.
+    """
+
+    name: bytes
+    version: bytes | None = None
+
+    @property
+    def data(self) -> bytes:
+        """The content. Decode this: a second read of the file could give other bytes."""
+        raise NotImplementedError
+
+    @property
+    def digest(self) -> bytes:
+        return xxh3_128_digest(self.data)
+
+
+class Encoded(Origin):
+    """Bytes in memory, as from a tar or Arrow file. They are known by their content."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self.name = xxh3_128_digest(data)
+
+    @property
+    def data(self) -> bytes:
+        return self._data
+
+    @property
+    def digest(self) -> bytes:
+        return self.name
+
+
+class EncodedFile(Origin):
+    """A regular file. It stays open until it is read, so it may be deleted or renamed meanwhile.
+
+    Opening it also checks the permission to read, and makes NFS refresh the timestamps.
+    """
+
+    _descriptor = -1
+    _data: bytes | None = None
+
+    def __init__(self, path: str | bytes | os.PathLike[str]) -> None:
+        flags = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+        self._descriptor = os.open(path, flags)
+        status = os.fstat(self._descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise OSError(f"{path!r} is not a regular file")
+        self.name = os.fsencode(path if os.path.isabs(path) else os.path.abspath(path))
+        times = status.st_mtime_ns, status.st_ctime_ns
+        if _HAS_CHANGE_TIME and times[1] and time.time_ns() - max(times) > SETTLED_NS:
+            self.version = b"%d %d %d %d %d" % (
+                status.st_dev,
+                status.st_ino,
+                status.st_size,
+                *times,
+            )
+
+    @property
+    def data(self) -> bytes:
+        if self._data is None:
+            with open(self._descriptor, "rb", buffering=0, closefd=False) as file:
+                file.seek(0)
+                self._data = file.readall()
+            self._close()
+        return self._data
+
+    def _close(self) -> None:
+        descriptor, self._descriptor = self._descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    __del__ = _close
+
+    def __reduce__(self) -> tuple[type, tuple[bytes]]:
+        return Encoded, (self.data,)

@@ -1,0 +1,177 @@
+"""A folder with one file for each entry, and a ledger that keeps their total within a budget."""
+
+import errno
+import os
+import re
+import shutil
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import BinaryIO, NamedTuple
+
+from xxhash import xxh3_64_digest
+
+from prefetch.vision.cache.locks import locked, open_or_create
+
+_BLOCK = 4096
+_SHARD_NAME = re.compile(r"[0-9a-f]{2}")
+_ENTRY_NAME = re.compile(r"[0-9a-f]{30}\.pixels")
+_LEDGER = struct.Struct("<4q")
+
+
+@dataclass
+class Ledger:
+    """Totals that all processes share. A run lasts from the first user's start to the last's end.
+
+    Attributes:
+        size: Bytes that the entries take on disk.
+        budget: That of the latest user, for display.
+        refused: Bytes that this run had no room for.
+        run_start: In nanoseconds. Entries that this run has used were modified no earlier.
+    """
+
+    size: int = 0
+    budget: int = 0
+    refused: int = 0
+    run_start: int = 0
+
+    def pack(self) -> bytes:
+        fields = _LEDGER.pack(self.size, self.budget, self.refused, self.run_start)
+        return fields + xxh3_64_digest(fields)
+
+    @classmethod
+    def unpack(cls, content: bytes) -> "Ledger | None":
+        fields, checksum = content[: _LEDGER.size], content[_LEDGER.size : _LEDGER.size + 8]
+        return cls(*_LEDGER.unpack(fields)) if checksum == xxh3_64_digest(fields) else None
+
+
+class Listed(NamedTuple):
+    last_used: int
+    size: int
+    path: str
+
+
+class Store:
+    """The files under `root`. It holds no state in memory, so any thread or process may call it.
+
+    Entries are created and deleted under the ledger's lock, and read and filled without it.
+    """
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self.ledger_path = os.path.join(root, "ledger")
+
+    def path_of(self, key: bytes) -> str:
+        name = key.hex()
+        return f"{self.root}{os.sep}{name[:2]}{os.sep}{name[2:]}.pixels"
+
+    @contextmanager
+    def ledger(self) -> Iterator[Ledger]:
+        """Lock the ledger, and save the block's changes. A lost ledger is counted anew."""
+        with locked(self.ledger_path) as descriptor:
+            content = os.read(descriptor, 64)
+            ledger = Ledger.unpack(content) or Ledger(self.measure())
+            try:
+                yield ledger
+            finally:
+                if (changed := ledger.pack()) != content:
+                    os.lseek(descriptor, 0, os.SEEK_SET)
+                    os.write(descriptor, changed)
+
+    def peek(self) -> Ledger:
+        """The ledger as it is now, with no lock and no write."""
+        with suppress(OSError), open(self.ledger_path, "rb") as file:
+            return Ledger.unpack(file.read(64)) or Ledger()
+        return Ledger()
+
+    def has_room(self, key: bytes, size: int, budget: int) -> bool:
+        with self.ledger() as ledger:
+            return _admit(ledger, on_disk(size), _size_at(self.path_of(key)), budget)
+
+    def create(self, key: bytes, size: int, budget: int) -> BinaryIO | None:
+        """A file of `size` to fill, in the place of any older one. None if there is no room."""
+        path = self.path_of(key)
+        with self.ledger() as ledger:
+            replaced = _size_at(path)
+            if not _admit(ledger, on_disk(size), replaced, budget):
+                return None
+            self._leave_disk_space(size)
+            if replaced is not None:
+                remove(ledger, path, replaced)
+            try:
+                descriptor = open_or_create(path, os.O_EXCL)
+            except FileNotFoundError:
+                os.mkdir(os.path.dirname(path))
+                descriptor = open_or_create(path, os.O_EXCL)
+            try:
+                os.ftruncate(descriptor, size)  # so that a count agrees with the ledger at once
+            except OSError:
+                os.close(descriptor)
+                os.unlink(path)
+                raise
+            ledger.size += on_disk(size)
+            return open(descriptor, "wb")
+
+    def discard(self, key: bytes) -> None:
+        path = self.path_of(key)
+        with self.ledger() as ledger:
+            remove(ledger, path, _size_at(path) or 0)
+
+    def clear(self, ledger: Ledger) -> None:
+        for entry in self.entries():
+            remove(ledger, entry.path, entry.size)
+        for shard in self.shards():
+            with suppress(OSError):  # somebody else's file is in it
+                os.rmdir(shard)
+        ledger.size, ledger.refused = self.measure(), 0
+
+    def measure(self) -> int:
+        return sum(entry.size for entry in self.entries())
+
+    def shards(self) -> list[os.DirEntry[str]]:
+        return [s for s in matching(self.root, _SHARD_NAME) if s.is_dir(follow_symlinks=False)]
+
+    def entries(self) -> Iterator[Listed]:
+        for shard in self.shards():
+            for file in matching(shard.path, _ENTRY_NAME):
+                with suppress(FileNotFoundError):
+                    status = file.stat(follow_symlinks=False)
+                    yield Listed(status.st_mtime_ns, on_disk(status.st_size), file.path)
+
+    def _leave_disk_space(self, size: int) -> None:
+        """The job needs the rest of the disk for its checkpoints."""
+        disk = shutil.disk_usage(self.root)
+        if disk.free - size < min(disk.total // 20, 2 * 10**9):
+            raise OSError(errno.ENOSPC, "The disk is nearly full")
+
+
+def on_disk(size: int) -> int:
+    return -(-size // _BLOCK) * _BLOCK
+
+
+def matching(folder: str, name: re.Pattern[str]) -> list[os.DirEntry[str]]:
+    with suppress(FileNotFoundError, NotADirectoryError), os.scandir(folder) as listing:
+        return [item for item in listing if name.fullmatch(item.name)]
+    return []
+
+
+def remove(ledger: Ledger, path: str, size: int) -> None:
+    with suppress(FileNotFoundError):
+        os.unlink(path)
+    ledger.size = max(ledger.size - size, 0)
+
+
+def _size_at(path: str) -> int | None:
+    try:
+        return on_disk(os.lstat(path).st_size)
+    except FileNotFoundError:
+        return None
+
+
+def _admit(ledger: Ledger, size: int, replaced: int | None, budget: int) -> bool:
+    growth = size - (replaced or 0)
+    if growth > 0 and ledger.size + growth > budget:
+        ledger.refused += growth
+        return False
+    return True
