@@ -25,9 +25,11 @@ def test_erasing(race, device, side, value, mode):
 
     seconds = race(
         repeated(RandomErasing(0.5, value=value)),
+        inplace=repeated(RandomErasing(0.5, value=value, inplace=True)),
         timm=repeated(timm.RandomErasing(0.5, mode=mode, device=device)),
     )
     name = f"Erasing 256x3x{side}x{side} on {device}, {mode}"
     race.report(f"{name}: ms", 1e3 * seconds["ours"] / calls)
     target = 5 if device == "cuda" else None
     race.report(f"{name}: x timm", seconds["timm"] / seconds["ours"], at_least=target)
+    race.report(f"{name}, in place as timm's is: x timm", seconds["timm"] / seconds["inplace"])

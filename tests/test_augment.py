@@ -15,6 +15,7 @@ AUGMENTATIONS = {
     "reflect": RandomCrop((6, 8), 2, padding_mode="reflect"),
     "erase": RandomErasing(),
     "noise": RandomErasing(value="random"),
+    "colors": RandomErasing(value="random_color", count=(1, 2)),
 }
 each_augmentation = pytest.mark.parametrize("augment", AUGMENTATIONS.values(), ids=AUGMENTATIONS)
 
@@ -104,9 +105,9 @@ def test_the_number_of_operators_does_not_grow_with_the_batch(augment):
     counts = []
     for x in (batch(2), batch(64)):
         with Count() as count:
-            augment(x)
+            augment(x.to("meta"))  # which takes an accelerator's path
         counts.append(count.operators)
-    assert counts[0] == counts[1] < 50
+    assert counts[0] == counts[1] < (100 if augment is AUGMENTATIONS["colors"] else 50)
 
 
 @each_augmentation
@@ -176,6 +177,52 @@ def test_noise_is_drawn_for_every_value(device, dtype, mean, std):
 
 
 @pytest.mark.parametrize(
+    ("count", "expected"), [(3, {3: 1}), ((1, 4), dict.fromkeys(range(1, 5), 0.25))]
+)
+def test_erased_images_get_their_count_of_rectangles(device, count, expected):
+    erase = RandomErasing(0.5, scale=(0.03, 0.03), ratio=(1, 1), value="random_color", count=count)
+    result = erase(torch.zeros(800, 1, 40, 40, device=device)).cpu()
+    erased = result[result.flatten(1).any(1)]
+    assert len(erased) == pytest.approx(400, abs=50)
+    counts = torch.tensor([len(image.unique()) - 1 for image in erased])
+    shares = {n: (counts == n).float().mean().item() for n in expected}
+    assert shares == pytest.approx(expected, abs=0.07)
+    assert (erased != 0).float().mean() == pytest.approx(0.03, rel=0.15)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_loop_of_the_cpu_erases_what_the_mask_does(layout, dtype):
+    erase = RandomErasing(value=-1.5, count=(1, 3))
+    x = torch.rand(16, 3, 100, 120).to(dtype).contiguous(memory_format=layout)
+    torch.manual_seed(1)
+    looped, other = erase(x), erase(x)
+    torch.manual_seed(1)
+    masked = pickle.loads(pickle.dumps(erase))(x.requires_grad_())
+    assert torch.equal(looped, masked) and not torch.equal(looped, other)
+    assert looped.stride() == x.stride()
+    masked.sum().backward()
+    assert torch.equal(x.grad == 0, looped == -1.5)
+
+
+@pytest.mark.parametrize("value", [0, "random", "random_color"])
+def test_erasing_in_place(device, value):
+    x = batch().to(device)[:, :, ::2]
+    torch.manual_seed(1)
+    expected = RandomErasing(value=value)(x)
+    torch.manual_seed(1)
+    version = x._version
+    assert RandomErasing(value=value, inplace=True)(x) is x
+    assert torch.equal(x, expected) and x._version > version
+
+
+def test_an_erasing_pickled_without_the_later_options_runs():
+    erase = RandomErasing.__new__(RandomErasing)
+    vars(erase).update(p=1, scale=(1, 1), ratio=(0.3, 3.3), value=0)
+    assert not erase(batch()).any()
+
+
+@pytest.mark.parametrize(
     ("attempt", "message"),
     [
         (lambda: RandomHorizontalFlip(50), "p must be a probability"),
@@ -186,6 +233,9 @@ def test_noise_is_drawn_for_every_value(device, dtype, mean, std):
         (lambda: RandomErasing(value="pixel"), "one number or 'random'"),
         (lambda: RandomErasing(value=(0, 0, 0)), "one number or 'random'"),
         (lambda: RandomErasing(value=0.5)(batch(dtype=torch.uint8)), "not a uint8 value"),
+        (lambda: RandomErasing(count=0), "count must be"),
+        (lambda: RandomErasing(count=(3, 1)), "count must be"),
+        (lambda: RandomErasing(count=1.5), "count must be"),
         (lambda: RandomCrop(0), "size must be"),
         (lambda: RandomCrop((1, 2, 3)), "size must be"),
         (lambda: RandomCrop(4, -1), "padding must be"),
