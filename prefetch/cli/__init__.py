@@ -1,17 +1,17 @@
-"""The command line: `prefetch bench`, `prefetch tune` and `prefetch check`."""
+"""The command line: `prefetch bench`, `tune`, `check` and `cache`."""
 
 import contextlib
 import json
 import sys
 from collections.abc import Sequence
 
-from prefetch.cli import arguments, bench, check, tune
+from prefetch.cli import arguments, bench, cache, check, tune
 from prefetch.cli.errors import BadInput
 
 __all__ = ["main"]
 
 # Each has `run`, which returns a JSON document, `show` to print that, and `exit_status`.
-COMMANDS = {"bench": bench, "tune": tune, "check": check}
+COMMANDS = {"bench": bench, "tune": tune, "check": check, "cache": cache}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

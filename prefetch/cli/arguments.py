@@ -48,6 +48,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     check.add_argument(
         "--batches", type=_from(1), default=8, help="how many of --loader to compare (default: 8)"
     )
+
+    summary = "Show what a kept image cache holds, or empty it."
+    cache = commands.add_parser("cache", help=summary, description=summary)
+    cache.add_argument("folder", type=Path, metavar="FOLDER", help="as passed to `optimize`")
+    cache.add_argument("--clear", action="store_true", help="delete its entries, and nothing else")
+    cache.add_argument("--json", action="store_true", help="print JSON, not a table")
     return parser.parse_args(argv)
 
 

@@ -8,7 +8,7 @@ import sys
 
 from tests.support import ROOT
 
-EXTRAS = "matplotlib psutil timm spdl torchdata torchtnt accelerate transformers lightning tqdm"
+EXTRAS = "matplotlib timm spdl torchdata torchtnt accelerate transformers lightning tqdm"
 WITHOUT_EXTRAS = f"""
 import runpy, sys
 sys.modules.update(dict.fromkeys({EXTRAS.split()}))

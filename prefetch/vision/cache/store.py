@@ -118,13 +118,17 @@ class Store:
         with self.ledger() as ledger:
             remove(ledger, path, _size_at(path) or 0)
 
-    def clear(self, ledger: Ledger) -> None:
+    def clear(self, ledger: Ledger) -> int:
+        """Delete every entry, and return the bytes that they took."""
+        freed = 0
         for entry in self.entries():
             remove(ledger, entry.path, entry.size)
+            freed += entry.size
         for shard in self.shards():
             with suppress(OSError):  # somebody else's file is in it
                 os.rmdir(shard)
-        ledger.size, ledger.refused = self.measure(), 0
+        ledger.size = ledger.refused = 0
+        return freed
 
     def measure(self) -> int:
         return sum(entry.size for entry in self.entries())
