@@ -102,6 +102,8 @@ class Cache:
             self._error = _reason(error)
             self._warn(self._error)
         self._run_start = self.store.peek().run_start
+        # A kept cache may be read-only. A temporary one that we cannot join may be anybody's.
+        self._is_trusted = self._folder is not None or self._lease is not None
 
     def supervise(self, counts: Mapping[str, int]) -> None:
         """Act on the counters that came with a batch: warn once, and restore a deleted folder."""
@@ -134,6 +136,8 @@ class Cache:
             note_off("cache", f"cannot write to it: {self._error}")
 
     def load(self, origin: Origin, recipe: str) -> Entry | None:
+        if not self._is_trusted:
+            return None
         key = entry.key_of(origin, recipe)
         path = self.store.path_of(key)
         try:

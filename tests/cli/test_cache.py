@@ -1,0 +1,33 @@
+import numpy as np
+
+from prefetch.vision.cache import Encoded, open_cache
+
+
+def test_a_cache_is_shown_and_cleared_and_other_files_stay(prefetch, tmp_path):
+    cache = open_cache(tmp_path, 8192)
+    for content in (b"a", b"b", b"c"):
+        cache.save(Encoded(content), "rgb", np.zeros(9))
+    shard = next(tmp_path.glob("*/??"))
+    (tmp_path / "prefetch-cache-v99").mkdir()
+    others = [folder / "mine" for folder in (tmp_path, shard, tmp_path / "prefetch-cache-v99")]
+    for other in others:
+        other.write_text("mine")
+
+    document = prefetch("cache --json", tmp_path).document
+    expected = {"entries": 2, "bytes": 8192, "was_full": True, "running_loaders": 1}
+    assert document.items() >= expected.items()
+    shown = prefetch("cache", tmp_path).output
+    assert "8.2 kB, which was too small" in shown and "v99 is another version's" in shown
+
+    status, shown, _ = prefetch("cache --clear", tmp_path)
+    assert status == 0 and "Cleared 8.2 kB" in shown and "holds no cached images" in shown
+    assert all(other.exists() for other in others) and not list(tmp_path.rglob("*.pixels"))
+    cache.save(Encoded(b"c"), "rgb", np.zeros(9))
+    assert cache.load(Encoded(b"c"), "rgb") is not None
+
+
+def test_a_folder_without_a_cache(prefetch, tmp_path):
+    assert "holds no cached images" in prefetch("cache --clear", tmp_path).output
+    assert list(tmp_path.iterdir()) == []
+    status, _, errors = prefetch("cache", tmp_path / "missing")
+    assert status == 2 and "is not a folder" in errors
