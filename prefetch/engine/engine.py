@@ -59,6 +59,10 @@ class Engine:
         self.stats.begin(position.epoch, meter)
         return epoch
 
+    def set_attribute(self, name: str, value: Any) -> None:
+        """Assign to the wrapped loader, with the effect that it has on the plain one."""
+        self.source.set_attribute(name, value)
+
     def stop(self, because: str) -> None:
         for epoch in list(self._epochs):
             epoch.close(because)

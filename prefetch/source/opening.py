@@ -1,6 +1,5 @@
 """Starting the user's loader without changing it, and stopping its workers."""
 
-import copy
 import weakref
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice
@@ -11,7 +10,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from prefetch import torch_private
 from prefetch.device import has_streams
-from prefetch.source import traits
+from prefetch.source import copying, traits
 from prefetch.source.setup import WorkerSetup
 from prefetch.transport.buffers import SharedBuffers, obstacle
 from prefetch.transport.collate import SharedCollate
@@ -86,7 +85,9 @@ class Source:
         normalizing: bool,
         setup: WorkerSetup,
     ) -> None:
+        self._wrapped = loader
         self.loader: Any = setup.unwrap(loader)
+        self.bookmark: copying.Bookmark | None = None
         self.setup = setup
         self._device = device
         self._depth = depth
@@ -104,15 +105,43 @@ class Source:
     def _check_shared(self) -> None:
         is_off = self._requested is False
         self.why_not_shared = "shared_buffers=False" if is_off else obstacle(self.loader)
-        if not self.why_not_shared and type(self.loader) is not DataLoader:
-            self.why_not_shared = (
-                f"they need a plain DataLoader, not a {type(self.loader).__name__}"
-            )
+        self.why_not_shared = self.why_not_shared or self._why_not_copied()
         if self._requested and self.why_not_shared:
             raise ValueError(
                 f"shared_buffers=True cannot apply: {self.why_not_shared}. "
                 "Change that, or leave shared_buffers out."
             )
+
+    def _why_not_copied(self) -> str | None:
+        loader, name = self.loader, type(self.loader).__name__
+        if not traits.can_copy(loader):
+            return f"a {name} does not iterate as torch's DataLoader does"
+        # New workers would draw other random numbers. Only a setup is worth that.
+        is_optional = type(self.setup) is WorkerSetup and type(loader) is not DataLoader
+        if is_optional and self._has_own_workers():
+            return f"the {name} has started its workers already"
+        return None
+
+    def _has_own_workers(self) -> bool:
+        iterator = torch_private.persistent_iterator(self.loader)
+        is_started = iterator is not None and not isinstance(iterator, copying.Bookmark)
+        is_reused = traits.is_persistent(self.loader) or copying.has_unread_iterator(self.loader)
+        return is_started and is_reused
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        """Each new copy follows the user's loader, and running workers ignore it, as in torch."""
+        self.setup.set_attribute(self._wrapped, name, value)
+        if name == "_iterator":  # how Lightning and others have persistent workers start anew
+            self._persistent = None
+
+    def _reusable_workers(self) -> Workers | None:
+        loader, workers = self.loader, self._persistent
+        if workers is None or workers.loader is loader:
+            return None if not traits.is_persistent(loader) else workers
+        # `load_state_dict` on the user's own object takes the bookmark away.
+        has_moved = self.bookmark and torch_private.persistent_iterator(loader) is not self.bookmark
+        is_current = traits.is_persistent(loader) and loader.num_workers and not has_moved
+        return workers if is_current else None
 
     def warm_up(self) -> None:
         """Start persistent workers, as an earlier epoch would have."""
@@ -121,6 +150,7 @@ class Source:
 
     def open(self, skip: int | None = 0) -> Workers:
         """Start an epoch at batch `skip`. With None, what it yields is never read."""
+        self._persistent = self._reusable_workers()
         workers = self._persistent or self._new_workers(skipping=skip != 0)
         loader = workers.loader
         samplers = traits.samplers(loader) if loader is not self.loader else ()
@@ -132,10 +162,13 @@ class Source:
             _keep_queues_open(workers)
         if traits.is_persistent(loader):
             self._persistent = workers
+        if loader is not self.loader and traits.is_torchdatas(loader):
+            self.bookmark = copying.Bookmark()
+            torch_private.set_persistent_iterator(self.loader, self.bookmark)
         if skipping is not None:
             next(skipping.skipped, None)
         elif skip:
-            _replay(workers.batches, skip)
+            _replay(workers, skip)
         return workers
 
     def close(self) -> None:
@@ -145,11 +178,12 @@ class Source:
 
     def _new_workers(self, *, skipping: bool) -> Workers:
         self._check_shared()
-        if type(self.loader) is not DataLoader:
+        if self._why_not_copied():
             return Workers(self.loader, self.setup)
         # Made anew each time, so that it follows what the user has assigned meanwhile.
-        loader = copy.copy(self.loader)
-        torch_private.set_persistent_iterator(loader, None)
+        loader = copying.private_copy(self.loader)
+        if traits.is_torchdatas(loader):
+            copying.move_state(self.loader, loader)
         vars(loader).update(self.setup.changes(loader))
         changes: dict[str, Any] = {}
         if skipping and traits.is_indexed(loader):
@@ -183,11 +217,11 @@ class Source:
             return None
 
 
-def _replay(batches: Iterator[Any], count: int) -> None:
+def _replay(workers: Workers, count: int) -> None:
     failure = None
     for index in range(count):
         try:
-            next(batches)
+            workers.setup.read(workers.batches)
         except StopIteration:
             raise RuntimeError(
                 f"Cannot resume after batch {count}: the source ended after {index}. "

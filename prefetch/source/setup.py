@@ -16,9 +16,14 @@ class WorkerSetup:
     def changes(self, loader: DataLoader[Any]) -> dict[str, Any]:
         """Attributes to replace, such as `collate_fn`, on the private copy of a DataLoader.
 
-        Called with each new copy, which is each time that workers start.
+        Called with each new copy, which is each time that workers start, and only where
+        `traits.can_copy` holds.
         """
         return {}
+
+    def set_attribute(self, loader: Any, name: str, value: Any) -> None:
+        """Assign to the user's loader. A setup that unwraps it must follow the write, or raise."""
+        setattr(loader, name, value)
 
     def read(self, batches: Iterator[Any]) -> Any:
         """The next batch. Called on the thread that reads, where a loader without workers loads."""

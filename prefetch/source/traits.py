@@ -1,5 +1,6 @@
 """What can be known about the user's loader without reading from it."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,30 @@ def is_torchs(code: Any) -> bool:
 def is_stock(loader: Any) -> bool:
     """Whether it is a DataLoader that iterates as torch or torchdata wrote it."""
     return isinstance(loader, DataLoader) and is_torchs(type(loader).__iter__)
+
+
+def stock_class(loader: DataLoader[Any]) -> type[DataLoader[Any]]:
+    """The nearest of its classes that is torch's or torchdata's."""
+    return next(c for c in type(loader).__mro__ if is_torchs(c) and issubclass(c, DataLoader))
+
+
+def can_copy(loader: Any) -> bool:
+    """Whether its settings alone decide its batches, so that a private copy can run for it."""
+    if not is_stock(loader):
+        return False
+    base = stock_class(loader)
+    # A state of the subclass's own making may look into the iterator, which a copy would hide.
+    return _iterates_as(type(loader), base) and is_stateful(loader) == is_stateful(base)
+
+
+def _iterates_as(cls: type, base: type) -> bool:  # MOVE to torch_private
+    names = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
+    return all(getattr(cls, name) is getattr(base, name) for name in names)
+
+
+def is_torchdatas(loader: Any) -> bool:
+    """Whether it is a `StatefulDataLoader`, or a subclass that iterates as one."""
+    return can_copy(loader) and stock_class(loader) is not DataLoader
 
 
 def is_indexed(loader: Any) -> bool:
@@ -74,7 +99,7 @@ def thread_obstacle(loader: Any) -> str | None:
 def may_refill(loader: Any) -> bool:
     """Whether producing a batch may write to the tensors of an earlier one."""
     if is_stock(loader):
-        return not (loader.num_workers or loader.collate_fn is default_collate)
+        return not (loader.num_workers or inspect.unwrap(loader.collate_fn) is default_collate)
     return type(loader) not in (list, tuple)
 
 

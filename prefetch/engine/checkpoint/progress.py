@@ -36,6 +36,7 @@ class Progress:
         self._source = source
         self._loader = source.loader
         self._is_stateful = traits.is_stateful(source.loader)
+        self._last_read: list[Any] = []
         self.next_epoch = 0
         self._told: int | None = None
         self._seed: int | None = None
@@ -58,6 +59,8 @@ class Progress:
         if self._is_stateful:
             workers = self._source.open()
             position.source_state = _snapshot(self._state_holder(workers))
+            self._last_read = [position.source_state]
+            self._show(position)
         elif resumed:
             loops_own = generators.get(name for name in resumed.shuffle if name in GLOBAL)
             generators.set(resumed.shuffle)
@@ -80,18 +83,33 @@ class Progress:
         self.current = position
 
     def finish(self, position: Position) -> None:
+        if self._last_read:
+            position.source_state = self._last_read[0]
         if self.current is position:
             self.current = None
 
+    def _show(self, position: Position) -> None:
+        if self._source.bookmark is not None:
+            self._source.bookmark.get_state = partial(getattr, position, "source_state")
+
     def snapshotter(self, workers: Workers) -> Callable[[], Any] | None:
         """What the reader calls after each batch, since by its yield the source has moved on."""
-        return partial(_snapshot, self._state_holder(workers)) if self._is_stateful else None
+        holder, last_read = self._state_holder(workers), self._last_read
+
+        def snapshot() -> Any:
+            last_read[0] = _snapshot(holder)
+            return last_read[0]
+
+        return snapshot if self._is_stateful else None
 
     def state_dict(self) -> dict[str, Any]:
         position = self.pending or self.current
         if position is None:
             position = self._epoch_start()
             position.source_state = _snapshot(self._loader) if self._is_stateful else None
+        elif position is self.current and self._source.bookmark is not None:
+            self._show(position)  # a subclass may add to torchdata's state
+            position = replace(position, source_state=_snapshot(self._loader))
         if isinstance(position.source_state, Exception):
             raise position.source_state
         generators = Generators(self._loader)
@@ -175,8 +193,9 @@ class Progress:
 
     def _state_holder(self, workers: Workers) -> Any:
         # Torchdata's loader answers for its newest iterator, which may not be this one.
-        is_torchdatas = traits.is_stock(self._loader) and traits.is_torchs(self._loader.state_dict)
-        return workers.batches if is_torchdatas else self._loader
+        is_copy = workers.loader is not self._loader and traits.is_torchdatas(self._loader)
+        is_torchdatas = traits.is_torchs(getattr(self._loader, "state_dict", None))
+        return workers.batches if is_copy or is_torchdatas else self._loader
 
     def _description(self) -> dict[str, Any]:
         loader = self._loader

@@ -1,0 +1,66 @@
+"""The private copy of a DataLoader that runs in its place, so that the user's is not changed."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from prefetch import torch_private
+from prefetch.source import traits
+
+
+def private_copy(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A loader with the same settings and no workers, for one that passes `traits.can_copy`.
+
+    It is of torch's or torchdata's own class, so no `__del__` or `__copy__` of a subclass runs.
+    """
+    base = traits.stock_class(loader)
+    private = object.__new__(base)
+    # By `getattr`, as a subclass may compute a setting in a property.
+    settings = {name: getattr(loader, name) for name in vars(loader)}
+    settings |= {name: getattr(loader, name) for name in _READ_BY_TORCH}
+    vars(private).update(settings)
+    torch_private.set_persistent_iterator(private, None)
+    return private
+
+
+_READ_BY_TORCH = (
+    *("dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "generator", "collate_fn"),
+    *("num_workers", "worker_init_fn", "prefetch_factor", "persistent_workers", "in_order"),
+    *("timeout", "pin_memory", "check_worker_number_rationality"),
+)
+
+
+class Bookmark:  # MOVE to torch_private, with the two functions below
+    """Stands in for the iterator of a `StatefulDataLoader` while a private copy runs.
+
+    The user's own object then answers `state_dict()` for the last batch yielded.
+    """
+
+    def __init__(self) -> None:
+        self.get_state: Callable[[], Any] = dict
+
+    def state_dict(self) -> Any:
+        state = self.get_state()
+        if isinstance(state, Exception):
+            raise state
+        return copy.deepcopy(state)
+
+    def _reset(self, loader: Any) -> None:
+        """Torchdata calls this to reuse persistent workers, and the user's object has none."""
+        loader._iterator = loader._get_iterator()
+
+
+def has_unread_iterator(loader: Any) -> bool:
+    """Whether `state_dict()` has made a `StatefulDataLoader` start its next epoch early."""
+    return bool(getattr(loader, "_initial_iter_for_state_dict", False))
+
+
+def move_state(loader: Any, private: Any) -> None:
+    """Have the copy of a `StatefulDataLoader` start where that would have started."""
+    if has_unread_iterator(loader):
+        private.next_iter_state = loader._iterator.state_dict()
+        torch_private.shut_down_workers(loader._iterator)
+    loader.next_iter_state = None
+    loader._initial_iter_for_state_dict = private._initial_iter_for_state_dict = False
