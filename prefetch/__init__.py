@@ -5,15 +5,20 @@ from prefetch.device import get_device
 from prefetch.loader import PrefetchLoader
 from prefetch.normalize import Normalize
 from prefetch.offload import normalize_on_device
+from prefetch.stats.summary import Figures, Ranks, Stats
 from prefetch.stats.timer import Timer
-from prefetch.transfer.download import to_cpu, to_cpu_async, to_numpy
+from prefetch.transfer.download import Download, to_cpu, to_cpu_async, to_numpy
 from prefetch.transfer.upload import to_device
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "Download",
+    "Figures",
     "Normalize",
     "PrefetchLoader",
+    "Ranks",
+    "Stats",
     "Timer",
     "get_device",
     "normalize_on_device",

@@ -1,12 +1,13 @@
 """Choosing a device, and what can be asked of it."""
 
 import os
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 
-from prefetch.torch_private import has_cuda_context
+from prefetch.torch_private import cuda_stream_handle, has_cuda_context
 
 DeviceLike = torch.device | str | int | None
 
@@ -66,6 +67,23 @@ def selected(device: torch.device) -> AbstractContextManager[Any]:
     """Makes `device` current. Even a look at an event may open a context on the current one."""
     context: AbstractContextManager[Any] = device_module(device).device(device.index)
     return context
+
+
+def stream_getter(device: torch.device) -> Callable[[], Any]:
+    """A quick `current_stream(device)`. Torch's own makes a new object in every call."""
+    module, index = device_module(device), device.index
+    if device.type != "cuda":
+        return lambda: module.current_stream(index)
+    last: tuple[int | None, Any] = None, None
+
+    def current_stream() -> Any:
+        nonlocal last
+        handle, known = cuda_stream_handle(index), last
+        if handle != known[0]:
+            last = known = handle, module.current_stream(index)
+        return known[1]
+
+    return current_stream
 
 
 def cores() -> int:

@@ -1,9 +1,13 @@
 """`PrefetchLoader`: its options, and the face of the DataLoader that it wraps."""
 
+import copy
+import functools
+import inspect
+import numbers
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
-from typing import Any, Self
+from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 
 import torch
 
@@ -12,15 +16,38 @@ from prefetch.device import DeviceLike, resolve_device
 from prefetch.engine.engine import Engine
 from prefetch.engine.extension import Extension
 from prefetch.engine.iterator import Batches
-from prefetch.engine.work import DeviceWork
+from prefetch.engine.randomness import SeededTransform
+from prefetch.engine.work import DeviceWork, NormalizeImages
 from prefetch.normalize import Normalize
 from prefetch.normalize.formula import Statistic
 from prefetch.source.opening import Source
 from prefetch.stats.fast_paths import FastPaths
 from prefetch.stats.summary import Stats
 
+Batch = TypeVar("Batch", covariant=True)
 
-class PrefetchLoader:
+_OWN = ("_engine", "_extension", "_options", "_wrapped")
+
+
+class Options(TypedDict, total=False):
+    """`PrefetchLoader`'s keyword options but for `transform`, which decides the batches' type."""
+
+    mean: Statistic | None
+    std: Statistic | None
+    max_value: float | None
+    channel_dim: int | None
+    dtype: torch.dtype | None
+    channels_last: bool
+    images: FieldNames | None
+    seed: int | None
+    keep_on_cpu: FieldNames
+    depth: int
+    background: bool | None
+    shared_buffers: bool | None
+    _extension: Extension | None
+
+
+class PrefetchLoader(Generic[Batch]):
     """Yields the batches of `loader` on `device`, preparing each while the one before is used.
 
     Args:
@@ -29,6 +56,8 @@ class PrefetchLoader:
         mean, std, max_value, channel_dim, dtype, channels_last: Make a `Normalize` for the images.
         images: The field or fields to normalize, such as `"image"`, `0` or `"views.*"`.
         transform: Called with each batch after normalization, on the side stream.
+        seed: Of the random numbers in `transform`, on all ranks alike. None derives it from
+            `torch.initial_seed()` and the rank.
         keep_on_cpu: Fields that are not moved.
         depth: How many batches are read but not yet yielded. 0 turns reading ahead off.
         background: Read on a thread. None does where that helps and cannot change the results.
@@ -39,6 +68,26 @@ class PrefetchLoader:
 
     _engine: Engine
     _options: dict[str, Any]
+
+    @overload
+    def __init__(
+        self,
+        loader: Iterable[Batch],
+        device: DeviceLike = None,
+        *,
+        transform: None = None,
+        **options: Unpack[Options],
+    ) -> None: ...
+
+    @overload
+    def __init__(
+        self,
+        loader: Iterable[Any],
+        device: DeviceLike = None,
+        *,
+        transform: Callable[[Any], Batch] | None,
+        **options: Unpack[Options],
+    ) -> None: ...
 
     def __init__(
         self,
@@ -53,6 +102,7 @@ class PrefetchLoader:
         channels_last: bool = False,
         images: FieldNames | None = None,
         transform: Callable[[Any], Any] | None = None,
+        seed: int | None = None,
         keep_on_cpu: FieldNames = (),
         depth: int = 2,
         background: bool | None = None,
@@ -60,7 +110,7 @@ class PrefetchLoader:
         _extension: Extension | None = None,
     ) -> None:
         _check_loader(loader)
-        _check_options(transform, depth, background, shared_buffers)
+        _check_options(transform, seed, depth, background, shared_buffers)
         device = resolve_device(device)
         normalization: dict[str, Any] = {
             "mean": mean,
@@ -82,15 +132,20 @@ class PrefetchLoader:
             normalizing=normalizing or bool(extension.steps),
             setup=extension.worker_setup,
         )
-        fields = Fields(images, keep_on_cpu, normalizing=normalizing)
-        own = normalize if normalizing else None
-        work = DeviceWork(device, fields, own, extension.steps, transform, depth)
-        self._engine = Engine(
-            source, work, FastPaths(device, own, extension.paths), depth, background
+        seed = None if seed is None else int(seed)
+        work = DeviceWork(
+            device,
+            Fields(images, keep_on_cpu, normalizing=normalizing, scaling=normalize.has_arithmetic),
+            [*extension.steps, NormalizeImages(normalize)] if normalizing else extension.steps,
+            None if transform is None else SeededTransform(transform, seed, device),
+            depth,
         )
+        fast_paths = FastPaths(device, normalize if normalizing else None, extension)
+        self._engine = Engine(source, work, fast_paths, depth, background)
         self._options = normalization | {
             "images": images,
             "transform": transform,
+            "seed": seed,
             "keep_on_cpu": keep_on_cpu,
             "depth": depth,
             "background": background,
@@ -110,7 +165,7 @@ class PrefetchLoader:
     def stats(self) -> Stats:
         return self._engine.stats
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Batch]:
         return Batches(self._engine.start, self.__len__)
 
     def __len__(self) -> int:
@@ -145,29 +200,74 @@ class PrefetchLoader:
 
     def __getattr__(self, name: str) -> Any:
         # Protocols such as copying must not find the wrapped loader's methods.
-        if name in ("_engine", "_options", "_wrapped") or name.startswith("__"):
+        if name in _OWN or name.startswith("__"):
             raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
-        return getattr(self.loader, name)
+        loader = self._wrapped
+        if name in self._options and not hasattr(loader, name):
+            return self._options[name]
+        value = getattr(loader, name)
+        if inspect.ismethod(value) and value.__self__ is loader and hasattr(type(loader), name):
+            return self._keeping_wrapper(value)
+        return value
+
+    def _keeping_wrapper(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """A chained call, such as `.with_epoch(3)`, must not lose the normalization."""
+
+        @functools.wraps(method)
+        def call(*arguments: Any, **options: Any) -> Any:
+            result = method(*arguments, **options)
+            if result is self._wrapped:
+                return self
+            if type(result) is not type(self._wrapped):
+                return result
+            other = object.__new__(type(self))
+            state = self.__getstate__() | {"_wrapped": result}
+            other.__setstate__(state | {"_extension": copy.deepcopy(self._extension)})
+            return other
+
+        return call
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("loader", "device", "stats") or (
-            name in vars(self).get("_options", ()) and not hasattr(self.loader, name)
-        ):
+        if name in ("loader", "device", "stats") or self._is_option(name):
             raise AttributeError(f"A PrefetchLoader's {name} is fixed. Make a new PrefetchLoader.")
-        is_own = name in ("_engine", "_options") or hasattr(type(self), name)
-        if is_own or "_engine" not in vars(self) or not hasattr(self.loader, "__dict__"):
+        if self._is_own(name):
             super().__setattr__(name, value)
         else:
-            setattr(self.loader, name, value)
+            self._engine.set_attribute(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._is_own(name):
+            super().__delattr__(name)
+        else:
+            delattr(self._wrapped, name)
+
+    def _is_option(self, name: str) -> bool:
+        """Whether a write to `name` can only be meant for one of our options."""
+        options = vars(self).get("_options", {})
+        if name not in options or name in vars(self) or hasattr(self._wrapped, name):
+            return False
+        return name != "seed" or options["seed"] is not None  # programs keep their own there
+
+    def _is_own(self, name: str) -> bool:
+        """Whether the attribute belongs on the wrapper, and not on the wrapped loader."""
+        if name in _OWN or name.startswith("__") or "_options" not in vars(self):
+            return True
+        if name in vars(self) or hasattr(type(self), name):
+            return True
+        is_subclass = not type(self).__module__.startswith("prefetch.")
+        can_take_it = hasattr(self._wrapped, "__dict__")
+        return not hasattr(self._wrapped, name) and (is_subclass or not can_take_it)
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has the same loader and options, and starts afresh."""
         return vars(self) | {"_engine": self.device}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_pipeline" in state:  # pickled by the first release
+            state["_wrapped"], state["_engine"], _ = state.pop("_pipeline")
         device = state.pop("_engine")
         vars(self).update(state)
-        options: dict[str, Any] = self._options | {"_extension": self._extension}
+        options: dict[str, Any] = self._options | {"_extension": state.get("_extension")}
         PrefetchLoader.__init__(self, self._wrapped, device, **options)
 
     def __repr__(self) -> str:
@@ -188,9 +288,13 @@ def _check_loader(loader: Any) -> None:
         )
 
 
-def _check_options(transform: Any, depth: Any, background: Any, shared_buffers: Any) -> None:
+def _check_options(
+    transform: Any, seed: Any, depth: Any, background: Any, shared_buffers: Any
+) -> None:
     if transform is not None and not callable(transform):
         raise TypeError(f"transform must be a function from batch to batch, not {transform!r}.")
+    if seed is not None and (isinstance(seed, bool) or not isinstance(seed, numbers.Integral)):
+        raise TypeError(f"seed must be a whole number or None, not {seed!r}.")
     if isinstance(depth, bool) or not isinstance(depth, int):
         raise TypeError(f"depth must be a whole number of batches, such as 2, not {depth!r}.")
     if depth < 0:

@@ -51,6 +51,11 @@ def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
+def cuda_stream_handle(index: int) -> int:
+    """The `cudaStream_t` that is current on that device, without making a `Stream` for it."""
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
 def has_cuda_context(index: int) -> bool:
     return bool(vars(torch._C)["_cuda_hasPrimaryContext"](index))
 

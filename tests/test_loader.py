@@ -114,7 +114,7 @@ def test_set_epoch_reaches_all_that_have_it():
         ({"transform": "flip"}, "transform must be a function"),
         ({"std": 0}, "std"),
         ({"keep_on_cpu": 1.5}, "keep_on_cpu= takes field names"),
-        ({"shared_buffers": True}, "cannot apply: they need a plain DataLoader, not a list"),
+        ({"shared_buffers": True}, "cannot apply: they need a DataLoader, not a list"),
         ({"loader": numbered_loader(), "shared_buffers": True}, "num_workers above 0"),
     ],
 )

@@ -1,14 +1,18 @@
 """Which tensors of a batch are the images, which stay on the CPU, and what cannot move."""
 
 import logging
-from collections.abc import Iterable, Sequence
+import warnings
+from collections.abc import Iterable, Sequence, Set
 from typing import Any
 
 from prefetch.batch import naming
 from prefetch.batch.naming import Field
-from prefetch.batch.tree import Node, Tree
+from prefetch.batch.tree import Node, Outline, Tree
 
 FieldNames = str | int | Iterable[str | int]
+Located = tuple[list[int], Set[int]]  # shared between batches, so never written to
+
+_NOWHERE: Located = [], frozenset()
 
 IMAGE_NAMES = ("image", "images", "img", "pixel_values", "input", "inputs")
 
@@ -16,7 +20,10 @@ logger = logging.getLogger("prefetch")
 
 
 class Fields:
-    """Applies `images=` and `keep_on_cpu=` to each batch of one loader."""
+    """Applies `images=` and `keep_on_cpu=` to each batch of one loader.
+
+    `normalizing` says that the images are needed, and `scaling` that their values will change.
+    """
 
     def __init__(
         self,
@@ -24,6 +31,7 @@ class Fields:
         keep_on_cpu: FieldNames | None = (),
         *,
         normalizing: bool = False,
+        scaling: bool = False,
         reported: set[str] | None = None,
     ) -> None:
         self._images = _parse("images", images)
@@ -33,31 +41,64 @@ class Fields:
         self._normalizing = normalizing
         self._reported = set() if reported is None else reported
         self._names_checked = False
+        self._is_asked = bool(normalizing or self._images or self._kept)
+        self._warns_of_siblings = scaling and images is None
+        self._last: tuple[Outline | None, Located] = None, _NOWHERE
 
-    def locate(self, tree: Tree) -> tuple[list[int], set[int]]:
+    def locate(self, tree: Tree) -> Located:
         """The positions, among the leaves, of the images and of what stays on the CPU."""
-        asked = self._normalizing or self._images or self._kept
+        if not (self._is_asked or tree.unmovable):
+            return _NOWHERE
+        # Most batches have the structure of the one before.
+        outline = tree.outline()
+        last_outline, located = self._last
+        if outline is None or outline != last_outline:
+            located = self._search(tree)
+            self._last = outline, located
+        return located
+
+    def _search(self, tree: Tree) -> Located:
         images: list[int] = []
         kept: list[Field] = []
-        if asked and not is_empty(tree):
+        if self._is_asked and not is_empty(tree):
             # A later batch may lack a field to keep, but images must never slip through raw.
             kept = _select(tree, "keep_on_cpu", self._kept, required=not self._names_checked)
             named = _select(tree, "images", self._images, required=True)
             if self._normalizing:
                 images = _image_positions(tree, named or [_default_images(tree)])
             self._names_checked = True
-        staying = {position for field in kept for position in field.positions()}
-        if staying and staying.intersection(images):
+        staying = frozenset(position for field in kept for position in field.positions())
+        if staying.intersection(images):
             raise ValueError(
                 "keep_on_cpu names the images, which are normalized on the device. "
                 "Take them out of keep_on_cpu, or name other ones with images=."
             )
-        if tree.strangers:
-            self._report_strangers(tree, kept)
+        if images and self._warns_of_siblings:
+            self._warn_of_sibling(tree, images, staying)
+        if tree.unmovable:
+            self._report_unmovable(tree, kept)
         return images, staying
 
-    def _report_strangers(self, tree: Tree, kept: list[Field]) -> None:
-        new = [value for value in tree.strangers if _type_name(value) not in self._reported]
+    def _warn_of_sibling(self, tree: Tree, images: list[int], staying: Set[int]) -> None:
+        kinds = {
+            position: (leaf.shape, leaf.dtype)
+            for position, leaf in enumerate(tree.leaves)
+            if position not in staying and not leaf.is_nested
+        }
+        like_images = {kinds.pop(position, None) for position in images}
+        for position, kind in kinds.items():
+            if kind in like_images:
+                self._warns_of_siblings = False
+                warnings.warn(
+                    f"Only {_name_at(tree, images[0])} is normalized, though "
+                    f"{_name_at(tree, position)} has the same shape and dtype. Name all the fields "
+                    "to normalize with images=, which also ends this warning.",
+                    stacklevel=2,
+                )
+                return
+
+    def _report_unmovable(self, tree: Tree, kept: list[Field]) -> None:
+        new = [value for value in tree.unmovable if _type_name(value) not in self._reported]
         if not new:
             return
         staying = {id(inner.value) for field in kept for _, inner in naming.walk(field)}
@@ -71,6 +112,11 @@ class Fields:
                     name,
                     naming.name_of(tree, value),
                 )
+
+
+def _name_at(tree: Tree, position: int) -> str:
+    fields = naming.walk(naming.whole(tree))
+    return next((f"field '{name}'" for name, at in fields if at.child == position), "an attribute")
 
 
 def _type_name(value: object) -> str:

@@ -1,6 +1,6 @@
 """The tensors and arrays at the ends of a batch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -47,12 +47,17 @@ def compact_strides(tensor: Tensor) -> tuple[int, ...]:
 
 def is_compact(tensor: Tensor) -> bool:
     """Whether the `nbytes` from its first element on are exactly its values."""
-    is_lazy = tensor.is_conj() or tensor.is_neg()
-    return not is_lazy and compact_strides(tensor) == tensor.stride()
+    if tensor.is_conj() or tensor.is_neg():  # a flag, which the memory does not show
+        return False
+    return tensor.is_contiguous() or compact_strides(tensor) == tensor.stride()
 
 
-def dense_parts(tensor: Tensor) -> Iterator[Tensor]:
+def dense_parts(tensor: Tensor) -> Iterable[Tensor]:
     """Plain tensors that together cover every storage of `tensor`."""
+    return (tensor,) if type(tensor) is Tensor and is_dense(tensor) else _parts(tensor)
+
+
+def _parts(tensor: Tensor) -> Iterator[Tensor]:
     layout = tensor.layout
     if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:

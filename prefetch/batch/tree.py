@@ -24,6 +24,9 @@ from prefetch.batch.leaves import from_array, is_numeric
 MAX_DEPTH = 100
 
 T = TypeVar("T")
+Outline = list[Any]
+
+_STRINGS = frozenset([str])
 
 _ATOMS = (
     *(str, bytes, bytearray, numbers.Number, type(None), os.PathLike, enum.Enum, range),
@@ -99,6 +102,24 @@ class Node:
                 parts[key] = child.build(leaves, move)
         return parts if self.close is None else self.close(parts)
 
+    def outline(self, found: list[Any]) -> bool:
+        """Add its type, keys and children to `found`. False unless these say all about it."""
+        cls, parts = type(self.source), self.parts
+        if cls is dict:
+            if not _STRINGS.issuperset(map(type, parts)):
+                return False
+            found += (cls, *parts)
+        elif cls is list or cls is tuple:
+            found += (cls, len(parts))
+        elif self.source is not None:  # which is the root's
+            return False
+        found.append(len(self.children))
+        for key, child in self.children.items():
+            found.append(key)
+            if not (isinstance(child, int) or child.outline(found)):
+                return False
+        return True
+
     def positions(self) -> list[int]:
         """Where the tensors inside are among the tree's leaves."""
         found: list[int] = []
@@ -110,12 +131,12 @@ class Node:
 class Tree:
     """A batch taken apart. It can be built once, and never writes to the batch."""
 
-    __slots__ = ("has_movers", "hides_parts", "leaves", "root", "strangers")
+    __slots__ = ("has_movers", "hides_parts", "leaves", "root", "unmovable")
 
     def __init__(self, batch: Any, *, owned: bool = False) -> None:
         """`owned` treats the batch like the inside of an object with a `.to()`: see `_walk`."""
         self.leaves: list[Tensor] = []
-        self.strangers: list[Any] = []  # objects that nothing here can move
+        self.unmovable: list[Any] = []  # objects that nothing here can move
         self.has_movers = False
         self.hides_parts = False  # there may be tensors or arrays besides the leaves
         self.root = Node(None, [batch])
@@ -123,6 +144,11 @@ class Tree:
 
     def build(self, leaves: list[Any], move: Callable[[Node], Any] | None = None) -> Any:
         return self.root.build(leaves, move)[0]
+
+    def outline(self) -> Outline | None:
+        """Equal for batches of one structure. None for all but tensors in plain containers."""
+        found: Outline = []
+        return found if self.leaves and not self.unmovable and self.root.outline(found) else None
 
     def _walk(
         self,
@@ -135,7 +161,7 @@ class Tree:
         """Fill in the children of `node`.
 
         An `owned` part lies inside an object with a `.to()`, which decides what moves, so nothing
-        there is a stranger. `raw` arrays stay arrays, because that `.to()` may expect them.
+        there is unmovable. `raw` arrays stay arrays, because that `.to()` may expect them.
         """
         if depth > MAX_DEPTH:
             raise ValueError(
@@ -166,7 +192,7 @@ class Tree:
             else:
                 self.hides_parts = True
                 if not owned:
-                    self.strangers.append(value)
+                    self.unmovable.append(value)
 
     def _open(self, value: Any, opener: Opener, depth: int, owned: bool, raw: bool) -> Node:
         node = Node(*opener(value))
@@ -185,7 +211,7 @@ class Tree:
             node.children[key] = len(self.leaves)
             self.leaves.append(from_array(array))
         else:
-            self.strangers.append(array)
+            self.unmovable.append(array)
             self.hides_parts = True
 
 

@@ -1,5 +1,6 @@
 """One pass over the source: the loop that overlaps the next batch with the current step."""
 
+import os
 from dataclasses import replace
 from typing import Any
 
@@ -9,24 +10,24 @@ from prefetch.engine.work import Issued, Issuer
 
 
 class Epoch:
+    """Owns one reader and one issuer, and closes them when it ends or is dropped.
+
+    The loop's thread calls it. A batch's way is `_advance`, from top to bottom: the reader reads
+    and stages it, the issuer queues its work on the side stream, and the loop's stream waits.
+    """
+
     def __init__(
-        self,
-        reader: Reader,
-        issuer: Issuer,
-        progress: Progress,
-        position: Position,
+        self, reader: Reader, issuer: Issuer, progress: Progress, position: Position
     ) -> None:
         self.reader = reader
         self.is_closed = False
+        self.issued = position.batches  # the index that seeds `transform` for the next batch
         self._issuer = issuer
-        self._side = issuer.side
-        self._meter = issuer.meter
         self._progress = progress
         self._position = position
-        self.issued = position.batches  # the index that seeds `transform` for the next batch
-        self._look_ahead = issuer.looks_ahead
         self._ahead: Item | None = None
         self._closed_because: str | None = None
+        self._process = os.getpid()
 
     def __next__(self) -> Any:
         if self.is_closed:
@@ -52,36 +53,25 @@ class Epoch:
         return item.issued.batch
 
     def _advance(self) -> Item:
-        side, meter = self._side, self._meter
+        issuer, reader = self._issuer, self.reader
+        side, meter = issuer.side, issuer.meter
         meter.step_ended()
-        if side:
+        if side is not None:
             side.limit_run_ahead()
-        item, self._ahead = self._ahead or self._issue(self.reader.get()), None
+        item, self._ahead = self._ahead or self._issue(reader.get()), None
         if item.is_end:
             return item
-        if side:
+        if side is not None:
             meter.mark("late")
             # Before N+1 is issued, so that the step waits for N alone.
-            side.hand_over(item.issued.tensors, are_all=item.issued.are_all)
+            side.hand_over(item.issued.tensors, has_hidden=item.issued.has_hidden)
             meter.mark("in transit")
         self._progress.advance(self._position, item)
-        self.reader.make_room()
-        if self._look_ahead and item.error is None and (ahead := self.reader.get_if_ready()):
-            self._ahead = self._issue_behind(item.issued, ahead)
-        meter.step_began(delivered=item.error is None)
+        reader.make_room()
+        if issuer.looks_ahead and item.error is None and (ahead := reader.get_if_ready()):
+            self._ahead = self._issue_after(item.issued, ahead)
+        meter.step_began(item.error is None)
         return item
-
-    def _issue_behind(self, current: Issued, ahead: Item) -> Item:
-        if self._issuer.transform is None:
-            return self._issue(ahead)
-        versions = current.versions()
-        ahead = self._issue(ahead)
-        if current.versions() != versions:
-            raise RuntimeError(
-                "transform overwrote the batch before the one that it was given, which had not "
-                "been yielded yet. Have it return new tensors each time, or pass depth=0."
-            )
-        return ahead
 
     def _issue(self, item: Item) -> Item:
         staged, item.staged = item.staged, None
@@ -91,24 +81,34 @@ class Epoch:
         try:
             item.issued = self._issuer.issue(staged, self.issued - 1)
         except Exception as error:
-            # It waits for its turn, after the batches before it.
-            try:
+            try:  # the error waits for its turn, after the batches before it
                 return replace(item, error=_not_an_end(error))
             finally:
                 del item, staged, self  # the traceback keeps this frame
         return item
 
+    def _issue_after(self, current: Issued, ahead: Item) -> Item:
+        if self._issuer.transform is None:
+            return self._issue(ahead)
+        write_counts = current.write_counts()
+        ahead = self._issue(ahead)
+        if current.write_counts() != write_counts:
+            raise RuntimeError(
+                "transform overwrote the batch before the one that it was given, which had not "
+                "been yielded yet. Have it return new tensors each time, or pass depth=0."
+            )
+        return ahead
+
     def close(self, because: str | None = None) -> None:
         if self.is_closed or is_exiting():
             return
-        self.is_closed, self._closed_because, self._ahead = True, because, None
-        self._meter.close()
+        self.is_closed, self._closed_because = True, because
+        if os.getpid() != self._process:  # the reader, workers and stream are the parent's
+            return
+        self._ahead = None
+        self._issuer.meter.close()
         self.reader.close()
-        if self._side:
-            self._side.release(in_flight=0)
-            self._side.give_back()
-        # Last, as this may free the shared buffers that those copies read.
-        self._issuer.stager.shared = None
+        self._issuer.close()
 
     def __del__(self) -> None:
         self.close()

@@ -1,6 +1,7 @@
 """The two seams through which a higher layer changes what a loader does."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from prefetch.engine.work import Step
 from prefetch.source.setup import WorkerSetup
@@ -11,7 +12,7 @@ class Extension:
 
     Attributes:
         worker_setup: What to set up in each worker.
-        steps: Work on the device, in order: after the loader's own `Normalize`, before `transform`.
+        steps: Work on the device, in order, before the loader's own `Normalize` and `transform`.
     """
 
     worker_setup: WorkerSetup = WorkerSetup()
@@ -20,3 +21,11 @@ class Extension:
     def paths(self) -> dict[str, str]:
         """Entries that it adds to `stats.paths`, or replaces there."""
         return {}
+
+    def sample_times(self) -> dict[str, float]:
+        """The mean seconds that a sample spends in each part of the workers' job."""
+        return {}
+
+    def cache_figures(self) -> Any:
+        """What `stats.cache` shows, or None without a cache."""
+        return None

@@ -1,7 +1,6 @@
 """The device's half of a batch's way: copy, normalize, transform."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +11,8 @@ from prefetch.batch.leaves import is_dense
 from prefetch.batch.movers import rebuild
 from prefetch.batch.tree import Tree
 from prefetch.buffers import BufferPool
-from prefetch.device import has_streams, rank_and_world_size
-from prefetch.engine.randomness import seed_for, seeded
+from prefetch.device import has_streams
+from prefetch.engine.randomness import SeededCalls, SeededTransform
 from prefetch.normalize import Normalize
 from prefetch.source import traits
 from prefetch.source.opening import Workers
@@ -22,145 +21,173 @@ from prefetch.torch_private import write_count
 from prefetch.transfer.staging import Staged, Stager
 from prefetch.transfer.stream import COPIES_IN_FLIGHT, SideStream
 
-
-class Issued(NamedTuple):
-    batch: Any
-    tensors: Sequence[Tensor]
-    are_all: bool = True  # `transform` may return objects that cannot be looked into
-
-    def versions(self) -> list[int]:
-        """How often each tensor was written to."""
-        return [write_count(tensor) for tensor in self.tensors if not tensor.is_inference()]
-
-
-NOTHING = Issued(None, ())
-
 # Work on a batch's tensors, which are on the device, with the side stream current. It puts its
 # results in the place of their inputs in the list, and is responsible for their memory layout.
 Step = Callable[[list[Tensor], Staged], None]
 
 
+class Issued(NamedTuple):
+    """A finished batch, whose work on the side stream may still be queued."""
+
+    batch: Any
+    tensors: Sequence[Tensor]
+    has_hidden: bool = False  # `transform` returned objects that cannot be looked into
+
+    def write_counts(self) -> list[int]:
+        return [write_count(tensor) for tensor in self.tensors if not tensor.is_inference()]
+
+
+NOTHING = Issued(None, ())
+
+
 class DeviceWork:
-    """What a loader does to each batch, with the pinned memory and the side stream for it."""
+    """What a loader does to each batch. Owns the pinned pool, for as long as the loader lives."""
 
     def __init__(
         self,
         device: torch.device,
         fields: Fields,
-        normalize: Normalize | None,
         steps: Sequence[Step],
-        transform: Callable[[Any], Any] | None,
+        transform: SeededTransform | None,
         depth: int,
     ) -> None:
-        self.device, self._fields, self._normalize = device, fields, normalize
-        self._steps, self._transform, self._depth = steps, transform, depth
-        self._pinned = BufferPool(depth + COPIES_IN_FLIGHT, pinned=True)
+        self.device = device
+        self.fields = fields
+        self.steps = steps
+        self.transform = transform
+        self.depth = depth
+        self.pinned = BufferPool(depth + COPIES_IN_FLIGHT, pinned=True)
 
     def new_meter(self) -> Meter:
         return DeviceMeter(self.device) if has_streams(self.device) else Meter()
 
     def begin_epoch(self, workers: Workers, meter: Meter, seed: int, epoch: int) -> "Issuer":
+        return Issuer(self, workers, meter, seed, epoch)
+
+
+class Issuer:
+    """Turns one epoch's staged batches into finished ones, on the loop's thread.
+
+    It borrows a side stream until `close`.
+    """
+
+    def __init__(
+        self, work: DeviceWork, workers: Workers, meter: Meter, seed: int, epoch: int
+    ) -> None:
+        device, transform = work.device, work.transform
         refills = traits.may_refill(workers.loader)
-        stager = Stager(
-            self.device,
-            self._fields,
-            allocate=self._pinned.take,
-            reuse=self._pinned.reuse,
+        self.stager = Stager(
+            device,
+            work.fields,
+            allocate=work.pinned.take,
+            reuse=work.pinned.reuse,
             refills=refills,
             may_be_pinned=not refills and getattr(workers.loader, "pin_memory", True),
             shared=workers.shared,
+            keeps_layout=workers.keeps_layout,
         )
-        side = SideStream.borrow(self.device) if has_streams(self.device) else None
-        return Issuer(
-            stager,
-            side,
-            meter,
-            self._normalize,
-            self._steps,
-            self._transform,
-            (seed, rank_and_world_size()[0], epoch),
-            workers.keeps_layout,
-            side is not None and self._depth > 0,
-        )
-
-
-@dataclass(slots=True)
-class Issuer:
-    """Turns staged batches into finished ones."""
-
-    stager: Stager
-    side: SideStream | None
-    meter: Meter
-    normalize: Normalize | None
-    steps: Sequence[Step]
-    transform: Callable[[Any], Any] | None
-    seed: tuple[int, ...]
-    restores_layout: bool  # the workers stacked samples as they lay in memory
-    looks_ahead: bool
+        self.meter = meter
+        self.transform = None if transform is None else SeededCalls(transform, seed, epoch)
+        self.side = None
+        if has_streams(device):
+            self.side = SideStream.borrow(device, transform and transform.kind)
+        self.looks_ahead = self.side is not None and work.depth > 0
+        self._device = device
+        self._steps = work.steps
 
     def issue(self, staged: Staged, index: int) -> Issued:
-        side = self.side
+        side, meter = self.side, self.meter
         if side is None:
-            with self.meter.copy:
-                leaves = self._send(staged)
-            return self._finish(staged, leaves, index)
-        caller, shared = side.callers_stream(), self.stager.shared
-        side.release()
-        if shared and shared.has_locks and not shared.can_lock:
-            side.release(in_flight=0)  # those copies read the locked pages
-            shared.unlock_all()
-        with side.active():
-            with self.meter.late_stage:
-                self.stager.finish(staged)
+            with meter.copy:
+                leaves = self._copy(staged)
+            return self._compute(staged, leaves, index)
+        with side:
+            side.release()
+            self._finish_staging(staged, side)
             try:
-                with self.meter.copy:
-                    leaves = self._send(staged)
+                with meter.copy:
+                    leaves = self._copy(staged)
             finally:
-                side.hold((staged.sources(), shared))
+                side.hold((staged.sources(), self.stager.shared))
             if staged.resident:  # kernels on that stream may still be writing them
                 side.wait_for(staged.producer, staged.leaves)
-            if staged.resident or self.transform:
+            if staged.resident or self.transform is not None:
                 # These may read what the caller has computed. The copies above did not wait.
-                side.wait_for(caller)
-            return self._finish(staged, leaves, index)
+                side.wait_for(side.caller)
+            return self._compute(staged, leaves, index)
 
-    def _send(self, staged: Staged) -> list[Tensor]:
-        leaves, moved = staged.send(self.stager.device)
+    def _finish_staging(self, staged: Staged, side: SideStream) -> None:
+        shared = self.stager.shared
+        if shared is not None and not shared.can_lock and shared.has_locks:
+            side.release(in_flight=0)  # those copies read the locked pages
+            shared.unlock_all()
+        self.stager.check_pinned(staged)
+        if staged.ungathered:
+            with self.meter.late_stage:
+                self.stager.gather(staged)
+
+    def _copy(self, staged: Staged) -> list[Tensor]:
+        leaves, moved = staged.send(self._device)
         self.meter.bytes += moved
         return leaves
 
-    def _finish(self, staged: Staged, leaves: list[Tensor], index: int) -> Issued:
-        device = self.stager.device
+    def _compute(self, staged: Staged, leaves: list[Tensor], index: int) -> Issued:
         with self.meter.transform:
-            self.meter.bytes += staged.send_resident(leaves, device)
-            shown = list(staged.leaves)
-            if self.normalize is not None:
-                for position in staged.images:
-                    self.normalize.check_range(staged.leaves[position])
-                    shown[position] = leaves[position] = self.normalize(leaves[position])
-            before = list(leaves)
-            for step in self.steps:
+            if staged.resident:
+                self.meter.bytes += staged.send_resident(leaves, self._device)
+            arrived = leaves.copy()
+            for step in self._steps:
                 step(leaves, staged)
-            made = [p for p, leaf in enumerate(leaves) if leaf is not before[p]]
-            for position in made:
-                shown[position] = leaves[position]
-            if self.restores_layout:
-                self._make_contiguous(leaves, staged.images, made)
-            transform = None if self.transform and is_empty(staged.tree) else self.transform
-            batch, tensors = rebuild(staged.tree, shown, leaves, device)
-            if transform is None:
+            shown = staged.leaves
+            if staged.tree.has_movers:  # their `.to()` sees the steps' results, else the source
+                shown = [
+                    old if new is raw else new
+                    for old, raw, new in zip(shown, arrived, leaves, strict=True)
+                ]
+            if staged.keeps_layout:
+                _make_contiguous(leaves, arrived)
+            has_transform = self.transform is not None and not is_empty(staged.tree)
+            batch, tensors = rebuild(staged.tree, shown, leaves, self._device)
+            if self.transform is None or not has_transform:
                 return Issued(batch, tensors)
-            with seeded(seed_for(*self.seed, index), device):
-                batch = transform(batch)
+            batch = self.transform(batch, index)
         if self.side is None:
             return Issued(batch, ())
         result = Tree(batch, owned=True)
-        return Issued(batch, result.leaves, are_all=not result.hides_parts)
+        return Issued(batch, result.leaves, result.hides_parts)
 
-    def _make_contiguous(self, leaves: list[Tensor], images: list[int], made: list[int]) -> None:
-        """As the DataLoader would have stacked them, unless another layout was asked for."""
-        laid_out = images if self.normalize and self.normalize.channels_last else ()
-        for position, leaf in enumerate(leaves):
-            is_asked = position in made or (position in laid_out and leaf.dim() in (4, 5))
-            if is_dense(leaf) and not leaf.is_contiguous() and not is_asked:
-                leaves[position] = leaf.contiguous()
+    def close(self) -> None:
+        if self.transform is not None:
+            self.transform.close()
+        if self.side is not None:
+            self.side.release(in_flight=0)
+            self.side.give_back()
+        self.stager.shared = None  # last, as this may free the buffers that those copies read
+
+
+def _make_contiguous(leaves: list[Tensor], arrived: list[Tensor]) -> None:
+    """As the DataLoader would have stacked them, but for those that a step has laid out."""
+    for position, leaf in enumerate(leaves):
+        if leaf is arrived[position] and is_dense(leaf) and not leaf.is_contiguous():
+            leaves[position] = leaf.contiguous()
+
+
+class NormalizeImages:
+    """The step that applies a loader's own `mean`, `std`, `dtype` and `channels_last`."""
+
+    def __init__(self, normalize: Normalize) -> None:
+        self._normalize = normalize
+
+    def __call__(self, leaves: list[Tensor], staged: Staged) -> None:
+        normalize = self._normalize
+        for position in staged.images:
+            source, images = staged.leaves[position], leaves[position]
+            # The host's copy needs no wait, and serves unless an earlier step has converted it.
+            is_on_host = source.is_cpu and source.dtype == images.dtype
+            normalize.check_range(source if is_on_host else images, may_wait=True)
+            result = normalize(images)
+            if staged.keeps_layout and not normalize.has_arithmetic and is_dense(result):
+                is_laid_out = normalize.channels_last and result.dim() in (4, 5)
+                # The view is a new object, which tells the issuer that the layout is final.
+                result = result.view_as(result) if is_laid_out else result.contiguous()
+            leaves[position] = result

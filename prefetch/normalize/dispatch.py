@@ -29,7 +29,7 @@ def _watcher(x: Tensor) -> str | None:
         return "the input requires grad"
     if type(x) is not Tensor:
         return "a tensor subclass"
-    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+    if torch.jit.is_tracing():
         return "being traced"
     return None
 

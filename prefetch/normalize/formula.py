@@ -41,7 +41,9 @@ class Formula:
     @property
     def channels(self) -> int | None:
         """How many channels the input must have, or None if any number will do."""
-        return next((len(s) for s in (self.mean, self.std) if isinstance(s, tuple)), None)
+        if isinstance(self.mean, tuple):
+            return len(self.mean)
+        return len(self.std) if isinstance(self.std, tuple) else None
 
     def max_value_for(self, dtype: torch.dtype) -> float:
         if dtype.is_complex:
@@ -63,16 +65,17 @@ class Formula:
             )
         return _FULL_SCALE[dtype]
 
-    def constants(self, max_value: float, dtype: torch.dtype) -> Tensor:
+    def rows(self, max_value: float) -> list[list[float]]:
         """Rows `scale`, `shift` and `1 / scale`, a column per channel, for `x * scale + shift`."""
         count = self.channels or 1
-        mean, std = torch.tensor(
-            [_each(self.mean, 0, count), _each(self.std, 1, count)],
-            dtype=torch.float64,
-            device="cpu",
-        )
-        divisor = max_value * std
-        constants = torch.stack([1 / divisor, 0 - mean / std, divisor]).to(dtype)
+        means, stds = _each(self.mean, 0.0, count), _each(self.std, 1.0, count)
+        divisors = [max_value * std for std in stds]
+        shifts = [0 - mean / std for mean, std in zip(means, stds, strict=True)]
+        return [[1 / divisor if divisor else math.inf for divisor in divisors], shifts, divisors]
+
+    def constants(self, max_value: float, dtype: torch.dtype) -> Tensor:
+        """`rows` as a tensor on the CPU."""
+        constants = torch.tensor(self.rows(max_value), dtype=torch.float64, device="cpu").to(dtype)
         if not constants.isfinite().all():
             raise ValueError(
                 f"mean={self.mean}, std={self.std} and max_value={max_value} overflow {dtype}; "

@@ -1,14 +1,21 @@
 """The Triton kernel. Importing this file imports Triton."""
 
+from collections.abc import Callable, Hashable
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.compiler import CompiledKernel
 
 from prefetch.normalize.constants import REPEATS
 from prefetch.normalize.layout import Blocks
+from prefetch.torch_private import cuda_stream_handle
 
 _LANES = 1024
+_MAX_LAUNCHERS = 1024  # each size of image has one
+
+_launchers: dict[Hashable, Callable[..., None]] = {}
 
 
 @triton.jit
@@ -76,7 +83,24 @@ def settings(blocks: Blocks, table_width: int, target: torch.dtype) -> dict[str,
 
 
 def launch(source: Tensor, target: Tensor, table: Tensor, blocks: Blocks) -> None:
-    """Queue the kernel on the current stream of the current device."""
+    """Queue the kernel on the current stream of the current device, which must be the tensors'."""
+    addresses = source.data_ptr(), target.data_ptr(), table.data_ptr()
+    # All that Triton specializes on. Its own look-up costs more than the rest of a batch.
+    alignment = addresses[0] % 16, addresses[1] % 16
+    index = source.get_device()
+    key = index, source.dtype, target.dtype, blocks, table.numel(), alignment
+    if (known := _launchers.get(key)) is not None:
+        known(*addresses, stream=cuda_stream_handle(index))
+        return
     options = settings(blocks, table.shape[1], target.dtype)
     programs = blocks.images * ((blocks.pixels - 1) // options["TILE"] + 1)
-    normalize_kernel[(programs,)](source, target, table, blocks.pixels, **options)
+    compiled = normalize_kernel[(programs,)](source, target, table, blocks.pixels, **options)
+    if isinstance(compiled, CompiledKernel):  # and not the interpreter
+        if len(_launchers) >= _MAX_LAUNCHERS:
+            _launchers.clear()
+        constants = [options[name] for name in normalize_kernel.arg_names if name in options]
+        _launchers[key] = _bind(compiled[programs, 1, 1], blocks.pixels, *constants)
+
+
+def _bind(run: Callable[..., None], *last: int) -> Callable[..., None]:
+    return lambda *first, stream: run(*first, *last, stream=stream)

@@ -72,10 +72,18 @@ class Normalize:
         """Whether no option does anything."""
         return self._dtype is None and not self.channels_last
 
+    @property
+    def has_arithmetic(self) -> bool:
+        """Whether it changes values, and not only their dtype or layout."""
+        return self._has_arithmetic
+
     def __call__(self, x: Tensor) -> Tensor:
         if not isinstance(x, Tensor):
             raise TypeError(f"Normalize takes a tensor, got {type(x).__name__}; convert it first")
-        self.check_range(x)
+        if torch.compiler.is_compiling():
+            return self._trace(x)
+        if self._range_is_unchecked:
+            self.check_range(x)
         source = plain(x)
         if self._has_arithmetic and source.numel():
             result, self.path = self._normalize(source)
@@ -83,9 +91,10 @@ class Normalize:
             result, self.path = self._convert(source), "no arithmetic"
         return x if result is source else like(result, x)
 
-    def check_range(self, x: Tensor) -> None:
-        """Warn if floats lie far outside 0..1. Looks only at the first non-empty CPU tensor."""
-        if not (self._range_is_unchecked and x.is_cpu and _is_dense(x) and x.numel()):
+    def check_range(self, x: Tensor, *, may_wait: bool = False) -> None:
+        """Warn if floats lie far outside 0..1. Looks only at the first non-empty tensor, and at
+        one on a device only if it `may_wait` for that."""
+        if not (self._range_is_unchecked and (may_wait or x.is_cpu) and _is_dense(x) and x.numel()):
             return
         self._range_is_unchecked = False
         if not x.is_floating_point():
@@ -120,6 +129,24 @@ class Normalize:
         constants.hold_for_current_stream()
         return dispatch.run(x, constants, layout, dtype, self._outputs)
 
+    def _trace(self, x: Tensor) -> Tensor:
+        """For `torch.compile` and `torch.export`: operators only, and no state is read or kept."""
+        if not self._has_arithmetic:
+            return self._convert(x)
+        dim = self._find_channels(x.shape)
+        rows = self._formula.rows(self._formula.max_value_for(x.dtype))
+        shape = [-1 if each == dim else 1 for each in range(x.ndim)]
+        shift, divisor = (
+            torch.tensor(row, dtype=self._precision, device=x.device).view(shape)
+            for row in rows[1:]
+        )
+        result = self._convert(torch.addcdiv(shift, x, divisor))
+        return result if self.channels_last and x.ndim in CHANNELS_LAST else result.contiguous()
+
+    @property
+    def _precision(self) -> torch.dtype:
+        return torch.float64 if self._dtype == torch.float64 else torch.float32
+
     def _find_channels(self, shape: torch.Size) -> int | None:
         channels, ndim = self._formula.channels, len(shape)
         if channels is None:
@@ -140,11 +167,11 @@ class Normalize:
 
     def _constants_for(self, x: Tensor) -> Constants:
         key = x.device, x.dtype
-        if key not in self._constants:
-            precision = torch.float64 if self._dtype == torch.float64 else torch.float32
-            values = self._formula.constants(self._formula.max_value_for(x.dtype), precision)
-            self._constants[key] = Constants(values, x.device)
-        return self._constants[key]
+        constants = self._constants.get(key)
+        if constants is None:
+            values = self._formula.constants(self._formula.max_value_for(x.dtype), self._precision)
+            constants = self._constants[key] = Constants(values, x.device)
+        return constants
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_constants": None, "_outputs": None}

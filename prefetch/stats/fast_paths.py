@@ -1,7 +1,6 @@
 """Which fast paths a loader is on, and why it is not on the others."""
 
-from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils.data import DataLoader
@@ -11,11 +10,23 @@ from prefetch.normalize import Normalize
 from prefetch.transport.buffers import SharedBuffers
 
 
+class Reporter(Protocol):
+    """What a loader's extension tells the statistics."""
+
+    def paths(self) -> dict[str, str]: ...
+
+    def sample_times(self) -> dict[str, float]: ...
+
+    def cache_figures(self) -> Any: ...
+
+
 class FastPaths:
+    """Holds no loader or worker, so statistics that are kept do not keep those alive."""
+
     def __init__(
-        self, device: torch.device, normalize: Normalize | None, extra: Callable[[], dict[str, str]]
+        self, device: torch.device, normalize: Normalize | None, extension: Reporter
     ) -> None:
-        self._extra = extra
+        self.extension = extension
         self.device = device
         self.workers: int | None = None  # None: not a DataLoader
         self._normalize = normalize
@@ -44,7 +55,7 @@ class FastPaths:
             "reader_thread": _state(self._why_no_thread),
             "shared_buffers": str(self._shared) if self._shared else _state(self._why_not_shared),
             "normalization": normalization,
-        } | self._extra()
+        } | self.extension.paths()
 
 
 def _state(why_not: str | None) -> str:

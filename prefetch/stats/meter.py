@@ -6,17 +6,14 @@ from typing import Any
 
 import torch
 
-from prefetch.device import selected
-from prefetch.stats import timer
+from prefetch.device import device_module, selected, stream_getter
+from prefetch.torch_private import is_profiling
 
-ALWAYS_SAMPLED = 32
-SAMPLED_SHARE = 0.125
-_GOLDEN_RATIO = 0.6180339887  # no period, so it cannot beat with the workers' turns
-
-
-def _is_profiling() -> bool:
-    """A range costs microseconds even when nobody looks, and torch has no public way to ask."""
-    return torch.autograd.profiler._is_profiler_enabled
+ALWAYS_SAMPLED = 4  # steps
+EARLY_STEPS = 32
+_LEAST_SHARE, _GREATEST_SHARE = 1 / 100, 1 / 8
+_SECONDS_FOR_A_SAMPLE = 0.01  # of the loop, so that sampling takes under 1% of it
+_GOLDEN_RATIO = 0.6180339887  # samples at irregular steps, to avoid aliasing with the workers
 
 
 class Span:
@@ -31,7 +28,7 @@ class Span:
         self._range: Any = None
 
     def __enter__(self) -> None:
-        if _is_profiling():
+        if is_profiling():  # a range costs microseconds even when nobody looks
             self._range = torch.profiler.record_function(self._name)
             self._range.__enter__()
         if self._nvtx:
@@ -48,7 +45,10 @@ class Span:
 
 
 class Meter:
-    """By the host's clock, which is right where the work is done when a call returns."""
+    """One epoch's counts and times, by the host's clock, which suits a device without streams.
+
+    The reader's thread uses `read` and `stage`, and the loop's thread all else.
+    """
 
     def __init__(self, nvtx: Any = None) -> None:
         self.read = Span("read", nvtx)
@@ -111,33 +111,38 @@ class _Samples:
 
     def __init__(self, device: torch.device) -> None:
         self.is_on = True
+        self.unread: deque[tuple[str, Any, Any]] = deque(maxlen=128)
         self._device = device
-        self._unread: deque[tuple[str, Any, Any]] = deque(maxlen=128)
+        self._new_event = device_module(device).Event
+        self._current_stream = stream_getter(device)
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._counts: Counter[str] = Counter()
 
     def now(self) -> Any:
-        return timer.now(self._device)
+        event = self._new_event(enable_timing=True)
+        event.record(self._current_stream())
+        return event
 
     def add(self, name: str, start: Any) -> Any:
         end = self.now()
-        self._unread.append((name, start, end))
+        self.unread.append((name, start, end))
         return end
 
     def read(self) -> None:
-        if self._unread:
+        if self.unread:
             with selected(self._device):
                 self._read_passed()
 
     def _read_passed(self) -> None:
-        unread = self._unread
+        unread, passed = self.unread, None
         while unread:
             name, start, end = sample = unread.popleft()
-            if not (end.query() and start.query()):  # they may be on two streams
+            if not (end.query() and (start is passed or start.query())):  # maybe on two streams
                 unread.appendleft(sample)
                 return
             self._seconds[name] += max(start.elapsed_time(end), 0) / 1000
             self._counts[name] += 1
+            passed = end
 
     def mean(self, name: str) -> float:
         return self._seconds[name] / max(self._counts[name], 1)
@@ -151,13 +156,13 @@ class _DeviceSpan(Span):
         self._stage, self._samples = name, samples
 
     def __enter__(self) -> None:
-        super().__enter__()
+        Span.__enter__(self)
         self._event = self._samples.now() if self._samples.is_on else None
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
         if self._event is not None:
             self._samples.add(self._stage, self._event)
-        super().__exit__(kind, error, traceback)
+        Span.__exit__(self, kind, error, traceback)
 
 
 class DeviceMeter(Meter):
@@ -174,13 +179,23 @@ class DeviceMeter(Meter):
 
     def step_ended(self) -> None:
         super().step_ended()
-        samples, turn = self._samples, self._steps
+        samples = self._samples
         if self._event is not None:
             self._event = samples.add("step", self._event)
-        samples.read()
-        samples.is_on = turn < ALWAYS_SAMPLED or turn * _GOLDEN_RATIO % 1 < SAMPLED_SHARE
+        if samples.unread:
+            samples.read()
+        samples.is_on = self._is_sampled(self._steps)
         is_timed = samples.is_on and not self._is_starting
         self._event = (self._event or samples.now()) if is_timed else None
+
+    def _is_sampled(self, step: int) -> bool:
+        """A sample takes dozens of CUDA calls, so a loop of short steps gets fewer."""
+        if step < ALWAYS_SAMPLED:
+            return True
+        turn = step * _GOLDEN_RATIO % 1
+        if turn >= _GREATEST_SHARE and step >= EARLY_STEPS:
+            return False
+        return turn < max((self._step + self._wait) / step / _SECONDS_FOR_A_SAMPLE, _LEAST_SHARE)
 
     def mark(self, phase: str) -> None:
         if self._event is not None:

@@ -29,6 +29,8 @@ def describe(epoch: int | None, figures: "Figures", paths: FastPaths) -> str:
         rows["most to gain"] = f"{gain:.2f}x, if the loop never waited"
         rows["try next"] = _advice(figures, paths)
     rows |= {name.replace("_", " "): state for name, state in paths.as_dict().items()}
+    if (cache := paths.extension.cache_figures()) is not None:
+        rows["cache use"] = str(cache)
     title = (
         f"Epoch {epoch} on {paths.device}: {figures.batches} batches, "
         f"{figures.bytes / 1e6:.1f} MB moved, {figures.startup_seconds:.2f} s to start"

@@ -112,6 +112,16 @@ class Stats:
         """For each fast path "on", or "off: " and the reason."""
         return self._paths.as_dict()
 
+    @property
+    def sample_times(self) -> dict[str, float]:
+        """Under `optimize`, a sample's mean seconds in reading, decoding, each step and so on."""
+        return self._paths.extension.sample_times()
+
+    @property
+    def cache(self) -> Any:
+        """The hits, size and budget of `optimize`'s cache, or None without one."""
+        return self._paths.extension.cache_figures()
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Figures, name):
             raise AttributeError(f"'Stats' object has no attribute '{name}'")

@@ -1,7 +1,10 @@
 """The tensors of a batch, grouped into as few copies as is safe. Works in both directions."""
 
 import ctypes
-from collections.abc import Iterable, Sequence
+import functools
+import math
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,14 +21,16 @@ _GROUP_ALIGNMENT = 16  # for vector loads, and views as a wider type
 class Single:
     """One dense tensor in a copy of its own."""
 
-    def __init__(self, position: int, tensor: Tensor) -> None:
-        self.position = position
-        self.source = plain(tensor)
-        self.nbytes = self.source.nbytes
+    __slots__ = ("nbytes", "position", "source")
 
-    def gather(self, memory: Tensor) -> None:
+    def __init__(self, position: int, source: Tensor, nbytes: int) -> None:
+        self.position = position
+        self.source = source
+        self.nbytes = nbytes
+
+    def gather(self, buffer: Tensor, start: int) -> None:
         tensor = self.source
-        self.source = memory.view(tensor.dtype).as_strided(tensor.shape, compact_strides(tensor))
+        self.source = _view(buffer, start, tensor.dtype, tensor.shape, compact_strides(tensor))
         if tensor.is_cpu and is_compact(tensor):
             # `copy_` would wake a thread on every core, which the workers need.
             ctypes.memmove(self.source.data_ptr(), tensor.data_ptr(), self.nbytes)
@@ -36,88 +41,108 @@ class Single:
         leaves[self.position] = like(arrived, leaves[self.position])
 
 
+class _Group(NamedTuple):
+    """Tensors whose rows have one shape, so that one call joins or splits them all."""
+
+    positions: list[int]
+    tensors: list[Tensor]
+    rows: list[int]
+
+
 class Pack:
     """Small tensors of one dtype in one copy."""
 
+    __slots__ = ("dtype", "groups", "nbytes", "source")
     source: Tensor
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
-        self.nbytes = 0
-        # By the shape of a row (None for scalars), so that one call joins or splits a whole group.
-        self.groups: dict[torch.Size | None, list[tuple[int, Tensor, int]]] = {}
+        self.nbytes = -_GROUP_ALIGNMENT  # the first group needs no padding
+        self.groups: dict[tuple[int, ...] | None, _Group] = {}  # by row shape; None for scalars
 
-    def gather(self, memory: Tensor) -> None:
-        self.source = memory.view(self.dtype)
-        for (row, group), part in zip(self.groups.items(), self._parts(self.source), strict=True):
-            join = torch.stack if row is None else torch.cat
-            join([tensor for _, tensor, _ in group], out=part)
+    def gather(self, buffer: Tensor, start: int) -> None:
+        self.source = _view(buffer, start, self.dtype, (self.nbytes // self.dtype.itemsize,), (1,))
+        for row, group, part in self._parts(self.source):
+            (torch.stack if row is None else torch.cat)(group.tensors, out=part)
 
     def unpack(self, arrived: Tensor, leaves: list[Tensor]) -> None:
         # Ordinary views share a version counter, so editing one would break backward through
-        # another. `.data` and the "unsafe" split both give each tensor its own.
-        for (row, group), part in zip(self.groups.items(), self._parts(arrived), strict=True):
-            tensors: Sequence[Tensor]
-            if row is None:
-                tensors = [scalar.data for scalar in part.unbind()]
-            else:
-                tensors = part.unsafe_split_with_sizes([rows for _, _, rows in group])
-            for (position, packed, _), tensor in zip(group, tensors, strict=True):
+        # another. The "unsafe" split gives each tensor its own.
+        for row, group, part in self._parts(arrived):
+            tensors = part.unsafe_split_with_sizes(group.rows)
+            for position, packed, tensor in zip(*group[:2], tensors, strict=True):
+                if row is None:
+                    tensor.squeeze_()
                 original = leaves[position]
                 leaves[position] = tensor if original is packed else like(tensor, original)
 
-    def _parts(self, flat: Tensor) -> Iterable[Tensor]:
+    def _parts(self, flat: Tensor) -> Iterator[tuple[tuple[int, ...] | None, _Group, Tensor]]:
         start = 0
         for row, group in self.groups.items():
-            shape = torch.Size((sum(rows for _, _, rows in group), *(row or ())))
-            yield flat[start : start + shape.numel()].view(shape)
-            start += aligned(shape.numel() * flat.itemsize, _GROUP_ALIGNMENT) // flat.itemsize
+            shape = (sum(group.rows), *(row or ()))
+            count = math.prod(shape)
+            yield row, group, flat[start : start + count].view(shape)
+            start += aligned(count * flat.itemsize, _GROUP_ALIGNMENT) // flat.itemsize
 
 
 class Shipment:
     """Plans the copies for the `leaves` at `positions`. Those in `alone` are never packed."""
 
+    __slots__ = ("odd", "pieces")
+
     def __init__(
-        self, leaves: list[Tensor], positions: Iterable[int], alone: Iterable[int] = ()
+        self, leaves: list[Tensor], positions: Iterable[int], alone: Collection[int] = ()
     ) -> None:
-        self.singles: list[Single] = []
-        self.packs: list[Pack] = []
+        self.pieces: list[Single | Pack] = []
         self.odd: list[int] = []  # sparse, nested, empty and the like: torch moves those itself
-        alone = set(alone)
-        filling: dict[torch.dtype, Pack] = {}
+        small: dict[torch.dtype, list[tuple[int, Tensor, int]]] = {}
         for position in positions:
             tensor = leaves[position]
             if not is_dense(tensor) or not (nbytes := tensor.nbytes):
                 self.odd.append(position)
-            elif nbytes > SMALL_BYTES or position in alone or not tensor.is_contiguous():
-                self.singles.append(Single(position, tensor))
+                continue
+            if type(tensor) is not Tensor:
+                tensor = plain(tensor)
+            if nbytes > SMALL_BYTES or position in alone or not tensor.is_contiguous():
+                self.pieces.append(Single(position, tensor, nbytes))
             else:
-                pack = filling.get(tensor.dtype)
-                if pack is None or pack.nbytes + nbytes + _GROUP_ALIGNMENT > PACK_BYTES:
-                    pack = filling[tensor.dtype] = Pack(tensor.dtype)
-                    self.packs.append(pack)
-                shape = tensor.shape
-                row, rows = (shape[1:], shape[0]) if shape else (None, 1)
-                is_padded = row not in pack.groups and bool(pack.groups)
-                pack.nbytes += nbytes + is_padded * _GROUP_ALIGNMENT
-                pack.groups.setdefault(row, []).append((position, plain(tensor), rows))
+                small.setdefault(tensor.dtype, []).append((position, tensor, nbytes))
+        for dtype, members in small.items():
+            if len(members) == 1:  # such as the labels
+                self.pieces.append(Single(*members[0]))
+            else:
+                self._pack(dtype, members)
 
-    @property
-    def pieces(self) -> list[Single | Pack]:
-        return [*self.singles, *self.packs]
-
-    def send(self, device: torch.device) -> list[Tensor]:
-        """Queue one copy for each piece on the current stream."""
-        return [piece.source.to(device, non_blocking=True) for piece in self.pieces]
+    def _pack(self, dtype: torch.dtype, members: list[tuple[int, Tensor, int]]) -> None:
+        pack = None
+        for position, tensor, nbytes in members:
+            if pack is None or pack.nbytes + nbytes + _GROUP_ALIGNMENT > PACK_BYTES:
+                self.pieces.append(pack := Pack(dtype))
+            row, rows = _split_shape(tensor.shape)
+            group = pack.groups.get(row)
+            if group is None:
+                group = pack.groups[row] = _Group([], [], [])
+                pack.nbytes += _GROUP_ALIGNMENT
+            pack.nbytes += nbytes
+            group.positions.append(position)
+            group.tensors.append(tensor)
+            group.rows.append(rows)
 
     def send_odd(self, leaves: list[Tensor], device: torch.device) -> None:
         for position in self.odd:
             leaves[position] = leaves[position].to(device)
 
-    def unpack(self, arrived: list[Tensor], leaves: list[Tensor]) -> None:
-        """Put what `send` returned in the place of the leaves that it came from."""
-        for piece, tensor in zip(self.pieces, arrived, strict=True):
-            piece.unpack(tensor, leaves)
+
+@functools.lru_cache(maxsize=1024)
+def _split_shape(shape: torch.Size) -> tuple[tuple[int, ...] | None, int]:
+    """The shape of a row, and the number of rows."""
+    return (tuple(shape[1:]), shape[0]) if shape else (None, 1)
+
+
+def _view(
+    buffer: Tensor, start: int, dtype: torch.dtype, shape: Sequence[int], strides: Sequence[int]
+) -> Tensor:
+    return buffer.view(dtype).as_strided(shape, strides, start // dtype.itemsize)
 
 
 def room_for(pieces: Iterable[Single | Pack]) -> int:
@@ -125,10 +150,10 @@ def room_for(pieces: Iterable[Single | Pack]) -> int:
 
 
 def gather(pieces: Iterable[Single | Pack], buffer: Tensor) -> None:
-    """Copy the pieces into a flat uint8 buffer, which they are then sent from."""
+    """Copy the pieces into a flat uint8 buffer of `room_for` them, and send them from there."""
     start = 0
     for piece in pieces:
-        piece.gather(buffer[start : start + piece.nbytes])
+        piece.gather(buffer, start)
         start += aligned(piece.nbytes)
 
 

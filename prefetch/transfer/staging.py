@@ -1,6 +1,8 @@
 """The host's half of a move to a device: take a batch apart and make it safe to copy later."""
 
-from collections.abc import Callable, Iterable
+import functools
+import warnings
+from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -11,8 +13,10 @@ from prefetch.batch.fields import Fields
 from prefetch.batch.leaves import is_compact, is_dense
 from prefetch.batch.tree import Tree
 from prefetch.device import CPU, device_module, has_streams
-from prefetch.subclass import like, plain
 from prefetch.transfer.shipment import SMALL_BYTES, Pack, Shipment, Single, gather, room_for
+from prefetch.transfer.snapshot import snapshot
+
+_ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
 class LockableMemory(Protocol):
@@ -34,24 +38,30 @@ class LockableMemory(Protocol):
 
 @dataclass(slots=True)
 class Staged:
+    """A batch taken apart, with the plan for its copies. Positions are indices into `leaves`."""
+
     tree: Tree
     leaves: list[Tensor]
-    images: list[int]
-    kept: set[int]
+    images: Sequence[int]
+    kept: Set[int]
+    keeps_layout: bool  # the workers stacked samples in their own memory order
     shipment: Shipment | None = None
-    ungathered: list[Single | Pack] = field(default_factory=list)
-    unlocked: list[Single] = field(default_factory=list)
-    resident: list[int] = field(default_factory=list)  # leaves that are on an accelerator already
+    ungathered: Sequence[Single | Pack] = ()  # yet to be copied into pinned memory
+    in_place: Sequence[Single] = ()  # expected to be pinned or lockable where they lie
+    resident: Sequence[int] = ()  # on an accelerator already
     producer: Any = None  # the stream that wrote those
 
     def send(self, device: torch.device) -> tuple[list[Tensor], int]:
         """Queue the host's copies on the current stream. Returns the leaves and the bytes moved."""
-        leaves, shipment = list(self.leaves), self.shipment
+        leaves, shipment = self.leaves.copy(), self.shipment
         if shipment is None:
             return leaves, self._move(leaves, range(len(leaves)), device)
-        shipment.unpack(shipment.send(device), leaves)
+        moved = 0
+        for piece in shipment.pieces:
+            piece.unpack(piece.source.to(device, non_blocking=True), leaves)
+            moved += piece.nbytes
         shipment.send_odd(leaves, device)
-        return leaves, sum(piece.nbytes for piece in shipment.pieces)
+        return leaves, moved
 
     def send_resident(self, leaves: list[Tensor], device: torch.device) -> int:
         """Bring over what lies on another device. The stream must have waited for its producer."""
@@ -66,13 +76,30 @@ class Staged:
         for position in positions:
             target, tensor = CPU if position in self.kept else device, leaves[position]
             if tensor.device != target:
+                if tensor.dtype in _ON_MPS and target.type == "mps":
+                    _warn_of_narrowing()
+                    tensor = tensor.to(_ON_MPS[tensor.dtype])
                 leaves[position] = tensor.to(target)
                 moved += tensor.nbytes if is_dense(tensor) else 0
         return moved
 
 
+@functools.cache
+def _warn_of_narrowing() -> None:
+    warnings.warn(
+        "MPS has no float64, so such fields arrive as float32, and complex128 as complex64. "
+        "To keep one as it is, name it in keep_on_cpu.",
+        stacklevel=2,
+    )
+
+
 @dataclass(slots=True)
 class Stager:
+    """Stages the batches of one source. It owns no memory: that comes from `allocate` and `reuse`.
+
+    A reader thread may call `stage`. The other methods call the device, so the loop's thread does.
+    """
+
     device: torch.device
     fields: Fields
     allocate: Callable[[int], Tensor]  # pinned memory
@@ -80,16 +107,23 @@ class Stager:
     refills: bool = False  # the source may write to a batch's tensors again
     may_be_pinned: bool = False  # and stays untouched while it is copied
     shared: LockableMemory | None = None
+    keeps_layout: bool = False
+    _has_streams: bool = field(init=False)
+    _found_pageable: set[int] = field(init=False, default_factory=set)  # positions
+
+    def __post_init__(self) -> None:
+        self._has_streams = has_streams(self.device)
 
     def stage(self, batch: Any) -> Staged:
-        """All that a reader thread may do. Afterwards the source is free to reuse its tensors."""
+        """Afterwards the source is free to reuse its tensors."""
         tree = Tree(batch)
-        staged = Staged(tree, tree.leaves, *self.fields.locate(tree))
-        if not has_streams(self.device):
+        images, kept = self.fields.locate(tree)
+        staged = Staged(tree, tree.leaves, images, kept, self.keeps_layout)
+        if not self._has_streams:
             if self.refills:
-                staged.leaves = [_snapshot(leaf) for leaf in staged.leaves]
+                staged.leaves = [snapshot(leaf) for leaf in staged.leaves]
             return staged
-        if self.shared and (tree.hides_parts or tree.has_movers):
+        if self.shared is not None and (tree.hides_parts or tree.has_movers):
             # The user could copy from locked memory without blocking, and we would not see it.
             self.shared.stop_locking("the batches hold objects that may keep tensors on the CPU")
         self._plan(staged, snapshot_all=self.refills and tree.has_movers)
@@ -97,46 +131,57 @@ class Stager:
             buffer = self.reuse(room_for(staged.ungathered))
             if buffer is not None:
                 gather(staged.ungathered, buffer)
-                staged.ungathered = []
+                staged.ungathered = ()
             elif self.refills and not tree.has_movers:
                 self._plan(staged, snapshot_all=True)
         return staged
 
-    def finish(self, staged: Staged) -> None:
-        """The rest, which calls the device and so is left to the caller's thread."""
-        if self.shared is not None:
-            staged.ungathered += [p for p in staged.unlocked if not self.shared.lock(p.source)]
-        if staged.ungathered:
-            gather(staged.ungathered, self.allocate(room_for(staged.ungathered)))
-
     def _plan(self, staged: Staged, *, snapshot_all: bool) -> None:
-        leaves, kept = staged.leaves, staged.kept
-        staged.resident = [position for position, leaf in enumerate(leaves) if not leaf.is_cpu]
-        if staged.resident:
-            staged.producer = device_module(self.device).current_stream(self.device)
+        leaves = staged.leaves
         if snapshot_all:
-            leaves[:] = map(_snapshot, leaves)
-        staying = kept.union(staged.resident)
-        travelling = [position for position in range(len(leaves)) if position not in staying]
-        shipment = staged.shipment = Shipment(leaves, travelling, alone=staged.images)
+            leaves[:] = map(snapshot, leaves)
+        travelling: Sequence[int] = range(len(leaves))
+        staying: Set[int] = staged.kept
+        if resident := [position for position in travelling if not leaves[position].is_cpu]:
+            staged.resident, staying = resident, {*staying, *resident}
+            staged.producer = device_module(self.device).current_stream(self.device)
+        if staying:
+            travelling = [position for position in travelling if position not in staying]
+        shipment = staged.shipment = Shipment(leaves, travelling, staged.images)
         for position in (*staying, *shipment.odd):
             # A field that stays on the CPU must not keep a whole shared buffer busy.
             if (self.refills and not snapshot_all) or self._is_shared(leaves[position]):
-                leaves[position] = _snapshot(leaves[position])
-        staged.unlocked, staged.ungathered = [], list(shipment.packs)
-        for single in shipment.singles:
-            source = single.source
-            direct = single.nbytes > SMALL_BYTES and is_compact(source)
-            if direct and self.shared and self.shared.can_lock and self.shared.holds(source):
-                staged.unlocked.append(single)
-            elif not (direct and self.may_be_pinned and source.is_pinned()):
-                staged.ungathered.append(single)
+                leaves[position] = snapshot(leaves[position])
+        in_place: list[Single] = []
+        ungathered: list[Single | Pack] = []
+        for piece in shipment.pieces:
+            if type(piece) is Single and self._may_stay(piece):
+                in_place.append(piece)
+            else:
+                ungathered.append(piece)
+        staged.in_place, staged.ungathered = in_place, ungathered
 
     def _is_shared(self, tensor: Tensor) -> bool:
         return self.shared is not None and is_dense(tensor) and self.shared.holds(tensor)
 
+    def _may_stay(self, single: Single) -> bool:
+        source, shared = single.source, self.shared
+        if shared is not None and shared.holds(source):
+            return shared.can_lock and single.nbytes > SMALL_BYTES and is_compact(source)
+        # Asking whether it is pinned is a CUDA call, so the reader goes by the earlier batches.
+        is_likely = self.may_be_pinned and single.position not in self._found_pageable
+        return is_likely and is_compact(source)
 
-def _snapshot(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, torch.nn.Parameter):
-        return tensor  # its identity is its meaning
-    return like(plain(tensor).clone(), tensor)
+    def check_pinned(self, staged: Staged) -> None:
+        """Page-lock or confirm what was left in place. The rest joins `staged.ungathered`."""
+        shared = self.shared
+        for single in staged.in_place:
+            source = single.source
+            is_shared = shared is not None and shared.holds(source)
+            if not (shared.lock(source) if shared and is_shared else source.is_pinned()):
+                self._found_pageable.add(single.position)
+                staged.ungathered = [*staged.ungathered, single]
+
+    def gather(self, staged: Staged) -> None:
+        """Copy what is left into pinned memory, which is allocated if need be."""
+        gather(staged.ungathered, self.allocate(room_for(staged.ungathered)))

@@ -49,7 +49,7 @@ def _move_aside(batch: Any, device: torch.device) -> Any:
     try:
         side.limit_run_ahead()
         # Inputs need no wait: torch copies from another device on that one's current stream.
-        with side.active():
+        with side:
             moved, tensors = _move(batch, device, ())
         side.hand_over(tensors)
         return moved

@@ -19,16 +19,14 @@ SHAPE = (16, 3, 64, 64)
 @contextlib.contextmanager
 def slow_copies(delay):
     """Holds up the side stream before each batch's copies."""
-    active = SideStream.active
+    enter = SideStream.__enter__
 
-    @contextlib.contextmanager
     def delayed(self):
-        with active(self):
-            delay(3)
-            yield
+        enter(self)
+        delay(3)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(SideStream, "active", delayed)
+        patch.setattr(SideStream, "__enter__", delayed)
         yield
 
 
@@ -79,9 +77,14 @@ def late_step_in_an_opaque_result(device, delay, **options):
 
 def late_step_in_a_closed_result(device, delay, **options):
     """No walk can find the tensor that the transform returns."""
+
+    class Enclose:  # a new kind of transform, which gets a stream without extra waits
+        def __call__(self, batch):
+            return lambda: batch
+
     spans = []
     source = (filled(number, SHAPE) for number in range(20))
-    for result in PrefetchLoader(source, device, transform=lambda x: lambda: x, **options):
+    for result in PrefetchLoader(source, device, transform=Enclose(), **options):
         delay(5)
         spans.append(span(result()))
         del result
@@ -143,7 +146,7 @@ def test_no_race(scenario, background, own_stream, accelerator, delay):
 
 
 def without_wait_before_yield(patch):
-    def hand_over(self, tensors, are_all=True):
+    def hand_over(self, tensors, has_hidden=False):
         self._guard_memory(tensors, self.callers_stream())
 
     patch.setattr(SideStream, "hand_over", hand_over)
@@ -155,7 +158,9 @@ def without_reuse_guard(patch):
 
 def without_guard_for_hidden_tensors(patch):
     hand_over = SideStream.hand_over
-    patch.setattr(SideStream, "hand_over", lambda self, tensors, are_all: hand_over(self, tensors))
+    patch.setattr(
+        SideStream, "hand_over", lambda self, tensors, has_hidden: hand_over(self, tensors)
+    )
 
 
 def without_holding_sources(patch):
@@ -306,3 +311,40 @@ def test_the_current_device_stream_and_thread_count_are_left_alone(accelerator):
     for _ in PrefetchLoader(numbered_loader(num_workers=1), accelerator, max_value=1):
         assert settings() == before
     assert settings() == before
+
+
+@pytest.mark.parametrize("transform", [None, lambda batch: batch + 1])
+def test_an_opaque_result_costs_other_loaders_no_wait(transform, sim):
+    list(PrefetchLoader([filled(1)] * 3, "sim", transform=lambda batch: lambda: batch))
+    torch.sim.synchronize()
+    sim.clear_logs()
+    torch.sim.sleep(1)
+    step = torch.sim.current_stream().record_event()
+    next(iter(PrefetchLoader([filled(1)], "sim", transform=transform)))
+    assert sim.host_waited_for(sim.copies[0]) and not sim.host_waited_for(step)
+
+
+def test_a_loader_made_for_each_epoch_keeps_the_wait_for_its_opaque_results(sim):
+    def enclosing():
+        return PrefetchLoader([filled(1)] * 2, "sim", transform=lambda batch: lambda: batch)
+
+    for _ in range(10):
+        for result in enclosing():
+            torch.sim.sleep(5)
+            span(result())
+        del result
+    assert len({copy.stream for copy in sim.copies}) == 1
+
+
+def test_a_transform_of_length_zero_waits_for_the_caller(accelerator, delay):
+    offset = torch.full((1,), 99.0, device=accelerator)
+
+    class Shift(list):
+        def __call__(self, batch):
+            return batch + offset
+
+    loader = PrefetchLoader([filled(n) for n in range(5)], accelerator, transform=Shift())
+    list(loader)  # so that nothing below waits for a first allocation
+    delay(100)
+    offset.zero_()
+    assert are_counting([span(batch) for batch in loader])
