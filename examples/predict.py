@@ -24,12 +24,28 @@ from prefetch import PrefetchLoader, to_cpu_async
 SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
 
 
+def image_files(folder, above=frozenset()):
+    """Follows linked subfolders, as ImageFolder does, but not back into a folder above."""
+    above |= {folder.resolve()}
+    try:
+        paths = list(folder.iterdir())
+    except OSError as error:
+        print(f"Cannot read the folder {str(folder)!r}: {error.strerror}", file=sys.stderr)
+        return
+    for path in paths:
+        if path.name.startswith("."):
+            continue
+        if path.is_dir():
+            if path.resolve() not in above:
+                yield from image_files(path, above)
+        elif path.suffix.lower() in SUFFIXES:
+            yield path
+
+
 class Images(Dataset):
     def __init__(self, folder, resize, crop, interpolation=v2.InterpolationMode.BILINEAR):
-        names = sorted(path.relative_to(folder) for path in folder.rglob("*"))
-        names = [name for name in names if not any(part.startswith(".") for part in name.parts)]
-        names = [name for name in names if name.suffix.lower() in SUFFIXES]
-        self.folder, self.names = folder, [name for name in names if not (folder / name).is_dir()]
+        self.folder = folder
+        self.names = sorted(path.relative_to(folder) for path in image_files(folder))
         self.blank = torch.zeros(3, crop, crop, dtype=torch.uint8)
         steps = [v2.Resize(resize, interpolation), v2.CenterCrop(crop), v2.PILToTensor()]
         self.transform = v2.Compose(steps)

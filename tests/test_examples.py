@@ -145,6 +145,19 @@ def test_predict_agrees_with_torchvision(weights):
         assert float(row["probability"]) == pytest.approx(float(probability), abs=1e-3)
 
 
+def test_predict_follows_linked_subfolders_as_image_folder_does(weights):
+    for name in ("photos/cats/a.png", "elsewhere/b.png", "elsewhere/deep/c.png"):
+        save_noise(name)
+    for link in ("photos/dogs", "photos/cats/more"):
+        Path(link).symlink_to(Path("elsewhere").resolve())
+    wanted = sorted(path.replace("photos", ".") for path, _ in datasets.ImageFolder("photos").imgs)
+    Path("elsewhere/deep/loop").symlink_to(Path("photos").resolve())
+
+    predict.main(["photos", f"--weights={weights}", "--workers=0"])
+    assert [row["file"] for row in predictions() if row["label"]] == wanted
+    assert len(wanted) == 5
+
+
 def test_predict_keeps_file_names_as_text_and_reports_broken_files(weights, capsys):
     stems = ["=1+1", "+1", "-2", "@x", "\t=1", "1e5", "3-4", 'a,"b"', "a;=1", "a\n=1", "猫", "=d/0"]
     names = [f"{stem}.png" for stem in stems]
