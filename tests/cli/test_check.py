@@ -5,13 +5,15 @@ import pytest
 import torch
 
 from prefetch import Normalize, PrefetchLoader
-from prefetch.cli.check import streams
+from prefetch.cli.check import controls, streams, values
 from prefetch.cli.check.outcome import Failed
 from prefetch.cli.equality import difference
 from prefetch.transfer.stream import SideStream
+from tests import dry_cuda
 from tests.cli import loaders
 
-NEED_STREAMS = ["race: late side stream", "race: late consumer", "copy bandwidth"]
+RACES = ["race: late side stream", "race: late consumer"]
+NEED_STREAMS = [*RACES, "copy bandwidth"]
 GUARDS = [("hand_over", streams.late_side_stream), ("_guard_memory", streams.late_consumer)]
 
 
@@ -24,6 +26,14 @@ def _fresh_streams_and_less_work_for_the_simulator(request, monkeypatch):
         monkeypatch.setattr(streams, "COPY_BYTES", 1_000_000)
     # An idle stream may still guard the batches of an earlier test.
     monkeypatch.setattr("prefetch.transfer.stream._idle", defaultdict(list))
+
+
+@pytest.fixture(autouse=True)
+def _less_work_for_tritons_interpreter(monkeypatch):
+    if dry_cuda.active():
+        monkeypatch.setattr(streams, "BATCHES", 3)
+        monkeypatch.setattr(streams, "SHAPE", (1, 3, 16, 16))
+        monkeypatch.setattr(values, "SHAPES", [(1, 3, 16, 16)])
 
 
 def having(status, result):
@@ -39,9 +49,14 @@ def test_what_needs_a_gpu_is_skipped_on_the_cpu(prefetch):
     assert result.document["copy_gigabytes_per_second"] == {}
 
 
-def test_an_accelerator_passes(prefetch, accelerator):
+def test_an_accelerator_passes(prefetch, accelerator, monkeypatch):
+    if accelerator.type == "sim":  # it would report the controls' races, and only those are wanted
+        monkeypatch.setattr(controls, "without_the_wait", lambda device: 7)
+        monkeypatch.setattr(controls, "without_record_stream", lambda device: 5)
     result = prefetch(f"check --json --device {accelerator} {loaders.option(loaders.text)}")
     assert result.status == 0, result.output
+    assert having("inconclusive", result) == (RACES if dry_cuda.active() else [])
+    assert all("unguarded control" in result.named("checks")[race]["detail"] for race in RACES)
     assert having("skipped", result) == ([] if accelerator.type == "cuda" else ["Triton kernel"])
     assert result.document["paths"]["side_stream"] == "on"
     if accelerator.type == "sim":  # a megabyte in a virtual second
@@ -89,7 +104,20 @@ def test_each_race_check_provokes_its_race(sim, monkeypatch, guard, check):
         check(torch.device("sim:0"))
 
 
+@pytest.mark.parametrize(
+    ("control", "race"),
+    [
+        (controls.without_the_wait, "unordered access"),
+        (controls.without_record_stream, "freed memory reused early"),
+    ],
+)
+def test_each_control_has_its_race_and_is_otherwise_right(sim, control, race):
+    with sim.expect_race(race):
+        assert control(torch.device("sim:0")) == 0  # a simulated race changes no value
+
+
 @pytest.mark.gpu
+@pytest.mark.real_gpu("nothing is late on dry CUDA")
 @pytest.mark.parametrize(("guard", "check"), GUARDS)
 def test_each_race_check_fails_on_cuda_without_its_guard(monkeypatch, guard, check):
     check(torch.device("cuda:0"))  # also loads the kernels, which synchronizes

@@ -9,8 +9,8 @@ import pytest
 from prefetch.cli import COMMANDS
 
 
-def saved(command):
-    return json.loads(Path(__file__).with_name(f"{command}_1.json").read_text())
+def saved(command, version=1):
+    return json.loads(Path(__file__).with_name(f"{command}_{version}.json").read_text())
 
 
 def assert_has_the_fields(new, old, where):
@@ -34,9 +34,10 @@ def assert_has_the_fields(new, old, where):
 )
 def test_the_json_keeps_its_format(prefetch, monkeypatch, command, options):
     monkeypatch.setattr("prefetch.cli.bench.plot.save", lambda document, file: None)
-    old, new = saved(command), prefetch(f"{command} --json --device cpu {options}").document
-    assert (new["format"], new["version"]) == (old["format"], old["version"])
-    assert_has_the_fields(new, old, command)
+    new = prefetch(f"{command} --json --device cpu {options}").document
+    latest = saved(command, COMMANDS[command].VERSION)
+    assert (new["format"], new["version"]) == (latest["format"], latest["version"])
+    assert_has_the_fields(new, saved(command), command)
 
 
 def test_a_saved_bench_is_shown_as_plain_text(capsys):
@@ -49,6 +50,12 @@ def test_a_saved_bench_is_shown_as_plain_text(capsys):
         assert (row["reason"] or f"{row['median']:,.0f}") in line
 
 
-def test_a_saved_check_is_shown(capsys):
-    COMMANDS["check"].show(saved("check"))
-    assert capsys.readouterr().out.endswith("2 passed, 0 failed, 5 skipped\n")
+@pytest.mark.parametrize(
+    ("version", "totals"),
+    [(1, "2 passed, 0 failed, 5 skipped"), (2, "4 passed, 0 failed, 1 skipped, 2 inconclusive")],
+)
+def test_a_saved_check_is_shown(capsys, version, totals):
+    document = saved("check", version)
+    COMMANDS["check"].show(document)
+    assert capsys.readouterr().out.endswith(f"{totals}\n")
+    assert COMMANDS["check"].exit_status(document) == 0

@@ -8,13 +8,13 @@ from functools import partial
 from rich.text import Text
 
 from prefetch.cli import display, machine, sources
-from prefetch.cli.check import streams, values
-from prefetch.cli.check.outcome import Failed, Skipped
+from prefetch.cli.check import controls, streams, values
+from prefetch.cli.check.outcome import Failed, Inconclusive, Skipped
 from prefetch.cli.errors import anonymous, describe
 from prefetch.cli.machine import Document
 
-VERSION = 1
-_STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow"}
+VERSION = 2  # 1 had no status "inconclusive"
+_STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow", "inconclusive": "yellow"}
 
 
 def run(options: Namespace) -> Document:
@@ -27,8 +27,12 @@ def run(options: Namespace) -> Document:
         "loader with workers": partial(values.loader_with_workers, device, paths),
         "normalization": partial(values.normalization, device),
         "Triton kernel": partial(values.triton_kernel, device),
-        "race: late side stream": partial(streams.late_side_stream, device),
-        "race: late consumer": partial(streams.late_consumer, device),
+        "race: late side stream": partial(
+            controls.controlled, streams.late_side_stream, controls.without_the_wait, device
+        ),
+        "race: late consumer": partial(
+            controls.controlled, streams.late_consumer, controls.without_record_stream, device
+        ),
         "copy bandwidth": partial(streams.copy_bandwidth, device, bandwidth),
         "your loader": partial(values.users_loader, device, source, wanted, options.batches),
     }
@@ -48,6 +52,8 @@ def _attempt(check: Callable[[], str]) -> tuple[str, str]:
         return "passed", check()
     except Skipped as reason:
         return "skipped", str(reason)
+    except Inconclusive as reason:
+        return "inconclusive", str(reason)
     except Failed as reason:
         return "failed", str(reason)
     except Exception as error:
@@ -66,9 +72,10 @@ def show(document: Document) -> None:
         ["check", "result", "detail"],
         [(c["name"], Text(c["status"], _STYLES[c["status"]]), c["detail"]) for c in checks],
     )
-    counts = Counter(check["status"] for check in checks)
+    counts = Counter(passed=0, failed=0, skipped=0)
+    counts.update(check["status"] for check in checks)
     display.say()
-    display.say(", ".join(f"{counts[status]} {status}" for status in _STYLES))
+    display.say(", ".join(f"{count} {status}" for status, count in counts.items()))
 
 
 def exit_status(document: Document) -> int:

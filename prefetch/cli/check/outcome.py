@@ -7,3 +7,7 @@ class Failed(Exception):
 
 class Skipped(Exception):
     pass
+
+
+class Inconclusive(Exception):
+    """Nothing went wrong, but on this machine nothing could have."""

@@ -23,12 +23,12 @@ def late_side_stream(device: torch.device) -> str:
     """Fails if a batch is yielded before it is complete, or its host memory is reused early."""
 
     def late(batch: Tensor) -> Tensor:
-        _delay(device)
+        delay(device)
         return batch + 100  # a value that no earlier batch has left in this memory
 
     for source in _sources(device):
         with PrefetchLoader(source, device, max_value=1, transform=late) as loader:
-            _verify([_extremes(batch) for batch in loader], first=100)
+            _verify([extremes(batch) for batch in loader], first=100)
     return f"{2 * BATCHES} batches were right behind a delayed side stream"
 
 
@@ -38,8 +38,8 @@ def late_consumer(device: torch.device) -> str:
         seen = []
         with PrefetchLoader(source, device, max_value=1) as loader:
             for batch in loader:
-                _delay(device)
-                seen.append(_extremes(batch))
+                delay(device)
+                seen.append(extremes(batch))
         _verify(seen, first=0)
     return f"{2 * BATCHES} batches were right when read by a delayed step"
 
@@ -58,19 +58,23 @@ def _sources(device: torch.device) -> list[Iterable[Tensor]]:
     return [refilled(), DataLoader(samples, batch_size=SHAPE[0], num_workers=1)]
 
 
-def _extremes(batch: Tensor) -> Tensor:
+def extremes(batch: Tensor) -> Tensor:
     return torch.stack([batch.min(), batch.max()])  # queued, as a wait would hide the race
+
+
+def wrong_batches(seen: list[Tensor], first: int) -> list[int]:
+    """Batch n is to be full of `first + n`. `seen` has the extremes of each."""
+    return [n for n, found in enumerate(seen) if found.tolist() != [first + n] * 2]
 
 
 def _verify(seen: list[Tensor], first: int) -> None:
     if len(seen) != BATCHES:
         raise Failed(f"{len(seen)} batches arrived, not {BATCHES}")
-    wrong = [n for n, extremes in enumerate(seen) if extremes.tolist() != [first + n] * 2]
-    if wrong:
+    if wrong := wrong_batches(seen, first):
         raise Failed(f"{len(wrong)} of {BATCHES} batches were wrong, first batch {wrong[0]}")
 
 
-def _delay(device: torch.device) -> None:
+def delay(device: torch.device) -> None:
     """Keep the current stream busy. Torch's call for this is private, and not on every device."""
     if sleep := getattr(device_module(device), "_sleep", None):
         sleep(DELAY_CYCLES)

@@ -13,6 +13,8 @@ from prefetch.cli.images import Decoded
 from prefetch.cli.sources import Source
 from prefetch.cli.workload import MEAN, STD, normalized_in_float64
 
+SHAPES = ((4, 3, 224, 224), (3, 3, 37, 53))
+
 
 def loader_with_workers(device: torch.device, paths: dict[str, str]) -> str:
     """Also fills in which fast paths that loader was on."""
@@ -34,8 +36,7 @@ def loader_with_workers(device: torch.device, paths: dict[str, str]) -> str:
 def normalization(device: torch.device) -> str:
     layouts = (torch.contiguous_format, torch.channels_last)
     dtypes = (torch.float32, torch.float16, torch.bfloat16)
-    shapes = ((4, 3, 224, 224), (3, 3, 37, 53))
-    cases = list(itertools.product(shapes, layouts, layouts, dtypes))
+    cases = list(itertools.product(SHAPES, layouts, layouts, dtypes))
     random, paths = torch.Generator().manual_seed(0), set()
     for shape, source, target, dtype in cases:
         raw = torch.randint(256, shape, dtype=torch.uint8, generator=random)
@@ -61,7 +62,7 @@ def triton_kernel(device: torch.device) -> str:
     if device.type != "cuda":
         raise Skipped("needs a CUDA device")
     normalize = Normalize(MEAN, STD)
-    normalize(torch.zeros(4, 3, 224, 224, dtype=torch.uint8, device=device))
+    normalize(torch.zeros(SHAPES[0], dtype=torch.uint8, device=device))
     if normalize.path != "Triton kernel":
         raise Skipped(f"not in use: {normalize.path}")
     return "it builds and runs"
