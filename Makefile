@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+DRY_CUDA := tests/dry_cuda/run $(BIN)/python
 
-.PHONY: bench test lint benchmarks gpu-report soak install-check
+.PHONY: bench test test-dry-cuda lint benchmarks host-cost gpu-report soak install-check
 
 bench: $(VENV)/.base
 	$(BIN)/prefetch bench
@@ -12,6 +13,10 @@ test: $(VENV)/.dev
 	$(BIN)/pytest -n 2 --dist loadfile
 	$(BIN)/pytest --simulated
 
+# Status 77: dry CUDA cannot be built here, and has said why. CI may not skip it.
+test-dry-cuda: $(VENV)/.dev
+	$(DRY_CUDA) -m pytest -m gpu -n 2 --dist loadfile || { [ $$? = 77 ] && [ -z "$$CI" ]; }
+
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -19,6 +24,10 @@ lint: $(VENV)/.dev
 
 benchmarks: $(VENV)/.dev
 	$(BIN)/pytest benchmarks $(ARGS)
+
+# With no copies or kernels, what remains is the host's time.
+host-cost: $(VENV)/.dev
+	DRY_CUDA_VALUES=0 $(DRY_CUDA) -m pytest benchmarks/test_host_cost.py $(ARGS)
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.soak
@@ -29,7 +38,7 @@ install-check:
 # For a borrowed machine: uses the Python that is there, and installs nothing.
 REPORT ?= gpu-report
 gpu-report:
-	$(PYTHON) -m benchmarks.gpu_report --out $(REPORT)
+	$(PYTHON) -m benchmarks.gpu_report --out $(REPORT) $(if $(PART),--part $(PART))
 
 $(VENV)/.base: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

@@ -53,7 +53,7 @@ def pytest_collection_modifyitems(config, items):
         (selected if wanted else deselected).append(item)
     config.hook.pytest_deselected(items=deselected)
     items[:] = selected
-    if simulated:
+    if simulated or dry_cuda.active():
         gc.freeze()  # keeps the collection after each test short
 
 
@@ -84,6 +84,22 @@ def sim():
 def _watch_for_races(request):
     if request.node.get_closest_marker("simulated"):
         request.getfixturevalue("sim")
+
+
+@pytest.fixture(scope="session")
+def started_cuda():
+    """The driver keeps descriptors for good, which a leak test must find in its baseline."""
+    side, done = torch.cuda.Stream(), torch.cuda.Event(blocking=True)
+    with torch.cuda.stream(side):
+        torch.zeros(1, pin_memory=True).to("cuda", non_blocking=True).add_(1)
+    done.record(side)
+    done.synchronize()
+
+
+@pytest.fixture(autouse=True)
+def _start_cuda_before_other_fixtures(request):
+    if request.node.get_closest_marker("gpu"):
+        request.getfixturevalue("started_cuda")
 
 
 @pytest.fixture(params=ACCELERATORS)

@@ -1,6 +1,7 @@
 /* Devices, contexts and errors. */
 #include "dry.h"
 #include <dlfcn.h>
+#include <fcntl.h>
 
 enum { MAX_DEVICES = 16, WARP = 32, MULTIPROCESSORS = 132, THREADS = 1024, SHARED_BYTES = 232448 };
 
@@ -35,6 +36,8 @@ static bool initialize(void) {
 
 bool open_context(void) {
   if (!initialize()) return false;
+  /* A real context keeps descriptors too, which the leak tests must allow for. */
+  if (!contexts[current_device]) open("/dev/null", O_RDONLY | O_CLOEXEC);
   contexts[current_device] = true;
   return true;
 }

@@ -5,6 +5,7 @@ The interpreter gets the types and constants that the kernel was compiled for, a
 """
 
 import threading
+from unittest import mock
 
 import numpy
 import triton.language as tl
@@ -12,6 +13,10 @@ from triton.backends.nvidia.driver import CudaLauncher
 from triton.runtime import interpreter
 
 _NUMBERS = {"i1": "?", "u1": "?", "i32": "i4", "u32": "u4", "i64": "i8", "u64": "u8", "fp32": "f4"}
+# These have only 1-D blocks, no reduction and no branch on a value, so their programs can be
+# interpreted side by side, which is many times faster.
+_ELEMENTWISE = {"normalize_kernel"}
+_PROGRAMS_AT_ONCE = 128
 _interpreter_lock = threading.Lock()  # it patches triton.language while it runs
 
 
@@ -42,9 +47,42 @@ def _then_interpret(launch, source):
         ]
         with _interpreter_lock, numpy.errstate(all="ignore"):
             kernel = interpreter.InterpretedFunction(source.fn.fn)
-            kernel.run(*arguments, grid=args[:3], warmup=False)
+            if source.name in _ELEMENTWISE and args[1:3] == (1, 1):
+                _run_side_by_side(kernel, arguments, programs=args[0])
+            else:
+                kernel.run(*arguments, grid=args[:3], warmup=False)
 
     return launch_and_interpret
+
+
+def _run_side_by_side(kernel, arguments, programs):
+    """`program_id` is a column of ids, so NumPy's broadcasting gives each program a row."""
+    builder, Handle = interpreter.interpreter_builder, interpreter.TensorHandle
+    load, store = builder.create_masked_load, builder.create_masked_store
+    ids = numpy.arange(programs, dtype=numpy.int32)[:, None]
+
+    def program_id(axis):
+        first = builder.grid_idx[0] * _PROGRAMS_AT_ONCE
+        return Handle(ids[first : first + _PROGRAMS_AT_ONCE], tl.int32)
+
+    def splat(kind, scalar):
+        return Handle(scalar.data.repeat(int(*kind.shape), axis=-1), scalar.dtype.scalar)
+
+    def alike(*handles):
+        shape = numpy.broadcast_shapes(*(h.data.shape for h in handles if h is not None))
+        return [
+            None if h is None else Handle(numpy.broadcast_to(h.data, shape).copy(), h.dtype)
+            for h in handles
+        ]
+
+    with mock.patch.multiple(
+        builder,
+        create_get_program_id=program_id,
+        create_splat=splat,
+        create_masked_load=lambda *args: load(*alike(*args[:3]), *args[3:]),
+        create_masked_store=lambda *args: store(*alike(*args[:3]), *args[3:]),
+    ):
+        kernel.run(*arguments, grid=(-(-programs // _PROGRAMS_AT_ONCE),), warmup=False)
 
 
 def _argument(source, position, name, value):
