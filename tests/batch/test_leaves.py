@@ -46,6 +46,7 @@ def test_gradients_flow_back_to_the_source(move):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.real_gpu("sparse kernels")
 def test_sparse_and_jagged_under_a_slow_consumer(device, delay):
     def batch(number):
         dense = torch.eye(3) * number

@@ -130,6 +130,7 @@ def test_a_misspelt_field_of_a_graph_lists_the_real_ones(move):
         move(graphs(1), keep_on_cpu="edges")
 
 
+@pytest.mark.real_gpu("fused RNN kernels")
 def test_packed_sequence_feeds_an_lstm(move, device):
     source, lstm = packed(2), torch.nn.LSTM(4, 3)
     expected = lstm(source.sequence)[1][0]

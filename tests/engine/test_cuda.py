@@ -24,6 +24,7 @@ def test_steady_state_has_no_synchronizing_call():
     assert [total.item() for total in totals] == [16 * n + 6 for n in range(10, 30)]
 
 
+@pytest.mark.real_gpu("CUDA graphs")
 @pytest.mark.parametrize("shared_buffers", [False, True])
 def test_a_graph_can_be_captured_in_the_loop_while_batches_grow(shared_buffers):
     sizes = [list(range(size)) for size in range(1, 200, 4)]
@@ -36,6 +37,7 @@ def test_a_graph_can_be_captured_in_the_loop_while_batches_grow(shared_buffers):
         assert torch.equal(doubled, images.float() * 2)
 
 
+@pytest.mark.real_gpu("Inductor and CUDA graphs")
 def test_a_compiled_model_with_cuda_graphs_matches_eager():
     def loss(images):
         return images.square().mean()
@@ -47,13 +49,14 @@ def test_a_compiled_model_with_cuda_graphs_matches_eager():
 
 def test_pinned_memory_levels_off():
     def held():
-        return torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+        return torch.cuda.host_memory_stats()["allocated_bytes.current"]
 
     data = filled(1, (65 << 20,))
-    sizes = random.Random(0).choices(range(1 << 20, 65 << 20), k=500)
+    sizes = random.Random(0).choices(range(1 << 20, 65 << 20), k=60)
     before = held()
     for _ in PrefetchLoader((data[:size] for size in sizes), "cuda", background=True):
         pass
+    assert held() >= max(sizes)
     assert held() - before <= 4 * 2 * (128 << 20)  # torch keeps the outgrown blocks
 
 

@@ -196,6 +196,7 @@ def test_the_simulator_catches_each_missing_guard(remove, scenario, race, sim, d
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu("nothing is late on dry CUDA")
 @pytest.mark.parametrize(("remove", "scenario"), [REMOVALS[i][:2] for i in (0, 1, 4, 6)])
 def test_cuda_gives_wrong_values_without_each_guard(remove, scenario, delay, monkeypatch):
     device = torch.device("cuda:0")
