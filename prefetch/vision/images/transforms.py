@@ -1,0 +1,67 @@
+"""Steps of torchvision and timm that a lazy image cannot follow through Pillow's methods alone."""
+
+from collections.abc import Callable
+from enum import Enum
+from typing import Any
+
+from prefetch.vision.images.lazy_image import LazyImage
+from prefetch.vision.images.resized import context
+from prefetch.vision.routing import Route
+
+
+def _with_fixed_size(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Let the cache keep the result of this step's resize."""
+    before, context.size_is_fixed = context.size_is_fixed, True
+    try:
+        return original(*args, **kwargs)
+    finally:
+        context.size_is_fixed = before
+
+
+def _resize_keep_ratio(original: Callable[..., Any], step: Any, img: Any) -> Any:
+    if (
+        step.random_scale_prob
+        or step.random_aspect_prob
+        or not isinstance(step.interpolation, Enum)
+    ):
+        return original(step, img)
+    return _with_fixed_size(original, step, img)
+
+
+def _pad(
+    original: Callable[..., Any],
+    img: Any,
+    padding: Any,
+    fill: Any = 0,
+    padding_mode: Any = "constant",
+) -> Any:
+    margins = _margins(padding)
+    is_plain = padding_mode == "constant" and type(fill) is int and 0 <= fill <= 255
+    if isinstance(img, LazyImage) and margins is not None and is_plain:
+        left, top, right, bottom = margins
+        padded = img.padded((-left, -top, img.width + right, img.height + bottom), fill)
+        if padded is not None:
+            padded.info = {}
+            return padded
+    return original(img, padding, fill, padding_mode)
+
+
+def _margins(padding: Any) -> tuple[int, ...] | None:
+    """Left, top, right and bottom, if `padding` is valid and removes nothing."""
+    if type(padding) is int:
+        return (padding,) * 4 if padding >= 0 else None
+    if not isinstance(padding, tuple | list) or len(padding) not in (1, 2, 4):
+        return None
+    if all(type(margin) is int and margin >= 0 for margin in padding):
+        return tuple(padding) * (4 // len(padding))
+    return None
+
+
+ROUTES = (
+    Route("torchvision.transforms.transforms", "Resize.forward", _with_fixed_size),
+    Route("torchvision.transforms.v2", "Resize.transform", _with_fixed_size),
+    Route("torchvision.transforms._presets", "ImageClassification.forward", _with_fixed_size),
+    Route("torchvision.transforms._presets", "SemanticSegmentation.forward", _with_fixed_size),
+    Route("timm.data.transforms", "ResizeKeepRatio.__call__", _resize_keep_ratio),
+    Route("torchvision.transforms._functional_pil", "pad", _pad),
+)

@@ -1,0 +1,196 @@
+"""Each kind of file gives what Pillow gives: its pixels, or its error at the same line."""
+
+import io
+import os
+import random
+import warnings
+
+import numpy as np
+import pytest
+import torch
+import torchvision.transforms as T
+from PIL import Image, ImageFile, ImageOps
+from torchvision.datasets.folder import pil_loader
+
+from prefetch.vision.images.lazy_image import LazyImage
+from tests.vision.images.support import (
+    FIDELITIES,
+    assert_same,
+    difference,
+    encode,
+    odd_files,
+    optimized,
+    photo,
+)
+
+FILES = odd_files()
+PIPELINES = (
+    T.Compose([T.RandomResizedCrop(24), T.RandomHorizontalFlip()]),
+    T.Compose([T.Resize((30, 28)), T.CenterCrop(20)]),
+    T.Compose([T.Resize((40, 40)), T.RandomCrop(20)]),
+    T.CenterCrop(128),
+)
+
+
+def uses_of(path):
+    torch.manual_seed(0)
+    with open(path, "rb") as file:
+        stream = io.BytesIO(file.read())
+    return [
+        *(pipeline(pil_loader(path)) for pipeline in PIPELINES),
+        *(pipeline(ImageOps.exif_transpose(Image.open(path))) for pipeline in PIPELINES),
+        Image.open(stream),
+        Image.open(path).convert("RGBA"),
+        Image.open(path).resize((11, 9), Image.NEAREST),
+    ]
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_file_gives_pillows_pixels(name, write, any_cache):
+    path = write(FILES[name])
+    plain = uses_of(path)
+    for _ in range(2):
+        with optimized("exact", any_cache):
+            for ours, expected in zip(uses_of(path), plain, strict=True):
+                assert_same(ours, expected)
+
+
+@pytest.mark.parametrize("fidelity", FIDELITIES[1:])
+def test_the_cache_changes_no_pixel(fidelity, write, cache):
+    for name, data in FILES.items():
+        path = write(data, name)
+        results = []
+        for each in (None, cache, cache, cache):
+            with optimized(fidelity, each) as report:
+                results.append([np.asarray(image) for image in uses_of(path)])
+        for uncached, *cached in zip(*results, strict=True):
+            assert all(np.array_equal(uncached, pixels) for pixels in cached), name
+        assert not report.counts["cache misses"], name
+        assert bool(report.counts["cache hits"]) == (name not in ("gif", "tiff")), name
+
+
+@pytest.mark.parametrize("name", ["444", "422", "420", "gray", "restart-rows", "restart-blocks"])
+def test_a_crop_at_any_row_has_pillows_pixels(name):
+    plain = np.asarray(Image.open(io.BytesIO(FILES[name])))
+    with optimized():
+        for top in range(len(plain)):
+            image = Image.open(io.BytesIO(FILES[name]))
+            assert isinstance(image, LazyImage)
+            assert not difference(image.crop((0, top, 97, top + 1)), plain[top : top + 1]).any()
+
+
+def outcome(file):
+    """The pixels, or the line that failed and how. The crop leaves most rows undecoded."""
+    line = "open"
+    try:
+        image = Image.open(file)
+        line = "convert"
+        image = image.convert("RGB")
+    except Exception as error:
+        return line, type(error)
+    return image.crop((0, image.height // 3, image.width, image.height // 2 + 1)).tobytes()
+
+
+def damaged(data, generator):
+    data = bytearray(data)
+    header = data.index(b"\xff\xda") + 14
+    for _ in range(generator.choice((1, 1, 2, 5))):
+        at = generator.randrange(min(len(data), generator.choice((header, len(data)))))
+        marker = bytes((0xFF, generator.choice((0, 1, 0xFF, *range(0xC0, 0xE3), 0xED, 0xEE))))
+        new = generator.choice((generator.randbytes(1), bytes((generator.randrange(5),)), marker))
+        match generator.randrange(8):
+            case 0:
+                data[at:at] = new
+            case 1:
+                del data[at + 1 : at + generator.choice((2, 9, 200, len(data)))]
+            case _:
+                data[at : at + len(new)] = new
+    return bytes(data)
+
+
+@pytest.mark.parametrize(
+    "name", ["420", "444", "gray", "progressive", "restart-rows", "exif-6", "mpo"]
+)
+def test_fuzzed_files_decode_or_fail_as_in_pillow(name, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100_000)
+    generator = random.Random(name)
+    files = [damaged(FILES[name], generator) for _ in range(int(os.getenv("PREFETCH_FUZZ", 400)))]
+    with warnings.catch_warnings(action="ignore"):
+        plain = [outcome(io.BytesIO(data)) for data in files]
+        with optimized() as report:
+            ours = [outcome(io.BytesIO(data)) for data in files]
+    assert [index for index in range(len(files)) if ours[index] != plain[index]] == []
+    assert report.paths["decode", True, "libjpeg-turbo"] > len(files) / 20
+    assert sum(isinstance(result, tuple) for result in plain) > len(files) / 20
+
+
+@pytest.mark.parametrize("name", ["420", "progressive", "cmyk", "png", "webp"])
+@pytest.mark.parametrize("kept", [0, 0.02, 0.9])
+def test_a_truncated_file_raises_at_the_same_line_with_its_name(name, kept, write, any_cache):
+    path = write(FILES[name][: int(kept * len(FILES[name]))], "broken.jpg")
+    plain = outcome(path)
+    for _ in range(2):
+        with optimized(cache=any_cache):
+            assert outcome(path) == plain
+            with pytest.raises(plain[1], match=r"broken\.jpg"):
+                pil_loader(path)
+
+
+def test_a_missing_file_and_a_folder_raise_as_in_pillow(tmp_path, any_cache):
+    for path in (tmp_path / "missing.jpg", tmp_path):
+        plain = outcome(path)
+        with optimized(cache=any_cache):
+            assert outcome(path) == plain
+
+
+@pytest.mark.parametrize("name", ["420", "png"])
+def test_truncated_files_load_only_while_pillow_allows_it(name, write, any_cache, monkeypatch):
+    path = write(FILES[name][:-400])
+    for allowed in (True, True, False):
+        monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", allowed)
+        plain = outcome(path)
+        assert isinstance(plain, bytes) == allowed
+        with optimized(cache=any_cache):
+            assert outcome(path) == plain
+
+
+def test_a_header_that_claims_a_huge_image_is_refused(write, any_cache):
+    data = bytearray(FILES["420"])
+    size = data.index(b"\xff\xc0") + 5
+    data[size : size + 4] = (60_000).to_bytes(2) * 2
+    with optimized(cache=any_cache), pytest.raises(Image.DecompressionBombError, match="huge"):
+        Image.open(write(data, "huge.jpg"))
+
+
+def test_the_limit_on_pixels_holds_for_cached_files_and_crops(write, cache, monkeypatch):
+    path = write(FILES["420"])
+    with optimized(cache=cache):
+        np.asarray(Image.open(path))
+        with pytest.raises(Image.DecompressionBombError):
+            Image.open(path).crop((0, 0, 60_000, 60_000))
+        monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 5000)
+        with pytest.warns(Image.DecompressionBombWarning):
+            Image.open(path)
+        monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 1000)
+        with pytest.raises(Image.DecompressionBombError):
+            Image.open(path)
+
+
+def test_a_stream_that_cannot_seek_is_read_once(any_cache):
+    data = encode(photo(20, 20))
+    reader, writer = os.pipe()
+    os.write(writer, data)
+    os.close(writer)
+    with open(reader, "rb") as stream, optimized(cache=any_cache):
+        image = Image.open(stream).convert("RGB")
+    assert_same(image, Image.open(io.BytesIO(data)).convert("RGB"))
+
+
+def test_a_file_may_be_replaced_once_it_is_converted(write, any_cache):
+    for _ in range(2):
+        path = write(FILES["profile"])
+        plain = pil_loader(path)
+        with optimized(cache=any_cache):
+            image = pil_loader(path)
+            os.replace(write(FILES["gray"], "new.jpg"), path)
+            assert_same(image, plain)
