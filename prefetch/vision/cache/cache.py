@@ -136,30 +136,25 @@ class Cache:
             note_off("cache", f"cannot write to it: {self._error}")
 
     def load(self, origin: Origin, recipe: str) -> Entry | None:
+        if (found := self.peek(origin, recipe)) is not None:
+            self.mark_used(found)
+        return found
+
+    def peek(self, origin: Origin, recipe: str) -> Entry | None:
+        """As `load`, but an entry that a run only peeks at may be evicted before the next."""
         if not self._is_trusted:
             return None
         key = entry.key_of(origin, recipe)
-        path = self.store.path_of(key)
+        owner = USER_ID if self._folder is None else None
         try:
-            with open(path, "rb", buffering=0) as file:
-                status = os.fstat(file.fileno())
-                if self._folder is None and USER_ID not in (None, status.st_uid):
-                    return None
-                found = entry.read(file, status.st_size, key)
-            if found is None:
-                return None
-            stamp = entry.stamp_of(origin, found.digest)
-            if stamp != found.stamp and origin.digest != found.digest:
-                return None
+            return entry.read(self.store.path_of(key), key, origin, owner)
         except OSError:
             return None
-        if stamp not in (None, found.stamp):  # spare the next lookup the reading of the origin
-            with suppress(OSError), open(path, "r+b") as file:
-                file.write(stamp or b"")
-        elif status.st_mtime_ns < self._run_start:  # mark it as used by this run
+
+    def mark_used(self, found: Entry) -> None:
+        if found.last_used < self._run_start:
             with suppress(OSError):
-                os.utime(path)
-        return found
+                os.utime(found.path)
 
     def has_room(self, origin: Origin, recipe: str, pixel_bytes: int) -> bool:
         """Whether to compute an entry that would not be computed without a cache."""

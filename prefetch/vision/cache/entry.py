@@ -6,7 +6,9 @@ read and not mapped, as a mapped file that is cut short kills its reader with SI
 """
 
 import math
+import os
 import struct
+from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
@@ -26,15 +28,15 @@ _METADATA_START = _PREFIX.size + _HEADER.size
 class Entry(NamedTuple):
     pixels: np.ndarray
     metadata: bytes
-    digest: bytes
-    stamp: bytes
+    path: str
+    last_used: int
 
 
 def key_of(origin: Origin, recipe: str) -> bytes:
     return xxh3_128_digest(b"%d\0%b\0%b" % (FORMAT, recipe.encode(), origin.name))
 
 
-def stamp_of(origin: Origin, digest: bytes) -> bytes | None:
+def _stamp_of(origin: Origin, digest: bytes) -> bytes | None:
     """States that this version of a file has this digest."""
     return origin.version and xxh3_128_digest(origin.version + digest)
 
@@ -56,16 +58,19 @@ def write(file: BinaryIO, key: bytes, origin: Origin, pixels: np.ndarray, metada
     body = np.ascontiguousarray(pixels).reshape(-1).view(np.uint8).data
     checksum = xxh3_64(head)
     checksum.update(body)
-    file.write(_PREFIX.pack(stamp_of(origin, digest) or b"", checksum.intdigest()) + head)
+    file.write(_PREFIX.pack(_stamp_of(origin, digest) or b"", checksum.intdigest()) + head)
     file.write(body)
 
 
-def read(file: BinaryIO, size: int, key: bytes) -> Entry | None:
-    """None if the file is damaged, or is not the entry for `key`."""
-    content = np.empty(size, np.uint8)
-    view = content.data
-    if size < _METADATA_START or file.readinto(view) != size:  # type: ignore[attr-defined]
-        return None
+def read(path: str, key: bytes, origin: Origin, owner: int | None) -> Entry | None:
+    """None if the file is damaged or out of date, or is not `key`'s or any given `owner`'s."""
+    with open(path, "rb", buffering=0) as file:
+        status = os.fstat(file.fileno())
+        if status.st_size < _METADATA_START or owner not in (None, status.st_uid):
+            return None
+        content = np.empty(status.st_size, np.uint8)
+        if file.readinto(view := content.data) != len(content):
+            return None
     stamp, checksum = _PREFIX.unpack_from(view)
     if checksum != xxh3_64_intdigest(view[_PREFIX.size :]):
         return None
@@ -73,10 +78,17 @@ def read(file: BinaryIO, size: int, key: bytes) -> Entry | None:
     start, shape = _pixels_start(metadata_size), shape[:ndim]
     if found != key or dtype >= len(_DTYPES):
         return None
-    if size != start + math.prod(shape) * _DTYPES[dtype].itemsize:
+    if len(content) != start + math.prod(shape) * _DTYPES[dtype].itemsize:
         return None
+    if (current_stamp := _stamp_of(origin, digest)) != stamp:
+        if origin.digest != digest:
+            return None
+        if current_stamp is not None:  # spare the next lookup the reading of the origin
+            with suppress(OSError), open(path, "r+b") as writable:
+                writable.write(current_stamp)
+    pixels = np.ndarray(shape, _DTYPES[dtype], content, start)
     metadata = bytes(view[_METADATA_START : _METADATA_START + metadata_size])
-    return Entry(np.ndarray(shape, _DTYPES[dtype], content, start), metadata, digest, stamp)
+    return Entry(pixels, metadata, path, status.st_mtime_ns)
 
 
 def _pixels_start(metadata_size: int) -> int:

@@ -10,6 +10,8 @@ from xxhash import xxh3_128_digest
 SETTLED_NS = 3 * 10**9
 # Windows has no change time, and a copy restores the modification time.
 _HAS_CHANGE_TIME = os.name == "posix"
+_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+_CHUNK = 1 << 16
 
 
 class Origin:
@@ -58,30 +60,42 @@ class EncodedFile(Origin):
     _descriptor = -1
     _data: bytes | None = None
 
-    def __init__(self, path: str | bytes | os.PathLike[str]) -> None:
-        flags = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
-        self._descriptor = os.open(path, flags)
+    def __init__(self, path: str | bytes | os.PathLike[str], descriptor: int | None = None) -> None:
+        """`descriptor` is that of the file if the caller has it open. It stays as it is."""
+        if descriptor is not None and hasattr(os, "pread"):
+            self._descriptor = os.dup(descriptor)
+        else:
+            self._descriptor = os.open(path, _READ_FLAGS)
+            if descriptor is not None and not os.path.sameopenfile(descriptor, self._descriptor):
+                raise OSError(f"{path!r} has been replaced since it was opened")
         status = os.fstat(self._descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise OSError(f"{path!r} is not a regular file")
+        self._size = status.st_size
         self.name = os.fsencode(path if os.path.isabs(path) else os.path.abspath(path))
         times = status.st_mtime_ns, status.st_ctime_ns
         if _HAS_CHANGE_TIME and times[1] and time.time_ns() - max(times) > SETTLED_NS:
-            self.version = b"%d %d %d %d %d" % (
-                status.st_dev,
-                status.st_ino,
-                status.st_size,
-                *times,
-            )
+            self.version = str((status.st_dev, status.st_ino, self._size, times)).encode()
 
     @property
     def data(self) -> bytes:
         if self._data is None:
-            with open(self._descriptor, "rb", buffering=0, closefd=False) as file:
-                file.seek(0)
-                self._data = file.readall()
+            parts = [self._read(self._size, 0)]
+            while part := self._read(_CHUNK, sum(map(len, parts))):  # it may have grown
+                parts.append(part)
+            self._data = b"".join(parts)
             self._close()
         return self._data
+
+    def start(self, size: int) -> bytes:
+        """The first bytes, without reading the rest."""
+        return self._read(size, 0) if self._data is None else self._data[:size]
+
+    def _read(self, size: int, offset: int) -> bytes:
+        if hasattr(os, "pread"):  # leaves alone the position, which a duplicate or a fork shares
+            return os.pread(self._descriptor, size, offset)
+        os.lseek(self._descriptor, offset, os.SEEK_SET)
+        return os.read(self._descriptor, size)
 
     def _close(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1

@@ -30,9 +30,7 @@ def unread(file: Any) -> EncodedFile | None:
         if isinstance(file, _PATH):
             origin = EncodedFile(file)
         elif type(file) is io.BufferedReader and isinstance(file.name, _PATH):
-            origin = EncodedFile(file.name)
-            if not os.path.sameopenfile(file.fileno(), origin._descriptor):
-                return None
+            origin = EncodedFile(file.name, file.fileno())
         else:
             return None
         # Each holds a descriptor until it is read, and a dataset may keep any number of images.

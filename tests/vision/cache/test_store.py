@@ -118,6 +118,17 @@ def test_a_file_replaced_while_it_is_decoded(tmp_path, settled):
     assert cache.load(EncodedFile(path), "rgb") is None
 
 
+@pytest.mark.parametrize("has_pread", [True, False])
+def test_an_open_file_is_read_without_moving_it(tmp_path, monkeypatch, has_pread):
+    if not has_pread:
+        monkeypatch.delattr(os, "pread")
+    (tmp_path / "a").write_bytes(b"content")
+    with open(tmp_path / "a", "rb", buffering=0) as opened:
+        opened.read(2)
+        file = EncodedFile(opened.name, opened.fileno())
+        assert (file.start(4), file.data, opened.read()) == (b"cont", b"content", b"ntent")
+
+
 def test_threads_share_one_budget(kept):
     cache = open_cache(kept, 50 * BLOCK)
     threads = [
