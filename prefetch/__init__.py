@@ -4,11 +4,11 @@ from prefetch.batch.tree import register_container
 from prefetch.device import get_device
 from prefetch.loader import PrefetchLoader
 from prefetch.normalize import Normalize
-from prefetch.offload import normalize_on_device
 from prefetch.stats.summary import Figures, Ranks, Stats
 from prefetch.stats.timer import Timer
 from prefetch.transfer.download import Download, to_cpu, to_cpu_async, to_numpy
 from prefetch.transfer.upload import to_device
+from prefetch.vision import normalize_on_device, optimize
 
 __version__ = "0.1.0"
 
@@ -22,6 +22,7 @@ __all__ = [
     "Timer",
     "get_device",
     "normalize_on_device",
+    "optimize",
     "register_container",
     "to_cpu",
     "to_cpu_async",

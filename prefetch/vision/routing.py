@@ -64,8 +64,13 @@ _patches = _Patches()
 
 
 def install(routes: Sequence[Route]) -> None:
-    """For good, as in a worker. Call it again to catch the modules imported since."""
+    """For good, as in a worker."""
     _patches.readers = max(_patches.readers, 1)
+    _patches.install(routes)
+
+
+def catch_up(routes: Sequence[Route]) -> None:
+    """Add the routes into the modules imported since `install`, or since `routed` began."""
     _patches.install(routes)
 
 

@@ -8,7 +8,9 @@ import threading
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
+from weakref import WeakValueDictionary
 
+from prefetch.vision.obstacles import Kind, Obstacles, name_of
 from prefetch.vision.report import Report, Stopwatch
 
 Fidelity = Literal["exact", "close", "draft"]
@@ -22,6 +24,9 @@ class Session:
         cache: The loader's image cache, or None.
         strict: Only normalization moves, and an obstacle to that is an error.
         stopwatch: Set while the current batch is one of those that are timed.
+        obstacles: What has kept normalization in the worker, in the current batch.
+        lazy_tensors: Those alive, by id. Only without workers, where no pickling makes them real.
+        step: The step of a `Compose` that is running.
     """
 
     fidelity: Fidelity = "close"
@@ -29,6 +34,24 @@ class Session:
     strict: bool = False
     report: Report = field(default_factory=Report)
     stopwatch: Stopwatch | None = None
+    obstacles: Obstacles = field(default_factory=Obstacles)
+    lazy_tensors: WeakValueDictionary[int, Any] | None = None
+    step: Any = None
+    batches: int = 0
+    is_fetching: bool = False
+
+    def run_step(self, step: Any, *inputs: Any) -> Any:
+        outer, self.step = self.step, step
+        try:
+            if self.stopwatch is None:
+                return step(*inputs)
+            with self.time_step(step):
+                return step(*inputs)
+        finally:
+            self.step = outer
+
+    def time_step(self, step: Any) -> AbstractContextManager[None]:
+        return _UNTIMED if self.stopwatch is None else self.stopwatch.span(name_of(step))
 
 
 class _Active(threading.local):
@@ -76,6 +99,12 @@ def note_off(path: str, obstacle: str) -> None:
     """One image missed the fast path. Keep file names out of `obstacle`: equal texts add up."""
     if (session := _active.session) is not None:
         session.report.paths[path, False, obstacle] += 1
+
+
+def note_obstacle(kind: Kind, text: str) -> None:
+    """Something keeps an image's normalization in the worker."""
+    if (session := _active.session) is not None:
+        session.obstacles.setdefault(kind, text)
 
 
 def count(name: str, amount: int = 1) -> None:

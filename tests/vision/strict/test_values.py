@@ -4,7 +4,6 @@ import pickle
 from collections import namedtuple
 from functools import partial
 
-import numpy as np
 import pytest
 import torch
 from torch.utils.data import ChainDataset, ConcatDataset, IterableDataset, Subset
@@ -13,7 +12,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from prefetch import normalize_on_device
-from tests.offload.datasets import (
+from tests.vision.datasets import (
     MEAN,
     STD,
     Pictures,
@@ -79,13 +78,6 @@ def test_on_each_device(device, workers, spelling):
     wrapped = assert_offloaded(loader, device)
     assert wrapped.loader is loader and wrapped.dataset is dataset
     assert next(iter(wrapped))[0].device == device
-
-
-def test_workers_send_uint8_in_the_order_of_the_decoder():
-    wrapped = normalize_on_device(loader_of(Pictures()), "cpu")
-    image, _ = wrapped._extension.worker_setup.changes(wrapped.loader)["dataset"][3]
-    assert image.permute(1, 2, 0).is_contiguous()
-    assert np.array_equal(image.permute(1, 2, 0), pixels(3)) and image.dtype == torch.uint8
 
 
 def test_options_reach_the_loader():

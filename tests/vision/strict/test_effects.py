@@ -11,7 +11,7 @@ from torch.utils.data import ConcatDataset, IterableDataset, Subset, get_worker_
 from torchvision import transforms as v1
 
 from prefetch import normalize_on_device
-from tests.offload.datasets import (
+from tests.vision.datasets import (
     Pictures,
     assert_close,
     assert_offloaded,
@@ -27,14 +27,14 @@ def draws():
 
 
 @pytest.mark.parametrize("is_refused", [False, True])
-def test_the_probe_leaves_the_global_generators(is_refused):
-    transform = v1.Compose([usual(v1.RandomCrop(8)), *[v1.RandomErasing()] * is_refused])
+def test_the_trial_leaves_the_global_generators(is_refused):
+    transform = v1.Compose([usual(v1.RandomCrop(8)), *[v1.Resize(4)] * is_refused])
     dataset = Pictures(transform, lambda self, index: (self.transform(picture(index)), draws()))
     seeded_epoch([])
     expected = draws()
     seeded_epoch([])
     if is_refused:
-        with pytest.raises(ValueError, match="RandomErasing"):
+        with pytest.raises(ValueError, match="Resize"):
             normalize_on_device(loader_of(dataset), "cpu")
     else:
         normalize_on_device(loader_of(dataset, shuffle=True), "cpu")
@@ -66,7 +66,7 @@ class Stateful(Pictures):
         self.transform.transforms.clear()
 
 
-def test_the_probe_leaves_the_dataset():
+def test_the_trial_leaves_the_dataset():
     dataset = Stateful()
     wrapped = normalize_on_device(loader_of(ConcatDataset([Subset(dataset, range(8))])), "cpu")
     gc.collect()
@@ -76,7 +76,7 @@ def test_the_probe_leaves_the_dataset():
         assert_close(seeded_epoch(wrapped), seeded_epoch(plain))
 
 
-def test_the_probe_leaves_a_queue_of_work():
+def test_the_trial_leaves_a_queue_of_work():
     class Queued(IterableDataset):
         def __init__(self):
             self.transform, self.waiting = usual(), deque(range(6))
@@ -135,19 +135,37 @@ def test_without_workers_a_change_is_followed_within_the_epoch():
 
 
 @pytest.mark.parametrize(
-    ("change", "obstacle"),
+    "change",
     [
-        (lambda loader, steps: setattr(steps[-1], "std", (1, 1, 1)), "have changed"),
-        (lambda loader, steps: steps.pop(), "have changed"),
-        (lambda loader, steps: steps.append(v1.RandomErasing()), "followed by RandomErasing"),
-        (lambda loader, steps: setattr(loader, "collate_fn", list), "custom collate_fn"),
+        lambda loader, steps: setattr(steps[-1], "std", (1, 1, 1)),
+        lambda loader, steps: steps.pop(),
+        lambda loader, steps: steps.append(v1.RandomErasing()),
+        lambda loader, steps: setattr(loader, "collate_fn", list),
     ],
 )
-def test_a_change_that_cannot_be_followed_raises(change, obstacle):
+def test_other_changes_are_followed(change):
     wrapped = assert_offloaded(loader_of(Pictures()))
     change(wrapped, wrapped.dataset.transform.transforms)
-    with pytest.raises(ValueError, match=obstacle):
+    assert_close(seeded_epoch(wrapped), seeded_epoch(wrapped.loader))
+
+
+def test_a_change_that_keeps_normalization_in_the_workers_raises():
+    wrapped = assert_offloaded(loader_of(Pictures()))
+    wrapped.dataset.transform.transforms.append(v1.Resize(4))
+    with pytest.raises(ValueError, match="Resize uses the normalized image"):
         next(iter(wrapped))
+
+
+def test_a_stream_is_not_used_up():
+    class Once(IterableDataset):
+        def __init__(self):
+            self.transform, self.source = usual(), (picture(index) for index in range(3))
+
+        def __iter__(self):
+            return map(self.transform, self.source)
+
+    wrapped = normalize_on_device(loader_of(Once()), "cpu")
+    assert_close(seeded_epoch(wrapped), seeded_epoch(loader_of(Once())))
 
 
 def test_worker_init_fn_finds_the_dataset():

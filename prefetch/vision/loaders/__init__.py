@@ -1,0 +1,1 @@
+"""Loaders of other libraries that have a DataLoader inside."""

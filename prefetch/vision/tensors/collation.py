@@ -1,0 +1,87 @@
+"""From samples with lazy images to a batch with raw ones."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from prefetch.batch.tree import Node, Tree
+from prefetch.vision.obstacles import Kind
+from prefetch.vision.routing import Route
+from prefetch.vision.session import Session, note_obstacle
+from prefetch.vision.tensors import lazy as lazies
+from prefetch.vision.tensors.lazy import LazyTensor, lazy, pending_of, realize
+from prefetch.vision.tensors.raw import RawImages, pack, unpack
+
+
+def seal(batch: Any, session: Session) -> tuple[Any, list[RawImages]]:
+    """The batch with raw images for its lazy ones, and those. Nothing lazy is left in it."""
+    tree = Tree(batch)
+    sealed: dict[int, Tensor] = {}  # by id, so that a tensor in two places stays one
+    for leaf in tree.leaves:
+        if isinstance(leaf, LazyTensor) and id(leaf) not in sealed:
+            pending = pending_of(leaf)
+            # An object with a `.to()`, such as a TensorDict, may not take a flat tensor.
+            if pending is None or (pending.patches and tree.has_movers):
+                sealed[id(leaf)] = realize(leaf, "to")
+            else:
+                sealed[id(leaf)] = pack(pending, leaf._kind)
+    if tree.hides_parts and session.lazy_tensors:
+        _realize_hidden(session, but=sealed)
+    raws = [tensor for tensor in sealed.values() if type(tensor) is RawImages]
+    return _replaced(tree, sealed), raws
+
+
+def unseal(batch: Any) -> Any:
+    """The batch with lazy images for its raw ones, for code that goes on to work on it."""
+    tree = Tree(batch)
+    raws = (leaf for leaf in tree.leaves if type(leaf) is RawImages)
+    return _replaced(tree, {id(raw): lazy(unpack(raw), raw.recipe.kind) for raw in raws})
+
+
+def _realize_hidden(session: Session, but: dict[int, Tensor]) -> None:
+    """Those in objects that cannot be looked into. In a worker, pickling does this."""
+    for key, tensor in list((session.lazy_tensors or {}).items()):
+        if key not in but:
+            realize(tensor, "pickle")
+
+
+def _replaced(tree: Tree, new: dict[int, Tensor]) -> Any:
+    """Unlike `Tree.build`, leaves alone the arrays, and the containers with nothing to replace."""
+    if new:
+        _replace_in(tree.root, [new.get(id(leaf)) for leaf in tree.leaves])
+    return tree.root.parts[0]
+
+
+def _replace_in(node: Node, leaves: list[Tensor | None]) -> bool:
+    is_changed = False
+    for key, child in node.children.items():
+        if isinstance(child, int):
+            if leaves[child] is not None:
+                node.parts[key], is_changed = leaves[child], True
+        elif _replace_in(child, leaves):
+            parts = child.parts if child.close is None else child.close(child.parts)
+            node.parts[key], is_changed = parts, True
+    return is_changed
+
+
+def _collate(original: Callable[..., Any], batch: Sequence[Any], **options: Any) -> Any:
+    """`default_collate` calls this for the samples, and again for each of their fields."""
+    if not isinstance(first := batch[0], LazyTensor):
+        return original(batch, **options)
+    if custom := _custom_entry(options.get("collate_fn_map") or {}, first._kind):
+        note_obstacle(Kind.COMPUTED, f"{custom}, in default_collate_fn_map, is given the images")
+    elif (stacked := lazies.stack(batch)) is not None:
+        return stacked
+    real = [realize(item, "stack") if isinstance(item, LazyTensor) else item for item in batch]
+    return original(real, **options)
+
+
+def _custom_entry(table: dict[Any, Any], kind: type) -> str | None:
+    entry = table.get(kind, table.get(Tensor))
+    is_stock = getattr(entry, "__module__", "").startswith(("torch.", "prefetch."))
+    return None if is_stock else getattr(entry, "__name__", type(entry).__name__)
+
+
+# MOVE to torch_private. Without it, `default_collate` makes floats, and the values stay right.
+ROUTES = (Route("torch.utils.data._utils.collate", "collate", _collate),)

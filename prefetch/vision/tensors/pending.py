@@ -1,0 +1,106 @@
+"""The contents of a lazy tensor: uint8 pixels, and what would make floats of them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from prefetch.vision.tensors.normalization import Normalization
+
+Pixels = np.ndarray[Any, np.dtype[np.uint8]]
+Box = tuple[slice, ...]
+
+
+class Patch(NamedTuple):
+    """Floats that were written over a box of one normalized image, as random erasing does."""
+
+    image: int
+    box: Box
+    values: Tensor
+
+
+@dataclass(slots=True, eq=False)
+class Pending:
+    """One image or a stack of them. Tensors that would share memory share this object.
+
+    Attributes:
+        images: Of shape (C, H, W), with any strides. Nobody writes to them.
+        is_contiguous: Whether the floats would be. If not, they lie as the one image does.
+        values: The floats, once something has needed them. From then on they alone count.
+        base: The stack and the index that this is a view of.
+    """
+
+    images: list[Pixels]
+    shape: tuple[int, ...]
+    normalization: Normalization
+    is_contiguous: bool = True
+    patches: tuple[Patch, ...] = ()
+    values: Tensor | None = None
+    base: "tuple[Pending, int] | None" = None
+    has_views: bool = False
+
+    @property
+    def is_lazy(self) -> bool:
+        return self.values is None and (self.base is None or self.base[0].is_lazy)
+
+    @property
+    def is_editable(self) -> bool:
+        """Whether an edit in place can stay lazy: no view has to see it."""
+        return self.values is None and self.base is None and not self.has_views
+
+    def copy(self) -> "Pending":
+        return Pending(
+            self.images, self.shape, self.normalization, self.is_contiguous, self.patches
+        )
+
+    def view(self, index: int) -> "Pending":
+        """One entry of a stack."""
+        self.has_views = True
+        count = len(self.images) // self.shape[0]
+        start, stop = index * count, (index + 1) * count
+        patches = [
+            p._replace(image=p.image - start) for p in self.patches if start <= p.image < stop
+        ]
+        images, shape = self.images[start:stop], self.shape[1:]
+        return Pending(images, shape, self.normalization, True, tuple(patches), base=(self, index))
+
+    def compute(self) -> Tensor:
+        if self.values is None:
+            base = self.base
+            self.values = self._floats() if base is None else base[0].compute()[base[1]]
+            self.images, self.patches = [], ()
+        return self.values
+
+    def _floats(self) -> Tensor:
+        if self.is_contiguous:
+            pixels = np.empty((len(self.images), *self.shape[-3:]), np.uint8)
+            np.stack(self.images, out=pixels)
+            pixels = pixels.reshape(self.shape)
+        else:
+            pixels = self.images[0].copy(order="K")
+        values = self.normalization.apply(torch.from_numpy(pixels))
+        for image, box, patch in self.patches:
+            image_at(values, image)[box] = patch
+        return values
+
+
+def stack(parts: Sequence[Pending]) -> Pending:
+    """Of parts that are lazy, and agree in shape and normalization."""
+    images: list[Pixels] = []
+    patches: list[Patch] = []
+    for part in parts:
+        if part.patches:
+            patches += (patch._replace(image=len(images) + patch.image) for patch in part.patches)
+        images += part.images
+    first = parts[0]
+    return Pending(images, (len(parts), *first.shape), first.normalization, True, tuple(patches))
+
+
+def image_at(values: Tensor, position: int) -> Tensor:
+    """A view of one (C, H, W) image, counting through all the dimensions before those."""
+    if values.ndim < 5:
+        return values if values.ndim == 3 else values[position]
+    return values[tuple(map(int, np.unravel_index(position, values.shape[:-3])))]
