@@ -24,23 +24,17 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "real_gpu(reason): skipped on dry CUDA, and only there")
-    config.addinivalue_line("markers", "dry_cuda: runs only on dry CUDA, among the `gpu` tests")
     # Registration cannot be undone and changes `torch.accelerator`, hence a run of its own.
     if config.getoption("--simulated"):
         if not (hook := simulator.missing_hook()):
             simulator.install()
         elif os.environ.get("CI"):
             raise pytest.UsageError(f"the simulated device needs {hook}, and CI may not skip it")
-    if dry_cuda.active() and not torch.cuda.is_available():
-        raise pytest.UsageError("torch does not see dry CUDA's device")
 
 
 def pytest_itemcollected(item):
     if "sim" in getattr(item, "fixturenames", ()):
         item.add_marker(pytest.mark.simulated)
-    if item.get_closest_marker("dry_cuda"):
-        item.add_marker(pytest.mark.gpu)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -48,8 +42,6 @@ def pytest_collection_modifyitems(config, items):
     selected, deselected = [], []
     for item in items:
         wanted = bool(item.get_closest_marker("simulated")) == simulated
-        if item.get_closest_marker("dry_cuda") and not dry_cuda.active():
-            wanted = False
         (selected if wanted else deselected).append(item)
     config.hook.pytest_deselected(items=deselected)
     items[:] = selected
@@ -58,16 +50,8 @@ def pytest_collection_modifyitems(config, items):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-    if (mark := item.get_closest_marker("real_gpu")) and _runs_on_dry_cuda(item):
-        pytest.skip(f"needs a real GPU: {mark.args[0]}")
     if item.get_closest_marker("simulated") and (hook := simulator.missing_hook()):
         pytest.skip(f"the simulated device needs {hook}")
-
-
-def _runs_on_dry_cuda(item):
-    return dry_cuda.active() and item.get_closest_marker("gpu") is not None
 
 
 @pytest.fixture

@@ -35,6 +35,11 @@ def active():
     return os.environ.get("DRY_CUDA") == "1"
 
 
+def has_values():
+    """False where copies and kernels do nothing, so that the host can be timed."""
+    return os.environ.get("DRY_CUDA_VALUES") != "0"
+
+
 @contextlib.contextmanager
 def calls():
     """Yields a list that afterwards holds a dict of strings for each CUDA call, from any thread.

@@ -91,6 +91,7 @@ def test_the_verdict_on_a_device(read, copy, step, bottleneck, background, sim):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu("a step takes no time on dry CUDA")
 @pytest.mark.parametrize(("read", "step", "bottleneck"), [(30, 1, "loader"), (5, 30, "compute")])
 def test_the_verdict_on_cuda(read, step, bottleneck, delay):
     loader = PrefetchLoader((time.sleep(read / 1000) or filled(1) for _ in range(30)), "cuda")

@@ -27,6 +27,7 @@ INTERNAL bool device_can_reach(const void *address);
 /* streams.c */
 INTERNAL int device_of_stream(cudaStream_t stream);
 int dry_stream_id(cudaStream_t stream);
+void dry_skip_ms(double ms);
 
 /* Starts a call that needs a context. The arguments, as printf's, are its details in the log. */
 #define NAMED_CALL(name, ...)                                       \

@@ -2,7 +2,7 @@
 #include "dry.h"
 #include <sys/mman.h>
 
-enum { PINNED = -1, MAX_RANGES = 1 << 16, KNOWN_REGISTER_FLAGS = 15 };
+enum { PINNED = -1, MAX_RANGES = 1 << 16, KNOWN_REGISTER_FLAGS = 15, BYTES_PER_MS = 10 << 20 };
 
 typedef struct {
   const char *start; /* NULL stands for pageable memory */
@@ -74,7 +74,10 @@ static cudaError_t copy(const char *call, void *target, const void *source, size
   NAMED_CALL(call, "stream=%d bytes=%zu source=%s target=%s", dry_stream_id(stream), size,
              kind(from), kind(to));
   if (overruns(to, target, size) || overruns(from, source, size)) return fail(cudaErrorInvalidValue);
-  if (computes_values) memmove(target, source, size);
+  if (computes_values)
+    memmove(target, source, size);
+  else
+    dry_skip_ms((double)size / BYTES_PER_MS);
   return cudaSuccess;
 }
 

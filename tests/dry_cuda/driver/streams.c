@@ -13,6 +13,7 @@ struct CUevent_st {
 };
 
 static int stream_count;
+static double skipped_ms;
 
 static bool is_default(cudaStream_t stream) {
   return !stream || stream == cudaStreamLegacy || stream == cudaStreamPerThread;
@@ -21,8 +22,11 @@ static bool is_default(cudaStream_t stream) {
 static double now_ms(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * 1e3 + now.tv_nsec / 1e6;
+  return now.tv_sec * 1e3 + now.tv_nsec / 1e6 + skipped_ms;
 }
+
+/* Work that is left out still takes time on events, as a benchmark may size its batches by that. */
+void dry_skip_ms(double ms) { skipped_ms += ms; }
 
 int dry_stream_id(cudaStream_t stream) { return is_default(stream) ? 0 : stream->id; }
 int device_of_stream(cudaStream_t stream) { return is_default(stream) ? current_device : stream->device; }

@@ -15,6 +15,7 @@ _KEPT = {
 }
 # These have no CUDA kernel of their own, but choose a backend by the device.
 _COMPOSITE = ("aten::convolution", "aten::convolution_backward")
+_PRODUCTS_PER_MS = 1e10
 
 _driver = ctypes.CDLL("libcuda.so.1")
 _library = torch.library.Library("aten", "IMPL")
@@ -31,6 +32,18 @@ def install():
     torch.backends.cudnn.enabled = False
     for attention in ("flash", "mem_efficient", "cudnn"):
         getattr(torch.backends.cuda, f"enable_{attention}_sdp")(False)
+
+
+def install_without_values():
+    """Torch's own kernels launch and do nothing, but cuBLAS does not start."""
+
+    def mm(a, b):
+        _log_launch(a.device)
+        _driver.dry_skip_ms(ctypes.c_double(a.numel() * b.shape[1] / _PRODUCTS_PER_MS))
+        return a.new_empty(len(a), b.shape[1])
+
+    with warnings.catch_warnings(action="ignore"):
+        _library.impl("mm", mm, "CUDA")
 
 
 def _operators():

@@ -1,4 +1,4 @@
-"""Gives kernels their values in every Python process, once that imports torch or Triton."""
+"""Patches the kernels in every Python process, once that imports torch or Triton."""
 
 import importlib
 import importlib.abc
@@ -6,7 +6,10 @@ import importlib.machinery
 import os
 import sys
 
-PATCHES = {"torch": "dry_torch", "triton": "dry_triton"}
+if os.environ.get("DRY_CUDA_VALUES") == "0":
+    PATCHES = {"torch": ("dry_torch", "install_without_values")}
+else:
+    PATCHES = {"torch": ("dry_torch", "install"), "triton": ("dry_triton", "install")}
 
 
 class PatchAfterImport(importlib.abc.MetaPathFinder):
@@ -17,11 +20,11 @@ class PatchAfterImport(importlib.abc.MetaPathFinder):
 
             def exec_module(module):
                 execute(module)
-                importlib.import_module(PATCHES[name]).install()
+                patches, function = PATCHES[name]
+                getattr(importlib.import_module(patches), function)()
 
             spec.loader.exec_module = exec_module
         return spec
 
 
-if os.environ.get("DRY_CUDA_VALUES") != "0":
-    sys.meta_path.insert(0, PatchAfterImport())
+sys.meta_path.insert(0, PatchAfterImport())
