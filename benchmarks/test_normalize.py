@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from prefetch.normalize import Normalize
+from tests import dry_cuda
 
 MEAN = (0.485, 0.456, 0.406)
 STD = (0.229, 0.224, 0.225)
@@ -30,6 +31,8 @@ def three_passes(layout, dtype, device):
 def replay(work, inputs):
     """Replays `work` on each input from a CUDA graph, which leaves Python's time out."""
     work(inputs[0])
+    if dry_cuda.active():  # a rehearsal, which has no graphs
+        return lambda: work(inputs[0])
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         for x in inputs:
@@ -91,4 +94,5 @@ def test_kernel(race, source, target, dtype):
     name = f"Normalize kernel, {source} to {target} {str(dtype).removeprefix('torch.')}"
     race.report(f"{name}: GB/s", ours / 1e9)
     race.report(f"{name}: share of device-to-device bandwidth", ours / copy, at_least=0.85)
-    race.report(f"{name}: x three passes", seconds["three_passes"] / seconds["ours"], at_least=4)
+    # By bytes moved, the most is 11/3 in bfloat16 and 21/5 in float32.
+    race.report(f"{name}: x three passes", seconds["three_passes"] / seconds["ours"], at_least=3)

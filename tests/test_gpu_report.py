@@ -4,18 +4,24 @@ import contextlib
 import io
 import json
 import time
+from collections import Counter
+from pathlib import Path
 
 import psutil
 import pytest
 import torch
 from PIL import Image
 
-from benchmarks import gpu_report
+from benchmarks.gpu_report import __main__ as gpu_report
+from benchmarks.gpu_report import display, document, plan, running
 from prefetch import cli
 from prefetch.cli import arguments, images, model
 from tests.cli.conftest import one_thread, tiny_model  # noqa: F401
 from tests.support import eventually
 
+SAVED = Path(__file__).with_name("gpu_report_1.json")
+SCENARIOS = [name for name, stage in plan.STAGES.items() if isinstance(stage, plan.Scenario)]
+SUITES = [stage for stage in plan.STAGES.values() if isinstance(stage, plan.Suite)]
 SUITE = """
 import os
 import pytest
@@ -48,53 +54,86 @@ def read(folder):
     return json.loads((folder / "report.json").read_text())
 
 
+@pytest.fixture
+def on_a_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "a stand-in")
+    monkeypatch.setattr(display, "draw", lambda *_: None)
+
+
 @pytest.mark.usefixtures("tiny_model")
 def test_rehearsal(tmp_path, monkeypatch, capsys):
-    run_python = gpu_report.run_python
+    run_python = running.run_python
 
     def with_fewer_imports(command, deadline, **environment):
-        """Our commands run in this process, and each suite collects one file."""
+        """Our commands run in this process."""
         if command[:2] != ["-m", "prefetch"]:
-            files = {"tests": "tests/test_loader.py", "benchmarks": "benchmarks/test_normalize.py"}
-            return run_python([files.get(word, word) for word in command], deadline, **environment)
+            return run_python(command, deadline, **environment)
         with contextlib.redirect_stdout(io.StringIO()) as output:
             status = cli.main(command[2:])
         return status, output.getvalue(), ""
 
-    monkeypatch.setattr(gpu_report, "run_python", with_fewer_imports)
-    assert all((gpu_report.ROOT / folder).is_dir() for folder in gpu_report.ORDERING)
-    monkeypatch.setattr(gpu_report, "ORDERING", ["tests/transfer"])
+    monkeypatch.setattr(running, "run_python", with_fewer_imports)
     monkeypatch.setattr(images, "JPEG_COUNT", 8)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("PYTEST_ADDOPTS", "-p timeout -p benchmark")
-    out = tmp_path / "new" / "folder"
-    status = gpu_report.main(["--rehearse", "--out", str(out)])
+    out, stages = tmp_path / "new" / "folder", ["check", *SCENARIOS, "kernel-speed"]
+    status = gpu_report.main(["--rehearse", "--out", str(out), "--only", *stages])
 
     report = read(out)
     assert status == 0, {name: stage["log"] for name, stage in report["stages"].items()}
     assert sorted(file.name for file in out.iterdir()) == ["report.json", "report.png"]
     assert Image.open(out / "report.png").height > 1000
-    assert list(report["stages"]) == [
-        "check",
-        "ordering",
-        *gpu_report.SCENARIOS,
-        "benchmarks",
-        "tests",
-    ]
-    for suite in ("ordering", "benchmarks", "tests"):
-        assert list(report["stages"][suite]["counts"]) == ["skipped"]
+    assert list(report["stages"]) == stages
+    assert report["stages"]["kernel-speed"]["status"] == "skipped"
     assert report["rehearsal"] and "REHEARSAL" in capsys.readouterr().out.splitlines()[-1]
     assert "resnet50: speed over ceiling" in [target["name"] for target in report["targets"]]
     assert all(target["value"] and target["met"] is None for target in report["targets"])
 
 
-@pytest.mark.parametrize("scenario", gpu_report.SCENARIOS)
+@pytest.mark.dry_cuda
+def test_a_run_on_dry_cuda_is_always_a_rehearsal(tmp_path, monkeypatch):
+    monkeypatch.setattr(running, "run_stage", lambda *_: {"status": "passed"})
+    monkeypatch.setattr(display, "draw", lambda *_: None)
+    gpu_report.main(["--out", str(tmp_path), "--only", "small"])
+    report = read(tmp_path)
+    assert report["rehearsal"] and [target["met"] for target in report["targets"]] == [None]
+
+
+def test_each_test_file_is_in_one_stage():
+    found = [*plan.ROOT.glob("tests/**/test_*.py"), *plan.ROOT.glob("benchmarks/**/test_*.py")]
+    staged = Counter(plan.ROOT / file for suite in SUITES for file in suite.files())
+    assert staged == Counter(found) and len(found) > 30
+    assert plan.suite_of(Path("tests/new/test_new.py")).name == "tests"
+    assert plan.suite_of(Path("benchmarks/test_new.py")).name == "benchmarks"
+    assert plan.suite_of(Path("tests/engine/new/test_new.py")).name == "ordering"
+
+
+@pytest.mark.parametrize("part", plan.PARTS.values())
+def test_each_part_has_a_third_more_time_than_it_needs(part):
+    assert sum(stage.seconds for stage in part) * 4 / 3 <= plan.PART_SECONDS
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
 def test_the_arguments_for_a_gpu_are_valid(scenario):
-    options = arguments.parse(gpu_report.bench_arguments(scenario, rehearse=False))
+    options = arguments.parse(plan.STAGES[scenario].arguments("gpu"))
     assert (options.device, options.dtype, options.rivals) == ("cuda", "bfloat16", True)
     if options.model != "none":
         model.check_model(options.model)
+
+
+@pytest.mark.parametrize("given", [False, True])
+def test_photos_are_generated_only_where_none_are_given(tmp_path, monkeypatch, given):
+    def run_pytest(arguments, deadline, PREFETCH_PHOTOS):
+        return {"status": "passed", "found": len(list(Path(PREFETCH_PHOTOS).glob("*/*.jpg")))}
+
+    monkeypatch.setattr(running, "run_pytest", run_pytest)
+    monkeypatch.setattr(images, "JPEG_COUNT", 2)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("PREFETCH_PHOTOS", str(tmp_path) if given else "")
+    entry = running.run_stage(plan.STAGES["benchmarks"], "gpu", soon())
+    assert (entry["photos"], entry["found"]) == (("given", 0) if given else ("generated", 1024))
 
 
 def test_without_a_gpu_nothing_is_reported(tmp_path, monkeypatch, capsys):
@@ -108,20 +147,20 @@ def test_no_failure_stops_the_later_tests(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")  # a faster start
     (tmp_path / "test_broken.py").write_text("import no_such_module")
     (tmp_path / "test_suite.py").write_text(SUITE)
-    stage = gpu_report.run_pytest([tmp_path, "--rootdir", tmp_path, "-p", "timeout"], soon())
+    stage = running.run_pytest([tmp_path, "--rootdir", tmp_path, "-p", "timeout"], soon())
     assert stage["status"] == "failed"
     assert stage["counts"] == {"failed": 3, "unfinished": 1, "skipped": 1, "passed": 1}
-    assert [target["name"] for target in gpu_report.targets("benchmarks", stage)] == ["bound"]
+    assert [target["name"] for target in document.targets("benchmarks", stage)] == ["bound"]
     assert any("assert 1 == 2" in test.get("detail", "") for test in stage["not_passed"])
 
 
 def test_a_hang_ends_at_the_deadline_with_its_workers(monkeypatch):
-    monkeypatch.setattr(gpu_report, "GRACE_SECONDS", 0.1)
+    monkeypatch.setattr(running, "GRACE_SECONDS", 0.1)
     code = (
         "import os, signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); os.fork();"
         "os.write(1, b'%d ' % os.getpid()); time.sleep(600)"
     )
-    status, output, _ = gpu_report.run_python(["-S", "-c", code], soon(1))
+    status, output, _ = running.run_python(["-S", "-c", code], soon(1))
 
     def has_ended(pid):
         try:
@@ -142,31 +181,82 @@ def test_a_hang_ends_at_the_deadline_with_its_workers(monkeypatch):
         ({}, ["baseline", "ceiling"]),
     ],
 )
+@pytest.mark.usefixtures("on_a_gpu")
 def test_a_missed_or_unmeasured_target_fails_the_run(tmp_path, monkeypatch, ratios, missed):
     rows = [{"name": k, "status": "measured", "prefetch_ratio": v} for k, v in ratios.items()]
     rows.append({"name": "spdl", "status": "unavailable"})
-    result = {"rows": rows, "hardware": {"device_name": "a stand-in"}}
-    stage = {"status": "passed", "result": result}
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(gpu_report, "run_prefetch", lambda *_: stage)
-    monkeypatch.setattr(gpu_report, "draw", lambda *_: None)
+    rows.append({"name": "cached", "status": "measured", "prefetch_ratio": 0.2})  # is ours too
+    stage = {"status": "passed", "result": {"rows": rows}}
+    monkeypatch.setattr(running, "run_prefetch", lambda *_: stage)
     assert gpu_report.main(["--out", str(tmp_path), "--only", "resnet50"]) == bool(missed)
     targets = read(tmp_path)["targets"]
     assert [target["name"].split()[-1] for target in targets if not target["met"]] == missed
 
 
-def test_stages_share_the_time_and_fail_alone(tmp_path, monkeypatch):
-    now, names = [0.0], list(gpu_report.stages(rehearse=True))
+@pytest.mark.usefixtures("on_a_gpu")
+@pytest.mark.parametrize(("check", "status"), [("passed", 0), ("inconclusive", 1)])
+def test_an_inconclusive_check_fails_the_run_on_a_gpu(tmp_path, monkeypatch, check, status):
+    output = json.dumps({"checks": [{"status": "passed"}, {"status": check}]})
+    monkeypatch.setattr(running, "run_python", lambda *_: (0, output, ""))
+    assert gpu_report.main(["--out", str(tmp_path), "--only", "check"]) == status
+    assert read(tmp_path)["stages"]["check"]["status"] == check
 
-    def use_all_the_time(_, deadline, **options):
-        assert deadline > now[0] + 15
-        now[0] = deadline + gpu_report.GRACE_SECONDS
+
+@pytest.mark.usefixtures("on_a_gpu")
+@pytest.mark.parametrize(
+    ("flags", "parts", "limit"),
+    [
+        (["--part", "2"], [2], 480),
+        ([], list(plan.PARTS), 480 * len(plan.PARTS)),
+        (["--part", "1", "3", "--seconds", "800"], [1, 3], 800),
+    ],
+)
+def test_stages_share_the_time_and_fail_alone(tmp_path, monkeypatch, flags, parts, limit):
+    now = [0.0]
+
+    def use_all_the_time(stage, machine, deadline):
+        assert deadline - now[0] > 0.9 * stage.seconds
+        now[0] = deadline + running.GRACE_SECONDS
         raise OSError("broken")
 
     monkeypatch.setattr(gpu_report, "monotonic", lambda: now[0])
-    monkeypatch.setattr(gpu_report, "run_prefetch", use_all_the_time)
-    monkeypatch.setattr(gpu_report, "run_pytest", use_all_the_time)
-    assert gpu_report.main(["--rehearse", "--out", str(tmp_path)]) == 1
-    logs = {name: stage["log"] for name, stage in read(tmp_path)["stages"].items()}
-    assert logs == dict.fromkeys(names, "OSError('broken')")
-    assert now[0] < 8 * 60 and (tmp_path / "report.png").exists()
+    monkeypatch.setattr(running, "run_stage", use_all_the_time)
+    assert gpu_report.main(["--out", str(tmp_path), *flags]) == 1
+    logs = [(name, stage["log"]) for name, stage in read(tmp_path)["stages"].items()]
+    assert logs == [(s.name, "OSError('broken')") for part in parts for s in plan.PARTS[part]]
+    assert now[0] == pytest.approx(limit)
+
+
+@pytest.mark.parametrize("version", range(1, document.VERSION + 1))
+def test_a_saved_report_of_each_version_opens(tmp_path, capsys, version):
+    file = SAVED.with_name(f"gpu_report_{version}.json")
+    assert gpu_report.main(["--open", str(file), "--out", str(tmp_path)]) == 0
+    saved, opened = json.loads(file.read_text()), read(tmp_path)
+    assert (saved["version"], opened["stages"]) == (version, saved["stages"])
+    assert [t["value"] for t in opened["targets"]] == [t["value"] for t in saved["targets"]]
+    assert (tmp_path / "report.png").exists()
+    assert "REHEARSAL" in capsys.readouterr().out.splitlines()[-1]
+
+
+@pytest.mark.usefixtures("on_a_gpu")
+def test_parts_merge_and_a_rerun_replaces_its_stage(tmp_path, monkeypatch, capsys):
+    def run(folder, stage, value):
+        figure = {"name": stage, "value": value, "at_least": 1, "met": value >= 1}
+        entry = {"status": "passed", "figures": [figure]}
+        monkeypatch.setattr(running, "run_stage", lambda *_: entry)
+        gpu_report.main(["--out", str(tmp_path / folder), "--only", stage])
+        return str(tmp_path / folder / "report.json")
+
+    files = [run("a", "host-cost", 0.5), run("b", "cache", 2), run("c", "host-cost", 3)]
+    assert gpu_report.main(["--out", str(tmp_path), "--open", *files[:2]]) == 1
+    assert gpu_report.main(["--out", str(tmp_path), "--open", *files]) == 0
+    assert {t["name"]: t["value"] for t in read(tmp_path)["targets"]} == {
+        "host-cost": 3,
+        "cache": 2,
+    }
+    assert "Not in this report: check, kernel, " in capsys.readouterr().out
+
+    for other, problem in [(SAVED, "different devices"), (__file__, "cannot read")]:
+        with pytest.raises(SystemExit):
+            gpu_report.main(["--out", str(tmp_path), "--open", files[0], str(other)])
+        assert problem in capsys.readouterr().err
