@@ -98,7 +98,6 @@ def test_nothing_allocates_or_synchronizes(steady_state):
     assert named(log, *ALLOCATIONS, *PAGE_LOCKS, *SYNCHRONIZATIONS) == []
 
 
-@pytest.mark.xfail(reason="staging asks `is_pinned` on the reader thread")
 def test_the_reader_thread_makes_no_call_but_to_select_its_device(case):
     source, options = case
     options = options | {"background": True}
