@@ -1,4 +1,5 @@
-"""Endurance: many epochs with breaks, errors, killed workers and varying shapes.
+"""Endurance: many epochs with breaks, errors, killed workers and varying shapes, then as many
+with an image cache that is too small, and whose images and entries change under it.
 
 `python -m tests.soak` checks every batch, and fails unless resources stay flat.
 """
@@ -15,6 +16,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from prefetch import PrefetchLoader, get_device
+from tests.soak_cache import soak_cache
 from tests.support import resources, settles_at, shared_bytes, worker_pids
 
 BATCH = 4
@@ -152,6 +154,7 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     options, device, start = parser.parse_args(), get_device(), time.monotonic()
     counts = soak(options.batches, options.epochs, device, options.seed)
+    counts += soak_cache(options.epochs, device, options.seed, MEMORY_SLACK)
     summary = ", ".join(f"{count} {name}" for name, count in counts.most_common())
     print(f"Passed on {device} in {time.monotonic() - start:.0f} s: {summary}")
 

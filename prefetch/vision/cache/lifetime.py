@@ -8,7 +8,7 @@ import re
 from contextlib import suppress
 from multiprocessing.util import Finalize
 
-from prefetch.vision.cache.locks import open_or_create, try_lock
+from prefetch.vision.cache.locks import is_locking, open_or_create, try_lock
 from prefetch.vision.cache.machine import make_private_folder
 from prefetch.vision.cache.store import Ledger, Store, matching, remove
 
@@ -89,11 +89,11 @@ def _tidy(store: Store, ledger: Ledger, limit: int | None) -> None:
 def _end(store: Store, path: str, descriptor: int, temporary: bool) -> None:
     os.close(descriptor)
     _delete([path])
-    if temporary:
-        remove_if_unused(store)
+    if temporary and not is_locking(store.ledger_path):  # else another user was interrupted
+        _remove_if_unused(store)
 
 
-def remove_if_unused(store: Store) -> None:
+def _remove_if_unused(store: Store) -> None:
     with suppress(OSError):
         with store.ledger() as ledger:
             live, dead = survey(store)

@@ -5,9 +5,10 @@
 
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 if sys.platform == "win32":
     import msvcrt
@@ -44,6 +45,14 @@ else:
         fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
+_wanted: set[tuple[int, int, str]] = set()  # process, thread and path
+
+
+def is_locking(path: str) -> bool:
+    """Whether this thread is inside `locked(path)`, as a finalizer that GC runs may be."""
+    return (os.getpid(), threading.get_ident(), path) in _wanted
+
+
 def open_or_create(path: str, flags: int = 0) -> int:
     flags |= os.O_RDWR | os.O_CREAT | getattr(os, "O_BINARY", 0) | getattr(os, "O_NOFOLLOW", 0)
     return os.open(path, flags, 0o666)
@@ -52,15 +61,18 @@ def open_or_create(path: str, flags: int = 0) -> int:
 @contextmanager
 def locked(path: str) -> Iterator[int]:
     """Exclude other threads and processes, and yield the file's descriptor."""
-    while True:
-        descriptor = open_or_create(path)
-        try:
-            _lock(descriptor)
+    _wanted.add(mark := (os.getpid(), threading.get_ident(), path))
+    try:
+        while True:
+            descriptor = open_or_create(path)
             try:
+                _lock(descriptor)
                 if os.fstat(descriptor).st_nlink:  # else it was deleted while we waited
                     yield descriptor
                     return
             finally:
-                _unlock(descriptor)  # closing is not enough if a forked child has a copy
-        finally:
-            os.close(descriptor)
+                with suppress(OSError):
+                    _unlock(descriptor)  # closing is not enough if a forked child has a copy
+                os.close(descriptor)
+    finally:
+        _wanted.discard(mark)

@@ -1,6 +1,7 @@
 import pytest
 
 from prefetch.vision.cache import cache
+from tests.vision.cache.pipelines import write_images
 
 
 @pytest.fixture(autouse=True)
@@ -21,3 +22,8 @@ def kept(tmp_path):
 def settled(monkeypatch):
     """Files count as old at once, so that their timestamps are trusted."""
     monkeypatch.setattr("prefetch.vision.cache.origin.SETTLED_NS", 0)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return write_images(tmp_path / "images")

@@ -189,6 +189,14 @@ def test_a_temporary_cache_is_private_and_goes_with_its_last_user(temporary):
     assert list(temporary.iterdir()) == []
 
 
+@pytest.mark.timeout(10)
+def test_a_user_may_be_collected_while_another_holds_the_lock():
+    garbage, cache = open_cache(True, None), open_cache(True, None)
+    with cache.store.ledger():
+        del garbage
+    assert fill(cache, [0, 0]) == [0]
+
+
 @pytest.mark.parametrize("fault", ["open to all", "another's", "a link"])
 def test_a_temporary_folder_that_is_not_private_is_not_used(temporary, kept, monkeypatch, fault):
     run(kept, None, [0])

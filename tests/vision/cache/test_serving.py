@@ -1,0 +1,102 @@
+"""What the cache serves, through `optimize`."""
+
+import gc
+import pickle
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+from torchvision.datasets import ImageFolder
+
+import prefetch
+from tests.support import numbered_loader
+from tests.vision.cache.pipelines import (
+    COUNT,
+    PIPELINES,
+    Pair,
+    epoch,
+    training,
+    validation,
+    write_images,
+)
+
+
+@pytest.mark.parametrize("name", PIPELINES)
+def test_the_second_epoch_decodes_nothing_and_equals_the_uncached(tmp_path, name):
+    suffix, decodings, build = PIPELINES[name]
+    with Pair(build(write_images(tmp_path / "images", suffix))) as pair:
+        assert [pair.misses() for _ in range(3)] == [COUNT * decodings, 0, 0]
+        assert pair.cached.stats.cache.hits == 2 * COUNT * decodings
+        assert pair.cached.stats.paths["cache"] == "on"
+
+
+@pytest.mark.parametrize("fidelity", ["exact", "close", "draft"])
+def test_crops_keep_varying(folder, fidelity):
+    with Pair(ImageFolder(folder, training()), fidelity=fidelity) as pair:
+        seen = set()
+        for _ in range(4):
+            pair.misses()
+            seen.add(pair.batches[0][0].sum().item())
+        assert len(seen) == 4
+
+
+@pytest.mark.parametrize(
+    ("start", "persistent"), [("fork", False), ("fork", True), ("spawn", True)]
+)
+def test_one_copy_serves_all_workers_and_loaders(folder, temporary, start, persistent):
+    dataset = ImageFolder(folder, training())
+    workers = {"num_workers": 2, "multiprocessing_context": start, "persistent_workers": persistent}
+    with Pair(dataset, shuffle=True, **workers) as pair, Pair(dataset) as other:
+        assert [pair.misses(), pair.misses(), other.misses()] == [COUNT, 0, 0]
+        assert len(list(temporary.rglob("*.pixels"))) == COUNT
+
+
+def test_a_temporary_cache_goes_with_its_loader(folder, temporary):
+    source = DataLoader(ImageFolder(folder, training()), num_workers=1, persistent_workers=True)
+    loader = prefetch.optimize(source, "cpu", cache=True)
+    epoch(loader)
+    assert len(list(temporary.rglob("*.pixels"))) == COUNT
+    del loader
+    gc.collect()
+    assert list(temporary.iterdir()) == []
+
+
+def test_a_pickled_loader_outlives_the_original(folder):
+    source = DataLoader(ImageFolder(folder, training()))
+    loader = pickle.loads(pickle.dumps(prefetch.optimize(source, "cpu", cache=True)))
+    gc.collect()
+    epoch(loader), epoch(loader)
+    assert loader.stats.cache.hits == COUNT
+
+
+def test_a_kept_cache_serves_the_next_run_and_holds_all_files(folder, kept, temporary):
+    for expected in (COUNT, 0):
+        with Pair(ImageFolder(folder, validation()), kept) as pair:
+            assert pair.misses() == expected
+        del pair
+        gc.collect()
+    assert list(temporary.iterdir()) == []
+
+
+def test_a_full_cache_keeps_its_part_and_decodes_the_rest(folder, kept):
+    half = COUNT // 2 * 16384
+    with Pair(ImageFolder(folder, training()), kept, half, shuffle=True, num_workers=2) as pair:
+        assert [pair.misses() for _ in range(3)] == [COUNT, COUNT // 2, COUNT // 2]
+        assert sum(path.stat().st_size for path in kept.rglob("*") if path.is_file()) <= half
+        assert str(pair.cached.stats.cache) == "33% hits (8 of 24), 65.5 kB of 65.5 kB"
+        assert str(pair.cached.stats.cache) in str(pair.cached.stats)
+
+
+def test_draft_stores_a_reduced_copy_and_a_larger_crop_gets_its_own(tmp_path):
+    dataset = ImageFolder(write_images(tmp_path / "images", size=(640, 480)), training(16))
+    with Pair(dataset, fidelity="draft") as pair:
+        assert [pair.misses(), pair.misses()] == [COUNT, 0]
+        assert pair.cached.stats.cache.size < COUNT * 640 * 480 * 3 / 12
+        dataset.transform = training(300)
+        assert pair.misses() == COUNT
+
+
+def test_the_paths_say_when_nothing_is_decoded():
+    with prefetch.optimize(numbered_loader(), "cpu", cache=True) as loader:
+        assert torch.cat([labels for _, labels in loader]).tolist() == list(range(24))
+        assert loader.stats.paths["cache"] == "off: nothing is decoded from files or bytes"
