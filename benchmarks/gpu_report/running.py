@@ -42,7 +42,7 @@ def run_stage(stage, machine, deadline):
 
 def generate_photos(folder):
     """Copies of `prefetch bench`'s, as an epoch of those alone would mostly time its start."""
-    from prefetch.cli.images import generated_jpegs
+    from prefetch.cli.data.photos import generated_jpegs
 
     originals = sorted(generated_jpegs().glob("*/*.jpg"))
     for index in range(GENERATED_PHOTOS):

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import torch
 
-from prefetch.cli import display, machine, timing, workload
+from prefetch.cli import display, machine
 from prefetch.cli.errors import BadInput
 from prefetch.cli.machine import Document
-from prefetch.cli.timing import OutOfTime
-from prefetch.cli.workload import Workload
+from prefetch.cli.measure import timing, workload
+from prefetch.cli.measure.timing import OutOfTime
+from prefetch.cli.measure.workload import Workload
 from prefetch.source import traits
 
 VERSION = 1

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from prefetch import cli
-from prefetch.cli import images
+from prefetch.cli.data import photos
 
 
 class Result(NamedTuple):
@@ -44,7 +44,7 @@ def tiny_model(monkeypatch):
 def prefetch(capsys, monkeypatch, tmp_path):
     """`prefetch("bench --json", path)`: the words of the first argument, then the others."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(images, "JPEG_COUNT", 8)
+    monkeypatch.setattr(photos, "JPEG_COUNT", 8)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # `bench` turns it on
 

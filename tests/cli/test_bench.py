@@ -10,7 +10,7 @@ from prefetch import Normalize
 from prefetch.cli.bench import contest, plot, results, rivals, timeline
 from prefetch.cli.bench.contest import Attempt, Entry
 from prefetch.cli.bench.rows import Setup, baseline
-from prefetch.cli.timing import Timing, time_loop
+from prefetch.cli.measure.timing import Timing, time_loop
 from prefetch.transfer.stream import SideStream
 from tests.cli import loaders
 from tests.support import worker_pids
@@ -158,7 +158,7 @@ def test_the_warm_up_is_left_out_of_the_rate(monkeypatch):
     def step(seconds):
         clock[0] += seconds
 
-    monkeypatch.setattr("prefetch.cli.timing.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("prefetch.cli.measure.timing.perf_counter", lambda: clock[0])
     steps = iter([50, 50, *[0.25] * 20])
     timing = time_loop(steps, step, torch.device("cpu"), seconds=1, workers=3, warm_up=2)
     assert timing.batches_per_second == 4 and len(list(steps)) == 14
@@ -182,7 +182,9 @@ def test_the_timeline_shows_copies_beside_the_step_only_when_prefetching(
     prefetch, sim, monkeypatch, tmp_path
 ):
     monkeypatch.setattr(plot, "save", lambda document, file: None)
-    monkeypatch.setattr("prefetch.cli.workload.Workload.step", lambda *_: torch.sim.sleep(5000))
+    monkeypatch.setattr(
+        "prefetch.cli.measure.workload.Workload.step", lambda *_: torch.sim.sleep(5000)
+    )
     sim.copy_ms = 1000  # virtual, and long beside any pause of a busy machine
     result = prefetch(f"{QUICK} --device sim --plot", tmp_path / "plot.png")
 

@@ -7,7 +7,7 @@ import torch
 from prefetch import Normalize, PrefetchLoader
 from prefetch.cli.check import controls, streams, values
 from prefetch.cli.check.outcome import Failed
-from prefetch.cli.equality import difference
+from prefetch.cli.data.equality import difference
 from prefetch.transfer.stream import SideStream
 from tests import dry_cuda
 from tests.cli import loaders

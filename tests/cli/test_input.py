@@ -5,7 +5,7 @@ import sys
 import pytest
 from PIL import Image
 
-from prefetch.cli import images
+from prefetch.cli.data import datasets, photos
 from tests.cli import loaders
 from tests.cli.loaders import option
 
@@ -86,7 +86,7 @@ def test_a_folder_as_people_have_them(prefetch, tmp_path):
         (root / stray).write_text("not an image")
     (root / "cats/loop").symlink_to(root)
 
-    samples = list(images.Folder(root, 8))
+    samples = list(datasets.Folder(root, 8))
     assert [label for _, label in samples] == [0, 0, 0, 1, 1, 0]
     for image, _ in samples:
         assert image.shape == (3, 8, 8) and (image.int() - 128).abs().max() <= 1
@@ -96,10 +96,10 @@ def test_a_folder_as_people_have_them(prefetch, tmp_path):
 
 @pytest.mark.usefixtures("prefetch")
 def test_generated_images_are_kept_and_completed():
-    first, second, *_ = files = sorted(images.generated_jpegs().glob("*/*"))
+    first, second, *_ = files = sorted(photos.generated_jpegs().glob("*/*"))
     content, written = first.read_bytes(), second.stat().st_mtime_ns
     first.write_bytes(b"")
-    assert sorted(images.generated_jpegs().glob("*/*")) == files
+    assert sorted(photos.generated_jpegs().glob("*/*")) == files
     assert (first.read_bytes(), second.stat().st_mtime_ns) == (content, written)
 
 

@@ -3,7 +3,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from prefetch import PrefetchLoader
-from prefetch.cli import machine, timing
+from prefetch.cli import machine
+from prefetch.cli.measure import timing
 from tests.cli import loaders
 from tests.support import Numbered
 
@@ -19,7 +20,7 @@ def speeds(monkeypatch):
             yield rate(loader.num_workers, loader.prefetch_factor, depth)
 
         monkeypatch.setattr(machine, "cores", lambda: 16)
-        monkeypatch.setattr("prefetch.cli.workload.Workload.prefetched", prefetched)
+        monkeypatch.setattr("prefetch.cli.measure.workload.Workload.prefetched", prefetched)
         monkeypatch.setattr(timing, "time_loop", lambda rates, *_, **__: timing.Timing(*rates, 0))
 
     return use

@@ -11,8 +11,8 @@ from prefetch.cli.bench.rivals import RIVALS
 from prefetch.cli.bench.rows import ROWS
 from prefetch.cli.errors import describe
 from prefetch.cli.machine import Document
-from prefetch.cli.timing import room_for_workers, short_collections
-from prefetch.cli.workload import Workload
+from prefetch.cli.measure.timing import room_for_workers, short_collections
+from prefetch.cli.measure.workload import Workload
 
 __all__ = ["exit_status", "run", "show"]
 

@@ -10,7 +10,7 @@ from torch.utils.data import Dataset, default_collate
 
 from prefetch import Timer
 from prefetch.batch.tree import Tree
-from prefetch.cli.workload import MEAN, STD, Workload
+from prefetch.cli.measure.workload import MEAN, STD, Workload
 from prefetch.device import has_streams
 
 

@@ -9,12 +9,18 @@ from typing import Any
 from prefetch.cli.bench.by_hand import ByHand
 from prefetch.cli.bench.reference import Reference, WrongOutput
 from prefetch.cli.bench.rows import Row, Setup, Unavailable
+from prefetch.cli.data.sources import Batches
 from prefetch.cli.display import Announce
 from prefetch.cli.errors import BadInput, anonymous, describe, releasing_workers
-from prefetch.cli.sources import Batches
-from prefetch.cli.timing import Timing, running, short_collections, time_loop, warm_up_batches
-from prefetch.cli.usage import PeakMemory
-from prefetch.cli.workload import Workload
+from prefetch.cli.measure.timing import (
+    Timing,
+    running,
+    short_collections,
+    time_loop,
+    warm_up_batches,
+)
+from prefetch.cli.measure.usage import PeakMemory
+from prefetch.cli.measure.workload import Workload
 
 
 @dataclass

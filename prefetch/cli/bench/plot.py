@@ -5,9 +5,10 @@ import os
 from pathlib import Path
 from typing import Any
 
-from prefetch.cli import machine, workload
+from prefetch.cli import machine
 from prefetch.cli.errors import BadInput
 from prefetch.cli.machine import Document
+from prefetch.cli.measure import workload
 
 OURS, OTHERS, CEILING = "#1f6fb4", "#9aa5b1", "#dde2e7"
 LANES = {"read": "#5aa469", "copy": "#e08a1e", "wait": "#c8504b", "compute": OURS}

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from prefetch.batch.tree import Tree
-from prefetch.cli.equality import difference
-from prefetch.cli.workload import KEPT_BATCHES, Workload, normalized_in_float64
+from prefetch.cli.data.equality import difference
+from prefetch.cli.measure.workload import KEPT_BATCHES, Workload, normalized_in_float64
 
 
 class WrongOutput(Exception):

@@ -4,10 +4,11 @@ from statistics import median
 
 from rich.text import Text
 
-from prefetch.cli import display, machine, workload
+from prefetch.cli import display, machine
 from prefetch.cli.bench.contest import Contest, Entry
 from prefetch.cli.bench.rivals import RIVALS
 from prefetch.cli.machine import Document
+from prefetch.cli.measure import workload
 
 TIE = 0.02
 _STYLES = {"faster": "green", "tie": "", "slower": "red"}

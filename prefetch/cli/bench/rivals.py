@@ -13,9 +13,9 @@ from torch import Tensor
 from prefetch.batch.tree import Tree
 from prefetch.cli.bench.by_hand import ByHand
 from prefetch.cli.bench.rows import Row, Setup, Unavailable, copying
+from prefetch.cli.data.sources import Batches, epochs
 from prefetch.cli.errors import describe
-from prefetch.cli.sources import Batches, epochs
-from prefetch.cli.workload import MEAN, STD
+from prefetch.cli.measure.workload import MEAN, STD
 from prefetch.device import device_module, has_streams
 
 DEPTH = 2  # as PrefetchLoader's

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from prefetch.cli.bench.by_hand import ByHand, NormalizedSamples
-from prefetch.cli.sources import Batches, epochs
+from prefetch.cli.data.sources import Batches, epochs
 from prefetch.device import has_streams
 
 

@@ -13,8 +13,8 @@ from torch.utils.data import Dataset, get_worker_info
 
 from prefetch.cli import machine
 from prefetch.cli.bench.rows import Setup
-from prefetch.cli.timing import running, warm_up_batches
-from prefetch.cli.workload import Workload
+from prefetch.cli.measure.timing import running, warm_up_batches
+from prefetch.cli.measure.workload import Workload
 from prefetch.source import traits
 from prefetch.stats.timer import now
 

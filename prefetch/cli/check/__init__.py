@@ -7,9 +7,10 @@ from functools import partial
 
 from rich.text import Text
 
-from prefetch.cli import display, machine, sources
+from prefetch.cli import display, machine
 from prefetch.cli.check import controls, streams, values
 from prefetch.cli.check.outcome import Failed, Inconclusive, Skipped
+from prefetch.cli.data import sources
 from prefetch.cli.errors import anonymous, describe
 from prefetch.cli.machine import Document
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from prefetch.cli import machine, usage
-from prefetch.cli.sources import Batches
+from prefetch.cli import machine
+from prefetch.cli.data.sources import Batches
+from prefetch.cli.measure import usage
 
 
 class OutOfTime(BaseException):

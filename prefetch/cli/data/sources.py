@@ -16,7 +16,8 @@ import torch
 from torch.utils.data import DataLoader, RandomSampler
 
 from prefetch import PrefetchLoader
-from prefetch.cli import images, machine
+from prefetch.cli import machine
+from prefetch.cli.data import datasets, photos
 from prefetch.cli.errors import BadInput, describe, releasing_workers
 from prefetch.device import has_streams
 from prefetch.source import traits
@@ -127,16 +128,16 @@ def choose_source(options: Namespace, device: torch.device, size: int) -> Source
     name = "folder" if options.data else options.source or "jpeg"
     dataset: Any
     if name in ("folder", "jpeg"):
-        dataset = images.Folder(options.data or images.generated_jpegs(), size)
+        dataset = datasets.Folder(options.data or photos.generated_jpegs(), size)
     else:
-        dataset = images.Decoded(size) if name == "decoded" else images.Detection(size)
+        dataset = datasets.Decoded(size) if name == "decoded" else datasets.Detection(size)
     workers = min(max(machine.cores() // 2, 1), 8) if options.workers is None else options.workers
     loader = DataLoader(
         dataset,
         options.batch_size or (128 if has_streams(device) and name != "detection" else 16),
         sampler=RandomSampler(dataset, num_samples=_ENDLESS),
         num_workers=workers,
-        collate_fn=images.collate_lists if name == "detection" else None,
+        collate_fn=datasets.collate_lists if name == "detection" else None,
     )
     return Source(name, lambda: loader)
 

@@ -1,7 +1,6 @@
 """Datasets of uint8 images: a folder as people have them, and generated ones."""
 
 import os
-import uuid
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +13,6 @@ from torch.utils.data import Dataset
 from prefetch.cli.errors import BadInput
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
-JPEG_COUNT = 256
-JPEG_SIZE = (500, 375)  # the commonest in ImageNet
 
 
 class Folder(Dataset[tuple[Tensor, int]]):
@@ -63,41 +60,6 @@ def _images_below(root: Path) -> list[Path]:
             if name.lower().endswith(EXTENSIONS) and not name.startswith(".")
         ]
     return found
-
-
-def generated_jpegs() -> Path:
-    """A cached folder of photo-sized JPEGs, completed if any are missing."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    root = cache / "prefetch" / "jpeg-1"
-    try:
-        for index in range(JPEG_COUNT):
-            file = root / f"class-{index % 8}" / f"{index}.jpg"
-            if not file.exists() or not file.stat().st_size:
-                _save_whole(_picture(index), file)
-    except OSError as error:
-        raise BadInput(
-            f"cannot write images to {root}: {error.strerror}. Set XDG_CACHE_HOME."
-        ) from error
-    return root
-
-
-def _picture(seed: int) -> Image.Image:
-    """Smooth shapes and fine grain, for a file about as large as a photo's."""
-    random = np.random.default_rng(seed)
-    shapes = Image.fromarray(random.integers(0, 208, (12, 16, 3), np.uint8))
-    smooth = np.asarray(shapes.resize(JPEG_SIZE, Image.Resampling.BILINEAR))
-    return Image.fromarray(smooth + random.integers(0, 48, (*smooth.shape[:2], 1), np.uint8))
-
-
-def _save_whole(picture: Image.Image, file: Path) -> None:
-    """Nobody sees half a file, whether this is interrupted or another process does the same."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    hidden = file.with_name(f".{uuid.uuid4().hex}")
-    try:
-        picture.save(hidden, "JPEG", quality=90)
-        hidden.replace(file)
-    finally:
-        hidden.unlink(missing_ok=True)
 
 
 class Decoded(Dataset[tuple[Tensor, int]]):

@@ -10,8 +10,10 @@ from torch import Tensor
 from prefetch import PrefetchLoader
 from prefetch.batch.fields import Fields, is_empty
 from prefetch.batch.tree import Tree
-from prefetch.cli import machine, model, sources
+from prefetch.cli import machine
+from prefetch.cli.data import sources
 from prefetch.cli.errors import BadInput, describe
+from prefetch.cli.measure import model
 from prefetch.device import has_streams
 
 MEAN = (0.485, 0.456, 0.406)

@@ -1,0 +1,1 @@
+"""What the commands read: generated data, a folder of images, or the user's own loader."""

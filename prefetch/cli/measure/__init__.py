@@ -1,0 +1,1 @@
+"""What `bench` and `tune` share: the work, and its time and memory."""
