@@ -4,9 +4,9 @@
 for its pixels then decodes and resizes no more than they need.
 """
 
-from prefetch.vision.images import array_readers, pillow, transforms
+from prefetch.vision.images import array_readers, draws, pillow, transforms
 from prefetch.vision.images.lazy_image import pixels_of
 
-ROUTES = (*pillow.ROUTES, *transforms.ROUTES, *array_readers.ROUTES)
+ROUTES = (*pillow.ROUTES, *transforms.ROUTES, *draws.ROUTES, *array_readers.ROUTES)
 
 __all__ = ["ROUTES", "pixels_of"]

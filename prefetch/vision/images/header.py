@@ -23,7 +23,8 @@ PLUGINS: dict[str, Any] = {
 
 
 class Header(NamedTuple):
-    """
+    """Enough to stand in for Pillow's image without reading the file.
+
     Attributes:
         is_plain_jpeg: `jpeg.check` has passed the file. Otherwise Pillow has decoded it before.
         has_geometry: Its pixels can be a `View`'s: 8-bit gray or RGB, with no transparent colour.
@@ -36,8 +37,8 @@ class Header(NamedTuple):
     width: int
     height: int
     is_plain_jpeg: bool
-    has_geometry: bool
-    extras: str
+    has_geometry: bool = True
+    extras: str = ""
 
     @classmethod
     def of(cls, image: Image.Image, *, is_plain_jpeg: bool) -> "Header":

@@ -13,25 +13,32 @@ from PIL import Image, features
 DECODER = f"simplejpeg {simplejpeg.__version__}"
 
 _SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME = (0xC0, 0xC1), 0xC2
-_FIRST_RESTART, _END_OF_IMAGE, _START_OF_SCAN = 0xD0, 0xD9, 0xDA
+_END_OF_IMAGE, _START_OF_SCAN, _FIRST_APPLICATION = 0xD9, 0xDA, 0xE0
+_IN_SCANS = bytes((0x00, 0xFF, *range(0xD0, 0xD8)))  # after 0xFF: stuffing, fill and restarts
 # Huffman and quantization tables, the restart interval, comments and application data.
 _SKIPPED_SEGMENTS = frozenset((0xC4, 0xDB, 0xDD, 0xFE, *range(0xE0, 0xF0)))
 # Sampling factors of each component: gray, 4:4:4, 4:2:2, 4:2:0, 4:4:0 and 4:1:1.
 _LAYOUTS = frozenset(
     map(bytes.fromhex, ("11", "22", "111111", "211111", "221111", "121111", "411111"))
 )
+_PARSED_METADATA = (b"Exif", b"MPF", b"Photoshop")
 _MAX_SIDE = 65500  # libjpeg's limit
 _IS_PILLOWS_LIBRARY = features.check_feature("libjpeg_turbo")  # IJG's libjpeg gives other pixels
 
 
 class Frame(NamedTuple):
-    """Where a file states its height and width, and what it holds."""
+    """Where a file states its height and width, and what it holds.
+
+    Attributes:
+        has_plain_metadata: It has nothing that could make `PIL.Image.open` fail or see an MPO.
+    """
 
     size_offset: int
     width: int
     height: int
-    is_gray: bool
+    mode: str
     has_one_scan: bool
+    has_plain_metadata: bool = False
 
 
 class Unsupported(Exception):
@@ -51,7 +58,7 @@ def check(data: bytes) -> Frame:
     else:
         parsed = data
     # At 1x1 pixels, libjpeg still checks all segments. Bad coefficients are only ever a warning.
-    mode = "L" if frame.is_gray else "RGB"
+    mode = frame.mode
     try:
         simplejpeg.decode_jpeg_header(parsed)  # refuses some oddities that Pillow lets pass
         Image.frombytes(mode, (1, 1), _with_size(parsed, frame, 1, 1), "jpeg", mode, "")
@@ -69,32 +76,35 @@ def decode(data: bytes, frame: Frame, rows: int, scale: int) -> np.ndarray:
         height = frame.height
     pixels = simplejpeg.decode_jpeg(
         data,
-        "GRAY" if frame.is_gray else "RGB",
+        "GRAY" if frame.mode == "L" else "RGB",
         min_width=-(-frame.width // scale) if scale > 1 else 0,
         min_height=-(-height // scale) if scale > 1 else 0,
         strict=False,
     )
     if is_cut:
         pixels = pixels[:rows]
-    return pixels[..., 0] if frame.is_gray else pixels
+    return pixels[..., 0] if frame.mode == "L" else pixels
 
 
 def _read_header(data: bytes) -> tuple[Frame, int]:
     """The frame, and where the first scan's coefficients start."""
     frame = None
-    position = 2
+    position, is_plain = 2, True
     while position + 5 < len(data) and data[position] == 0xFF:
         marker = data[position + 1]
         start, end = position + 4, position + 2 + (data[position + 2] << 8 | data[position + 3])
         if not start <= end <= len(data):
             break
         if marker == _START_OF_SCAN and frame is not None:
-            has_all_components = data[start] == (1 if frame.is_gray else 3)
-            return frame._replace(has_one_scan=frame.has_one_scan and has_all_components), end
+            has_all_components = data[start] == len(frame.mode)
+            return Frame(*frame[:4], frame.has_one_scan and has_all_components, is_plain), end
         if marker in (*_SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME) and frame is None:
             frame = _read_frame(data[start:end], start, marker in _SEQUENTIAL_FRAMES)
         elif marker not in _SKIPPED_SEGMENTS:
             break
+        elif marker >= _FIRST_APPLICATION:
+            shortest = 14 if data.startswith(b"ICC", start) else 7
+            is_plain &= end - start >= shortest and not data.startswith(_PARSED_METADATA, start)
         position = end
     raise Unsupported("a JPEG file of a rare coding, or a damaged one")
 
@@ -106,14 +116,13 @@ def _read_frame(segment: bytes, offset: int, is_sequential: bool) -> Frame:
         raise Unsupported("a JPEG file in CMYK or another rare layout")
     if not 0 < min(width, height) <= max(width, height) <= _MAX_SIDE:
         raise Unsupported("a damaged JPEG file")
-    return Frame(offset + 1, width, height, len(layout) == 1, is_sequential)
+    return Frame(offset + 1, width, height, "L" if len(layout) == 1 else "RGB", is_sequential)
 
 
-def _markers_to_end(data: bytes, start: int) -> list[int]:
+def _markers_to_end(data: bytes, start: int) -> bytes:
     """The markers from `start` to the end of the image, but for restart markers."""
     scan = np.frombuffer(data, np.uint8, offset=start)
-    codes = scan[1:][(scan[:-1] == 0xFF) & (scan[1:] != 0)].tolist()
-    markers = [code for code in codes if code != 0xFF and code & ~7 != _FIRST_RESTART]
+    markers = scan[1:].take((scan[:-1] == 0xFF).nonzero()[0]).tobytes().translate(None, _IN_SCANS)
     if _END_OF_IMAGE not in markers:
         raise Unsupported("a truncated JPEG file")
     return markers[: markers.index(_END_OF_IMAGE) + 1]

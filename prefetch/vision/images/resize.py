@@ -1,13 +1,16 @@
 """Resizes uint8 pixels: with torch's SIMD kernels where they have Pillow's filter, else Pillow."""
 
+import functools
 import math
 import platform
+import random
 from typing import NamedTuple
 
 import numpy as np
 import PIL
 import torch
 from PIL import Image
+from torch.nn.functional import interpolate
 
 from prefetch.vision.session import note_off, note_on, timed, using
 
@@ -20,7 +23,7 @@ class _Filter(NamedTuple):
     radius: int
 
 
-_FILTERS = {
+_FILTERS: dict[int, _Filter] = {
     Image.Resampling.BILINEAR: _Filter("bilinear", 1),
     Image.Resampling.BICUBIC: _Filter("bicubic", 2),
 }
@@ -44,7 +47,7 @@ def obstacle_to_torch(mode: str, resample: int, fidelity: str) -> str | None:
 
 def extent_needed(source: Size, size: Size, window: Box, resample: int) -> Size:
     """How much of the source, from its top left corner, `resize_with_torch` needs for `window`."""
-    radius = _FILTERS[Image.Resampling(resample)].radius
+    radius = _FILTERS[resample].radius
     extent = []
     for before, after, end in zip(source, size, window[2:], strict=True):
         step = before / after
@@ -58,19 +61,30 @@ def resize_with_torch(pixels: np.ndarray, source: Size, size: Size, resample: in
     """Resize an image from `source` to `size`. Given its top left part, return that part's."""
     note_on("resize", "torch")
     with timed("resizing"):
-        if pixels.shape[1::-1] == source:
-            geometry: dict = {"size": size[::-1]}
-        else:
-            # The excess keeps torch from rounding a whole axis's length down.
-            factors = [after / before + 1e-13 for before, after in zip(source, size, strict=True)]
-            geometry = {"scale_factor": factors[::-1]}
-        resized = torch.nn.functional.interpolate(
-            as_tensor(pixels[None]).permute(0, 3, 1, 2),
-            mode=_FILTERS[Image.Resampling(resample)].name,
-            antialias=True,
-            **geometry,
-        )
-        return resized.numpy()[0].transpose(1, 2, 0)
+        batch, mode = as_tensor(pixels[None]).permute(0, 3, 1, 2), _FILTERS[resample].name
+        # The excess keeps torch from rounding the length of a whole axis down.
+        across, down = size[0] / source[0] + 1e-13, size[1] / source[1] + 1e-13
+        if _resizes_columns_first(source, size):  # the order of the passes changes the rounding
+            batch, down = _interpolate(batch, mode, down, 1.0), 1.0
+        return _interpolate(batch, mode, down, across).numpy()[0].transpose(1, 2, 0)
+
+
+def _interpolate(batch: torch.Tensor, mode: str, down: float, across: float) -> torch.Tensor:
+    return interpolate(batch, scale_factor=(down, across), mode=mode, antialias=True)
+
+
+def _resizes_columns_first(source: Size, size: Size) -> bool:
+    """Whether Pillow does."""
+    lost_columns, lost_rows = source[0] - size[0], source[1] - size[1]
+    return lost_rows > max(0, 2 * lost_columns) and _pillow_chooses_the_order()
+
+
+@functools.cache
+def _pillow_chooses_the_order() -> bool:
+    """Older versions always resize the rows first."""
+    noise = Image.frombytes("L", (8, 32), random.Random(0).randbytes(256))
+    with using(None):
+        return noise.resize((7, 7)) == noise.resize((8, 7)).resize((7, 7))
 
 
 def resize_with_pillow(pixels: np.ndarray, size: Size, resample: int, why: str) -> np.ndarray:

@@ -7,10 +7,9 @@ import numpy as np
 
 from prefetch.vision.images import resize
 from prefetch.vision.images.resize import Box, Size
-from prefetch.vision.images.stored import StoredImage
+from prefetch.vision.images.stored import Reduced, StoredImage
 from prefetch.vision.images.views import View, cut
 
-_SCALES = (8, 4, 2)
 _MIN_WIDTH_TO_REDUCE = 64  # of narrower images, the decoder cannot tell the scales apart
 _SMALL_CROP = 0.28  # of an image's mean side: RandomResizedCrop's default rarely goes below
 _MAX_GROWTH_IN_CACHE = 4
@@ -81,11 +80,17 @@ class Resized:
             return view
         if self._resample == 0 or file.size[0] < _MIN_WIDTH_TO_REDUCE:  # nearest suits masks
             return view
-        room = min(view.size[0] / self._size[0], view.size[1] / self._size[1])
+        scale = _scale_for(min(view.size[0] / self._size[0], view.size[1] / self._size[1]))
+        likely: tuple[int, ...] = ()
         if view.box != (0, 0, *file.size):
-            # Nearly all random crops of an image share one scale, so one cached copy serves them.
-            small_crop = _SMALL_CROP * math.sqrt(math.prod(file.size))
-            room = min(room, max(2, small_crop / max(self._size)))
-        scale = next((scale for scale in _SCALES if scale <= room), 1)
+            # Random crops keep to two scales, so that two cached copies serve nearly all of them.
+            finest = _scale_for(_SMALL_CROP * math.sqrt(math.prod(file.size)) / max(self._size))
+            coarsest = min(2 * finest, _scale_for(min(file.size) / min(self._size)))
+            scale, likely = min(scale, coarsest), (min(finest, coarsest), coarsest)
         left, top, right, bottom = ((edge + scale // 2) // scale for edge in view.box)
-        return view._replace(source=file.reduced(scale), box=(left, top, right, bottom))
+        return view._replace(source=Reduced(file, scale, likely), box=(left, top, right, bottom))
+
+
+def _scale_for(shrinkage: float) -> int:
+    """The most that the decoder may reduce an image which a resize then shrinks by this much."""
+    return 8 if shrinkage >= 8 else 4 if shrinkage >= 4 else 2 if shrinkage >= 2 else 1

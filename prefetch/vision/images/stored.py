@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import PIL
@@ -29,22 +29,31 @@ class StoredImage:
     # Decoding twice costs more than decoding all, so one image with several views warns the next.
     _expects_views: ClassVar[bool] = False
 
-    def __init__(self, origin: Origin, header: Header, cache: Cache | None) -> None:
+    def __init__(
+        self,
+        origin: Origin,
+        header: Header,
+        cache: Cache | None,
+        frame: jpeg.Frame | None = None,
+        opened: Image.Image | None = None,
+    ) -> None:
+        """`frame` and `opened`, Pillow's image, spare parsing the file again."""
         self.origin, self.header, self._cache = origin, header, cache
         self.size = header.width, header.height
-        self.frame: jpeg.Frame | None = None
-        self.opened: Image.Image | None = None  # Pillow's own image, if it has parsed the file
+        self.frame, self.opened = frame, opened
         self._key = _main_key()
         self._pixels: dict[str, np.ndarray] = {}  # by recipe
+        self._unused: tuple[str, Any] | None = None  # the main entry, until its pixels are served
         self._has_main_entry = self._is_counted = self._is_in_step = self._was_used = False
 
     @classmethod
     def from_cache(cls, origin: Origin, cache: Cache) -> "StoredImage | None":
-        if (entry := cache.load(origin, _main_key())) is None:
+        if (entry := cache.peek(origin, _main_key())) is None:
             return None
         header, recipe = Header.from_bytes(entry.metadata)
         image = cls(origin, header, cache)
         image._pixels[recipe], image._has_main_entry = entry.pixels, True
+        image._unused = recipe, entry
         return image
 
     def parsed(self) -> Image.Image:
@@ -65,13 +74,12 @@ class StoredImage:
     def region(self, box: Box) -> np.ndarray:
         return cut(self.decoded(box[3]), box)
 
-    def reduced(self, scale: int) -> "_Reduced":
-        return _Reduced(self, scale)
+    def decoded(self, rows: int, scale: int = 1, likely_scales: tuple[int, ...] = ()) -> np.ndarray:
+        """At least the first `rows` rows. Without `has_geometry`, all of Pillow's raw bytes.
 
-    def decoded(self, rows: int, scale: int = 1) -> np.ndarray:
-        """At least the first `rows` rows. Without `has_geometry`, all of Pillow's raw bytes."""
+        A miss also caches `likely_scales`, which later epochs would miss.
+        """
         recipe = f"1/{scale}"
-        width, height = (-(-side // scale) for side in self.size)
         wants_all = self._was_used or StoredImage._expects_views
         StoredImage._expects_views, self._was_used = self._was_used, True
         pixels = self._lookup(recipe)
@@ -79,12 +87,13 @@ class StoredImage:
             self._count(hit=True)
             return pixels
         self._count(hit=False)
-        saves = self._cache is not None and not self._is_in_step
-        saves = saves and self._has_room(recipe, width * height * len(self.header.mode))
-        pixels = self._pixels[recipe] = self._decode(height if saves or wants_all else rows, scale)
-        if saves:
-            self._save(recipe, pixels)
-        return pixels
+        self._pixels.pop(recipe, None)
+        if self._cache is not None and not self._is_in_step:
+            for each in sorted({scale, *likely_scales}, reverse=True):
+                self._fill(self._cache, each)
+        if recipe not in self._pixels:
+            self._pixels[recipe] = self._decode(self.size[1] if wants_all else rows, scale)
+        return self._pixels[recipe]
 
     def result(self, recipe: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
         """The result of deterministic steps, which is cached in place of the decoded image."""
@@ -114,15 +123,23 @@ class StoredImage:
         return f"{self._key} {recipe}" if self._has_main_entry else self._key
 
     def _lookup(self, recipe: str) -> np.ndarray | None:
+        if self._cache is not None and self._unused is not None and self._unused[0] == recipe:
+            self._cache.mark_used(self._unused[1])
+            self._unused = None
         if recipe not in self._pixels and self._cache is not None and self._has_main_entry:
             entry = self._cache.load(self.origin, self._entry_key(recipe))
             if entry is not None:
                 self._pixels[recipe] = entry.pixels
         return self._pixels.get(recipe)
 
-    def _has_room(self, recipe: str, size: int) -> bool:
-        cache = self._cache
-        return cache is not None and cache.has_room(self.origin, self._entry_key(recipe), size)
+    def _fill(self, cache: Cache, scale: int) -> None:
+        recipe, (width, height) = f"1/{scale}", self.size
+        size = width * height * len(self.header.mode) // scale**2
+        if self._lookup(recipe) is None and cache.has_room(
+            self.origin, self._entry_key(recipe), size
+        ):
+            self._pixels[recipe] = self._decode(height, scale)
+            self._save(recipe, self._pixels[recipe])
 
     def _save(self, recipe: str, pixels: np.ndarray) -> None:
         if self._cache is not None:
@@ -138,12 +155,15 @@ class StoredImage:
                 note_on("decode", "from the cache")
 
 
-class _Reduced(NamedTuple):
+class Reduced(NamedTuple):
+    """A JPEG file as a source of 1/`scale` its size."""
+
     image: StoredImage
     scale: int
+    likely_scales: tuple[int, ...]
 
     def region(self, box: Box) -> np.ndarray:
-        return cut(self.image.decoded(box[3], self.scale), box)
+        return cut(self.image.decoded(box[3], self.scale, self.likely_scales), box)
 
 
 def open_with_pillow(origin: Origin) -> ImageFile.ImageFile:

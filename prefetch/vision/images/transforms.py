@@ -4,7 +4,9 @@ from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
-from prefetch.vision.images.lazy_image import LazyImage
+from PIL.Image import Transpose
+
+from prefetch.vision.images.lazy_image import LazyImage, view_of
 from prefetch.vision.images.resized import context
 from prefetch.vision.routing import Route
 
@@ -57,7 +59,30 @@ def _margins(padding: Any) -> tuple[int, ...] | None:
     return None
 
 
+def _dimensions(original: Callable[..., Any], img: Any) -> Any:
+    return original(img) if view_of(img) is None else [len(img.mode), img.size[1], img.size[0]]
+
+
+def _crop(
+    original: Callable[..., Any], img: Any, top: Any, left: Any, height: Any, width: Any
+) -> Any:
+    if view_of(img) is None:
+        return original(img, top, left, height, width)
+    return img.crop((left, top, left + width, top + height))
+
+
+def _hflip(original: Callable[..., Any], img: Any) -> Any:
+    return original(img) if view_of(img) is None else img.transpose(Transpose.FLIP_LEFT_RIGHT)
+
+
+_V1 = "torchvision.transforms.functional"
+
 ROUTES = (
+    # These only skip torchvision's dispatch, which costs more than a lazy step does.
+    Route(_V1, "get_dimensions", _dimensions),
+    Route(_V1, "crop", _crop),
+    Route(_V1, "hflip", _hflip),
+    Route(_V1, "pad", _pad),
     Route("torchvision.transforms.transforms", "Resize.forward", _with_fixed_size),
     Route("torchvision.transforms.v2", "Resize.transform", _with_fixed_size),
     Route("torchvision.transforms._presets", "ImageClassification.forward", _with_fixed_size),
