@@ -18,7 +18,7 @@ from tests.vision.images.support import encode, odd_files, optimized, photo
 
 FILES = odd_files()
 READERS = {
-    "imread": cv2.imread,
+    "imread": lambda path: cv2.imread(path),
     "imread unchanged": lambda path: cv2.imread(path, flags=cv2.IMREAD_UNCHANGED),
     "imdecode": lambda path: cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_GRAYSCALE),
     "read_image": read_image,

@@ -1,0 +1,141 @@
+"""`optimize` against the unchanged script and other libraries. See photos.py for the files."""
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import Dataset, Subset
+from torchvision import transforms as v1
+from torchvision.datasets import ImageFolder
+
+from benchmarks.image_rivals import RIVALS
+from benchmarks.photos import (
+    BATCH,
+    TO_FLOATS,
+    TRAINING,
+    TRANSFORMS,
+    WORKERS,
+    OwnFiles,
+    camera_folder,
+    epoch,
+    photo_folder,
+    source,
+)
+from prefetch import optimize
+
+
+class Cifar(Dataset):
+    """Does with its arrays what torchvision's CIFAR10 does."""
+
+    def __init__(self, padding_mode):
+        self.data = np.random.default_rng(0).integers(0, 256, (10_240, 32, 32, 3), np.uint8)
+        crop = v1.RandomCrop(32, padding=4, padding_mode=padding_mode)
+        self.transform = v1.Compose([crop, v1.RandomHorizontalFlip(), *TO_FLOATS])
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        return self.transform(Image.fromarray(self.data[index])), index % 10
+
+
+def repeated(dataset, count):
+    return Subset(dataset, [index % len(dataset) for index in range(count)])
+
+
+def against_unchanged(race, name, dataset, target, device="cpu", rounds=3, **options):
+    unchanged = source(dataset, device)
+    with optimize(source(dataset, device), device, **options) as ours:
+        seconds = race(
+            lambda: epoch(ours, device), unchanged=lambda: epoch(unchanged, device), rounds=rounds
+        )
+    name, speed = f"optimize, {name}, {device}", seconds["unchanged"] / seconds["ours"]
+    race.report(f"{name}: x unchanged", speed, at_least=target if device == "cpu" else None)
+    race.report(f"{name}: images/s", len(dataset) / seconds["ours"])
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("work", "target"), [("training", 1.8), ("validation", 2.0)])
+def test_image_folder(race, work, target, device):
+    folder, kind = photo_folder()
+    against_unchanged(
+        race, f"{kind}, {work}", ImageFolder(folder, TRANSFORMS[work]), target, device
+    )
+
+
+def test_exact_fidelity(race):
+    folder, kind = photo_folder()
+    dataset = ImageFolder(folder, TRAINING)
+    against_unchanged(race, f"{kind}, training, exact", dataset, None, fidelity="exact")
+
+
+def test_own_files(race):
+    folder, kind = photo_folder()
+    against_unchanged(race, f"a dataset that opens its own {kind}", OwnFiles(folder), 1.4)
+
+
+@pytest.mark.parametrize(("work", "target"), [("training", 3.5), ("validation", 4.5)])
+def test_camera_photos(race, tmp_path, work, target):
+    folder, kind = camera_folder(tmp_path)
+    dataset = repeated(ImageFolder(folder, TRANSFORMS[work]), 2 * WORKERS * BATCH)
+    against_unchanged(race, f"{kind}, {work}, draft", dataset, target, fidelity="draft")
+
+
+@pytest.mark.parametrize("padding", ["constant", "reflect"])
+def test_cifar_arrays(race, padding):
+    against_unchanged(race, f"CIFAR-sized arrays, {padding} padding", Cifar(padding), 1.3)
+
+
+@pytest.mark.parametrize(("rival", "target"), [("timm", 1.5), ("SPDL", None), ("DALI", None)])
+def test_against_a_library(race, rival, target):
+    folder, kind = photo_folder()
+    dataset, copy = ImageFolder(folder, TRAINING), ImageFolder(folder)
+    count = len(dataset) // (WORKERS * BATCH) * WORKERS * BATCH  # rivals drop a last, short batch
+    dataset.samples = copy.samples = dataset.samples[:count]
+    theirs = RIVALS[rival](copy)
+    with optimize(source(dataset), "cpu") as ours:
+        seconds = race(lambda: epoch(ours), theirs=theirs, rounds=3)
+    speed = seconds["theirs"] / seconds["ours"]
+    race.report(f"optimize, {kind}, training: x {rival}", speed, at_least=target)
+    race.report(f"{rival}, {kind}, training: images/s", count / seconds["theirs"])
+
+
+def test_worker_memory_stays_flat(race):
+    dataset, others = ImageFolder(photo_folder()[0], TRAINING), psutil.Process().children()
+    with optimize(source(repeated(dataset, 1024)), "cpu") as loader:
+        megabytes = []
+        for _ in range(10):
+            epoch(loader)
+            workers = set(psutil.Process().children()) - set(others)
+            megabytes.append(max(worker.memory_info().rss for worker in workers) / 1e6)
+    race.report("optimize: a worker's MB after 1,024 samples", megabytes[0])
+    race.report(
+        "optimize: its MB more after ten times as many", megabytes[-1] - megabytes[0], at_most=20
+    )
+
+
+@pytest.mark.parametrize("size", ["small", "camera"])
+def test_a_pretrained_model_agrees(race, tmp_path, size):
+    """With the model's own validation transform. It downloads 45 MB of weights."""
+    timm = pytest.importorskip("timm")
+    try:
+        model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    except OSError as error:
+        pytest.skip(f"cannot get the weights: {error}")
+    folder, kind = photo_folder() if size == "small" else camera_folder(tmp_path)
+    transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
+    dataset = ImageFolder(folder, transform)
+
+    @torch.inference_mode()
+    def predict(loader):
+        return torch.cat([model(images).softmax(1) for images, _ in loader])
+
+    plain = predict(source(dataset, shuffle=False))
+    for fidelity in ("exact", "close", "draft"):
+        with optimize(source(dataset, shuffle=False), "cpu", fidelity=fidelity) as loader:
+            ours = predict(loader)
+        name = f"ResNet-18 on {len(dataset)} {kind}, {fidelity}"
+        race.report(f"{name}: same class", (ours.argmax(1) == plain.argmax(1)).sum().item())
+        change = (ours - plain).abs().amax(1).mean().item()
+        race.report(f"{name}: mean of the largest change in a probability, in %", 100 * change)
