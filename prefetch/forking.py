@@ -1,4 +1,4 @@
-"""Keeps a forked child from collecting what belongs to its parent.
+"""Keeps a forked child from freeing what belongs to its parent.
 
 A DataLoader worker inherits the parent's garbage. Collecting an abandoned iterator there would
 stop the parent's workers. Collecting a batch under `record_stream` would call CUDA, which aborts
@@ -8,23 +8,36 @@ a forked process.
 import functools
 import gc
 import os
+import weakref
+from collections.abc import Callable
+from typing import Any
 
 _was_enabled: list[bool] = []
+
+
+def finalize_in_this_process(owner: object, action: Callable[..., Any], *arguments: Any) -> None:
+    """Call `action` when `owner` dies, but not when a forked child's copy does, nor at exit."""
+    weakref.finalize(owner, _call_in, os.getpid(), action, arguments).atexit = False
+
+
+def _call_in(pid: int, action: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    if os.getpid() == pid:
+        action(*arguments)
 
 
 @functools.cache
 def protect_forked_children() -> None:
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_pause, after_in_parent=_go_on, after_in_child=_freeze)
+        os.register_at_fork(before=_pause_gc, after_in_parent=_resume_gc, after_in_child=_freeze)
 
 
-def _pause() -> None:
+def _pause_gc() -> None:
     """Other hooks run in the child before ours, and could set off a collection."""
     _was_enabled.append(gc.isenabled())
     gc.disable()
 
 
-def _go_on() -> None:
+def _resume_gc() -> None:
     if _was_enabled.pop():
         gc.enable()
 

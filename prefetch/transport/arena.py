@@ -1,34 +1,24 @@
-"""One anonymous shared file, cut into slots that each hold a batch.
+"""The parent's side of the slots: it leases them to workers, and lends their batches out."""
 
-Each slot belongs to one worker and has a busy flag. Only that worker sets the flag, and only the
-parent clears it once a batch was sent, so no lock is needed and nobody ever waits.
-"""
-
-import contextlib
+import errno
 import itertools
-import mmap
 import os
-import weakref
+import threading
 from dataclasses import dataclass
-from multiprocessing.reduction import DupFd
-from typing import Any
 
-import numpy as np
+from prefetch.forking import finalize_in_this_process
+from prefetch.transport.file import Bytes, SharedFile
+from prefetch.transport.slots import CLAIMED, FREE, LENT, MAX_SLOTS, SLOT_BYTES, Slots, offset_of
 
-# Address space only: a page takes memory once it is written.
-SLOT_BYTES = 2 << 30
-
-Bytes = np.ndarray[Any, np.dtype[np.uint8]]
-
-_names = itertools.count()
-_by_name: weakref.WeakValueDictionary[tuple[int, int], "Arena"] = weakref.WeakValueDictionary()
+_numbers = itertools.count()
+_leaseholders: dict[tuple[int, int], "Arena"] = {}
 
 
 @dataclass
 class Status:
     """What the statistics say of an arena, also after it is gone."""
 
-    misses: int = 0  # batches that took the DataLoader's own way
+    misses: int = 0  # batches that fell back to the DataLoader's IPC
     locking: str = ""
 
     def __str__(self) -> str:
@@ -37,93 +27,96 @@ class Status:
         return f"on: {notes}" if notes else "on"
 
 
-class Arena:
-    def __init__(self, descriptor: int, slots: int, per_worker: int, name: tuple[int, int]) -> None:
-        self._descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor).atexit = False
-        self._memory = mmap.mmap(descriptor, slots * SLOT_BYTES + slots)
-        self._busy = np.frombuffer(self._memory, np.uint8, offset=slots * SLOT_BYTES)
-        self.address = address_of(np.frombuffer(self._memory, np.uint8, count=1))
-        self.slots = slots
-        self.name = name
-        self.used = [0] * slots  # by the latest batch in each slot
-        self.status = Status()
-        self._per_worker = per_worker
-        self._loans: weakref.WeakValueDictionary[int, Bytes] = weakref.WeakValueDictionary()
-        self._retired = False
+@dataclass(frozen=True)
+class Lease:
+    """The slots of one set of workers. They get a copy of this, by fork or by pickle."""
 
-    @classmethod
-    def create(cls, workers: int, per_worker: int) -> "Arena":
-        # Unlike a file in /dev/shm, this has no size limit and cannot outlive a killed process.
-        descriptor = os.memfd_create("prefetch")
-        slots = workers * per_worker
-        try:
-            os.ftruncate(descriptor, slots * SLOT_BYTES + slots)
-        except OSError:
-            os.close(descriptor)
-            raise
-        arena = cls(descriptor, slots, per_worker, (os.getpid(), next(_names)))
-        _by_name[arena.name] = arena
-        return arena
+    name: tuple[int, int]  # the parent's process id, and a number
+    file: SharedFile
+    slots: list[list[int]]  # by worker
+
+    def release(self) -> None:
+        """Give the slots back, once nobody reads these workers' queue. Any thread may call it."""
+        if self.name[0] == os.getpid() and (arena := _leaseholders.pop(self.name, None)):
+            arena.end_lease(list(itertools.chain(*self.slots)))
+
+
+class Arena:
+    """Owns a loader's shared file and the parent's mappings of it.
+
+    The loop's thread calls `lease`, and a thread that reads batches calls `lend`. Leases and loans
+    end on any thread, also inside the GC, so those paths take no lock.
+    """
+
+    def __init__(self) -> None:
+        self.status = Status()
+        self._file = SharedFile.create()
+        self._file.resize(MAX_SLOTS)
+        self._slots = Slots(self._file)
+        self.mapping_at = self._slots.mapping_at
+        self._count = 0
+        self._leased: set[int] = set()
+        self._lock = threading.Lock()  # epochs that run at once each have a reader thread
+        self._is_retired = False
+
+    def lease(self, workers: int, per_worker: int) -> Lease:
+        """Slots for a new set of workers: the lowest, whose pages are there and locked already."""
+        with self._lock:
+            idle = (slot for slot in itertools.count() if slot not in self._leased)
+            slots = [list(itertools.islice(idle, per_worker)) for _ in range(workers)]
+            count = max(self._count, slots[-1][-1] + 1)
+            if count > MAX_SLOTS:
+                raise OSError(errno.ENOMEM, f"more than {MAX_SLOTS} buffers are needed")
+            self._file.resize(offset_of(count))
+            self._count = count
+            self._leased.update(*slots)
+        lease = Lease((os.getpid(), next(_numbers)), self._file, slots)
+        _leaseholders[lease.name] = self
+        return lease
 
     @staticmethod
-    def find(name: tuple[int, int]) -> "Arena":
-        return _by_name[name]
+    def of_lease(name: tuple[int, int]) -> "Arena":
+        if (arena := _leaseholders.get(name)) is None:
+            raise RuntimeError(
+                "This batch comes from workers that have been stopped, so its shared buffer may "
+                "hold another batch by now. Start a new epoch."
+            )
+        return arena
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _attach, (DupFd(self._descriptor), self.slots, self._per_worker, self.name)
+    def end_lease(self, slots: list[int]) -> None:
+        states = self._slots.states
+        for slot in slots:
+            if states[slot] == CLAIMED:  # by a batch that was never read, or a killed worker
+                states[slot] = FREE
+        self._leased.difference_update(slots)
+        if self._is_retired:
+            self.retire()
 
-    def claim(self, worker: int) -> tuple[int, Bytes] | None:
-        """In a worker: a free slot and its memory. The lowest, so that few are ever touched."""
-        for slot in range(worker * self._per_worker, (worker + 1) * self._per_worker):
-            # A collate function may have kept a tensor of an earlier batch.
-            if not self._busy[slot] and slot not in self._loans:
-                self._busy[slot] = 1
-                memory = self._loans[slot] = self._view(slot, SLOT_BYTES)
-                return slot, memory
-        return None
-
-    def unclaim(self, slot: int) -> None:
-        """In a worker: the batch failed, so the parent will never hear of this slot."""
-        self._busy[slot] = 0
-
-    def lend(self, slot: int, used: int) -> Bytes:
-        """In the parent: the slot's memory. It is free again when this and its views have died."""
-        self.used[slot] = used
-        loan = self._loans[slot] = self._view(slot, used)
-        weakref.finalize(loan, self._take_back, slot).atexit = False
+    def lend(self, slot: int, nbytes: int) -> Bytes:
+        """The memory of a batch that has arrived. Its slot is free once every slice has died."""
+        with self._lock:
+            try:
+                mapping = self._slots.map(slot, nbytes)
+            except OSError:
+                self._take_back(slot)
+                raise
+            self._slots.states[slot] = LENT
+        loan = mapping.array()
+        finalize_in_this_process(loan, self._take_back, slot)
         return loan
 
     def retire(self) -> None:
-        """Return each slot's pages to the system, now or when its loan ends.
+        """Free each slot's pages, now or when its lease and its loan have ended.
 
         Unmapping would not do: a batch that the user keeps, or another loader's forked worker,
-        would keep them all.
+        would keep the whole file.
         """
-        self._retired = True
-        for slot in range(self.slots):
-            if slot not in self._loans:
-                self._discard(slot)
+        self._is_retired = True
+        for slot in range(self._count):
+            if slot not in self._leased and self._slots.states[slot] != LENT:
+                self._file.discard(offset_of(slot), SLOT_BYTES)
 
     def _take_back(self, slot: int) -> None:
-        if os.getpid() != self.name[0]:  # a forked child's copy of the loan has died, not ours
-            return
-        if self._retired:
-            self._discard(slot)
-        self._busy[slot] = 0
-
-    def _discard(self, slot: int) -> None:
-        with contextlib.suppress(OSError):  # some sandboxes lack it; unmapping then frees them
-            self._memory.madvise(mmap.MADV_REMOVE, slot * SLOT_BYTES, SLOT_BYTES)
-
-    def _view(self, slot: int, nbytes: int) -> Bytes:
-        return np.frombuffer(self._memory, np.uint8, count=nbytes, offset=slot * SLOT_BYTES)
-
-
-def address_of(memory: Bytes) -> int:
-    address: int = memory.__array_interface__["data"][0]
-    return address
-
-
-def _attach(descriptor: Any, slots: int, per_worker: int, name: tuple[int, int]) -> Arena:
-    return Arena(descriptor.detach(), slots, per_worker, name)
+        if self._is_retired:
+            self._file.discard(offset_of(slot), SLOT_BYTES)
+        self._slots.states[slot] = FREE

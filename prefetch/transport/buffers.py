@@ -1,9 +1,9 @@
-"""The parent's side of the shared buffers: how many there are, and locking their pages."""
+"""A loader's shared buffers: how many there are, and locking their pages."""
 
 import logging
-import mmap
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,19 +11,25 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from prefetch.device import device_module, has_streams, selected
+from prefetch.forking import finalize_in_this_process
 from prefetch.job import Job
-from prefetch.transport.arena import SLOT_BYTES, Arena
+from prefetch.transport import file
+from prefetch.transport.arena import Arena
 from prefetch.transport.collate import SharedCollate
+from prefetch.transport.file import Mapping
 
 logger = logging.getLogger("prefetch")
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 
+# Locked pages must stay mapped until they are unlocked, in whatever order the GC finalizes things.
+_kept_mapped: set[Mapping] = set()
+
 
 def obstacle(loader: Any) -> str | None:
     """Why shared buffers cannot serve this loader, if they cannot."""
-    if not hasattr(os, "memfd_create"):
-        return "they need Linux, and a Python with os.memfd_create"
+    if not file.is_supported():
+        return "they need Linux, with memfd_create in its C library"
     if not isinstance(loader, DataLoader):
         return f"they need a DataLoader, not a {type(loader).__name__}"
     if not loader.num_workers:
@@ -32,116 +38,101 @@ def obstacle(loader: Any) -> str | None:
 
 
 class SharedBuffers:
-    """A loader's shared buffers, for its whole life. They are freed when this object dies."""
+    """Owns a loader's arena and its page locks, until this object dies.
 
+    Whoever queues a copy from the buffers keeps this object until the copy has ended. Any thread
+    may call `holds` and `stop_locking`; the rest is for the loop's thread.
+    """
+
+    arena: Arena  # from the first `collate_for` on
+    _pid: int | None = None  # of the process that owns the arena
     _warned = False
 
     def __init__(self, device: torch.device, depth: int) -> None:
         self._device, self._depth = device, depth
-        self._sets: list[tuple[_Set, list[bool]]] = []
         self.can_lock = has_streams(device) and hasattr(device_module(device), "cudart")
+        self.has_locks = False
+        self._locked: list[Mapping] = []
+        self._mapping_at: Callable[[int], Mapping | None] = lambda address: None
 
-    def collate_for(self, loader: DataLoader[Any], *, keep_layout: bool) -> SharedCollate:
-        """The collate function for one new set of `loader`'s workers. May raise OSError."""
-        self._sets = [entry for entry in self._sets if not entry[1]]
-        slots = _Set(loader, self._device, self._depth)
-        self.arena = slots.arena
-        on_host = not has_streams(self._device)
-        collate = SharedCollate(loader.collate_fn, slots.arena, keep_layout, on_host, [])
-        self._sets.append((slots, collate.released))
-        return collate
-
-    def stop_locking(self, because: str) -> None:
-        self.can_lock = False
-        for slots, _ in self._sets:
-            slots.stop_locking(because)
-
-    @property
-    def has_locks(self) -> bool:
-        return any(slots.has_locks for slots, _ in self._sets)
-
-    def unlock_all(self) -> None:
-        for slots, _ in self._sets:
-            slots.unlock_all()
-
-    def holds(self, tensor: Tensor) -> bool:
-        return any(slots.holds(tensor) for slots, _ in self._sets)
-
-    def lock(self, tensor: Tensor) -> bool:
-        return any(slots.holds(tensor) and slots.lock(tensor) for slots, _ in self._sets)
-
-
-class _Set:
-    """The slots of one set of workers. Their memory is given up when this object dies."""
-
-    _locked: dict[int, int]
-
-    def __init__(self, loader: DataLoader[Any], device: torch.device, depth: int) -> None:
-        # Besides those being filled: `depth` read ahead, two in use or in a copy, and a spare.
-        per_worker = (loader.prefetch_factor or 0) + -(-(depth + 3) // loader.num_workers)
-        self.arena = Arena.create(loader.num_workers, per_worker)
-        self._device = device
-        self.can_lock = has_streams(device) and hasattr(device_module(device), "cudart")
-        self._locked = {}  # bytes, by slot
-
-    def __del__(self) -> None:
-        if hasattr(self, "_locked") and not sys.is_finalizing():
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing() and self._pid == os.getpid():
             # First, as the device would go on reading the old pages of a locked range.
             self.unlock_all()
             self.arena.retire()
+
+    def collate_for(self, loader: DataLoader[Any], *, keep_layout: bool) -> SharedCollate:
+        """The collate function for one new set of `loader`'s workers. May raise OSError.
+
+        Their slots serve later workers after its `release`, or once it has died.
+        """
+        if self._pid != os.getpid():  # first use, or a forked child, which needs a file of its own
+            self.arena = Arena()
+            self._mapping_at, self._locked, self.has_locks = self.arena.mapping_at, [], False
+            self._pid = os.getpid()
+        # Besides those being filled: `depth` read ahead, two in use or in a copy, and a spare.
+        per_worker = (loader.prefetch_factor or 0) + -(-(self._depth + 3) // loader.num_workers)
+        lease = self.arena.lease(loader.num_workers, per_worker)
+        on_host = not has_streams(self._device)
+        collate = SharedCollate(loader.collate_fn, lease, keep_layout, copy_small_fields=on_host)
+        finalize_in_this_process(collate, lease.release)
+        return collate
+
+    def holds(self, tensor: Tensor) -> bool:
+        return self._mapping_at(tensor.data_ptr()) is not None
+
+    def lock(self, tensor: Tensor) -> bool:
+        """Page-lock the slot that `tensor` lies in, before any copy from it is queued."""
+        mapping = self._mapping_at(tensor.data_ptr())
+        return mapping is not None and (mapping.is_locked or self._lock(mapping))
 
     def stop_locking(self, because: str) -> None:
         if self.can_lock:
             self.can_lock = False
             self.arena.status.locking = f"staged, as {because}"
 
-    @property
-    def has_locks(self) -> bool:
-        return bool(self._locked)
-
     def unlock_all(self) -> None:
         """Only once every copy from these slots has ended."""
-        for slot in list(self._locked):
-            self._unlock(slot)
+        self._unlock(list(self._locked))
 
-    def holds(self, tensor: Tensor) -> bool:
-        return 0 <= tensor.data_ptr() - self.arena.address < self.arena.slots * SLOT_BYTES
-
-    def lock(self, tensor: Tensor) -> bool:
-        """Page-lock the batch that `tensor` is part of, before any copy from it is queued."""
-        slot = (tensor.data_ptr() - self.arena.address) // SLOT_BYTES
-        used, locked = self.arena.used[slot], self._locked.get(slot, 0)
-        if used <= locked:
-            return True
+    def _lock(self, mapping: Mapping) -> bool:
         if not self.can_lock:
             return False
-        if locked:  # safe: the slot was refilled, so the copies of its last batch have ended
-            self._unlock(slot)
-            used = min(used + used // 4, SLOT_BYTES)  # room for shapes to vary
-        nbytes = -(-used // mmap.PAGESIZE) * mmap.PAGESIZE
-        # A failed call leaves an error with its thread, which torch would raise at the next
-        # kernel launch and has no way to clear.
-        error = Job("prefetch-lock", self._register, slot, nbytes).result()
+        # A slot's outgrown mappings stay locked, since unlocking waits for the whole device. They
+        # show the same pages, so they take no more memory.
+        error = self._register(mapping)
+        if error and (outgrown := [old for old in self._locked if old.offset == mapping.offset]):
+            self._unlock(outgrown)  # safe: the slot was refilled, so their copies have ended
+            error = self._register(mapping)
         if error:
             self._give_up(error)
-        else:
-            self._locked[slot] = nbytes
-            if self.can_lock:  # the reader may have stopped it meanwhile
-                self.arena.status.locking = "page-locked"
-        return not error
+            return False
+        mapping.is_locked = self.has_locks = True
+        self._locked.append(mapping)
+        _kept_mapped.add(mapping)
+        if self.can_lock:  # the reader may have stopped it meanwhile
+            self.arena.status.locking = "page-locked"
+        return True
 
-    def _register(self, slot: int, nbytes: int) -> int:
-        module = device_module(self._device)
-        module.set_device(self._device.index)
-        return int(module.cudart().cudaHostRegister(self._start(slot), nbytes, _PORTABLE))
+    def _register(self, mapping: Mapping) -> int:
+        def register() -> int:
+            module = device_module(self._device)
+            module.set_device(self._device.index)
+            return int(module.cudart().cudaHostRegister(mapping.start, mapping.nbytes, _PORTABLE))
 
-    def _unlock(self, slot: int) -> None:
-        with selected(self._device):
-            device_module(self._device).cudart().cudaHostUnregister(self._start(slot))
-        del self._locked[slot]
+        # A failed call leaves an error with its thread, which torch would raise at the next
+        # kernel launch and has no way to clear.
+        error: int = Job("prefetch-lock", register).result()
+        return error
 
-    def _start(self, slot: int) -> int:
-        return self.arena.address + slot * SLOT_BYTES
+    def _unlock(self, mappings: list[Mapping]) -> None:
+        for mapping in mappings:
+            with selected(self._device):
+                device_module(self._device).cudart().cudaHostUnregister(mapping.start)
+            mapping.is_locked = False
+            self._locked.remove(mapping)
+            _kept_mapped.discard(mapping)
+        self.has_locks = bool(self._locked)
 
     def _give_up(self, error: int) -> None:
         self.stop_locking(f"page-locking gave error {error}")

@@ -1,88 +1,55 @@
 """The collate function that runs in the workers in place of the user's."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property
 from typing import Any
 
-import torch
-from torch import Tensor
-from torch.utils.data import get_worker_info
+from torch.utils.data import default_collate, get_worker_info
 
-from prefetch.batch.leaves import is_dense
-from prefetch.torch_private import collate_table, is_torchs_own
-from prefetch.transfer.shipment import SMALL_BYTES
-from prefetch.transport.arena import Arena
-from prefetch.transport.message import Message, Slot
+from prefetch.transport.arena import Lease
+from prefetch.transport.message import Message
+from prefetch.transport.stacking import Stacker, batch_memory, stack
+from prefetch.transport.writer import Writer
+
+__all__ = ["SharedCollate", "batch_memory", "stack"]
 
 
-@dataclass
+@dataclass(eq=False)
 class SharedCollate:
+    """Collates into the slots of one set of workers, each of which calls its own copy."""
+
     collate: Callable[[Any], Any]
-    arena: Arena
+    lease: Lease
     keep_layout: bool  # stack samples as they lie in memory; the parent makes them contiguous
-    copy_out_lesser: bool
-    released: list[bool]
+    copy_small_fields: bool  # the parent copies them out, as the user gets the slot's memory
 
     def release(self) -> None:
-        """In the parent, once these workers are stopped: later ones may use their slots."""
-        self.released.append(True)
+        """In the parent, once nobody reads from these workers: later ones may use their slots."""
+        self.lease.release()
 
-    def __call__(self, samples: Any) -> Message:
+    def __call__(self, samples: Any) -> Any:
+        if get_worker_info() is None:
+            return self.collate(samples)
+        writer, stacker = self._worker
+        writer.begin()
+        try:
+            batch = stacker.collate(self.collate, samples)
+            message = Message(batch, self.lease.name, writer, stacker, self.copy_small_fields)
+            stacker.note_what_was_sent()
+            return message
+        except BaseException:
+            writer.abandon()
+            raise
+        finally:
+            stacker.clear()
+
+    @cached_property
+    def _worker(self) -> tuple[Writer, Stacker]:
         worker = get_worker_info()
         assert worker is not None
-        slot = Slot(self.arena, worker.id)
-        try:
-            with _stacking(partial(self._stack, slot)):
-                batch = self.collate(samples)
-            return Message(batch, slot, self.copy_out_lesser)
-        except BaseException:
-            if slot.index is not None:
-                self.arena.unclaim(slot.index)
-            raise
-
-    def _stack(self, slot: Slot, samples: Sequence[Tensor]) -> Tensor | None:
-        first = samples[0]
-        # Torch gives the batch the class that `new` returns, which for most images is plain.
-        if not (is_dense(first) and first.is_cpu and type(first.new(0)) is Tensor):
-            return None
-        shape = (len(samples), *first.shape)
-        if len(samples) * first.nbytes <= SMALL_BYTES:
-            return torch.stack(tuple(samples), out=first.new(0).resize_(shape))
-        out = slot.empty(shape, first.dtype)
-        if out is None:
-            return None
-        if (
-            not self.keep_layout
-            or first.is_contiguous()
-            or any(s.shape != shape[1:] for s in samples)
-        ):
-            return torch.stack(tuple(samples), out=out)
-        order = sorted(range(first.dim()), key=first.stride, reverse=True)
-        out = out.view(len(samples), *(first.shape[dim] for dim in order))
-        torch.stack([sample.permute(order) for sample in samples], out=out)
-        return out.permute(0, *(order.index(dim) + 1 for dim in range(first.dim())))
-
-
-def stack(tensors: Sequence[Tensor]) -> Tensor:
-    """`torch.stack`, straight into the shared buffer of the batch that is being collated."""
-    return torch.stack(tuple(tensors))
-
-
-@contextmanager
-def _stacking(stack: Callable[[Sequence[Tensor]], Tensor | None]) -> Iterator[None]:
-    """Have `default_collate` try `stack` first, also where a custom collate function calls it."""
-    table = collate_table()
-    stock = table[Tensor]
-
-    def collate_tensors(samples: Sequence[Tensor], **options: Any) -> Any:
-        stacked = stack(samples)
-        return stock(samples, **options) if stacked is None else stacked
-
-    if is_torchs_own(stock):
-        table[Tensor] = collate_tensors
-    try:
-        yield
-    finally:
-        table[Tensor] = stock
+        # A loader that starts more workers than it said has no slots for the rest.
+        slots = self.lease.slots[worker.id] if worker.id < len(self.lease.slots) else []
+        writer = Writer(self.lease.file, slots)
+        sends_all = self.keep_layout or self.collate is default_collate
+        return writer, Stacker(writer, keep_layout=self.keep_layout, sends_all=sends_all)

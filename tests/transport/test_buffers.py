@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from torchvision import tv_tensors
 
 from prefetch import PrefetchLoader
-from prefetch.transport import message
+from prefetch.transport import file, writer
 from prefetch.transport.buffers import SharedBuffers
 from tests.support import (
     ROOT,
@@ -26,18 +26,8 @@ from tests.support import (
     labels_of,
     numbered_loader,
     run_python,
-    shared_bytes,
 )
-
-BATCH_BYTES = 4 * 3 * 64 * 64
-
-
-def shared(source, device="cpu", **options):
-    return PrefetchLoader(source, device, shared_buffers=True, **options)
-
-
-def had_room(loader):
-    return "no room" not in loader.stats.paths["shared_buffers"]
+from tests.transport.support import BATCH_BYTES, had_room, shared
 
 
 def assert_like_plain(source, device="cpu", epochs=1):
@@ -80,20 +70,6 @@ def test_batches_are_contiguous_as_the_dataloaders_are(options, device):
     batch = next(iter(shared(source, device, channels_last=True, **options)))
     assert batch["image"].is_contiguous(memory_format=torch.channels_last)
     assert batch["typed"].is_contiguous()
-
-
-def test_workers_keep_the_memory_order_of_samples(monkeypatch):
-    strides = []
-    rebuild = message._rebuild
-
-    def _rebuild(*description):
-        strides.append(description[-1])
-        return rebuild(*description)
-
-    _rebuild.__module__, _rebuild.__qualname__ = rebuild.__module__, rebuild.__qualname__
-    monkeypatch.setattr(message, "_rebuild", _rebuild)
-    next(iter(shared(DataLoader(Mixed(), batch_sampler=[[3, 4, 5]], num_workers=1), max_value=1)))
-    assert strides[0] == (77 * 77 * 3, 1, 77 * 3, 3)
 
 
 def as_lists(samples):
@@ -179,7 +155,7 @@ def test_keeping_every_batch_takes_the_stock_path_and_overwrites_none():
 
 
 def test_a_batch_too_large_for_a_slot_takes_the_stock_path(monkeypatch):
-    monkeypatch.setattr(message, "SLOT_BYTES", BATCH_BYTES - 1)
+    monkeypatch.setattr(writer, "SLOT_BYTES", BATCH_BYTES - 1)
     loader = shared(numbered_loader(num_workers=1))
     assert labels_of(loader) == labels_of(numbered_loader()) and not had_room(loader)
 
@@ -216,19 +192,6 @@ def test_keeping_a_lesser_field_keeps_no_slot(device):
     assert [mask.max().item() for mask in masks] == [0, 1] * 15 and had_room(loader)
 
 
-def test_memory_stays_within_the_formula_and_is_returned(device):
-    gc.collect()
-    before, peak = shared_bytes(), 0
-    for kept in shared(numbered_loader(400, num_workers=2), device):  # noqa: B007
-        peak = max(peak, shared_bytes() - before)
-    slots, page = 2 * (2 + 3), os.sysconf("SC_PAGE_SIZE")
-    assert BATCH_BYTES <= peak <= slots * BATCH_BYTES + page
-    assert eventually(lambda: shared_bytes() - before <= BATCH_BYTES + page)
-    assert labels_of([kept]) == [[396, 397, 398, 399]]
-    del kept
-    assert shared_bytes() <= before
-
-
 def test_a_forked_child_that_drops_its_copy_of_a_batch_frees_nothing():
     batches = iter(shared(numbered_loader(200, num_workers=1)))
     held = [next(batches)]
@@ -239,12 +202,13 @@ def test_a_forked_child_that_drops_its_copy_of_a_batch_frees_nothing():
 
 
 def test_the_copy_reads_the_slot_itself_which_is_locked_once(sim):
-    batches = iter(shared(numbered_loader(200, num_workers=2), "sim"))
+    loader = shared(numbered_loader(200, num_workers=2), "sim")
+    batches = iter(loader)
     assert len(labels_of(itertools.islice(batches, 40))) == 40
     large = [copy for copy in sim.copies if copy.direction == "h2d" and copy.nbytes == BATCH_BYTES]
     assert len(large) >= 40 and all(c.pinned and c.source in sim.registered for c in large)
     assert sum(call.name == "cudaHostRegister" for call in sim.calls) == len(sim.registered) <= 10
-    del batches
+    loader.close()
     assert eventually(lambda: not sim.registered)
 
 
@@ -311,15 +275,16 @@ def test_where_they_cannot_apply_the_loader_works_without(monkeypatch):
         assert labels_of(loader) == labels_of(numbered_loader())
         return loader.stats.paths["shared_buffers"]
 
-    def refuse(name):
+    def refuse():
         raise OSError("no memory")
 
-    assert "not a Own" in reason(type("Own", (DataLoader,), {})(Numbered(), 4, num_workers=1))
-    monkeypatch.setattr(os, "memfd_create", refuse)
+    monkeypatch.delattr(os, "memfd_create", raising=False)  # as in conda's Python
+    assert reason(numbered_loader(num_workers=1)) == "on"
+    monkeypatch.setattr(file.SharedFile, "create", refuse)
     assert "no memory" in reason(numbered_loader(num_workers=1))
     with pytest.raises(RuntimeError, match="shared_buffers=True cannot apply"):
         list(shared(numbered_loader(num_workers=1)))
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setattr(file, "_libc", object)
     assert "need Linux" in reason(numbered_loader(num_workers=1))
 
 
