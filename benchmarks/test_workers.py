@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from torchvision import transforms
 
 from prefetch import PrefetchLoader
+from prefetch.transport.buffers import SharedBuffers
 from tests.support import shared_bytes
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
@@ -148,6 +149,22 @@ def test_tiny_batches(race):
     race.report("Tiny batches from workers: µs a batch", 1e6 * seconds["ours"] / batches)
     gain = seconds["plain"] / seconds["ours"]
     race.report("Tiny batches from workers: x the DataLoader", gain, at_least=2)
+
+
+def test_the_engines_calls_for_a_batch(race):
+    """Finding a batch's buffer and its page lock, which the engine does for each large tensor."""
+    source, buffers, calls = loader(8, "planar"), SharedBuffers(torch.device("cpu"), 2), 100_000
+    source.collate_fn = buffers.collate_for(source, keep_layout=False)
+    batches = [images for images, _ in source]
+    for images in batches:
+        buffers.arena.mapping_at(images.data_ptr()).is_locked = True  # as in steady state
+
+    def run():
+        for _ in range(calls):
+            assert buffers.can_lock and buffers.holds(images) and buffers.lock(images)
+
+    seconds = race(run, rounds=3)["ours"]
+    race.report("Finding a batch's locked buffer: µs", 1e6 * seconds / calls, at_most=1)
 
 
 def test_ten_times_as_many_batches(race):

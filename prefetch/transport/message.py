@@ -12,7 +12,7 @@ from prefetch.transfer.shipment import SMALL_BYTES
 from prefetch.transport import pickling
 from prefetch.transport.arena import Arena
 from prefetch.transport.file import Bytes, address_of
-from prefetch.transport.regions import Region, empty, pack, regions_of
+from prefetch.transport.regions import Region, empty, pack, regions_of, views_of
 from prefetch.transport.stacking import Stacker
 from prefetch.transport.writer import Writer
 
@@ -94,35 +94,36 @@ def _receive(
     if type(body) is tuple:
         body = loan[body[0] : body[0] + body[1]]
     pickled, regions, arrays, copy_small_fields = pickle.loads(body)
-    largest = 0
+    least = 0  # bytes of a field that may stay in the slot
     if copy_small_fields and loan is not None:
-        places = (*(place for place, _ in regions), *arrays)
-        largest = max((place[1] for place in places if type(place) is tuple), default=0)
-
-    def read(place: Any) -> Bytes | bytearray:
-        if type(place) is bytearray:
-            return place
-        data: Bytes = loan[place[0] : place[0] + place[1]]
         # So that keeping the masks, say, does not keep the images' slot.
-        return data.copy() if data.size * 8 < largest else data
-
+        places = [place for place, _ in regions] + arrays
+        least = max([place[1] for place in places if type(place) is tuple], default=0) // 8
     tensors = {}
     for place, views in regions:
         if type(place) is int:
-            shared = fallbacks[place]
-            storage, start = shared.untyped_storage(), shared.storage_offset() * shared.itemsize
+            first = fallbacks[place]
         else:
-            storage, start = _storage_on(read(place)), 0
-        for number, dtype, offset, *layout in views:
-            tensors[number] = empty(dtype).set_(
-                storage, (start + offset) // dtype.itemsize, *layout
-            )
-    return pickling.loads(pickled, tensors, [read(place) for place in arrays])
+            number, dtype, _, shape, strides = views[0]
+            memory = place if type(place) is bytearray else _read(loan, place, least)
+            if len(views) == 1:
+                tensors[number] = _tensor_on(memory, dtype).as_strided_(shape, strides)
+                continue
+            first = _tensor_on(memory, torch.uint8)
+        tensors.update(views_of(first, views))
+    buffers = [p if type(p) is bytearray else _read(loan, p, least) for p in arrays]
+    return pickling.loads(pickled, tensors, buffers)
 
 
-def _storage_on(memory: Bytes | bytearray) -> torch.UntypedStorage:
-    storage = torch.frombuffer(memory, dtype=torch.uint8).untyped_storage()
+def _read(loan: Bytes, extent: Extent, least: int) -> Bytes:
+    offset, size = extent
+    data = loan[offset : offset + size]
+    return data.copy() if size < least else data
+
+
+def _tensor_on(memory: Bytes | bytearray, dtype: torch.dtype) -> Tensor:
+    tensor = torch.frombuffer(memory, dtype=dtype)
     # Putting a tensor on a multiprocessing queue moves its storage to new memory, on another
     # thread. Arrays and running operations still read the old, so that lasts as the storage does.
-    vars(storage)["_prefetch_memory"] = memory
-    return storage
+    tensor.untyped_storage()._prefetch_memory = memory  # type: ignore[attr-defined]
+    return tensor

@@ -39,6 +39,13 @@ def regions_of(tensors: list[Tensor]) -> Iterator[Region]:
             yield from (_alone(*entry) for entry in group)
 
 
+def views_of(first: Tensor, views: list[View]) -> Iterator[tuple[int, Tensor]]:
+    """The tensors of a region that starts where `first` does, by their numbers."""
+    storage, start = first.untyped_storage(), first.storage_offset() * first.itemsize
+    for number, dtype, offset, shape, strides in views:
+        yield number, empty(dtype).set_(storage, (start + offset) // dtype.itemsize, shape, strides)
+
+
 def _together(group: list[tuple[int, Tensor]]) -> Region | None:
     starts = [int(tensor.storage_offset()) * tensor.itemsize for _, tensor in group]
     stop = max(start + _span(tensor) for start, (_, tensor) in zip(starts, group, strict=True))
@@ -55,8 +62,8 @@ def _together(group: list[tuple[int, Tensor]]) -> Region | None:
 
 
 def _alone(number: int, tensor: Tensor) -> Region:
-    shape, core = tuple(tensor.shape), _unexpanded(tensor)
-    if (span := _span(tensor)) <= core.nbytes:
+    shape, core, span = tuple(tensor.shape), _unexpanded(tensor), _span(tensor)
+    if span <= core.nbytes:
         return Region([(number, tensor.dtype, 0, shape, tensor.stride())], span, tensor)
     packed = zip(compact_strides(core), tensor.stride(), strict=True)
     strides = tuple(stride if original else 0 for stride, original in packed)
