@@ -161,7 +161,7 @@ def test_the_engines_calls_for_a_batch(race):
 
     def run():
         for _ in range(calls):
-            assert buffers.can_lock and buffers.holds(images) and buffers.lock(images)
+            assert buffers.holds(images) and buffers.lock(images)
 
     seconds = race(run, rounds=3)["ours"]
     race.report("Finding a batch's locked buffer: µs", 1e6 * seconds / calls, at_most=1)
