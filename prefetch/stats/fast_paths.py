@@ -1,12 +1,16 @@
 """Which fast paths a loader is on, and why it is not on the others."""
 
-from typing import Any, Protocol
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, ClassVar, Protocol
 
 import torch
 from torch.utils.data import DataLoader
 
 from prefetch.device import has_streams
 from prefetch.normalize import Normalize
+from prefetch.source import traits
 from prefetch.transport.buffers import SharedBuffers
 
 
@@ -21,7 +25,16 @@ class Reporter(Protocol):
 
 
 class FastPaths:
-    """Holds no loader or worker, so statistics that are kept do not keep those alive."""
+    """What the statistics know of a loader. The loop's thread updates it as an epoch starts.
+
+    It holds no loader or worker, so statistics that are kept do not keep those alive.
+    """
+
+    # `prefetch.vision` puts its `could_help` here, as this layer may not import it.
+    optimize_helps: ClassVar[Callable[[Any], bool]] = lambda loader: False
+
+    is_persistent = is_indexed = False
+    _loader: "weakref.ref[Any] | None" = None
 
     def __init__(
         self, device: torch.device, normalize: Normalize | None, extension: Reporter
@@ -34,6 +47,9 @@ class FastPaths:
         self._why_not_shared: str | None = "not started"
         self._shared: Any = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_loader": None}
+
     def update(
         self,
         loader: Any,
@@ -41,9 +57,25 @@ class FastPaths:
         why_not_shared: str | None,
         shared: SharedBuffers | None,
     ) -> None:
-        self.workers = loader.num_workers if isinstance(loader, DataLoader) else None
+        inner = _data_loader_in(loader)
+        self.workers = None if inner is None else inner.num_workers
+        self.is_persistent, self.is_indexed = traits.is_persistent(inner), traits.is_indexed(inner)
+        with suppress(TypeError):  # a list has no weak references
+            self._loader = weakref.ref(loader)
         self._why_no_thread, self._why_not_shared = why_no_thread, why_not_shared
         self._shared = shared and shared.arena.status
+
+    @property
+    def fidelity(self) -> str | None:
+        """None without `optimize`."""
+        return getattr(self.extension, "fidelity", None)
+
+    @property
+    def could_be_optimized(self) -> bool:
+        """Whether `optimize` is not in use, and has something to offer this loader."""
+        loader = self._loader and self._loader()
+        is_optimized = "decode" in self.extension.paths()
+        return not is_optimized and loader is not None and FastPaths.optimize_helps(loader)
 
     def as_dict(self) -> dict[str, str]:
         no_streams = None if has_streams(self.device) else f"{self.device.type} has none"
@@ -56,6 +88,14 @@ class FastPaths:
             "shared_buffers": str(self._shared) if self._shared else _state(self._why_not_shared),
             "normalization": normalization,
         } | self.extension.paths()
+
+
+def _data_loader_in(loader: Any) -> DataLoader[Any] | None:
+    """The loader itself, or the one that it wraps as timm's and webdataset's loaders do."""
+    held = getattr(loader, "__dict__", {})
+    stages = held.get("pipeline")
+    candidates = [loader, held.get("loader"), *(stages if isinstance(stages, list) else ())]
+    return next((found for found in candidates if isinstance(found, DataLoader)), None)
 
 
 def _state(why_not: str | None) -> str:
