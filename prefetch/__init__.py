@@ -1,5 +1,6 @@
 """Overlap the copy and normalization of the next batch with the current training step."""
 
+from prefetch import old_pickles
 from prefetch.batch.tree import register_container
 from prefetch.device import get_device
 from prefetch.loader import PrefetchLoader
@@ -29,3 +30,5 @@ __all__ = [
     "to_device",
     "to_numpy",
 ]
+
+old_pickles.register()

@@ -22,7 +22,10 @@ class _Block:
         # The new storage keeps this array alive, so the array outlives every view of the tensor.
         lease = self._memory[:nbytes].numpy()
         self._lease = weakref.ref(lease)
-        return torch.from_numpy(lease)
+        tensor = torch.from_numpy(lease)
+        # `share_memory_` swaps a storage's memory, while arrays made before go on using this.
+        vars(tensor.untyped_storage())["_prefetch_memory"] = lease
+        return tensor
 
 
 class BufferPool:

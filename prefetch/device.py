@@ -7,11 +7,13 @@ from typing import Any
 
 import torch
 
-from prefetch.torch_private import cuda_stream_handle, has_cuda_context
+from prefetch.torch_private import cuda_index_getter, cuda_stream_handle_getter, has_cuda_context
 
 DeviceLike = torch.device | str | int | None
 
 CPU = torch.device("cpu")
+
+_available: set[torch.device] = set()  # with their indices
 
 
 def get_device() -> torch.device:
@@ -27,6 +29,8 @@ def resolve_device(device: DeviceLike) -> torch.device:
     """An available device with its index, as the tensors on it report it."""
     if device is None:
         return get_device()
+    if type(device) is torch.device and device in _available:
+        return device
     if isinstance(device, int) and not isinstance(device, bool):
         kind = get_device().type
         device = f"{'cuda' if kind == 'cpu' else kind}:{device}"
@@ -51,7 +55,8 @@ def resolve_device(device: DeviceLike) -> torch.device:
             f"device='{wanted.type}:{index}' is not available: torch finds {count} {wanted.type} "
             f"device(s). Pass an index below {count}, or start fewer processes on this machine."
         )
-    return torch.device(wanted.type, index)
+    _available.add(resolved := torch.device(wanted.type, index))
+    return resolved
 
 
 def has_streams(device: torch.device) -> bool:
@@ -69,16 +74,22 @@ def selected(device: torch.device) -> AbstractContextManager[Any]:
     return context
 
 
+def index_getter(device: torch.device) -> Callable[[], int]:
+    """A quick `current_device` for that kind of device, which must have been initialized."""
+    return cuda_index_getter() if device.type == "cuda" else device_module(device).current_device
+
+
 def stream_getter(device: torch.device) -> Callable[[], Any]:
     """A quick `current_stream(device)`. Torch's own makes a new object in every call."""
     module, index = device_module(device), device.index
     if device.type != "cuda":
         return lambda: module.current_stream(index)
+    handle_on = cuda_stream_handle_getter()
     last: tuple[int | None, Any] = None, None
 
     def current_stream() -> Any:
         nonlocal last
-        handle, known = cuda_stream_handle(index), last
+        handle, known = handle_on(index), last
         if handle != known[0]:
             last = known = handle, module.current_stream(index)
         return known[1]

@@ -172,7 +172,10 @@ class PrefetchLoader(Generic[Batch]):
         return len(self.loader)
 
     def __bool__(self) -> bool:
-        return bool(self.loader)
+        try:
+            return bool(self.loader)
+        except TypeError:  # a DataLoader over a stream has a `__len__` that raises
+            return True
 
     def set_epoch(self, epoch: int) -> None:
         """Tell the samplers, the dataset and the wrapped loader, and seed `transform` by it."""
@@ -264,7 +267,10 @@ class PrefetchLoader(Generic[Batch]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_pipeline" in state:  # pickled by the first release
-            state["_wrapped"], state["_engine"], _ = state.pop("_pipeline")
+            loader, device, rewrite = state.pop("_pipeline")
+            state |= {"_wrapped": loader, "_engine": device}
+            if rewrite is not None:
+                state |= rewrite.make_again(loader, device, state["_options"]).__getstate__()
         device = state.pop("_engine")
         vars(self).update(state)
         options: dict[str, Any] = self._options | {"_extension": state.get("_extension")}

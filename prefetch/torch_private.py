@@ -1,5 +1,6 @@
 """Every use of a private interface of torch. Each has no public counterpart."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -51,9 +52,14 @@ def is_profiling() -> bool:
     return torch.autograd.profiler._is_profiler_enabled
 
 
-def cuda_stream_handle(index: int) -> int:
-    """The `cudaStream_t` that is current on that device, without making a `Stream` for it."""
-    return torch._C._cuda_getCurrentRawStream(index)
+def cuda_stream_handle_getter() -> Callable[[int], int]:
+    """Gives the `cudaStream_t` that is current on a device, without making a `Stream` for it."""
+    return torch._C._cuda_getCurrentRawStream
+
+
+def cuda_index_getter() -> Callable[[], int]:
+    """`torch.cuda.current_device` without its check that CUDA is initialized."""
+    return torch._C._cuda_getDevice
 
 
 def has_cuda_context(index: int) -> bool:

@@ -5,7 +5,7 @@ import pytest
 import torch
 import torchvision
 from PIL import Image
-from torch.utils.data import BatchSampler, DataLoader, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SequentialSampler
 from torchvision.transforms import v2
 
 from prefetch import PrefetchLoader
@@ -59,11 +59,18 @@ def test_the_wrappers_own_settings_are_fixed(name):
         setattr(PrefetchLoader(numbered_loader(), "cpu"), name, None)
 
 
-def test_an_unsized_source_has_no_length_but_is_true():
-    loader = PrefetchLoader(iter([1]), "cpu")
+class Stream(IterableDataset):
+    def __iter__(self):
+        yield 1
+
+
+@pytest.mark.parametrize("source", [Stream(), DataLoader(Stream(), batch_size=None)])
+def test_an_unsized_source_has_no_length_but_is_true(source):
+    loader = PrefetchLoader(source, "cpu")
     with pytest.raises(TypeError):
         len(loader)
-    assert loader and list(loader) == [1]
+    assert loader and iter(loader) and list(loader) == [1]
+    assert not PrefetchLoader([], "cpu")
 
 
 def test_the_users_loader_is_not_modified():

@@ -1,6 +1,6 @@
 """The tensors and arrays at the ends of a batch."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -52,12 +52,8 @@ def is_compact(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or compact_strides(tensor) == tensor.stride()
 
 
-def dense_parts(tensor: Tensor) -> Iterable[Tensor]:
+def dense_parts(tensor: Tensor) -> Iterator[Tensor]:
     """Plain tensors that together cover every storage of `tensor`."""
-    return (tensor,) if type(tensor) is Tensor and is_dense(tensor) else _parts(tensor)
-
-
-def _parts(tensor: Tensor) -> Iterator[Tensor]:
     layout = tensor.layout
     if type(tensor) is not Tensor and hasattr(tensor, "__tensor_flatten__"):
         for name in tensor.__tensor_flatten__()[0]:

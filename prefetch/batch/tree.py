@@ -36,6 +36,7 @@ _ATOMS = (
 _ATOM, _TENSOR, _ARRAY, _UNKNOWN = (object() for _ in range(4))
 
 _registered: dict[type, Opener] = {}
+TENSOR_TYPES: set[type] = set()  # those that a walk has found to be leaves
 
 
 class _Kinds(dict[type, Any]):
@@ -43,7 +44,13 @@ class _Kinds(dict[type, Any]):
         if len(self) > 1000:  # a collate function may make a new class for every batch
             self.clear()
         kind = self[cls] = _kind_of(cls)
+        if kind is _TENSOR:
+            TENSOR_TYPES.add(cls)
         return kind
+
+    def clear(self) -> None:
+        super().clear()
+        TENSOR_TYPES.clear()
 
 
 _kinds = _Kinds()
@@ -171,12 +178,11 @@ class Tree:
         leaves, children = self.leaves, node.children
         for key, value in parts:
             cls = type(value)
-            kind = _kinds[cls]
-            if kind is _ATOM:
-                continue
-            if kind is _TENSOR:
+            if cls in TENSOR_TYPES or (kind := _kinds[cls]) is _TENSOR:
                 children[key] = len(leaves)
                 leaves.append(value)
+            elif kind is _ATOM:
+                continue
             elif cls is dict:
                 child = children[key] = Node(value, value.copy())
                 self._walk(child, value.items(), depth + 1, owned, raw)

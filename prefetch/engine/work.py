@@ -1,15 +1,16 @@
 """The device's half of a batch's way: copy, normalize, transform."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from prefetch.batch.fields import Fields, is_empty
+from prefetch.batch.flat import take_apart
 from prefetch.batch.leaves import is_dense
 from prefetch.batch.movers import rebuild
-from prefetch.batch.tree import Tree
 from prefetch.buffers import BufferPool
 from prefetch.device import has_streams
 from prefetch.engine.randomness import SeededCalls, SeededTransform
@@ -26,7 +27,8 @@ from prefetch.transfer.stream import COPIES_IN_FLIGHT, SideStream
 Step = Callable[[list[Tensor], Staged], None]
 
 
-class Issued(NamedTuple):
+@dataclass(slots=True, eq=False)
+class Issued:
     """A finished batch, whose work on the side stream may still be queued."""
 
     batch: Any
@@ -96,64 +98,55 @@ class Issuer:
         self._steps = work.steps
 
     def issue(self, staged: Staged, index: int) -> Issued:
-        side, meter = self.side, self.meter
+        side, meter, stager = self.side, self.meter, self.stager
         if side is None:
             with meter.copy:
-                leaves = self._copy(staged)
-            return self._compute(staged, leaves, index)
+                leaves, moved = staged.send(self._device)
+            meter.bytes += moved
+            with meter.transform:
+                return self._compute(staged, leaves, index)
         with side:
             side.release()
-            self._finish_staging(staged, side)
+            shared = stager.shared
+            if shared is not None and not shared.can_lock and shared.has_locks:
+                side.release(in_flight=0)  # those copies read the locked pages
+                shared.unlock_all()
+            stager.check_pinned(staged)
+            if staged.ungathered:
+                with meter.late_stage:
+                    stager.gather(staged)
             try:
                 with meter.copy:
-                    leaves = self._copy(staged)
+                    leaves, moved = staged.send(self._device)
             finally:
-                side.hold((staged.sources(), self.stager.shared))
+                side.hold((staged.sources(), shared))
+            meter.bytes += moved
             if staged.resident:  # kernels on that stream may still be writing them
                 side.wait_for(staged.producer, staged.leaves)
             if staged.resident or self.transform is not None:
                 # These may read what the caller has computed. The copies above did not wait.
                 side.wait_for(side.caller)
-            return self._compute(staged, leaves, index)
-
-    def _finish_staging(self, staged: Staged, side: SideStream) -> None:
-        shared = self.stager.shared
-        if shared is not None and not shared.can_lock and shared.has_locks:
-            side.release(in_flight=0)  # those copies read the locked pages
-            shared.unlock_all()
-        self.stager.check_pinned(staged)
-        if staged.ungathered:
-            with self.meter.late_stage:
-                self.stager.gather(staged)
-
-    def _copy(self, staged: Staged) -> list[Tensor]:
-        leaves, moved = staged.send(self._device)
-        self.meter.bytes += moved
-        return leaves
+            with meter.transform:
+                return self._compute(staged, leaves, index)
 
     def _compute(self, staged: Staged, leaves: list[Tensor], index: int) -> Issued:
-        with self.meter.transform:
-            if staged.resident:
-                self.meter.bytes += staged.send_resident(leaves, self._device)
-            arrived = leaves.copy()
-            for step in self._steps:
-                step(leaves, staged)
-            shown = staged.leaves
-            if staged.tree.has_movers:  # their `.to()` sees the steps' results, else the source
-                shown = [
-                    old if new is raw else new
-                    for old, raw, new in zip(shown, arrived, leaves, strict=True)
-                ]
-            if staged.keeps_layout:
-                _make_contiguous(leaves, arrived)
-            has_transform = self.transform is not None and not is_empty(staged.tree)
-            batch, tensors = rebuild(staged.tree, shown, leaves, self._device)
-            if self.transform is None or not has_transform:
-                return Issued(batch, tensors)
-            batch = self.transform(batch, index)
+        tree = staged.tree
+        if staged.resident:
+            self.meter.bytes += staged.send_resident(leaves, self._device)
+        arrived = leaves.copy()
+        for step in self._steps:
+            step(leaves, staged)
+        shown = _shown_to_movers(staged.leaves, arrived, leaves) if tree.has_movers else leaves
+        if staged.keeps_layout:
+            _make_contiguous(leaves, arrived)
+        is_transformed = self.transform is not None and not is_empty(tree)
+        batch, tensors = rebuild(tree, shown, leaves, self._device)
+        if self.transform is None or not is_transformed:
+            return Issued(batch, tensors)
+        batch = self.transform(batch, index)
         if self.side is None:
             return Issued(batch, ())
-        result = Tree(batch, owned=True)
+        result = take_apart(batch, owned=True)
         return Issued(batch, result.leaves, result.hides_parts)
 
     def close(self) -> None:
@@ -163,6 +156,11 @@ class Issuer:
             self.side.release(in_flight=0)
             self.side.give_back()
         self.stager.shared = None  # last, as this may free the buffers that those copies read
+
+
+def _shown_to_movers(host: list[Tensor], arrived: list[Tensor], done: list[Tensor]) -> list[Tensor]:
+    """An object's own `.to()` sees a step's result, and else the tensor as the source made it."""
+    return [old if new is raw else new for old, raw, new in zip(host, arrived, done, strict=True)]
 
 
 def _make_contiguous(leaves: list[Tensor], arrived: list[Tensor]) -> None:
@@ -177,14 +175,18 @@ class NormalizeImages:
 
     def __init__(self, normalize: Normalize) -> None:
         self._normalize = normalize
+        self._checks_range = True
 
     def __call__(self, leaves: list[Tensor], staged: Staged) -> None:
         normalize = self._normalize
         for position in staged.images:
-            source, images = staged.leaves[position], leaves[position]
-            # The host's copy needs no wait, and serves unless an earlier step has converted it.
-            is_on_host = source.is_cpu and source.dtype == images.dtype
-            normalize.check_range(source if is_on_host else images, may_wait=True)
+            images = leaves[position]
+            if self._checks_range and images.numel():
+                # The host's copy needs no wait, and serves unless a step has converted it.
+                source = staged.leaves[position]
+                is_on_host = source.is_cpu and source.dtype == images.dtype
+                normalize.check_range(source if is_on_host else images, may_wait=True)
+                self._checks_range = False
             result = normalize(images)
             if staged.keeps_layout and not normalize.has_arithmetic and is_dense(result):
                 is_laid_out = normalize.channels_last and result.dim() in (4, 5)

@@ -8,19 +8,22 @@ from prefetch.normalize import cpu, cuda
 from prefetch.normalize.constants import Constants
 from prefetch.normalize.layout import Layout
 
+KERNEL = "Triton kernel"
+
 
 def run(
     x: Tensor, constants: Constants, layout: Layout, dtype: torch.dtype, outputs: BufferPool
-) -> tuple[Tensor, str]:
-    """The normalized tensor, and the name of the path that made it."""
+) -> tuple[Tensor, str, cuda.Replay | None]:
+    """The normalized tensor, the name of the path that made it, and a replay if it has one."""
     if watcher := _watcher(x):
         result = _fused(x, constants, layout).to(dtype)
-        return result.contiguous(memory_format=layout.memory_format), f"torch operators ({watcher})"
+        result = result.contiguous(memory_format=layout.memory_format)
+        return result, f"torch operators ({watcher})", None
     if x.is_cpu:
         result = cpu.allocate(outputs, x.shape, layout.strides, dtype)
     else:
         result = torch.empty_strided(x.shape, layout.strides, dtype=dtype, device=x.device)
-    return result, _fill(result, x, constants, layout)
+    return result, *_fill(result, x, constants, layout)
 
 
 def _watcher(x: Tensor) -> str | None:
@@ -34,23 +37,25 @@ def _watcher(x: Tensor) -> str | None:
     return None
 
 
-def _fill(result: Tensor, x: Tensor, constants: Constants, layout: Layout) -> str:
-    reason: str | None
+def _fill(
+    result: Tensor, x: Tensor, constants: Constants, layout: Layout
+) -> tuple[str, cuda.Replay | None]:
     if not (x.is_cpu or x.is_cuda):
         reason = f"no kernel for {x.device.type}"
     elif layout.blocks is None or x.is_neg():
         reason = "unusual strides"
     elif x.is_cuda:
-        reason = cuda.normalize(x, result, constants.table, layout.blocks)
-        if reason is None:
-            return "Triton kernel"
+        outcome = cuda.normalize(x, result, constants, layout.blocks)
+        if not isinstance(outcome, str):
+            return KERNEL, outcome
+        reason = outcome
     elif cpu.can_read(x.dtype):
         cpu.normalize(x, result, constants, layout.blocks)
-        return "CPU chunks"
+        return "CPU chunks", None
     else:
         reason = f"{x.dtype} input"
     _fused(x, constants, layout, out=result)
-    return f"fused torch operator ({reason})"
+    return f"fused torch operator ({reason})", None
 
 
 def _fused(x: Tensor, constants: Constants, layout: Layout, out: Tensor | None = None) -> Tensor:

@@ -1,7 +1,5 @@
 """The Triton kernel. Importing this file imports Triton."""
 
-from collections.abc import Callable, Hashable
-
 import torch
 import triton
 import triton.language as tl
@@ -9,13 +7,10 @@ from torch import Tensor
 from triton.compiler import CompiledKernel
 
 from prefetch.normalize.constants import REPEATS
+from prefetch.normalize.cuda import ALIGNMENT, Relaunch
 from prefetch.normalize.layout import Blocks
-from prefetch.torch_private import cuda_stream_handle
 
 _LANES = 1024
-_MAX_LAUNCHERS = 1024  # each size of image has one
-
-_launchers: dict[Hashable, Callable[..., None]] = {}
 
 
 @triton.jit
@@ -82,25 +77,23 @@ def settings(blocks: Blocks, table_width: int, target: torch.dtype) -> dict[str,
     }
 
 
-def launch(source: Tensor, target: Tensor, table: Tensor, blocks: Blocks) -> None:
-    """Queue the kernel on the current stream of the current device, which must be the tensors'."""
-    addresses = source.data_ptr(), target.data_ptr(), table.data_ptr()
-    # All that Triton specializes on. Its own look-up costs more than the rest of a batch.
-    alignment = addresses[0] % 16, addresses[1] % 16
-    index = source.get_device()
-    key = index, source.dtype, target.dtype, blocks, table.numel(), alignment
-    if (known := _launchers.get(key)) is not None:
-        known(*addresses, stream=cuda_stream_handle(index))
-        return
+def launch(source: Tensor, target: Tensor, table: Tensor, blocks: Blocks) -> Relaunch | None:
+    """Queue the kernel on the current stream of the current device.
+
+    Returns a quicker way to launch it there again. Triton specializes a kernel on the alignment of
+    its pointers, so that serves only addresses that are multiples of 16, as these must have been.
+    """
     options = settings(blocks, table.shape[1], target.dtype)
     programs = blocks.images * ((blocks.pixels - 1) // options["TILE"] + 1)
     compiled = normalize_kernel[(programs,)](source, target, table, blocks.pixels, **options)
-    if isinstance(compiled, CompiledKernel):  # and not the interpreter
-        if len(_launchers) >= _MAX_LAUNCHERS:
-            _launchers.clear()
-        constants = [options[name] for name in normalize_kernel.arg_names if name in options]
-        _launchers[key] = _bind(compiled[programs, 1, 1], blocks.pixels, *constants)
+    if not isinstance(compiled, CompiledKernel) or source.data_ptr() % ALIGNMENT:
+        return None
+    constants = [options[name] for name in normalize_kernel.arg_names if name in options]
+    same = table.data_ptr(), blocks.pixels, *constants
+    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    no_hooks = None, None, None
 
+    def relaunch(stream: int, source: int, target: int) -> None:
+        run(programs, 1, 1, stream, function, metadata, *no_hooks, source, target, *same)
 
-def _bind(run: Callable[..., None], *last: int) -> Callable[..., None]:
-    return lambda *first, stream: run(*first, *last, stream=stream)
+    return relaunch

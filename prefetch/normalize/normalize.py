@@ -1,6 +1,8 @@
 """`Normalize`: its options, and the checks of its input."""
 
 import warnings
+from collections.abc import Hashable
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -9,9 +11,14 @@ from torch import Tensor
 from prefetch.buffers import BufferPool
 from prefetch.normalize import dispatch
 from prefetch.normalize.constants import Constants
+from prefetch.normalize.cuda import Replay
 from prefetch.normalize.formula import Formula, Statistic
 from prefetch.normalize.layout import CHANNELS_LAST, plan_layout
 from prefetch.subclass import like, plain
+
+_MAX_REPLAYS = 256  # each size of image has one
+
+_kind = attrgetter("dtype", "device", "requires_grad")
 
 
 class Normalize:
@@ -65,6 +72,7 @@ class Normalize:
         self.path: str | None = None
         self._range_is_unchecked = self._has_arithmetic and self._formula.max_value is None
         self._constants: dict[tuple[torch.device, torch.dtype], Constants] = {}
+        self._replays: dict[Hashable, Replay] = {}
         self._outputs = BufferPool(limit=4)
 
     @property
@@ -82,9 +90,10 @@ class Normalize:
             raise TypeError(f"Normalize takes a tensor, got {type(x).__name__}; convert it first")
         if torch.compiler.is_compiling():
             return self._trace(x)
-        if self._range_is_unchecked:
-            self.check_range(x)
-        source = plain(x)
+        source = x if type(x) is Tensor else plain(x)
+        if self._replays and (result := self._replay(source)) is not None:
+            return result if source is x else like(result, x)
+        self.check_range(x)
         if self._has_arithmetic and source.numel():
             result, self.path = self._normalize(source)
         else:
@@ -127,7 +136,22 @@ class Normalize:
         layout = plan_layout(x.shape, x.stride(), self._find_channels(x.shape), self.channels_last)
         constants = self._constants_for(x)
         constants.hold_for_current_stream()
-        return dispatch.run(x, constants, layout, dtype, self._outputs)
+        result, path, replay = dispatch.run(x, constants, layout, dtype, self._outputs)
+        if replay is not None:
+            if len(self._replays) >= _MAX_REPLAYS:
+                self._replays.clear()
+            self._replays[_kind(x), x.shape, x.stride()] = replay
+        return result, path
+
+    def _replay(self, x: Tensor) -> Tensor | None:
+        """The result, if the kernel has served an input like this one before."""
+        if type(x) is not Tensor or x.is_nested or x.layout is not torch.strided:
+            return None
+        replay = self._replays.get((_kind(x), x.shape, x.stride()))
+        if replay is None or torch.jit.is_tracing():
+            return None
+        self.path = dispatch.KERNEL
+        return replay(x)
 
     def _trace(self, x: Tensor) -> Tensor:
         """For `torch.compile` and `torch.export`: operators only, and no state is read or kept."""
@@ -174,7 +198,7 @@ class Normalize:
         return constants
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_constants": None, "_outputs": None}
+        return vars(self) | {"_constants": None, "_replays": None, "_outputs": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)

@@ -1,6 +1,8 @@
 """Counting and timing one epoch, in constant memory and without waiting for the device."""
 
+import os
 from collections import Counter, defaultdict, deque
+from contextlib import nullcontext
 from time import perf_counter
 from typing import Any
 
@@ -12,7 +14,7 @@ from prefetch.torch_private import is_profiling
 ALWAYS_SAMPLED = 4  # steps
 EARLY_STEPS = 32
 _LEAST_SHARE, _GREATEST_SHARE = 1 / 100, 1 / 8
-_SECONDS_FOR_A_SAMPLE = 0.01  # of the loop, so that sampling takes under 1% of it
+_SECONDS_FOR_A_SAMPLE = 0.05  # of the loop, so that sampling is a negligible part of it
 _GOLDEN_RATIO = 0.6180339887  # samples at irregular steps, to avoid aliasing with the workers
 
 
@@ -114,12 +116,13 @@ class _Samples:
         self.unread: deque[tuple[str, Any, Any]] = deque(maxlen=128)
         self._device = device
         self._new_event = device_module(device).Event
+        self._spare: list[Any] = []
         self._current_stream = stream_getter(device)
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._counts: Counter[str] = Counter()
 
     def now(self) -> Any:
-        event = self._new_event(enable_timing=True)
+        event = self._spare.pop() if self._spare else self._new_event(enable_timing=True)
         event.record(self._current_stream())
         return event
 
@@ -142,6 +145,7 @@ class _Samples:
                 return
             self._seconds[name] += max(start.elapsed_time(end), 0) / 1000
             self._counts[name] += 1
+            self._spare.append(start)  # an interval that ends with it has been read before
             passed = end
 
     def mean(self, name: str) -> float:
@@ -165,28 +169,42 @@ class _DeviceSpan(Span):
         Span.__exit__(self, kind, error, traceback)
 
 
+class _NoSpan(nullcontext[None]):
+    seconds = 0.0
+
+
+_UNWATCHED: Any = _NoSpan(), _NoSpan()
+
+
 class DeviceMeter(Meter):
     """By the device's clock. A host that waits while the device has work costs nothing, so the
     wait is measured as the gap between two steps on the caller's stream."""
 
     def __init__(self, device: torch.device) -> None:
-        nvtx = torch.cuda.nvtx if device.type == "cuda" and torch.version.cuda else None
+        # Nsight loads its collector by this variable. Without one, a range only costs time.
+        is_collected = device.type == "cuda" and "NVTX_INJECTION64_PATH" in os.environ
+        nvtx = torch.cuda.nvtx if is_collected else None
         super().__init__(nvtx)
         self._samples = _Samples(device)
-        self.copy = _DeviceSpan("copy", nvtx, self._samples)
-        self.transform = _DeviceSpan("transform", nvtx, self._samples)
+        self._spans = tuple(
+            _DeviceSpan(name, nvtx, self._samples) for name in ("copy", "transform")
+        )
+        self.copy, self.transform = self._spans
+        self._is_collected = is_collected
         self._event: Any = None
 
     def step_ended(self) -> None:
-        super().step_ended()
+        Meter.step_ended(self)
         samples = self._samples
         if self._event is not None:
             self._event = samples.add("step", self._event)
         if samples.unread:
             samples.read()
-        samples.is_on = self._is_sampled(self._steps)
-        is_timed = samples.is_on and not self._is_starting
+        is_on = samples.is_on = self._is_sampled(self._steps)
+        is_timed = is_on and not self._is_starting
         self._event = (self._event or samples.now()) if is_timed else None
+        is_watched = is_on or self._is_collected or is_profiling()
+        self.copy, self.transform = self._spans if is_watched else _UNWATCHED
 
     def _is_sampled(self, step: int) -> bool:
         """A sample takes dozens of CUDA calls, so a loop of short steps gets fewer."""
@@ -202,8 +220,9 @@ class DeviceMeter(Meter):
             self._event = self._samples.add(phase, self._event)
 
     def step_began(self, delivered: bool) -> None:
-        self.mark("reading ahead")
-        super().step_began(delivered)
+        if self._event is not None:
+            self.mark("reading ahead")
+        Meter.step_began(self, delivered)
 
     def close(self) -> None:
         super().close()

@@ -11,7 +11,7 @@ from prefetch.batch.movers import rebuild
 from prefetch.batch.tree import Node, Tree
 from prefetch.device import CPU, has_streams, selected
 from prefetch.subclass import like, plain
-from prefetch.transfer.shipment import Pack, Shipment, gather, room_for
+from prefetch.transfer.shipment import Shipment, gather, room_for
 from prefetch.transfer.stream import SideStream
 from prefetch.transfer.upload import reported_types
 
@@ -44,21 +44,18 @@ class Download:
         self._before[position] = self._leaves[position] = taken
 
     def _start(self, device: torch.device, positions: list[int]) -> None:
-        shipment = Shipment(self._leaves, positions)
+        shipment = Shipment(self._leaves, positions, from_cpu=False)
         shipment.send_odd(self._leaves, CPU)
         # A copy that overlaps needs a snapshot: the next step may overwrite these tensors, as
         # the replay of a CUDA graph does.
-        pieces = (
-            shipment.pieces if self._overlap else [p for p in shipment.pieces if type(p) is Pack]
-        )
+        pieces = shipment.pieces if self._overlap else shipment.packs
         buffer = torch.empty(room_for(pieces), dtype=torch.uint8, device=device)
         gather(pieces, buffer)
         side = SideStream.borrow(device)
         try:
             side.wait_for(side.callers_stream(), [buffer])  # that stream computes the results
             with side:
-                arrived = [piece.source.to(CPU, non_blocking=True) for piece in shipment.pieces]
-                self._copies.append((device, shipment, arrived, side.mark()))
+                self._copies.append((device, shipment, shipment.send(CPU), side.mark()))
         finally:
             side.give_back()
 
@@ -70,8 +67,7 @@ class Download:
                     ended.synchronize()  # until then the host memory holds garbage
                 if not self._overlap:  # results are often collected, and pinned memory is scarce
                     arrived = [tensor.clone() for tensor in arrived]
-                for piece, tensor in zip(shipment.pieces, arrived, strict=True):
-                    piece.unpack(tensor, self._leaves)
+                shipment.unpack(arrived, self._leaves)
             self._result = rebuild(self._tree, self._before, self._leaves, CPU)[0]
             self._tree, self._before, self._leaves, self._copies = None, [], [], []
         return self._result

@@ -3,19 +3,37 @@
 import ctypes
 import functools
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Iterable, Sequence
+from operator import attrgetter
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from prefetch.batch.leaves import compact_strides, is_compact, is_dense
+from prefetch.batch.leaves import compact_strides, is_compact
 from prefetch.subclass import like, plain
 
 SMALL_BYTES = 32 << 10  # up to here, launching a copy costs more than its bytes do
 PACK_BYTES = 512 << 10  # the most that keeping one small tensor can keep alive
 _ALIGNMENT = 256
 _GROUP_ALIGNMENT = 16  # for vector loads, and views as a wider type
+
+Row = tuple[int, ...] | None  # the shape without its first dimension; None for a scalar
+Member = tuple[int, Tensor, int]  # its position, the tensor, and its number of rows
+Groups = dict[Row, list[Member]]
+
+# All that decides how a tensor travels, but for its strides, in one call.
+_kind_of = attrgetter("dtype", "shape", "layout", "requires_grad", "is_cpu")
+_QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.quint2x4)
+
+
+@functools.lru_cache(maxsize=4096)
+def _measure(kind: tuple[Any, ...]) -> tuple[int, torch.dtype, Row, int, bool]:
+    """Its bytes (0 unless it is dense), dtype, row, number of rows and `is_cpu`."""
+    dtype, shape, layout, requires_grad, is_cpu = kind
+    is_dense = layout is torch.strided and not requires_grad and dtype not in _QUANTIZED
+    row, rows = (tuple(shape[1:]), shape[0]) if shape else (None, 1)
+    return shape.numel() * dtype.itemsize if is_dense else 0, dtype, row, rows, is_cpu
 
 
 class Single:
@@ -37,106 +55,144 @@ class Single:
         else:
             self.source.copy_(tensor)
 
-    def unpack(self, arrived: Tensor, leaves: list[Tensor]) -> None:
-        leaves[self.position] = like(arrived, leaves[self.position])
-
-
-class _Group(NamedTuple):
-    """Tensors whose rows have one shape, so that one call joins or splits them all."""
-
-    positions: list[int]
-    tensors: list[Tensor]
-    rows: list[int]
-
 
 class Pack:
-    """Small tensors of one dtype in one copy."""
+    """Small tensors of one dtype in one copy.
 
-    __slots__ = ("dtype", "groups", "nbytes", "source")
+    Those whose rows have one shape form a group, which one call joins or splits.
+    """
+
+    __slots__ = ("_dtype", "_parts", "nbytes", "source")
     source: Tensor
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-        self.nbytes = -_GROUP_ALIGNMENT  # the first group needs no padding
-        self.groups: dict[tuple[int, ...] | None, _Group] = {}  # by row shape; None for scalars
+    def __init__(self, dtype: torch.dtype, groups: Groups) -> None:
+        self._dtype = dtype
+        self._parts = []
+        self.nbytes = 0
+        for row, group in groups.items():
+            positions, tensors, rows = zip(*group, strict=True)
+            shape = (sum(rows), *(row or ()))
+            start = aligned(self.nbytes, _GROUP_ALIGNMENT)
+            place = shape, _strides(row or ()), start // dtype.itemsize
+            self._parts.append((positions, tensors, rows, row is None, place))
+            self.nbytes = start + math.prod(shape) * dtype.itemsize
 
     def gather(self, buffer: Tensor, start: int) -> None:
-        self.source = _view(buffer, start, self.dtype, (self.nbytes // self.dtype.itemsize,), (1,))
-        for row, group, part in self._parts(self.source):
-            (torch.stack if row is None else torch.cat)(group.tensors, out=part)
+        itemsize = self._dtype.itemsize
+        flat = self.source = _view(buffer, start, self._dtype, (self.nbytes // itemsize,), (1,))
+        for _, tensors, _, are_scalars, (shape, strides, offset) in self._parts:
+            part = flat.as_strided(shape, strides, start // itemsize + offset)
+            (torch.stack if are_scalars else torch.cat)(tensors, out=part)
 
     def unpack(self, arrived: Tensor, leaves: list[Tensor]) -> None:
-        # Ordinary views share a version counter, so editing one would break backward through
-        # another. The "unsafe" split gives each tensor its own.
-        for row, group, part in self._parts(arrived):
-            tensors = part.unsafe_split_with_sizes(group.rows)
-            for position, packed, tensor in zip(*group[:2], tensors, strict=True):
-                if row is None:
-                    tensor.squeeze_()
-                original = leaves[position]
-                leaves[position] = tensor if original is packed else like(tensor, original)
+        for positions, _, rows, are_scalars, place in self._parts:
+            # Ordinary views share a version counter, so editing one would break backward through
+            # another. The "unsafe" split gives each tensor its own.
+            tensors: Iterable[Tensor] = arrived.as_strided(*place).unsafe_split_with_sizes(rows)
+            if are_scalars:
+                tensors = map(Tensor.squeeze_, tensors)
+            for position, tensor in zip(positions, tensors, strict=True):
+                leaves[position] = tensor
 
-    def _parts(self, flat: Tensor) -> Iterator[tuple[tuple[int, ...] | None, _Group, Tensor]]:
-        start = 0
-        for row, group in self.groups.items():
-            shape = (sum(group.rows), *(row or ()))
-            count = math.prod(shape)
-            yield row, group, flat[start : start + count].view(shape)
-            start += aligned(count * flat.itemsize, _GROUP_ALIGNMENT) // flat.itemsize
+
+@functools.lru_cache(maxsize=256)
+def _strides(row: tuple[int, ...]) -> tuple[int, ...]:
+    """Of contiguous rows of that shape."""
+    return tuple(math.prod(row[dim:]) for dim in range(len(row) + 1))
 
 
 class Shipment:
     """Plans the copies for the `leaves` at `positions`. Those in `alone` are never packed."""
 
-    __slots__ = ("odd", "pieces")
+    __slots__ = ("_subclassed", "odd", "packs", "singles")
 
     def __init__(
-        self, leaves: list[Tensor], positions: Iterable[int], alone: Collection[int] = ()
+        self,
+        leaves: list[Tensor],
+        positions: Iterable[int],
+        alone: Collection[int] = (),
+        *,
+        from_cpu: bool = True,
     ) -> None:
-        self.pieces: list[Single | Pack] = []
-        self.odd: list[int] = []  # sparse, nested, empty and the like: torch moves those itself
-        small: dict[torch.dtype, list[tuple[int, Tensor, int]]] = {}
+        self.singles: list[Single] = []
+        self.packs: list[Pack] = []
+        self.odd: list[int] = []  # sparse, nested, empty or elsewhere: torch moves those itself
+        self._subclassed: list[tuple[int, Tensor]] = []
+        small: dict[torch.dtype, Groups] = {}
         for position in positions:
-            tensor = leaves[position]
-            if not is_dense(tensor) or not (nbytes := tensor.nbytes):
+            original = leaves[position]
+            tensor = original if type(original) is Tensor else plain(original)
+            if type(tensor) is not Tensor or tensor.is_nested:
                 self.odd.append(position)
                 continue
-            if type(tensor) is not Tensor:
-                tensor = plain(tensor)
+            nbytes, dtype, row, rows, is_cpu = _measure(_kind_of(tensor))
+            if not nbytes or is_cpu != from_cpu:
+                self.odd.append(position)
+                continue
+            if tensor is not original:
+                self._subclassed.append((position, original))
             if nbytes > SMALL_BYTES or position in alone or not tensor.is_contiguous():
-                self.pieces.append(Single(position, tensor, nbytes))
+                self.singles.append(Single(position, tensor, nbytes))
+                continue
+            if dtype not in small:
+                small[dtype] = {row: [(position, tensor, rows)]}
+            elif row not in (groups := small[dtype]):
+                groups[row] = [(position, tensor, rows)]
             else:
-                small.setdefault(tensor.dtype, []).append((position, tensor, nbytes))
-        for dtype, members in small.items():
-            if len(members) == 1:  # such as the labels
-                self.pieces.append(Single(*members[0]))
-            else:
-                self._pack(dtype, members)
+                groups[row].append((position, tensor, rows))
+        for dtype, groups in small.items():
+            first, *others = groups.values()
+            if others or len(first) > 1:
+                self.packs += _packs(dtype, groups)
+            else:  # such as the labels
+                position, tensor, _ = first[0]
+                self.singles.append(Single(position, tensor, tensor.nbytes))
 
-    def _pack(self, dtype: torch.dtype, members: list[tuple[int, Tensor, int]]) -> None:
-        pack = None
-        for position, tensor, nbytes in members:
-            if pack is None or pack.nbytes + nbytes + _GROUP_ALIGNMENT > PACK_BYTES:
-                self.pieces.append(pack := Pack(dtype))
-            row, rows = _split_shape(tensor.shape)
-            group = pack.groups.get(row)
-            if group is None:
-                group = pack.groups[row] = _Group([], [], [])
-                pack.nbytes += _GROUP_ALIGNMENT
-            pack.nbytes += nbytes
-            group.positions.append(position)
-            group.tensors.append(tensor)
-            group.rows.append(rows)
+    @property
+    def pieces(self) -> list[Single | Pack]:
+        return [*self.singles, *self.packs]
+
+    def send(self, device: torch.device) -> list[Tensor]:
+        """Queue one copy for each piece on the current stream."""
+        pieces = self.pieces if self.packs else self.singles
+        return [piece.source.to(device, non_blocking=True) for piece in pieces]
+
+    def unpack(self, arrived: list[Tensor], leaves: list[Tensor]) -> int:
+        """Put what `send` returned in the place of the leaves, and return the bytes moved."""
+        moved = index = 0
+        for single in self.singles:
+            leaves[single.position] = arrived[index]
+            moved += single.nbytes
+            index += 1
+        for pack in self.packs:
+            pack.unpack(arrived[index], leaves)
+            moved += pack.nbytes
+            index += 1
+        for position, original in self._subclassed:
+            leaves[position] = like(leaves[position], original)
+        return moved
 
     def send_odd(self, leaves: list[Tensor], device: torch.device) -> None:
         for position in self.odd:
             leaves[position] = leaves[position].to(device)
 
 
-@functools.lru_cache(maxsize=1024)
-def _split_shape(shape: torch.Size) -> tuple[tuple[int, ...] | None, int]:
-    """The shape of a row, and the number of rows."""
-    return (tuple(shape[1:]), shape[0]) if shape else (None, 1)
+def _packs(dtype: torch.dtype, groups: Groups) -> list[Pack]:
+    """One pack, or several if that would be larger than `PACK_BYTES`."""
+    pack = Pack(dtype, groups)
+    if pack.nbytes <= PACK_BYTES:
+        return [pack]
+    filled: list[Groups] = [{}]
+    used = 0
+    for row, group in groups.items():
+        for member in group:
+            nbytes = member[1].nbytes + _GROUP_ALIGNMENT
+            if used + nbytes > PACK_BYTES:
+                filled.append({})
+                used = 0
+            filled[-1].setdefault(row, []).append(member)
+            used += nbytes
+    return [Pack(dtype, groups) for groups in filled]
 
 
 def _view(
@@ -146,11 +202,11 @@ def _view(
 
 
 def room_for(pieces: Iterable[Single | Pack]) -> int:
-    return sum(aligned(piece.nbytes) for piece in pieces)
+    return sum([aligned(piece.nbytes) for piece in pieces])
 
 
 def gather(pieces: Iterable[Single | Pack], buffer: Tensor) -> None:
-    """Copy the pieces into a flat uint8 buffer of `room_for` them, and send them from there."""
+    """Copy the pieces into a new uint8 buffer of `room_for` them, to be sent from there."""
     start = 0
     for piece in pieces:
         piece.gather(buffer, start)

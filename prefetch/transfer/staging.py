@@ -4,18 +4,23 @@ import functools
 import warnings
 from collections.abc import Callable, Iterable, Sequence, Set
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from prefetch.batch.fields import Fields
+from prefetch.batch.flat import take_apart
 from prefetch.batch.leaves import is_compact, is_dense
 from prefetch.batch.tree import Tree
 from prefetch.device import CPU, device_module, has_streams
 from prefetch.transfer.shipment import SMALL_BYTES, Pack, Shipment, Single, gather, room_for
 from prefetch.transfer.snapshot import snapshot
 
+_nbytes = attrgetter("nbytes")
+_nature = attrgetter("__class__", "layout", "is_nested", "is_cpu")
+_ORDINARY = {(Tensor, torch.strided, False, True)}
 _ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
 
@@ -46,6 +51,7 @@ class Staged:
     kept: Set[int]
     keeps_layout: bool  # the workers stacked samples in their own memory order
     shipment: Shipment | None = None
+    is_direct: bool = False  # needs no shipment: each leaf is copied from where it lies
     ungathered: Sequence[Single | Pack] = ()  # yet to be copied into pinned memory
     in_place: Sequence[Single] = ()  # expected to be pinned or lockable where they lie
     resident: Sequence[int] = ()  # on an accelerator already
@@ -53,14 +59,15 @@ class Staged:
 
     def send(self, device: torch.device) -> tuple[list[Tensor], int]:
         """Queue the host's copies on the current stream. Returns the leaves and the bytes moved."""
+        if self.is_direct:
+            arrived = [leaf.to(device, non_blocking=True) for leaf in self.leaves]
+            return arrived, sum(map(_nbytes, arrived))
         leaves, shipment = self.leaves.copy(), self.shipment
         if shipment is None:
             return leaves, self._move(leaves, range(len(leaves)), device)
-        moved = 0
-        for piece in shipment.pieces:
-            piece.unpack(piece.source.to(device, non_blocking=True), leaves)
-            moved += piece.nbytes
-        shipment.send_odd(leaves, device)
+        moved = shipment.unpack(shipment.send(device), leaves)
+        if shipment.odd:
+            shipment.send_odd(leaves, device)
         return leaves, moved
 
     def send_resident(self, leaves: list[Tensor], device: torch.device) -> int:
@@ -69,7 +76,7 @@ class Staged:
 
     def sources(self) -> list[Tensor]:
         """The host memory that the queued copies read."""
-        return [piece.source for piece in self.shipment.pieces] if self.shipment else []
+        return [piece.source for piece in self.shipment.pieces] if self.shipment else self.leaves
 
     def _move(self, leaves: list[Tensor], positions: Iterable[int], device: torch.device) -> int:
         moved = 0
@@ -110,23 +117,28 @@ class Stager:
     keeps_layout: bool = False
     _has_streams: bool = field(init=False)
     _found_pageable: set[int] = field(init=False, default_factory=set)  # positions
+    _direct_leaves: int | None = field(init=False, default=None)  # if the last batch was all pinned
 
     def __post_init__(self) -> None:
         self._has_streams = has_streams(self.device)
 
     def stage(self, batch: Any) -> Staged:
         """Afterwards the source is free to reuse its tensors."""
-        tree = Tree(batch)
+        tree = take_apart(batch)
         images, kept = self.fields.locate(tree)
         staged = Staged(tree, tree.leaves, images, kept, self.keeps_layout)
         if not self._has_streams:
             if self.refills:
                 staged.leaves = [snapshot(leaf) for leaf in staged.leaves]
             return staged
+        if len(tree.leaves) == self._direct_leaves and not kept and not tree.has_movers:
+            staged.is_direct = _ORDINARY.issuperset(map(_nature, tree.leaves))
+            if staged.is_direct:  # the last batch's plan, which `check_pinned` confirms
+                return staged
         if self.shared is not None and (tree.hides_parts or tree.has_movers):
             # The user could copy from locked memory without blocking, and we would not see it.
             self.shared.stop_locking("the batches hold objects that may keep tensors on the CPU")
-        self._plan(staged, snapshot_all=self.refills and tree.has_movers)
+        self._plan(staged, self.refills and tree.has_movers)
         if staged.ungathered:
             buffer = self.reuse(room_for(staged.ungathered))
             if buffer is not None:
@@ -136,44 +148,53 @@ class Stager:
                 self._plan(staged, snapshot_all=True)
         return staged
 
-    def _plan(self, staged: Staged, *, snapshot_all: bool) -> None:
-        leaves = staged.leaves
+    def _plan(self, staged: Staged, snapshot_all: bool) -> None:
+        leaves, kept, shared = staged.leaves, staged.kept, self.shared
         if snapshot_all:
             leaves[:] = map(snapshot, leaves)
         travelling: Sequence[int] = range(len(leaves))
-        staying: Set[int] = staged.kept
-        if resident := [position for position in travelling if not leaves[position].is_cpu]:
-            staged.resident, staying = resident, {*staying, *resident}
-            staged.producer = device_module(self.device).current_stream(self.device)
-        if staying:
-            travelling = [position for position in travelling if position not in staying]
+        if kept:
+            travelling = [position for position in travelling if position not in kept]
         shipment = staged.shipment = Shipment(leaves, travelling, staged.images)
-        for position in (*staying, *shipment.odd):
-            # A field that stays on the CPU must not keep a whole shared buffer busy.
-            if (self.refills and not snapshot_all) or self._is_shared(leaves[position]):
-                leaves[position] = snapshot(leaves[position])
+        if kept or shipment.odd:
+            self._plan_others(staged, shipment, self.refills and not snapshot_all)
         in_place: list[Single] = []
-        ungathered: list[Single | Pack] = []
-        for piece in shipment.pieces:
-            if type(piece) is Single and self._may_stay(piece):
-                in_place.append(piece)
+        ungathered: list[Single | Pack] = [*shipment.packs]
+        for single in shipment.singles:
+            source = single.source
+            if shared is not None and single.nbytes > SMALL_BYTES and shared.holds(source):
+                may_stay = shared.can_lock
+            else:  # `is_pinned` is a CUDA call, so the reader goes by the earlier batches
+                may_stay = self.may_be_pinned and single.position not in self._found_pageable
+            if may_stay and is_compact(source):
+                in_place.append(single)
             else:
-                ungathered.append(piece)
+                ungathered.append(single)
         staged.in_place, staged.ungathered = in_place, ungathered
 
-    def _is_shared(self, tensor: Tensor) -> bool:
-        return self.shared is not None and is_dense(tensor) and self.shared.holds(tensor)
-
-    def _may_stay(self, single: Single) -> bool:
-        source, shared = single.source, self.shared
-        if shared is not None and shared.holds(source):
-            return shared.can_lock and single.nbytes > SMALL_BYTES and is_compact(source)
-        # Asking whether it is pinned is a CUDA call, so the reader goes by the earlier batches.
-        is_likely = self.may_be_pinned and single.position not in self._found_pageable
-        return is_likely and is_compact(source)
+    def _plan_others(self, staged: Staged, shipment: Shipment, may_change: bool) -> None:
+        """The leaves that stay on the CPU, are on a device already, or that torch moves itself."""
+        leaves, others = staged.leaves, (*staged.kept, *shipment.odd)
+        staged.resident = [position for position in others if not leaves[position].is_cpu]
+        if staged.resident:
+            staged.producer = device_module(self.device).current_stream(self.device)
+            shipment.odd = [position for position in shipment.odd if leaves[position].is_cpu]
+        for position in others:
+            # A field that stays on the CPU must not keep a whole shared buffer busy.
+            leaf, shared = leaves[position], self.shared
+            if may_change or (shared is not None and is_dense(leaf) and shared.holds(leaf)):
+                leaves[position] = snapshot(leaf)
 
     def check_pinned(self, staged: Staged) -> None:
         """Page-lock or confirm what was left in place. The rest joins `staged.ungathered`."""
+        if staged.is_direct:
+            for leaf in staged.leaves:
+                if not (leaf.is_contiguous() and leaf.is_pinned()):
+                    staged.is_direct = False
+                    self._plan(staged, snapshot_all=False)
+                    break
+            else:
+                return
         shared = self.shared
         for single in staged.in_place:
             source = single.source
@@ -181,6 +202,9 @@ class Stager:
             if not (shared.lock(source) if shared and is_shared else source.is_pinned()):
                 self._found_pageable.add(single.position)
                 staged.ungathered = [*staged.ungathered, single]
+        count = len(staged.leaves)
+        is_all_pinned = shared is None and len(staged.in_place) == count and not staged.ungathered
+        self._direct_leaves = count if is_all_pinned and self.may_be_pinned else None
 
     def gather(self, staged: Staged) -> None:
         """Copy what is left into pinned memory, which is allocated if need be."""

@@ -2,17 +2,20 @@
 
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable
+from operator import attrgetter
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from prefetch.batch.leaves import dense_parts
-from prefetch.device import device_module, selected, stream_getter
+from prefetch.device import device_module, index_getter, selected, stream_getter
 from prefetch.forking import protect_forked_children
 
 COPIES_IN_FLIGHT = 2
 STEPS_AHEAD = 2
+
+_nature = attrgetter("device", "layout", "is_nested", "is_quantized")
 
 # The allocator caches memory for each stream, so a stream for each loader would reserve ever more
 # of it. One with extra waits is filed under the transform that needs them, all others under None.
@@ -25,10 +28,12 @@ class _CudaStream(torch.cuda.Stream):
     """Spares `other.wait_stream(self)` the creation of an event. A later record on the same event
     does not change a wait that is queued already."""
 
-    event: torch.cuda.Event | None = None
+    event: torch.cuda.Event
 
     def record_event(self, event: Any = None) -> Any:
-        return super().record_event(self.event if event is None else event)
+        event = self.event if event is None else event
+        event.record(self)
+        return event
 
 
 class SideStream:
@@ -41,7 +46,9 @@ class SideStream:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._index = device.index
+        self._ordinary = device, torch.strided, False, False  # as `_nature` gives it
         self._module = module = device_module(device)
+        self._current_index = index_getter(device)
         self.callers_stream = stream_getter(device)
         with selected(device):
             if device.type == "cuda":
@@ -79,7 +86,7 @@ class SideStream:
         _idle[self.device, self._borrower if self._unguarded else None].append(self)
 
     def __enter__(self) -> Self:
-        if self._module.current_device() != self._index:
+        if self._current_index() != self._index:
             # `set_stream` alone would open a context on the previous device on the way back.
             self._selection = selected(self.device)
             self._selection.__enter__()
@@ -115,6 +122,9 @@ class SideStream:
         # Freed memory goes straight back to the stream that allocated it, which would overwrite
         # it while the queued kernels of `user` still read it.
         for tensor in tensors:
+            if type(tensor) is Tensor and _nature(tensor) == self._ordinary:
+                tensor.record_stream(user)
+                continue
             for part in dense_parts(tensor):
                 if part.device == self.device:
                     part.record_stream(user)
@@ -149,7 +159,7 @@ class SideStream:
             self._spare_events.append(steps.popleft())
 
     def _wait_on_host(self, event: Any) -> None:
-        if self._module.current_device() == self._index:
+        if self._current_index() == self._index:
             event.synchronize()
         else:
             with selected(self.device):  # or the call opens a context on the current device

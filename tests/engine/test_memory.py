@@ -95,3 +95,15 @@ def test_descriptors_stay_flat(shared_buffers):
     loader = PrefetchLoader(source, "cpu", shared_buffers=shared_buffers)
     counts = [len(os.listdir("/proc/self/fd")) for _ in loader]
     assert max(counts) <= counts[0] + 12  # each batch under way may have one
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_batch_unlike_the_pinned_ones_before_it_is_staged(background, sim):
+    pinned = filled(1).pin_memory()
+    odd_ones = filled(2), pinned[:, :, ::2], filled(3).to("sim"), filled(4).to_sparse()
+    for odd in odd_ones:
+        source = [[pinned, pinned]] * 5 + [[pinned, odd]] + [[pinned, pinned]] * 2
+        sim.clear_logs()
+        batches = list(PrefetchLoader(source, "sim", background=background))
+        assert odd.is_sparse or all(copy.pinned and copy.non_blocking for copy in sim.copies)
+        assert torch.equal(batches[5][1].cpu().to_dense(), odd.cpu().to_dense())

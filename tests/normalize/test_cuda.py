@@ -70,7 +70,10 @@ def test_the_launch_is_on_the_tensors_device(monkeypatch):
     monkeypatch.setitem(sys.modules, KERNEL, kernel)
     monkeypatch.setattr(torch.cuda, "device", select)
     x = types.SimpleNamespace(dtype=torch.float32, get_device=lambda: 1)
-    assert cuda.normalize(x, x, None, Blocks(1, 3, 16, False, False)) is None
+    assert (
+        cuda.normalize(x, x, types.SimpleNamespace(table=None), Blocks(1, 3, 16, False, False))
+        is None
+    )
     assert seen == [1]
 
 
@@ -114,6 +117,16 @@ class TestOnAGpu:
         for count, side in itertools.product([1, 7, 16], [32, 33, 299]):
             normalize(images(count, 3, side, side).cuda())
         assert (compiled, normalize.path) == ([], "Triton kernel")
+
+    def test_a_replayed_launch_serves_only_inputs_like_the_first(self):
+        normalize = Normalize(MEAN, STD)
+        memory = images(2 * 3 * 64 + 16).cuda()
+        views = [memory[start : start + 384].view(2, 3, 8, 8) for start in (0, 16, 1, 0, 1)]
+        floats = views[0] / 255
+        for x in (*views, views[0].mT, floats, floats.clone().requires_grad_(), floats):
+            result = normalize(x)
+            assert_matches(result.detach(), expected(x.detach()))
+            assert result.requires_grad == x.requires_grad
 
     def test_later_calls_do_not_synchronize(self):
         normalize, x = Normalize(MEAN, STD), images(4, 3, 32, 32).cuda()

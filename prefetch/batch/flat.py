@@ -1,0 +1,44 @@
+"""A quick way to take apart the usual batch: one list, tuple or dict of nothing but tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from prefetch.batch.tree import TENSOR_TYPES, Node, Outline, Tree
+
+
+class FlatTree(Tree):
+    """Makes its nodes only if somebody asks for `root`, as a search for a field's name does."""
+
+    __slots__ = ("_cls", "_keys", "_root", "_values")
+    has_movers = hides_parts = False
+    unmovable: Any = ()
+
+    def __init__(self, cls: type, keys: tuple[Any, ...] | None, values: tuple[Tensor, ...]) -> None:
+        self.leaves = [*values]
+        self._cls, self._keys, self._values = cls, keys, values
+        self._root: Node | None = None
+
+    @property
+    def root(self) -> Node:  # type: ignore[override]
+        if self._root is None:
+            self._root = Tree(self.build([*self._values])).root
+        return self._root
+
+    def build(self, leaves: list[Any], move: Callable[[Node], Any] | None = None) -> Any:
+        if self._keys is None:
+            return self._cls(leaves)
+        return dict(zip(self._keys, leaves, strict=True))
+
+    def outline(self) -> Outline:
+        return [self._cls, self._keys or len(self._values)]
+
+
+def take_apart(batch: Any, *, owned: bool = False) -> Tree:
+    cls = type(batch)
+    if cls is list or cls is tuple or cls is dict:
+        values = tuple(batch.values() if cls is dict else batch)
+        if values and TENSOR_TYPES.issuperset(map(type, values)):
+            return FlatTree(cls, tuple(batch) if cls is dict else None, values)
+    return Tree(batch, owned=owned)
