@@ -60,11 +60,6 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: item.originalname in WITHOUT_GPU_TARGETS)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA device")
-
-
 @pytest.hookimpl(optionalhook=True)
 def pytest_benchmark_update_machine_info(machine_info):
     machine_info.pop("node", None)

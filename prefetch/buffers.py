@@ -55,11 +55,16 @@ class BufferPool:
             return buffer
         # Powers of two make growing shapes settle; torch rounds pinned memory that way anyhow.
         size = 1 << (nbytes - 1).bit_length()
-        block = _Block(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._pinned))
+        # Pinning stalls a GPU, so a second block brings all the others, rather than a later step.
+        count = self._limit - 1 if self._pinned and len(self._blocks) == 1 else 1
+        *spares, block = (self._new_block(size) for _ in range(count))
         with self._lock:
             outgrown = next((old for old in self._blocks if old.is_free and old.size < size), None)
             if outgrown is not None:
                 self._blocks.remove(outgrown)
-            self._blocks.append(block)
+            self._blocks += [*spares, block]
             del self._blocks[: -self._limit]  # a forgotten block lives on with its borrower
             return block.lend(nbytes)
+
+    def _new_block(self, size: int) -> _Block:
+        return _Block(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._pinned))
