@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 
-from prefetch.cli.images import generated_jpegs
+from prefetch.cli.data.photos import generated_jpegs
 
 WORKERS, BATCH = 2, 32
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -74,15 +74,19 @@ def _decode_tensor(original: Callable[..., Any], data: torch.Tensor, *options: A
     is_bytes = data.dtype == torch.uint8 and data.ndim == 1 and data.is_cpu and data.is_contiguous()
     origin = Encoded(data.numpy().tobytes()) if cache is not None and is_bytes else None
     recipe = f"torchvision {sys.modules['torchvision'].__version__} {original} {options}"
-    if cache and origin and (pixels := _lookup(cache, origin, recipe)) is not None:
-        return torch.from_numpy(pixels).permute(2, 0, 1)
+    if cache and origin and (entry := cache.load(origin, recipe)) is not None:
+        cache.record(hit=True)
+        return torch.from_numpy(entry.pixels).permute(*entry.metadata)
     try:
         image = _timed(original, data, *options)
     except RuntimeError as error:
         origins.add_name(error, getattr(data, "file_name", ""))
         raise
-    if cache and origin and image.ndim == 3:  # an animation has four
-        cache.save(origin, recipe, image.permute(1, 2, 0).numpy())
+    if cache and origin:
+        cache.record(hit=False)
+        order = image.dim_order()  # a hit must have the same strides
+        back = bytes(map(order.index, range(image.ndim)))
+        cache.save(origin, recipe, image.permute(order).numpy(), back)
     return image
 
 

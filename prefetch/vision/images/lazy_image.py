@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from prefetch.vision.images.resize import Box
 from prefetch.vision.images.resized import Resized
 from prefetch.vision.images.views import TRANSPOSITIONS, Padded, View
 from prefetch.vision.session import current
@@ -95,16 +94,9 @@ class LazyImage(Image.Image):
             left, top, right, bottom = map(int, map(round, box))
             if 0 <= left < right <= self._size[0] and 0 <= top < bottom <= self._size[1]:
                 return self._derive(view.crop((left, top, right, bottom)))
-            if (padded := self.padded((left, top, right, bottom), 0)) is not None:
-                return padded
+            if left < right and top < bottom and is_within_limit(right - left, bottom - top):
+                return self._derive(View(Padded(view, self._mode, 0), (left, top, right, bottom)))
         return Image.Image.crop(self, box)
-
-    def padded(self, box: Box, fill: int) -> "LazyImage | None":
-        """A crop that reaches beyond the image, or None if it is Pillow's to judge."""
-        view, width, height = self._pending(), box[2] - box[0], box[3] - box[1]
-        if view is None or min(width, height) <= 0 or not is_within_limit(width, height):
-            return None
-        return self._derive(View(Padded(view, (3,) if self._mode == "RGB" else (), fill), box))
 
     def transpose(self, method: Any) -> Image.Image:
         if (view := self._pending()) is not None and method in TRANSPOSITIONS:

@@ -1,14 +1,19 @@
 """Steps of torchvision and timm that a lazy image cannot follow through Pillow's methods alone."""
 
+import functools
 from collections.abc import Callable
 from enum import Enum
 from typing import Any
 
+import numpy as np
 from PIL.Image import Transpose
 
 from prefetch.vision.images.lazy_image import LazyImage, view_of
 from prefetch.vision.images.resized import context
+from prefetch.vision.images.views import Gathered, Padded, Source, View
 from prefetch.vision.routing import Route
+
+_MAX_SIDE_TO_GATHER = 80  # beyond it, np.pad is faster
 
 
 def _with_fixed_size(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -37,15 +42,24 @@ def _pad(
     fill: Any = 0,
     padding_mode: Any = "constant",
 ) -> Any:
-    margins = _margins(padding)
-    is_plain = padding_mode == "constant" and type(fill) is int and 0 <= fill <= 255
-    if isinstance(img, LazyImage) and margins is not None and is_plain:
-        left, top, right, bottom = margins
-        padded = img.padded((-left, -top, img.width + right, img.height + bottom), fill)
-        if padded is not None:
-            padded.info = {}
-            return padded
+    view, margins = view_of(img), _margins(padding)
+    if view is None or margins is None or type(fill) is not int or not 0 <= fill <= 255:
+        return original(img, padding, fill, padding_mode)
+    (left, top, right, bottom), (width, height) = margins, img.size
+    size = left + width + right, top + height + bottom
+    if padding_mode == "constant":
+        source: Source = Padded(view, img.mode, fill)
+        return LazyImage(View(source, (-left, -top, width + right, height + bottom)), img.mode)
+    if padding_mode in ("edge", "reflect", "symmetric") and max(size) <= _MAX_SIDE_TO_GATHER:
+        rows = _padded_indices(height, top, bottom, padding_mode)
+        source = Gathered(view, rows, _padded_indices(width, left, right, padding_mode))
+        return LazyImage(View(source, (0, 0, *size)), img.mode)
     return original(img, padding, fill, padding_mode)
+
+
+@functools.lru_cache(maxsize=64)
+def _padded_indices(length: int, before: int, after: int, mode: Any) -> np.ndarray:
+    return np.pad(np.arange(length), (before, after), mode)
 
 
 def _margins(padding: Any) -> tuple[int, ...] | None:

@@ -90,17 +90,30 @@ class View(NamedTuple):
         return np.stack((pixels,) * 3, axis=2) if self.gray_to_rgb else pixels
 
 
+class Gathered(NamedTuple):
+    """Rows and columns of a view, by index, as in a reflected border. For small images."""
+
+    view: View
+    rows: np.ndarray
+    columns: np.ndarray
+
+    def region(self, box: Box) -> np.ndarray:
+        left, top, right, bottom = box
+        return self.view.pixels().take(self.rows[top:bottom], 0).take(self.columns[left:right], 1)
+
+
 class Padded(NamedTuple):
     """A view, whose top left corner lies at the origin of an endless plane of one value."""
 
     view: View
-    channels: tuple[int, ...]
+    mode: str
     fill: int
 
     def region(self, box: Box) -> np.ndarray:
         left, top, right, bottom = box
         width, height = self.view.size
-        padded = np.empty((bottom - top, right - left, *self.channels), np.uint8)
+        shape = bottom - top, right - left
+        padded = np.empty((*shape, 3) if self.mode == "RGB" else shape, np.uint8)
         padded.fill(self.fill)
         x0, y0, x1, y1 = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
         if x0 < x1 and y0 < y1:
