@@ -112,6 +112,11 @@ def test_each_test_file_is_in_one_stage():
     assert plan.suite_of(Path("tests/engine/new/test_new.py")).name == "ordering"
 
 
+def test_each_path_of_a_stage_exists():
+    paths = [path for suite in SUITES for path in suite.paths.split()]
+    assert [path for path in paths if not (plan.ROOT / path).exists()] == []
+
+
 @pytest.mark.parametrize("part", plan.PARTS.values())
 def test_each_part_has_a_third_more_time_than_it_needs(part):
     assert sum(stage.seconds for stage in part) * 4 / 3 <= plan.PART_SECONDS

@@ -57,7 +57,7 @@ class Suite(Stage):
         return [file.as_posix() for file in all_test_files() if suite_of(file) is self]
 
 
-# A scenario takes about 20 s to start, then 8 setups x (1 + rounds) x (--seconds + 1 to 2.5 s to
+# A scenario takes about 20 s to start, then 10 setups x (1 + rounds) x (--seconds + 1 to 2.5 s to
 # start workers and warm up).
 PARTS = {
     1: [  # a wrong batch is the worst fault
@@ -68,20 +68,20 @@ PARTS = {
     ],
     2: [  # speed beside timm
         Suite("host-cost", 40, "benchmarks/test_host_cost.py"),
-        Scenario("small", 100, "resnet18", "--source decoded --size 32 --seconds 0.7 --rounds 5"),
-        Scenario("resnet50", 135, "resnet50", "--source decoded --seconds 1", near_ceiling=True),
-        Scenario("decoded", 70, "none", "--source decoded --seconds 0.5 --rounds 2"),
+        Scenario("small", 105, "resnet18", "--source decoded --size 32 --seconds 0.7 --rounds 4"),
+        Scenario("resnet50", 140, "resnet50", "--source decoded --seconds 1", near_ceiling=True),
+        Scenario("decoded", 75, "none", "--source decoded --seconds 0.5 --rounds 2"),
     ],
     3: [  # JPEG files
         Suite("vision", 50, "tests/vision"),
         Suite("optimize", 100, "benchmarks/test_optimize.py", needs_photos=True),
-        Suite("cache", 100, "benchmarks/test_cache.py", needs_photos=True),
-        Scenario("jpeg", 100, "resnet18", "--source jpeg --batch-size 64 --seconds 0.7 --rounds 2"),
+        Suite("cache", 80, "benchmarks/test_cache.py", needs_photos=True),
+        Scenario("jpeg", 125, "resnet18", "--source jpeg --batch-size 64 --seconds 0.7 --rounds 2"),
     ],
     4: [
         Suite("kernel-speed", 40, "benchmarks/test_normalize.py benchmarks/test_transfer.py"),
         Suite("benchmarks", 220, "benchmarks", needs_photos=True),
-        Scenario("detection", 80, "resnet18", "--source detection --seconds 0.5 --rounds 2"),
+        Scenario("detection", 95, "resnet18", "--source detection --seconds 0.5 --rounds 2"),
     ],
     5: [
         Suite("tests", 200, "tests"),
