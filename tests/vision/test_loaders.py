@@ -1,0 +1,158 @@
+"""Loaders other than a plain DataLoader."""
+
+import pickle
+
+import pytest
+import torch
+import webdataset
+from timm.data import FastCollateMixup, create_loader
+from timm.data.dataset import AugMixDataset
+from torch.utils.data import DataLoader, TensorDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from prefetch import optimize
+from prefetch.vision import could_help
+from tests.vision.datasets import Pictures, assert_close, seeded_epoch
+from tests.vision.pipelines import folder, shards, training
+
+CPU = torch.device("cpu")
+RECIPE = {"is_training": True, "auto_augment": "rand-m9-mstd0.5", "re_prob": 0.6}
+
+
+def timm_loader(root, workers=0, mixup=None, splits=0, device=CPU, **options):
+    dataset = folder(root, None)
+    collate = mixup and FastCollateMixup(cutmix_alpha=1.0, mode=mixup, num_classes=2)
+    return create_loader(
+        AugMixDataset(dataset, splits) if splits else dataset,
+        (3, 40, 40),
+        4,
+        num_workers=workers,
+        collate_fn=collate,
+        num_aug_splits=splits,
+        device=device,
+        **options,
+    )
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"mean": (0.5, 0.4, 0.3), "std": (0.5, 0.5, 0.5), "img_dtype": torch.float64},
+        RECIPE | {"re_mode": "pixel", "re_count": 2},
+        *(RECIPE | {"mixup": mode} for mode in ("batch", "pair", "elem", "half")),
+        RECIPE | {"splits": 2, "re_split": True},
+        RECIPE | {"use_prefetcher": False},
+        {"use_multi_epochs_loader": True},
+    ],
+    ids=str,
+)
+def test_timms_loader(photo_root, workers, options):
+    theirs = timm_loader(photo_root, workers, **options)
+    ours = optimize(timm_loader(photo_root, workers, **options), "cpu", fidelity="exact")
+    for seed in range(3):
+        assert_close(seeded_epoch(ours, seed), seeded_epoch(theirs, seed))
+    assert ours.stats.paths["normalization"].startswith("on: uint8")
+    is_copied = "use_multi_epochs_loader" not in options
+    assert ours.stats.paths["decode"].startswith("on") == is_copied == could_help(theirs)
+
+
+def test_timms_loader_on_each_device(photo_root, device):
+    ours = optimize(timm_loader(photo_root, 1, "batch", **RECIPE), device, fidelity="exact")
+    assert_close(seeded_epoch(ours), seeded_epoch(timm_loader(photo_root, 1, "batch", **RECIPE)))
+    assert next(iter(ours))[0].device == device
+
+
+def test_timms_device_and_dtype_are_the_default(photo_root):
+    meta = torch.device("meta")
+    loader = timm_loader(photo_root, img_dtype=torch.bfloat16)
+    loader.device = meta
+    images, _ = next(iter(optimize(loader, channels_last=True)))
+    assert (images.device, images.dtype) == (meta, torch.bfloat16)
+    assert images.is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_writes_to_timms_loader_are_followed(photo_root, workers):
+    theirs, ours = (timm_loader(photo_root, workers, "batch", **RECIPE) for _ in range(2))
+    ours = optimize(ours, "cpu", fidelity="exact")
+    for loader in (ours, theirs):
+        seeded_epoch(loader)
+        assert loader.mixup_enabled
+        loader.mixup_enabled, loader.mean, loader.random_erasing = False, loader.mean * 0, None
+    batches = seeded_epoch(ours)
+    assert_close(batches, seeded_epoch(theirs))
+    assert not ours.mixup_enabled and all(targets.amax(1).min() > 0.9 for _, targets in batches)
+
+
+WEB_LOADERS = {
+    "samples": lambda data, **options: webdataset.WebLoader(data, batch_size=4, **options),
+    "batches": lambda data, **options: webdataset.WebLoader(
+        data.batched(4), batch_size=None, **options
+    ),
+    "shuffled again": lambda data, **options: (
+        WEB_LOADERS["batches"](data, **options).unbatched().shuffle(4, seed=1).batched(2)
+    ),
+    "with an epoch": lambda data, **options: WEB_LOADERS["batches"](data, **options).with_epoch(3),
+    "mapped": lambda data, **options: WEB_LOADERS["batches"](data, **options).map_tuple(abs),
+}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("name", WEB_LOADERS)
+def test_web_loader(photo_root, name, workers, device, arrivals):
+    theirs, loader = (WEB_LOADERS[name](shards(photo_root), num_workers=workers) for _ in range(2))
+    stages = list(loader.pipeline)
+    ours = optimize(loader, device, fidelity="exact")
+    expected = seeded_epoch(theirs)
+    assert_close([batch[0] for batch in seeded_epoch(ours)], [batch[0] for batch in expected])
+    assert len(arrivals) == (0 if name == "mapped" else len(expected))
+    assert ours.stats.paths["normalization"].startswith("off" if name == "mapped" else "on")
+    assert loader.pipeline == stages and could_help(loader)
+
+
+def test_a_web_loader_that_changes_too_late(photo_root):
+    ours = optimize(WEB_LOADERS["samples"](shards(photo_root)), "cpu")
+    ours.with_epoch(1)
+    with pytest.raises(RuntimeError, match="Finish building it first"):
+        next(iter(ours))
+
+
+class Named(DataLoader):
+    name = "mine"
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kind", [Named, StatefulDataLoader])
+def test_subclasses_that_iterate_as_torch_does(photo_root, kind, workers, arrivals):
+    def build():
+        return kind(folder(photo_root, training()), 4, num_workers=workers)
+
+    ours = optimize(build(), "cpu", fidelity="exact")
+    assert_close(seeded_epoch(ours), seeded_epoch(build()))
+    assert len(arrivals) == 2
+    assert ours.stats.paths["shared_buffers"].startswith("on" if workers else "off")
+
+
+class Doubling(DataLoader):
+    def __iter__(self):
+        return ([images * 2, labels] for images, labels in super().__iter__())
+
+
+@pytest.mark.parametrize(
+    "loader",
+    [
+        [["some", "text"], ["and", "more"]],
+        Doubling(Pictures(), 4),
+        DataLoader(["a", "b", "c"], 2),
+        DataLoader(TensorDataset(torch.rand(6, 3, 4, 4)), 2, num_workers=1),
+    ],
+    ids=["list", "own iteration", "text", "tensors"],
+)
+def test_anything_else_is_prefetched(loader):
+    ours = pickle.loads(pickle.dumps(optimize(loader, "cpu")))
+    assert_close(seeded_epoch(ours), seeded_epoch(loader), atol=0)
+    for name in ("decode", "resize", "normalization", "cache"):
+        assert ours.stats.paths[name].startswith("off: ")
+    assert not could_help(loader)

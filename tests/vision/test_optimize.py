@@ -1,0 +1,246 @@
+"""`optimize`'s options, its figures, and what it leaves as it was."""
+
+import gc
+import sys
+import threading
+import time
+import types
+import weakref
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import PIL.Image
+import pytest
+import torch
+from torch.utils.data import default_collate
+from torchvision import transforms as v1
+
+from prefetch import PrefetchLoader, optimize
+from prefetch.vision import loading, routing
+from prefetch.vision.routing import Route
+from prefetch.vision.session import Session
+from tests.vision.datasets import (
+    MEAN,
+    STD,
+    Pictures,
+    assert_close,
+    loader_of,
+    picture,
+    seeded_epoch,
+    usual,
+)
+from tests.vision.pipelines import folder, training
+
+ENDINGS = {
+    "lazy": usual(),
+    "erased": v1.Compose([usual(), v1.RandomErasing(1.0, value="random")]),
+    "scaled": v1.ToTensor(),
+    "computed": v1.Compose([usual(), torch.neg]),
+    "uint8": v1.PILToTensor(),
+}
+
+
+def two_views(dataset, index):
+    image = picture(index, side=96)
+    return dataset.transform(image), dataset.transform(image), index
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"dtype": torch.float64},
+        {"dtype": torch.bfloat16, "channels_last": True, "images": (0, 1)},
+        {"channels_last": True, "images": 1},
+        {"mean": MEAN, "std": STD, "max_value": 2},
+        {"keep_on_cpu": 1},
+        {"transform": lambda batch: batch[0] + batch[1]},
+    ],
+    ids=lambda options: " ".join(options),
+)
+def test_options_do_what_they_do_for_the_plain_wrap(ending, options, device):
+    def form(loader):
+        torch.manual_seed(0)
+        batch = next(iter(loader))
+        return [(t.dtype, t.device, t.stride()) for t in batch], [t.cpu().double() for t in batch]
+
+    loader = loader_of(Pictures(ENDINGS[ending], two_views), batch_size=2)
+    layout, values = form(optimize(loader, device, **options))
+    expected_layout, expected = form(PrefetchLoader(loader, device, **options))
+    assert layout == expected_layout
+    assert_close(values, expected, atol=2e-2 if "channels_last" in options else 1e-5)
+
+
+def test_statistics_on_top_of_the_transforms_own_are_warned_of(recwarn):
+    loader = loader_of(Pictures(v1.ToTensor()))
+    batches = seeded_epoch(optimize(loader, "cpu", mean=MEAN, std=STD))
+    assert_close(batches, seeded_epoch(loader_of(Pictures())))
+    assert not recwarn
+    list(optimize(loader_of(Pictures()), "cpu", mean=MEAN, std=STD))
+    assert ["already computes" in str(warning.message) for warning in recwarn] == [True]
+
+
+def test_a_mask_from_to_tensor_keeps_every_bit(device):
+    levels = np.arange(256, dtype=np.uint8).reshape(16, 16)
+    loader = loader_of(Pictures(v1.ToTensor(), read=lambda index: PIL.Image.fromarray(levels)))
+    assert_close(seeded_epoch(optimize(loader, device)), seeded_epoch(loader), atol=0)
+
+
+@pytest.mark.parametrize("options", [{"shared_buffers": False}, {"shared_buffers": True}])
+@pytest.mark.parametrize("ending", ["lazy", "erased"])
+def test_both_ways_from_the_workers(ending, options, device, arrivals):
+    dataset = Pictures(ENDINGS[ending], two_views)
+    loader = loader_of(dataset, num_workers=1, pin_memory=device.type == "cuda")
+    assert_close(seeded_epoch(optimize(loader, device, **options)), seeded_epoch(loader))
+    assert len(arrivals) == 4
+
+
+class Opaque:
+    def __init__(self, samples):
+        self.held = {"images": [default_collate(samples)[0]]}
+
+
+@dataclass
+class Fields:
+    images: torch.Tensor
+
+
+class Mover(Opaque):
+    def __init__(self, samples):
+        self.images = default_collate(samples)[0]
+
+    def to(self, device):
+        assert self.images.dtype == torch.float32
+        self.images = self.images.to(device)
+        return self
+
+
+def as_fields(samples):
+    return Fields(default_collate(samples)[0])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("ending", ["lazy", "erased"])
+@pytest.mark.parametrize(
+    ("collate", "images_of"),
+    [
+        (Opaque, lambda batch: batch.held["images"][0]),
+        (Mover, lambda batch: batch.images),
+        (as_fields, lambda batch: batch.images),
+        (list, lambda batch: batch[2][0]),
+    ],
+)
+def test_the_loop_gets_plain_tensors(collate, images_of, ending, workers):
+    def first(loader):
+        torch.manual_seed(0)
+        return images_of(next(iter(loader)))
+
+    loader = loader_of(Pictures(ENDINGS[ending]), collate_fn=collate, num_workers=workers)
+    images = first(optimize(loader, "cpu"))
+    assert type(images) is torch.Tensor
+    assert_close(images, first(loader))
+
+
+@pytest.mark.parametrize("batch_size", [4, None])
+def test_a_dataset_that_keeps_its_images(batch_size):
+    def sample(dataset, index):
+        return dataset.kept.setdefault(index, dataset.transform(picture(index))), index
+
+    dataset = Pictures(sample=sample)
+    dataset.kept = {}
+    ours = optimize(loader_of(dataset, batch_size=batch_size), "cpu")
+    expected = seeded_epoch(loader_of(Pictures(), batch_size=batch_size))
+    for loader in (ours, ours, ours.loader):
+        assert_close([batch[0] + 0 for batch in seeded_epoch(loader)], [b[0] for b in expected])
+
+
+def entry_points():
+    found = []
+    for route in loading.routes(Session()):
+        if owner := sys.modules.get(route.module):
+            for name in route.name.split("."):
+                owner = getattr(owner, name, None)
+            found.append(owner)
+    return found
+
+
+def test_the_process_and_the_loader_stay_as_they_were(photo_root):
+    loader = loader_of(folder(photo_root, training()))
+    before = entry_points(), dict(vars(loader)), dict(vars(loader.dataset))
+    for _ in optimize(loader, "cpu"):
+        assert (entry_points(), vars(loader), vars(loader.dataset)) == before
+
+
+def test_other_threads_are_not_routed_during_a_read():
+    kinds = []
+
+    def sample(dataset, index):
+        thread = threading.Thread(target=lambda: kinds.append(type(usual()(picture(0)))))
+        thread.start(), thread.join()
+        return dataset.transform(picture(index))
+
+    ours = optimize(loader_of(Pictures(sample=sample)), "cpu")
+    list(ours)
+    assert set(kinds) == {torch.Tensor} and ours.stats.paths["normalization"].startswith("on")
+
+
+def test_routes_come_off_after_an_error_and_spare_a_later_patch(monkeypatch):
+    module = types.SimpleNamespace(first=len, second=len)
+    monkeypatch.setitem(sys.modules, "library", module)
+    rows = [Route("library", name, lambda original, x: -original(x)) for name in vars(module)]
+    rows += [Route("library", "gone", print), Route("not imported", "first", print)]
+    with pytest.raises(KeyError), routing.routed(rows, Session()):
+        assert module.first("abc") == -3
+        module.second = theirs = partial(module.second)
+        raise KeyError
+    assert module.first is len and module.second is theirs and theirs("abc") == 3
+
+
+class Slow:
+    def __call__(self, image):
+        time.sleep(0.02)
+        return image
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_sample_times_name_each_step_once(photo_root, workers):
+    dataset = folder(photo_root, v1.Compose([v1.Compose([Slow()]), training()]))
+    ours = optimize(loader_of(dataset, num_workers=workers), "cpu")
+    list(ours)
+    times = ours.stats.sample_times
+    assert {"reading", "decoding", "RandomResizedCrop", "ToTensor", "collation"} < set(times)
+    assert times["Slow"] >= 0.02 > times.get("Compose", 0)
+
+
+def test_paths_give_the_share_and_the_obstacle():
+    def sample(dataset, index):
+        image = dataset.transform(picture(index))
+        return image.flip(0) if index > 11 else image
+
+    ours = optimize(loader_of(Pictures(sample=sample, length=16), num_workers=1), "cpu")
+    assert ours.stats.paths["decode"] == "off: not started"
+    list(ours)
+    paths = ours.stats.paths
+    assert "for 75% of the images" in paths["normalization"] and "`flip`" in paths["normalization"]
+    assert paths["cache"] == "off: cache=True is not given" and ours.stats.cache is None
+
+
+def test_the_cache_reports_through_the_workers_and_goes_with_the_loader(photo_root):
+    ours = optimize(loader_of(folder(photo_root, training()), num_workers=1), "cpu", cache=True)
+    list(ours), list(ours)
+    assert (ours.stats.cache.hits, ours.stats.cache.misses) == (8, 8)
+    cache = weakref.ref(ours._extension.worker_setup.settings.cache)
+    gc.disable()
+    try:
+        del ours
+        assert cache() is None
+    finally:
+        gc.enable()
+
+
+def test_bad_options():
+    with pytest.raises(ValueError, match="'exact', 'close' or 'draft', not 'fast'"):
+        optimize([], fidelity="fast")
+    with pytest.raises(TypeError, match="fidelty"):
+        optimize([], fidelty="exact")
