@@ -3,13 +3,14 @@
 import functools
 from collections.abc import Iterator
 from itertools import islice
-from types import FunctionType, MethodType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from prefetch.source import traits
 from prefetch.vision.loaders import timm, webdataset
 
-_LIBRARIES = ("PIL", "torchvision", "cv2", "albumentations", "timm", "webdataset.autodecode")
+_LIBRARIES = ("PIL", "torchvision", "cv2", "albumentations", "timm")
+_DECODERS = ("webdataset.autodecode", "datasets.features.image")
 _MAX_OBJECTS = 500
 _MAX_ITEMS = 12  # of a list or a dict: enough for a pipeline, and a million paths cost nothing
 
@@ -25,7 +26,8 @@ def could_help(loader: Any) -> bool:
     found = [loader.dataset, loader.collate_fn]
     seen = set(map(id, found))
     for value in islice(found, _MAX_OBJECTS):  # breadth first, as the list grows
-        if any(f"{_module_of(value)}.".startswith(f"{name}.") for name in _LIBRARIES):
+        module = _module_of(value)
+        if module.partition(".")[0] in _LIBRARIES or module in _DECODERS:
             return True
         for part in _parts(value):
             if id(part) not in seen and not isinstance(part, str | bytes | int | float):
@@ -50,12 +52,19 @@ def _parts(value: Any) -> Iterator[Any]:
         yield from (value.__func__, value.__self__)
     elif isinstance(value, FunctionType):
         if not traits.is_torchs(value):
-            yield from (value.__globals__.get(name) for name in value.__code__.co_names)
+            yield from map(value.__globals__.get, _names_in(value.__code__))
             yield from _captured(value)
     elif not isinstance(value, type | ModuleType):
         yield from list(getattr(value, "__dict__", {}).values())
         for name in ("__getitem__", "__iter__", "__call__"):
             yield getattr(type(value), name, None)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        if isinstance(inner, CodeType):
+            yield from _names_in(inner)
 
 
 def _captured(function: FunctionType) -> Iterator[Any]:

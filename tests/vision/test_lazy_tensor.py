@@ -84,7 +84,7 @@ def weakly_held(image):
 STAY_LAZY = {
     "float": lambda image: image.float(),
     "to": lambda image: image.to("cpu", torch.float32).cpu().type(torch.FloatTensor),
-    "clone": lambda image: image.clone().detach(),
+    "clone": lambda image: image.clone(),
     "deepcopy": copy.deepcopy,
     "stack": lambda image: torch.stack([image, image], dim=0),
     "entry of a stack": lambda image: torch.stack([erase(image.clone()), image])[-2],
@@ -126,7 +126,7 @@ NEED_VALUES = {
     "from_numpy": seen_through(lambda image: torch.from_numpy(image.numpy())),
     "clone is apart": seen_through(lambda image: image.clone()),
     "tensor": torch.tensor,
-    "Tensor": seen_through(lambda image: torch.Tensor(image).as_subclass(torch.Tensor)),
+    "Tensor": lambda image: [x * 1 for x in seen_through(torch.Tensor)(image)],
     "as_tensor": lambda image: torch.as_tensor(image, dtype=torch.float64),
     "new_tensor": torch.zeros(()).new_tensor,
     "Variable": lambda image: torch.autograd.Variable(image) + 0,

@@ -64,12 +64,10 @@ def test_timms_loader_on_each_device(photo_root, device):
     assert next(iter(ours))[0].device == device
 
 
-def test_timms_device_and_dtype_are_the_default(photo_root):
-    meta = torch.device("meta")
-    loader = timm_loader(photo_root, img_dtype=torch.bfloat16)
-    loader.device = meta
+def test_timms_device_and_dtype_are_the_default(photo_root, device):
+    loader = timm_loader(photo_root, img_dtype=torch.bfloat16, device=device)
     images, _ = next(iter(optimize(loader, channels_last=True)))
-    assert (images.device, images.dtype) == (meta, torch.bfloat16)
+    assert (images.device, images.dtype) == (device, torch.bfloat16)
     assert images.is_contiguous(memory_format=torch.channels_last)
 
 

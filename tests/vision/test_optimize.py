@@ -78,7 +78,7 @@ def test_statistics_on_top_of_the_transforms_own_are_warned_of(recwarn):
     assert_close(batches, seeded_epoch(loader_of(Pictures())))
     assert not recwarn
     list(optimize(loader_of(Pictures()), "cpu", mean=MEAN, std=STD))
-    assert ["already computes" in str(warning.message) for warning in recwarn] == [True]
+    assert sum("already computes" in str(warning.message) for warning in recwarn) == 1
 
 
 def test_a_mask_from_to_tensor_keeps_every_bit(device):

@@ -23,6 +23,7 @@ class LazyTensor(Tensor):
 
     _kind: type[Tensor] = Tensor
     _pending: Pending | None = None  # None if `as_subclass` gave real values this class
+    _real: Tensor | None = None  # what it forwards to, if it could not turn into that
     _registry: Any = None
 
     @classmethod
@@ -57,7 +58,7 @@ class LazyTensor(Tensor):
         return realize(self, "as_subclass").as_subclass(kind)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return _itself, (_values(self, "pickle").as_subclass(self._kind),)
+        return _alias(self, "pickle").__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Any:
         return self.clone()
@@ -91,7 +92,7 @@ def realize(tensor: LazyTensor, use: str) -> Tensor:
     """The real tensor: the same object, unless something holds on to its inside."""
     if not isinstance(tensor, LazyTensor):  # it came up twice among the arguments
         return tensor
-    real = _values(tensor, use).as_subclass(tensor._kind)
+    real = _alias(tensor, use)
     attributes = vars(tensor).items()
     vars(real).update((name, value) for name, value in attributes if not hasattr(LazyTensor, name))
     if tensor._registry is not None:
@@ -100,6 +101,7 @@ def realize(tensor: LazyTensor, use: str) -> Tensor:
         with _without_torch_function():
             torch.utils.swap_tensors(tensor, real)
     except RuntimeError:
+        tensor._real = real
         return real
     return tensor
 
@@ -125,6 +127,10 @@ def stack(tensors: Sequence[Any]) -> LazyTensor | None:
     if kind is not Tensor:  # torchvision has a setting for what its classes return
         kind = type(torch.stack([_blank((1, 1, 1), torch.float32).as_subclass(kind)]))
     return lazy(pendings.stack(parts), kind)
+
+
+def _alias(tensor: LazyTensor, use: str) -> Tensor:
+    return _values(tensor, use).as_subclass(tensor._kind) if tensor._real is None else tensor._real
 
 
 def _values(tensor: LazyTensor, use: str) -> Tensor:
@@ -156,10 +162,6 @@ def _blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 @cache
 def _lazy_class(kind: type[Tensor]) -> type:
     return type(f"Lazy{kind.__name__}", (LazyTensor, kind), {"_kind": kind})
-
-
-def _itself(tensor: Tensor) -> Tensor:
-    return tensor
 
 
 def _name_of(func: Any) -> str:
@@ -196,8 +198,12 @@ def _describe(func: Any, tensor: LazyTensor, pending: Pending, *args: Any, **kwa
 def _cast(func: Any, tensor: LazyTensor, pending: Pending, *args: Any, **kwargs: Any) -> Any:
     if "memory_format" in kwargs or any(isinstance(arg, LazyTensor) for arg in args):
         return NotImplemented
-    probe = _blank((), pending.normalization.dtype)
-    return tensor if func(probe, *args, **kwargs) is probe else NotImplemented
+    probe = _blank((), pending.normalization.dtype).as_subclass(tensor._kind)
+    result = func(probe, *args, **kwargs)
+    if result is probe:
+        return tensor
+    is_alias = isinstance(result, Tensor) and result.is_cpu and result.is_set_to(probe)
+    return lazy(pending, type(result)) if is_alias else NotImplemented
 
 
 def _contiguous(func: Any, tensor: LazyTensor, pending: Pending, *args: Any, **kwargs: Any) -> Any:
@@ -212,10 +218,6 @@ def _contiguous(func: Any, tensor: LazyTensor, pending: Pending, *args: Any, **k
 
 def _clone(func: Any, tensor: LazyTensor, pending: Pending, **kwargs: Any) -> Any:
     return NotImplemented if kwargs else lazy(pending.copy(), tensor._kind)
-
-
-def _detach(func: Any, tensor: LazyTensor, pending: Pending) -> Any:
-    return lazy(pending, tensor._kind)
 
 
 def _index(func: Any, tensor: LazyTensor, pending: Pending, index: Any) -> Any:
@@ -257,7 +259,6 @@ _LAZY: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((Tensor.float, Tensor.half, Tensor.to, Tensor.cpu, Tensor.type), _cast),
     **dict.fromkeys((Tensor.clone, torch.clone), _clone),
     Tensor.contiguous: _contiguous,
-    Tensor.detach: _detach,
     Tensor.__getitem__: _index,
     Tensor.__setitem__: _erase,
 }
