@@ -31,6 +31,7 @@ class Route(NamedTuple):
 class _Patch(NamedTuple):
     owner: Any
     name: str
+    original: Any
     replaced: Any
     replacement: Any
 
@@ -61,6 +62,7 @@ class _Patches:
 
 
 _patches = _Patches()
+_known: dict[Route, _Patch] = {}  # a loader without workers installs them for every batch
 
 
 def install(routes: Sequence[Route]) -> None:
@@ -97,15 +99,17 @@ def _apply(route: Route) -> _Patch | None:
         original = getattr(owner, name)
     except AttributeError:  # another version of the library
         return None
-    replacement: Any = _entry_point(original, route.handler)
-    if isinstance(inspect.getattr_static(owner, name, None), staticmethod | classmethod):
-        replacement = staticmethod(replacement)
-    patch = _Patch(owner, name, vars(owner).get(name, _INHERITED), replacement)
-    setattr(owner, name, replacement)
+    patch = _known.get(route)
+    if patch is None or patch.owner is not owner or patch.original != original:
+        replacement: Any = _entry_point(original, route.handler)
+        if isinstance(inspect.getattr_static(owner, name, None), staticmethod | classmethod):
+            replacement = staticmethod(replacement)
+        replaced = vars(owner).get(name, _INHERITED)
+        patch = _known[route] = _Patch(owner, name, original, replaced, replacement)
+    setattr(owner, name, patch.replacement)
     return patch
 
 
-@functools.lru_cache(maxsize=256)
 def _entry_point(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def entry_point(*args: Any, **kwargs: Any) -> Any:

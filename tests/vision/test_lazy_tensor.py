@@ -4,6 +4,8 @@ import copy
 import io
 import pickle
 import weakref
+from functools import partial, reduce
+from itertools import product
 
 import numpy as np
 import pytest
@@ -201,3 +203,24 @@ def test_mistakes_raise_what_they_always_did(misuse):
         run("v1", misuse, is_lazy=False)
     with pytest.raises(expected.type):
         run("v1", misuse, is_lazy=True)
+
+
+STARTS = [[v1.PILToTensor()], [v2.PILToTensor()], [v2.ToImage()], [v2.ToImage(), v2.Identity()]]
+CASTS = [v1.ConvertImageDtype(torch.float), v2.ConvertImageDtype(), v2.ToDtype(torch.float64)]
+ENDS = [[], [v1.Normalize(MEAN, STD, True)], [v2.Normalize(MEAN, STD)], [v2.ToPureTensor()]]
+
+
+@pytest.mark.parametrize("chain", [v2.Compose, lambda steps: partial(reduce, _call, steps)])
+def test_every_ending_in_one_go_and_step_by_step(chain):
+    for start, cast, end in product(STARTS, CASTS, ENDS):
+        transform = chain([*start, cast, *end])
+        with routing.routed(steps.routes(), Session()):
+            got = transform(picture(1))
+        assert pending_of(got)
+        expected = transform(picture(1))
+        assert_identical(got, expected)
+        assert got.stride() == expected.stride()
+
+
+def _call(image, step):
+    return step(image)

@@ -9,8 +9,8 @@ from prefetch.vision.routing import Route
 def routes(*, strict: bool = False) -> tuple[Route, ...]:
     """With `strict`, only those that move the normalization."""
     from prefetch.vision import images  # imports Pillow
-    from prefetch.vision.steps import albumentations, torchvision
+    from prefetch.vision.steps import albumentations, compose, torchvision
     from prefetch.vision.tensors import collation
 
-    normalizing = (*collation.ROUTES, *torchvision.ROUTES, *albumentations.ROUTES)
+    normalizing = (*collation.ROUTES, *compose.ROUTES, *torchvision.ROUTES, *albumentations.ROUTES)
     return normalizing if strict else (*normalizing, *images.ROUTES)

@@ -12,38 +12,24 @@ import PIL.Image
 import torch
 from torch import Tensor
 
+from prefetch.subclass import plain
 from prefetch.vision.images import pixels_of
 from prefetch.vision.obstacles import Kind
 from prefetch.vision.routing import Route
-from prefetch.vision.session import current, note_obstacle
+from prefetch.vision.session import note_obstacle
 from prefetch.vision.tensors.lazy import LazyTensor, can_stand_for, lazy, pending_of, realize
-from prefetch.vision.tensors.normalization import scaling, with_statistics
+from prefetch.vision.tensors.normalization import Normalization, scaling, with_statistics
 from prefetch.vision.tensors.pending import Pending, Pixels
 
 Function = Callable[..., Any]
 
 _NOT_8_BITS = "not an image of 8 bits a channel"
-_MODES = ("RGB", "L", "RGBA")
+MODES = ("RGB", "L", "RGBA")
 _OTHER_8_BIT_MODES = ("P", "LA", "CMYK", "YCbCr", "HSV")
 
 
-def _compose(original: Function, self: Any, img: Any) -> Any:
-    session: Any = current()
-    for step in self.transforms:
-        img = session.run_step(step, img)
-    return img
-
-
-def _compose_v2(original: Function, self: Any, *inputs: Any) -> Any:
-    session: Any = current()
-    for step in self.transforms:
-        outputs = session.run_step(step, *inputs)
-        inputs = outputs if len(inputs) > 1 else (outputs,)
-    return outputs
-
-
 def _to_tensor(original: Function, pic: Any) -> Any:
-    pixels, scaled = _pixels(pic), scaling(torch.get_default_dtype())
+    pixels, scaled = pixels_to_scale(pic), scaling(torch.get_default_dtype())
     if pixels is None or scaled is None:
         note_obstacle(Kind.HINT, f"ToTensor is given {_describe(pic)}, {_NOT_8_BITS}")
         return original(pic)
@@ -51,7 +37,7 @@ def _to_tensor(original: Function, pic: Any) -> Any:
 
 
 def _pil_to_tensor(original: Function, pic: Any) -> Any:
-    if not (isinstance(pic, PIL.Image.Image) and pic.mode in _MODES):
+    if not (isinstance(pic, PIL.Image.Image) and pic.mode in MODES):
         return original(pic)
     return torch.from_numpy(_channels_first(np.array(pixels_of(pic), order="C")))
 
@@ -64,7 +50,7 @@ def _convert_image_dtype(original: Function, image: Any, dtype: torch.dtype = to
 def _normalize(
     original: Function, tensor: Any, mean: Any, std: Any, inplace: bool = False
 ) -> Tensor:
-    normalized = _normalized(tensor, mean, std, inplace, broadcasts=False)
+    normalized = _normalized(tensor, mean, std, inplace, is_v2=False)
     return original(tensor, mean, std, inplace) if normalized is None else normalized
 
 
@@ -85,7 +71,7 @@ def _to_dtype_v2(
 
 
 def _normalize_v2(kernel: Function, image: Any, mean: Any, std: Any, inplace: bool = False) -> Any:
-    normalized = _normalized(image, mean, std, inplace, broadcasts=not inplace)
+    normalized = _normalized(image, mean, std, inplace, is_v2=True)
     return kernel(image, mean=mean, std=std, inplace=inplace) if normalized is None else normalized
 
 
@@ -96,25 +82,33 @@ def _to_dtype_by_class(original: Function, self: Any, inpt: Any, params: Any) ->
 
 
 def _to_float(image: Any, dtype: torch.dtype, max_value: int, *, divides: bool) -> Tensor | None:
-    kind, scaled = type(image), scaling(dtype, max_value, divides)
     if isinstance(image, LazyTensor):
         return None
+    scaled = scaling(dtype, max_value, divides)
     if scaled is None:
         note_obstacle(Kind.HINT, f"{dtype} is not a float type that the device can normalize to")
-        return None
-    is_image = can_stand_for(kind) and image.dtype is torch.uint8 and image.ndim >= 3
-    if not (is_image and image.is_cpu and image.layout is torch.strided and image.numel()):
+    elif (pending := pending_floats(image, scaled)) is None:
         note_obstacle(Kind.HINT, f"the cast to float is given {_describe(image)}, {_NOT_8_BITS}")
+    else:
+        return lazy(pending, Tensor if divides else type(image))  # v1 drops the class
+    return None
+
+
+def pending_floats(image: Any, scaled: Normalization) -> Pending | None:
+    """For a uint8 tensor. It is copied, as the dataset may write to it later."""
+    if not can_stand_for(type(image)):
         return None
-    pixels = image.numpy().copy(order="K")  # the dataset may write to its tensor later
-    is_contiguous = pixels.flags.c_contiguous
+    image = plain(image)
+    is_image = image.dtype is torch.uint8 and image.ndim >= 3 and image.numel()
+    if not (is_image and image.is_cpu and image.layout is torch.strided):
+        return None
+    pixels = image.numpy().copy(order="K")
     if pixels.ndim == 3:
-        return lazy(Pending([pixels], pixels.shape, scaled, is_contiguous), kind)
-    images = list(pixels.reshape(-1, *pixels.shape[-3:]))
-    return lazy(Pending(images, pixels.shape, scaled), kind)
+        return Pending([pixels], pixels.shape, scaled, pixels.flags.c_contiguous)
+    return Pending(list(pixels.reshape(-1, *pixels.shape[-3:])), pixels.shape, scaled)
 
 
-def _normalized(image: Any, mean: Any, std: Any, inplace: bool, *, broadcasts: bool) -> Any:
+def _normalized(image: Any, mean: Any, std: Any, inplace: bool, *, is_v2: bool) -> Any:
     pending = pending_of(image)
     if pending is None:
         note_obstacle(Kind.UNKNOWN, "Normalize is given floats that no known step made from 8 bits")
@@ -128,7 +122,7 @@ def _normalized(image: Any, mean: Any, std: Any, inplace: bool, *, broadcasts: b
     channels, shape = normalization.channels, pending.shape
     result = pending if inplace else pending.copy()
     if channels not in (None, shape[-3]):
-        if not (broadcasts and shape[-3] == 1):
+        if not is_v2 or inplace or shape[-3] != 1:  # v2 broadcasts gray
             return None
         result.shape = (*shape[:-3], channels, *shape[-2:])
         result.images = [np.broadcast_to(pixels, result.shape[-3:]) for pixels in result.images]
@@ -136,13 +130,14 @@ def _normalized(image: Any, mean: Any, std: Any, inplace: bool, *, broadcasts: b
     if not result.is_editable:
         return None
     result.normalization = normalization
-    return image if inplace else lazy(result, image._kind)
+    kind = image._kind if is_v2 else Tensor
+    return image if inplace and kind is image._kind else lazy(result, kind)
 
 
-def _pixels(pic: Any) -> Pixels | None:
+def pixels_to_scale(pic: Any) -> Pixels | None:
     """What `ToTensor` would scale, in a form that nobody can write to later."""
     if isinstance(pic, PIL.Image.Image):
-        if pic.mode in _MODES:
+        if pic.mode in MODES:
             pixels = pixels_of(pic)
         elif pic.mode in _OTHER_8_BIT_MODES or pic.mode == "1":
             pixels = np.asarray(pic.convert("L") if pic.mode == "1" else pic)
@@ -172,12 +167,10 @@ _KERNELS: dict[str, Function] = {"to_dtype": _to_dtype_v2, "normalize": _normali
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
 
 ROUTES = (
-    Route(_V1, "Compose.__call__", _compose),
     Route(_V1, "functional.to_tensor", _to_tensor),
     Route(_V1, "functional.pil_to_tensor", _pil_to_tensor),
     Route(_V1, "functional.convert_image_dtype", _convert_image_dtype),
     Route(_V1, "functional.normalize", _normalize),
-    Route(_V2, "Compose.forward", _compose_v2),
     Route(_V2, "ToDtype.transform", _to_dtype_by_class),
     Route(_V2, "functional.pil_to_tensor", _pil_to_tensor),
     # Private names. If one goes, its row is skipped, and that step makes floats as it always did.

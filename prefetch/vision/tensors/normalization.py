@@ -10,7 +10,8 @@ from torch import Tensor
 
 from prefetch.normalize.formula import Numbers
 
-_FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+_FLOAT = {float}
+_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
 class Normalization(NamedTuple):
@@ -29,7 +30,8 @@ class Normalization(NamedTuple):
     @property
     def channels(self) -> int | None:
         """How many the statistics are for, or None if for any number."""
-        return next((len(s) for s in (self.mean, self.std) if isinstance(s, tuple)), None)
+        statistic = self.mean if isinstance(self.mean, tuple) else self.std
+        return len(statistic) if isinstance(statistic, tuple) else None
 
     def agrees_with(self, other: "Normalization") -> bool:
         return self is other or self[:4] == other[:4]
@@ -53,7 +55,7 @@ class Normalization(NamedTuple):
 @lru_cache(maxsize=16)
 def scaling(dtype: torch.dtype, max_value: int = 255, divides: bool = True) -> Normalization | None:
     """None if `dtype` is not one of the usual floats."""
-    return Normalization(dtype, max_value, divides=divides) if dtype in _FLOATS else None
+    return Normalization(dtype, max_value, divides=divides) if dtype in _DTYPES else None
 
 
 def with_statistics(scaled: Normalization, mean: Any, std: Any) -> Normalization | None:
@@ -76,7 +78,7 @@ def _with_statistics(
 
 def _flat(statistic: Any) -> tuple[float, ...]:
     """Empty if it is anything but numbers that torchvision lines up with the channels."""
-    if type(statistic) in (list, tuple) and all(type(value) is float for value in statistic):
+    if type(statistic) in (list, tuple) and _FLOAT.issuperset(map(type, statistic)):
         return tuple(statistic)
     try:
         array = np.array(statistic.tolist() if isinstance(statistic, Tensor) else statistic, float)
