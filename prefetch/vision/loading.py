@@ -71,7 +71,7 @@ class Collate:
 
 def finish(batch: Any, session: Session, count: int | None = None, *, is_last: bool = True) -> Any:
     """Seal the batch, and note whether its normalization moves."""
-    batch, raws = seal(batch, session)
+    batch, raws = seal(batch)
     obstacle = session.obstacles.verdict([not raw.recipe.normalization.is_scaling for raw in raws])
     is_known = bool(session.obstacles)
     session.obstacles.clear()

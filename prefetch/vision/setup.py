@@ -11,6 +11,7 @@ from prefetch.source.setup import WorkerSetup
 from prefetch.vision import loading, routing
 from prefetch.vision.loaders import timm, webdataset
 from prefetch.vision.session import Fidelity, Session
+from prefetch.vision.tensors.collation import realize_hidden
 from prefetch.vision.totals import Totals
 
 
@@ -69,11 +70,13 @@ class VisionSetup(WorkerSetup):
             return next(batches)
         try:
             with routing.routed(loading.routes(session), session):
-                if self._web is None or not self._web.has_stages:
-                    return next(batches)
-                return loading.finish(next(batches), session)
+                batch = next(batches)
+                if self._web is not None and self._web.has_stages:
+                    batch = loading.finish(batch, session)
         finally:
             self.totals.add(loading.take_report(session))
+        realize_hidden(batch, session.lazy_tensors or {})
+        return batch
 
     def _session(self) -> Session:
         return Session(self.settings.fidelity, self.settings.cache, self.settings.strict)

@@ -13,6 +13,7 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
+from tensordict import TensorDict
 from torch.utils.data import default_collate
 from torchvision import transforms as v1
 
@@ -120,6 +121,15 @@ def as_fields(samples):
     return Fields(default_collate(samples)[0])
 
 
+def beside_an_object(samples):
+    batch = Opaque(samples)
+    return batch.held["images"][0], batch
+
+
+def as_tensordict(samples):
+    return TensorDict({"images": default_collate(samples)[0]}, batch_size=len(samples))
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize("ending", ["lazy", "erased"])
 @pytest.mark.parametrize(
@@ -128,6 +138,9 @@ def as_fields(samples):
         (Opaque, lambda batch: batch.held["images"][0]),
         (Mover, lambda batch: batch.images),
         (as_fields, lambda batch: batch.images),
+        (as_tensordict, lambda batch: batch["images"]),
+        (beside_an_object, lambda batch: batch[0]),
+        (beside_an_object, lambda batch: batch[1].held["images"][0]),
         (list, lambda batch: batch[2][0]),
     ],
 )

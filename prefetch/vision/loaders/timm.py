@@ -1,22 +1,45 @@
 """The loader from timm's `create_loader`: we read its DataLoader, and do its work on the device."""
 
 import copy
+import importlib
 import operator
 import sys
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from prefetch.normalize import Normalize
+from prefetch.transport.collate import stack
+
+_MODULE = "timm.data.loader"
 
 
 def is_prefetcher(loader: Any) -> bool:
-    return type(loader) is getattr(sys.modules.get("timm.data.loader"), "PrefetchLoader", None)
+    return type(loader) is getattr(sys.modules.get(_MODULE), "PrefetchLoader", None)
 
 
 def faster(collate: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return collate
+    return _fast_collate if collate is _timms_fast_collate() else collate
+
+
+def _timms_fast_collate() -> Any:
+    return importlib.import_module(_MODULE).fast_collate
+
+
+def _fast_collate(samples: Any) -> Any:
+    """Copies each image as it lies in memory, and into the shared buffer. timm's reorders it."""
+    images = [sample[0] for sample in samples]
+    if not all(_is_like(image, images[0]) for image in images):
+        return _timms_fast_collate()(samples)
+    nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
+    _, targets = _timms_fast_collate()([(nothing, sample[1]) for sample in samples])
+    return stack(images, keep_layout=True), targets
+
+
+def _is_like(image: Any, first: Any) -> bool:
+    return type(image) is Tensor and image.dtype is torch.uint8 and image.shape == first.shape
 
 
 class Finish:

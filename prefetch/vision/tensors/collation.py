@@ -1,6 +1,6 @@
 """From samples with lazy images to a batch with raw ones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -8,14 +8,14 @@ from torch import Tensor
 from prefetch.batch.tree import Node, Tree
 from prefetch.vision.obstacles import Kind
 from prefetch.vision.routing import Route
-from prefetch.vision.session import Session, note_obstacle
+from prefetch.vision.session import note_obstacle
 from prefetch.vision.tensors import lazy as lazies
 from prefetch.vision.tensors.lazy import LazyTensor, lazy, pending_of, realize
 from prefetch.vision.tensors.raw import RawImages, pack, unpack
 
 
-def seal(batch: Any, session: Session) -> tuple[Any, list[RawImages]]:
-    """The batch with raw images for its lazy ones, and those. Nothing lazy is left in it."""
+def seal(batch: Any) -> tuple[Any, list[RawImages]]:
+    """The batch with raw images for its lazy ones, and those."""
     tree = Tree(batch)
     sealed: dict[int, Tensor] = {}  # by id, so that a tensor in two places stays one
     for leaf in tree.leaves:
@@ -26,9 +26,9 @@ def seal(batch: Any, session: Session) -> tuple[Any, list[RawImages]]:
                 sealed[id(leaf)] = realize(leaf, "to")
             else:
                 sealed[id(leaf)] = pack(pending, leaf._kind)
-    if tree.hides_parts and session.lazy_tensors:
-        _realize_hidden(session, but=sealed)
     raws = [tensor for tensor in sealed.values() if type(tensor) is RawImages]
+    if tree.hides_parts and not raws:
+        note_obstacle(Kind.HINT, "no image is found, and the batch holds objects of unknown classes")
     return _replaced(tree, sealed), raws
 
 
@@ -39,10 +39,10 @@ def unseal(batch: Any) -> Any:
     return _replaced(tree, {id(raw): lazy(unpack(raw), raw.recipe.kind) for raw in raws})
 
 
-def _realize_hidden(session: Session, but: dict[int, Tensor]) -> None:
-    """Those in objects that cannot be looked into. In a worker, pickling does this."""
-    for key, tensor in list((session.lazy_tensors or {}).items()):
-        if key not in but:
+def realize_hidden(batch: Any, alive: Mapping[int, LazyTensor]) -> None:
+    """For lazy tensors in objects that `seal` cannot look into. A worker's pickling does this."""
+    if alive and Tree(batch).hides_parts:
+        for tensor in list(alive.values()):
             realize(tensor, "pickle")
 
 

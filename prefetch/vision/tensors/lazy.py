@@ -161,7 +161,9 @@ def _blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 @cache
 def _lazy_class(kind: type[Tensor]) -> type:
-    return type(f"Lazy{kind.__name__}", (LazyTensor, kind), {"_kind": kind})
+    # Torchvision's own `shape` and `ndim` would not ask a tensor that forwards to its real one.
+    members = {"_kind": kind, "shape": Tensor.shape, "ndim": Tensor.ndim}
+    return type(f"Lazy{kind.__name__}", (LazyTensor, kind), members)
 
 
 def _name_of(func: Any) -> str:
