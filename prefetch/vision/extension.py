@@ -9,6 +9,7 @@ from prefetch.transfer.staging import Staged
 from prefetch.vision.loaders import timm
 from prefetch.vision.loading import UINT8
 from prefetch.vision.obstacles import NOTHING_FOUND
+from prefetch.vision.session import Fidelity
 from prefetch.vision.setup import VisionSetup
 from prefetch.vision.tensors.device_step import NormalizeRaw
 
@@ -31,6 +32,10 @@ class Vision(Extension):
         self.steps = (self._step,)
         own = ("mean", "std", "max_value")
         self._normalizes_anyway = any(options.get(name) is not None for name in own)
+
+    @property
+    def fidelity(self) -> Fidelity:
+        return self.worker_setup.settings.fidelity
 
     def paths(self) -> dict[str, str]:
         setup = self.worker_setup

@@ -7,6 +7,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from prefetch.source import traits
+from prefetch.stats.fast_paths import FastPaths
 from prefetch.vision.loaders import timm, webdataset
 
 _LIBRARIES = ("PIL", "torchvision", "cv2", "albumentations", "timm")
@@ -73,3 +74,6 @@ def _captured(function: FunctionType) -> Iterator[Any]:
             yield cell.cell_contents
         except ValueError:  # not assigned yet
             continue
+
+
+FastPaths.optimize_helps = could_help  # for the advice in `stats`, which may not import this
