@@ -184,7 +184,9 @@ TIMM_TRAINING = {"is_training": True, "auto_augment": "rand-m9", "re_prob": 0.6,
 PIPELINES = {
     "v1 training": _of(training),
     "v1 validation": _of(lambda: usual(v1.Resize(48), v1.CenterCrop(40))),
-    "v2 training": _of(lambda: v2.Compose([v2.ToImage(), v2.RandomResizedCrop(40), *to_float_v2()])),
+    "v2 training": _of(
+        lambda: v2.Compose([v2.ToImage(), v2.RandomResizedCrop(40), *to_float_v2()])
+    ),
     "v2 validation": _of(
         lambda: v2.Compose([v2.Resize(48), v2.CenterCrop(40), v2.ToImage(), *to_float_v2()])
     ),

@@ -77,7 +77,7 @@ def _run(session: Session, steps: Sequence[Any], image: Any) -> Any:
     position = 0
     while position < len(steps):
         step, ending = steps[position], None
-        if _role_of_class(type(step)):
+        if _role_of_class(step.__class__):
             with session.time_step(step):
                 ending = _ending(steps, position, image)
         image, position = ending or (session.run_step(step, image), position + 1)
@@ -138,7 +138,7 @@ def _cast(steps: Sequence[Any], position: int) -> Normalization | None:
 def _role(steps: Sequence[Any], position: int) -> _Role | None:
     if position >= len(steps):
         return None
-    role = _role_of_class(type(steps[position]))
+    role = _role_of_class(steps[position].__class__)
     return None if role is None or _is_altered(vars(steps[position])) else role
 
 

@@ -28,7 +28,9 @@ def seal(batch: Any) -> tuple[Any, list[RawImages]]:
                 sealed[id(leaf)] = pack(pending, leaf._kind)
     raws = [tensor for tensor in sealed.values() if type(tensor) is RawImages]
     if tree.hides_parts and not raws:
-        note_obstacle(Kind.HINT, "no image is found, and the batch holds objects of unknown classes")
+        note_obstacle(
+            Kind.HINT, "no image is found, and the batch holds objects of unknown classes"
+        )
     return _replaced(tree, sealed), raws
 
 
