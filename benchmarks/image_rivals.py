@@ -25,7 +25,6 @@ def timm(dataset):
         num_workers=WORKERS,
         device=torch.device("cpu"),
     )
-    loader.loader.batch_sampler.drop_last = False
     return lambda: epoch(loader)
 
 

@@ -24,12 +24,15 @@ from benchmarks.photos import (
 )
 from prefetch import optimize
 
+# Short epochs in more rounds suffer less from a machine whose speed drifts.
+SAMPLES, ROUNDS = 640, 5
+
 
 class Cifar(Dataset):
     """Does with its arrays what torchvision's CIFAR10 does."""
 
     def __init__(self, padding_mode):
-        self.data = np.random.default_rng(0).integers(0, 256, (10_240, 32, 32, 3), np.uint8)
+        self.data = np.random.default_rng(0).integers(0, 256, (5120, 32, 32, 3), np.uint8)
         crop = v1.RandomCrop(32, padding=4, padding_mode=padding_mode)
         self.transform = v1.Compose([crop, v1.RandomHorizontalFlip(), *TO_FLOATS])
 
@@ -40,11 +43,12 @@ class Cifar(Dataset):
         return self.transform(Image.fromarray(self.data[index])), index % 10
 
 
-def repeated(dataset, count):
-    return Subset(dataset, [index % len(dataset) for index in range(count)])
+def spread(dataset, count=SAMPLES):
+    """`count` samples, spread evenly over the dataset."""
+    return Subset(dataset, [index * len(dataset) // count for index in range(count)])
 
 
-def against_unchanged(race, name, dataset, target, device="cpu", rounds=3, **options):
+def against_unchanged(race, name, dataset, target, device="cpu", rounds=ROUNDS, **options):
     unchanged = source(dataset, device)
     with optimize(source(dataset, device), device, **options) as ours:
         seconds = race(
@@ -60,26 +64,26 @@ def against_unchanged(race, name, dataset, target, device="cpu", rounds=3, **opt
 def test_image_folder(race, work, target, device):
     folder, kind = photo_folder()
     against_unchanged(
-        race, f"{kind}, {work}", ImageFolder(folder, TRANSFORMS[work]), target, device
+        race, f"{kind}, {work}", spread(ImageFolder(folder, TRANSFORMS[work])), target, device
     )
 
 
 def test_exact_fidelity(race):
     folder, kind = photo_folder()
-    dataset = ImageFolder(folder, TRAINING)
+    dataset = spread(ImageFolder(folder, TRAINING))
     against_unchanged(race, f"{kind}, training, exact", dataset, None, fidelity="exact")
 
 
 def test_own_files(race):
     folder, kind = photo_folder()
-    against_unchanged(race, f"a dataset that opens its own {kind}", OwnFiles(folder), 1.4)
+    against_unchanged(race, f"a dataset that opens its own {kind}", spread(OwnFiles(folder)), 1.4)
 
 
 @pytest.mark.parametrize(("work", "target"), [("training", 3.5), ("validation", 4.5)])
 def test_camera_photos(race, tmp_path, work, target):
     folder, kind = camera_folder(tmp_path)
-    dataset = repeated(ImageFolder(folder, TRANSFORMS[work]), 2 * WORKERS * BATCH)
-    against_unchanged(race, f"{kind}, {work}, draft", dataset, target, fidelity="draft")
+    dataset = spread(ImageFolder(folder, TRANSFORMS[work]), WORKERS * BATCH)
+    against_unchanged(race, f"{kind}, {work}, draft", dataset, target, rounds=3, fidelity="draft")
 
 
 @pytest.mark.parametrize("padding", ["constant", "reflect"])
@@ -91,19 +95,18 @@ def test_cifar_arrays(race, padding):
 def test_against_a_library(race, rival, target):
     folder, kind = photo_folder()
     dataset, copy = ImageFolder(folder, TRAINING), ImageFolder(folder)
-    count = len(dataset) // (WORKERS * BATCH) * WORKERS * BATCH  # rivals drop a last, short batch
-    dataset.samples = copy.samples = dataset.samples[:count]
+    dataset.samples = copy.samples = [dataset.samples[i] for i in spread(dataset).indices]
     theirs = RIVALS[rival](copy)
     with optimize(source(dataset), "cpu") as ours:
-        seconds = race(lambda: epoch(ours), theirs=theirs, rounds=3)
+        seconds = race(lambda: epoch(ours), theirs=theirs, rounds=ROUNDS)
     speed = seconds["theirs"] / seconds["ours"]
     race.report(f"optimize, {kind}, training: x {rival}", speed, at_least=target)
-    race.report(f"{rival}, {kind}, training: images/s", count / seconds["theirs"])
+    race.report(f"{rival}, {kind}, training: images/s", SAMPLES / seconds["theirs"])
 
 
 def test_worker_memory_stays_flat(race):
     dataset, others = ImageFolder(photo_folder()[0], TRAINING), psutil.Process().children()
-    with optimize(source(repeated(dataset, 1024)), "cpu") as loader:
+    with optimize(source(spread(dataset, 1024)), "cpu") as loader:
         megabytes = []
         for _ in range(10):
             epoch(loader)
