@@ -3,6 +3,8 @@
 import contextlib
 import io
 import json
+import subprocess
+import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -177,6 +179,22 @@ def test_a_hang_ends_at_the_deadline_with_its_workers(monkeypatch):
 
     assert status is None and len(output.split()) == 2
     assert eventually(lambda: all(map(has_ended, output.split())))
+
+
+def test_a_terminated_report_ends_its_stage(tmp_path):
+    flags = ["--rehearse", "--only", "check", "--out", tmp_path]
+    with subprocess.Popen(
+        [sys.executable, "-m", "benchmarks.gpu_report", *flags], cwd=plan.ROOT
+    ) as report:
+
+        def stages():
+            return [p for p in psutil.Process(report.pid).children() if "--json" in p.cmdline()]
+
+        assert eventually(stages, seconds=120)
+        (stage,) = stages()
+        time.sleep(0.2)  # until the report waits for it
+        report.terminate()
+    assert not stage.is_running()
 
 
 @pytest.mark.parametrize(

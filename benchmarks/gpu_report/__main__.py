@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import signal
 import sys
 from pathlib import Path
 from time import monotonic
@@ -88,4 +89,6 @@ def parse(argv):
 
 
 if __name__ == "__main__":
+    # A stage has its own session, so it would outlive us unless our cleanup runs.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     sys.exit(main())

@@ -19,7 +19,7 @@ GRACE_SECONDS = 5
 TEST_SECONDS = 120
 NO_TESTS_RAN = 5  # pytest's exit status
 PHOTOS = "PREFETCH_PHOTOS"
-GENERATED_PHOTOS = 1024
+GENERATED_PHOTOS = {"gpu": 1024, "dry CUDA": 128}
 
 
 def run_stage(stage, machine, deadline):
@@ -36,16 +36,17 @@ def run_stage(stage, machine, deadline):
     with tempfile.TemporaryDirectory() as folder:
         if stage.needs_photos and machine != "cpu":
             entry["photos"] = "given" if os.environ.get(PHOTOS) else "generated"
-            environment[PHOTOS] = os.environ.get(PHOTOS) or generate_photos(Path(folder))
+            count = GENERATED_PHOTOS[machine]
+            environment[PHOTOS] = os.environ.get(PHOTOS) or generate_photos(Path(folder), count)
         return run_pytest([*files, "-m", "gpu"], deadline, **environment) | entry
 
 
-def generate_photos(folder):
+def generate_photos(folder, count):
     """Copies of `prefetch bench`'s, as an epoch of those alone would mostly time its start."""
     from prefetch.cli.data.photos import generated_jpegs
 
     originals = sorted(generated_jpegs().glob("*/*.jpg"))
-    for index in range(GENERATED_PHOTOS):
+    for index in range(count):
         original = originals[index % len(originals)]
         (folder / original.parent.name).mkdir(exist_ok=True)
         shutil.copy(original, folder / original.parent.name / f"{index}.jpg")
