@@ -6,7 +6,6 @@ import inspect
 import numbers
 import operator
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
 from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 
 import torch
@@ -166,7 +165,7 @@ class PrefetchLoader(Generic[Batch]):
         return self._engine.stats
 
     def __iter__(self) -> Iterator[Batch]:
-        return Batches(self._engine.start, self.__len__)
+        return Batches(self._engine.open(), self.__len__)
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -179,21 +178,22 @@ class PrefetchLoader(Generic[Batch]):
 
     def set_epoch(self, epoch: int) -> None:
         """Tell the samplers, the dataset and the wrapped loader, and seed `transform` by it."""
-        self._engine.progress.set_epoch(operator.index(epoch))
+        self._engine.set_epoch(operator.index(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch yielded."""
-        return self._engine.progress.state_dict()
+        return self._engine.state_dict()
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Have the next iteration go on from a saved position."""
-        stop = partial(self._engine.rest, "a state was loaded. Iterate over the loader again")
-        self._engine.progress.load_state_dict(state_dict, stop)
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, strict: bool = True) -> None:
+        """Have the next iteration go on from a saved position.
+
+        That raises if the source does not repeat the saved epoch. With `strict=False` it warns.
+        """
+        self._engine.load_state_dict(state_dict, strict=strict)
 
     def close(self) -> None:
         """Stop every iterator and worker. A later iteration starts new ones."""
-        self._engine.stop("its loader was closed. Iterate over the loader again")
-        self._engine.source.close()
+        self._engine.close()
 
     def __enter__(self) -> Self:
         return self

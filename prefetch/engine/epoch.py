@@ -4,7 +4,8 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from prefetch.engine.checkpoint.progress import Position, Progress
+from prefetch.engine.checkpoint.position import Position
+from prefetch.engine.checkpoint.progress import Progress
 from prefetch.engine.reader import Item, Reader, is_exiting
 from prefetch.engine.work import Issued, Issuer
 
@@ -59,7 +60,9 @@ class Epoch:
         if side is not None:
             side.limit_run_ahead()
         item, self._ahead = self._ahead or self._issue(reader.get()), None
-        if item.is_end:
+        if item.is_end or item.is_failed_wait:
+            if item.is_failed_wait and item.took_room:
+                reader.make_room()
             return item
         if side is not None:
             meter.mark("late")
@@ -75,9 +78,10 @@ class Epoch:
 
     def _issue(self, item: Item) -> Item:
         staged, item.staged = item.staged, None
-        self.issued += 1
         if staged is None:
+            self.issued += not item.is_failed_wait
             return item
+        self.issued += 1
         try:
             item.issued = self._issuer.issue(staged, self.issued - 1)
         except Exception as error:
@@ -102,7 +106,7 @@ class Epoch:
     def close(self, because: str | None = None) -> None:
         if self.is_closed or is_exiting():
             return
-        self.is_closed, self._closed_because = True, because
+        self.is_closed, self._closed_because, self._position.is_open = True, because, False
         if os.getpid() != self._process:  # the reader, workers and stream are the parent's
             return
         self._ahead = None

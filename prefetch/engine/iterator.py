@@ -7,12 +7,15 @@ from prefetch.engine.epoch import Epoch
 
 
 class Batches:
-    """The iterator that users get. Its epoch starts at the first `next()`."""
+    """The iterator that users get. Owns one epoch, and is for one thread at a time.
+
+    `start` is what `Engine.open` returned. The first `next()` calls it, which starts the reading.
+    """
 
     def __init__(self, start: Callable[[], Epoch], length: Callable[[], int]) -> None:
-        self._start = start
         self._length = length
         self._epoch: Epoch | None = None
+        self._start = start
 
     def __iter__(self) -> "Batches":
         return self

@@ -1,18 +1,22 @@
 """Reading and staging batches, on the caller's thread or on one of their own."""
 
 import atexit
+import os
 import sys
 import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
 from prefetch.engine.work import NOTHING, Issued
 from prefetch.source import traits
-from prefetch.source.opening import Workers
+from prefetch.source.setup import WorkerSetup
+from prefetch.source.workers import Workers, is_timeout, stands_for_a_batch
 from prefetch.stats.meter import Meter
 from prefetch.transfer.staging import Staged, Stager
 
@@ -28,27 +32,61 @@ class Item:
     is_end: bool = False
     source_state: Any = None
     issued: Issued = NOTHING
+    is_failed_wait: bool = False  # a timeout or a worker's death, which stands for no batch
+    took_room: bool = True
+
+
+Record = Callable[[Any], Any]  # makes `source_state` from the batch, or from None without one
 
 
 class Reader:
-    """Reads each batch when it is asked for."""
+    """Reads each batch when asked, on the loop's thread. Holds the workers until it is closed."""
 
     def __init__(
         self,
         workers: Workers,
         stager: Stager,
         meter: Meter,
-        snapshot: Callable[[], Any] | None,
+        record: Record | None,
+        reads_ahead: bool = True,
     ) -> None:
-        self._work: tuple[Workers, Stager, Callable[[], Any] | None] | None
-        self._work = workers, stager, snapshot
+        read = next if type(workers.setup) is WorkerSetup else workers.setup.read
+        self._work: tuple[Workers, Callable[[Any], Any], Stager, Record | None] | None
+        self._work = workers, read, stager, record
         self._meter = meter
+        self._reads_ahead = reads_ahead
+        self._timeout = workers.timeout
 
-    def get(self) -> Item:
-        return self._read()
+    def _read(self) -> Item:
+        assert self._work is not None
+        workers, read, stager, record = self._work
+        item, batch, is_read = Item(), None, False
+        try:
+            with self._meter.read:
+                batch = read(workers.batches)
+            is_read = True
+            if record is not None:
+                item.source_state = record(batch)
+            with self._meter.stage:
+                item.staged = stager.stage(batch)
+        except Exception as error:
+            if traits.has_workers(workers.loader):
+                # Torch's frames hold a worker's error in a cycle, which would keep ours alive.
+                traceback.clear_frames(error.__traceback__)
+            state = item.source_state
+            # This frame lives on in the traceback, and must not keep the workers or the item.
+            del workers, stager, item, batch
+            return Item(error=error, source_state=state) if is_read else _no_batch(error, record)
+        return item
+
+    get = _read
 
     def get_if_ready(self) -> Item | None:
-        return self._read()
+        if not self._reads_ahead:
+            return None
+        item = self._read()
+        # The loop is not waiting for this batch yet, so its time is not up.
+        return None if item.is_failed_wait and self._may_retry(item) else item
 
     def make_room(self) -> None:
         """A batch was yielded."""
@@ -59,33 +97,20 @@ class Reader:
     def join(self) -> None:
         """Wait until a closed reader has left the source."""
 
-    def _read(self) -> Item:
-        assert self._work is not None
-        workers, stager, snapshot = self._work
-        item = Item()
-        try:
-            try:
-                with self._meter.read:
-                    batch = workers.setup.read(workers.batches)
-            except StopIteration:
-                return Item(is_end=True)
-            finally:
-                item.source_state = snapshot() if snapshot else None
-            with self._meter.stage:
-                item.staged = stager.stage(batch)
-        except Exception as error:
-            if traits.has_workers(workers.loader):
-                # Torch's frames hold a worker's error in a cycle, which would keep ours alive.
-                traceback.clear_frames(error.__traceback__)
-            # This frame lives on in the traceback, and must not keep the workers or the item.
-            state = item.source_state
-            del workers, stager, snapshot, item
-            return Item(error=error, source_state=state)
-        return item
+    def _may_retry(self, item: Item) -> bool:
+        return bool(self._timeout and item.error is not None and is_timeout(item.error))
+
+
+def _no_batch(error: Exception, record: Record | None) -> Item:
+    if not stands_for_a_batch(error):
+        return Item(error=error, is_failed_wait=True)
+    state = None if record is None else record(None)
+    is_end = isinstance(error, StopIteration)
+    return Item(error=None if is_end else error, is_end=is_end, source_state=state)
 
 
 class ThreadReader(Reader):
-    """Keeps up to `depth` batches ready.
+    """Owns a thread that keeps up to `depth` batches ready. The loop's thread calls its methods.
 
     The thread does host work only. It never refers to the iterator that it serves, so dropping
     that iterator can close it. It lets go of the source itself, after its last read.
@@ -101,6 +126,10 @@ class ThreadReader(Reader):
         self._room: SimpleQueue[bool] = SimpleQueue()
         for _ in range(depth):
             self._room.put(True)
+        # The queues' own methods, which saves two Python calls for each batch.
+        vars(self)["make_room"] = partial(self._room.put, True)
+        if not self._timeout:
+            vars(self)["get"] = self._items.get
         self._thread = threading.Thread(
             target=self._run, args=(set_up,), name="prefetch-reader", daemon=True
         )
@@ -108,16 +137,22 @@ class ThreadReader(Reader):
         self._thread.start()
 
     def get(self) -> Item:
-        return self._items.get()
+        """The DataLoader's `timeout` counts from here. The thread's own waiting does not count."""
+        while True:
+            outstanding = self._tasks_outstanding()
+            try:
+                return self._items.get(timeout=self._timeout)
+            except Empty:
+                if self._tasks_outstanding() == outstanding:
+                    break
+        error = RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
+        return Item(error=error, is_failed_wait=True, took_room=False)
+
+    def _tasks_outstanding(self) -> Any:
+        return work[0].tasks_outstanding() if (work := self._work) else None
 
     def get_if_ready(self) -> Item | None:
-        try:
-            return self._items.get_nowait()
-        except Empty:
-            return None
-
-    def make_room(self) -> None:
-        self._room.put(True)
+        return None if self._items.empty() else self._items.get()
 
     def close(self) -> None:
         self._is_closed = True
@@ -134,8 +169,9 @@ class ThreadReader(Reader):
         self._room.put(False)
 
     def _discard_items(self) -> None:
-        while self.get_if_ready() is not None:
-            pass
+        with suppress(Empty):
+            while True:
+                self._items.get_nowait()
         self._items.put(Item(error=RuntimeError("The iterator was closed while it was waiting.")))
 
     def _run(self, set_up: Callable[[], None]) -> None:
@@ -153,6 +189,10 @@ class ThreadReader(Reader):
                 _running.discard(self)
 
     def _pass_on(self, item: Item) -> bool:
+        while item.is_failed_wait and self._may_retry(item):
+            if self._is_closed or self._stopping:
+                return False
+            item = self._read()
         self._items.put(item)
         return not item.is_end
 
@@ -170,6 +210,17 @@ def _stop_readers() -> None:
         reader._stop(at_once=True)
     for reader in list(_running):
         reader._thread.join(max(deadline - time.monotonic(), 0))
+
+
+def _forget_readers() -> None:
+    """A forked child has none of the threads, and must not wait for them."""
+    error = RuntimeError("This iterator belongs to the parent process. Iterate over the loader.")
+    for reader in _running:
+        reader._items.put(Item(error=error, is_end=True))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_readers)
 
 
 def is_exiting() -> bool:

@@ -4,16 +4,16 @@ Accelerate's own loop thus stays on top and on the caller's thread. It alone iss
 and marks the last batch, so reading ahead can move neither.
 """
 
-import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from prefetch.engine.iterator import Batches
-from prefetch.integrations.support import check_unwrapped, require
+from prefetch.integrations.support import check_unwrapped, for_one_loader, require
 from prefetch.loader import PrefetchLoader
 from prefetch.source import traits
+from prefetch.stats.summary import Stats
 
 require("accelerate", "accelerate")
 
@@ -24,8 +24,9 @@ __all__ = ["prepare", "skip_first_batches"]
 
 
 def prepare(accelerator: Any, loader: Any, **options: Any) -> Any:
-    """`accelerator.prepare(loader)`, with prefetching. `options` are `PrefetchLoader`'s.
+    """`accelerator.prepare(loader)`, with prefetching.
 
+    `options` are `PrefetchLoader`'s or, with `optimize=True`, `prefetch.optimize`'s.
     A loader that Accelerate has prepared already is changed in place, and returned.
     """
     check_unwrapped(loader)
@@ -52,7 +53,14 @@ def skip_first_batches(loader: Any, num_batches: int = 0) -> Any:
         loader.base_dataloader = feed
     # From an iterable dataset Accelerate drops batches after us, so those count by themselves.
     skipped = feed.skipped + num_batches if traits.is_indexed(feed.source) else 0
-    return _insert(rest, feed.options, skipped)
+    rest = _insert(rest, feed.options, skipped)
+    report_stats(rest, feed.report)
+    return rest
+
+
+def report_stats(loader: Any, report: Callable[[Stats], None] | None) -> None:
+    """Have a prefetching loader call `report` with its statistics whenever an epoch starts."""
+    loader.base_dataloader.report = report
 
 
 def is_prefetching(loader: Any) -> bool:
@@ -70,6 +78,23 @@ def _insert(prepared: Any, options: dict[str, Any], skipped: int) -> Any:
     return prepared
 
 
+class _Loader(PrefetchLoader[Any]):
+    """Accelerate shards it, counts its epochs and keeps its state."""
+
+    def start(self, epoch: int, first_index: int) -> Iterator[Any]:
+        self._engine.assume_sharded()
+        self._engine.next_epoch = epoch
+        started = self._engine.open()()
+        started.issued += first_index  # so that `transform` draws as if uninterrupted
+        return Batches(lambda: started, self.__len__)
+
+    def source_state(self) -> Any:
+        return self._engine.source_state()
+
+    def load_source_state(self, state: dict[str, Any]) -> None:
+        self._engine.load_source_state(state)
+
+
 class _Feed:
     """Stands where Accelerate's loader keeps its DataLoader, and so gets its unknown attributes."""
 
@@ -77,6 +102,7 @@ class _Feed:
         self.source = prepared.base_dataloader
         self.options = options
         self.skipped = skipped
+        self.report: Callable[[Stats], None] | None = None
         self._resumed_at = 0
         self._prepared = prepared
         is_dispatcher = isinstance(prepared, data_loader.DataLoaderDispatcher)
@@ -86,18 +112,15 @@ class _Feed:
                 "channels_last=True cannot apply: Accelerate broadcasts these batches from rank 0 "
                 "into contiguous tensors. Pass it DataLoaderConfiguration(dispatch_batches=False)."
             )
-        self._loader = PrefetchLoader(self.source, **options)
-        self._loader._engine.checks_sharding = False
+        self._loader = _Loader(self.source, **for_one_loader(options, None))
 
     def __iter__(self) -> Iterator[Any]:
+        if self.report is not None:
+            self.report(self._loader.stats)
         if self._broadcasts and self._prepared.state.process_index:
             return iter(self.source)  # never read, but its start draws from the loop's generator
-        pipeline = self._loader._engine
-        pipeline.progress.next_epoch = self._prepared.iteration
-        epoch = pipeline.start()
-        epoch.issued += self.skipped + self._resumed_at  # so `transform` draws as if uninterrupted
+        batches = self._loader.start(self._prepared.iteration, self.skipped + self._resumed_at)
         self._resumed_at = 0
-        batches = Batches(lambda: epoch, self.__len__)
         return map(_contiguous, batches) if self._broadcasts else batches
 
     def __len__(self) -> int:
@@ -118,17 +141,11 @@ class _StatefulFeed(_Feed):
     """The state is torchdata's, as without us: Accelerate edits it, and saves one for all ranks."""
 
     def state_dict(self) -> dict[str, Any]:
-        position = self._loader._engine.progress.current
-        state = self.source.state_dict() if position is None else position.source_state
-        if isinstance(state, Exception):
-            raise state
-        return copy.deepcopy(state)
+        state: dict[str, Any] = self._loader.source_state()
+        return state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        pipeline = self._loader._engine
-        pipeline.rest("a state was loaded. Iterate over the loader again")
-        pipeline.progress.current = None
-        self.source.load_state_dict(state_dict)
+        self._loader.load_source_state(state_dict)
         self._resumed_at = _batches_in(state_dict)
 
 

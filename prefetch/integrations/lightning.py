@@ -1,9 +1,7 @@
 """Lightning's Trainer and Fabric. Each shards the DataLoader first, and then it is wrapped."""
 
-import copy
 import inspect
 import math
-import sys
 import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -12,11 +10,11 @@ from importlib import import_module
 from typing import Any
 
 from prefetch.distributed import all_gather_object
-from prefetch.engine.checkpoint.progress import Position
 from prefetch.engine.epoch import Epoch
 from prefetch.engine.iterator import Batches
-from prefetch.integrations.support import check_unwrapped, options_by_stage, require
+from prefetch.integrations.support import check_unwrapped, for_one_loader, options_by_stage, require
 from prefetch.loader import PrefetchLoader
+from prefetch.stats.summary import Stats
 
 __all__ = ["PrefetchCallback", "setup_dataloader"]
 
@@ -27,19 +25,34 @@ _CALLBACKS: list[Any] = [
 ]
 _Callback: Any = type("_Callback", tuple(_CALLBACKS), {})
 
+from lightning_utilities import apply_to_collection  # noqa: E402
+
 
 class PrefetchCallback(_Callback):
-    """Has a Trainer prefetch from all its loaders. `options` are `PrefetchLoader`'s.
+    """Has a Trainer prefetch from all its loaders.
 
-    `train_transform` takes the place of `transform` for the training loaders.
+    Args:
+        options: `PrefetchLoader`'s or, with `optimize=True`, `prefetch.optimize`'s.
+        train_transform: Takes the place of `transform` for the training loaders.
+        strict_resume: `load_state_dict`'s `strict`, for the position in a checkpoint.
+
+    Attributes:
+        stats: The statistics of the latest "train", "validate", "test" and "predict" loader. A
+            stage's further loaders are "validate/1" and so on.
     """
 
     def __init__(
-        self, *, train_transform: Callable[[Any], Any] | None = None, **options: Any
+        self,
+        *,
+        train_transform: Callable[[Any], Any] | None = None,
+        strict_resume: bool = True,
+        **options: Any,
     ) -> None:
         self._training, self._evaluation = options_by_stage(options, train_transform)
+        self._is_strict = strict_resume
+        self.stats: dict[str, Stats] = {}
         self._states: list[Mapping[str, Any]] = []
-        self._loaders: list[weakref.ref[PrefetchLoader]] = []
+        self._loaders: list[weakref.ref[_TrainersLoader]] = []
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if sum(isinstance(callback, PrefetchCallback) for callback in trainer.callbacks) > 1:
@@ -57,7 +70,7 @@ class PrefetchCallback(_Callback):
         vars(trainer.strategy).pop("process_dataloader", None)
         for reference in self._loaders:
             if (loader := reference()) is not None:
-                loader.close()
+                loader.leave()
         self._loaders, self._states = [], []
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
@@ -71,13 +84,11 @@ class PrefetchCallback(_Callback):
         source = type(strategy).process_dataloader(strategy, source)
         is_training = _is_making_training_loaders(trainer)
         options = self._training if is_training else self._evaluation
-        kind = _TrainingLoader if is_training else _Loader
-        loader = kind(source, **{"device": strategy.root_device} | options)
-        loader._engine.progress.next_epoch = trainer.current_epoch  # they may be made anew
-        if is_training:
-            loader._trainer = trainer
-            if self._states:
-                loader.load_state_dict(self._states.pop(0))
+        kind = _TrainingLoader if is_training else _TrainersLoader
+        loader = kind(source, **for_one_loader(options, strategy.root_device))
+        loader.join(trainer, self._is_strict, self.stats)
+        if is_training and self._states:
+            loader.load_state_dict(self._states.pop(0))
         self._loaders.append(weakref.ref(loader))
         return loader
 
@@ -91,76 +102,112 @@ def _is_making_training_loaders(trainer: Any) -> bool:
 def setup_dataloader(fabric: Any, loader: Any, **options: Any) -> PrefetchLoader:
     """`fabric.setup_dataloaders(loader)`, with prefetching.
 
-    `options` are `PrefetchLoader`'s, and Fabric's `use_distributed_sampler`.
+    `options` are `PrefetchLoader`'s or, with `optimize=True`, `prefetch.optimize`'s. Besides, it
+    takes Fabric's `use_distributed_sampler`, and `strict_resume` as `PrefetchCallback` does.
     """
     check_unwrapped(loader)
     shards = options.pop("use_distributed_sampler", True)
+    is_strict = options.pop("strict_resume", True)
     fabrics = fabric.setup_dataloaders(loader, use_distributed_sampler=shards)
     # Fabric's wrapper would hide the DataLoader, whose workers and sampler we need.
-    return _FabricLoader(fabrics._dataloader, **{"device": fabric.device} | options)
+    ours = _FabricLoader(fabrics._dataloader, **for_one_loader(options, fabric.device))
+    ours._is_strict = is_strict
+    return ours
 
 
-class _Loader(PrefetchLoader):
+class _Loader(PrefetchLoader[Any]):
+    _is_strict = True
+
     def state_dict(self) -> dict[str, Any]:
         """The positions of all ranks, as only rank 0's dict is saved. Every rank must call this."""
-        states = all_gather_object(super().state_dict())
+        states = all_gather_object(self._engine.state_dict(without_last=self._is_last_unused()))
         return {key: value for state in states for key, value in state.items()}
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, strict: bool = True) -> None:
+        super().load_state_dict(state_dict, strict=strict and self._is_strict)
+
+    def _is_last_unused(self) -> bool:
+        return False
 
     def _tell_samplers_the_epoch(self) -> None:
         """As Lightning does, but by a count that stays right across a checkpoint."""
         batch_sampler = getattr(self, "batch_sampler", None)
-        for owner in (self, batch_sampler):
-            if callable(set_epoch := getattr(getattr(owner, "sampler", None), "set_epoch", None)):
-                set_epoch(self._engine.progress.next_epoch)
+        samplers = (getattr(owner, "sampler", None) for owner in (self, batch_sampler))
+        for sampler in {id(sampler): sampler for sampler in samplers}.values():
+            if callable(set_epoch := getattr(sampler, "set_epoch", None)):
+                set_epoch(self._engine.next_epoch)
 
 
 class _FabricLoader(_Loader):
     def __iter__(self) -> Iterator[Any]:
-        return Batches(self._start, self.__len__)
+        return Batches(self._start, self.__len__)  # Fabric's own starts at the first `next()` too
 
     def _start(self) -> Epoch:
         self._tell_samplers_the_epoch()
-        return self._engine.start()
+        return self._engine.open()()
 
 
-class _TrainingLoader(_Loader):
+class _TrainersLoader(_Loader):
     _trainer: Any = None
-    _before_last: Position | None = None
-    _is_resumed = False
+    _reports: Any = None  # the callback's `stats`
+    _has_left = False
+
+    def join(self, trainer: Any, is_strict: bool, reports: dict[str, Stats]) -> None:
+        self._trainer, self._is_strict, self._reports = trainer, is_strict, reports
+        self._engine.next_epoch = trainer.current_epoch  # the loaders may be made anew for each
+
+    def leave(self) -> None:
+        self._has_left = True
+        self.close()
 
     def __iter__(self) -> Iterator[Any]:
-        progress = self._engine.progress
-        if progress.pending and progress.pending.batches and self._is_at_epoch_start():
-            # The Trainer is done with the saved epoch, though it never read to the end of it.
-            progress.next_epoch = progress.pending.epoch + 1
-            progress.pending.batches = sys.maxsize  # no rest to warn of, under limit_train_batches
+        # A later Trainer finds it in a CombinedLoader, and calls this only to see that it can.
+        if self._has_left:
+            return Batches(lambda: self._engine.open()(), self.__len__)
+        return self._for_the_trainer()
+
+    def _for_the_trainer(self) -> Iterator[Any]:
+        trainer = self._trainer
+        if trainer.testing:
+            self._report("test", trainer.test_dataloaders)
+        elif trainer.predicting:
+            self._report("predict", trainer.predict_dataloaders)
+        else:
+            self._report("validate", trainer.val_dataloaders)
+        return super().__iter__()
+
+    def _report(self, stage: str, loaders: Any) -> None:
+        flat: list[Any] = []
+        apply_to_collection(loaders, PrefetchLoader, flat.append)
+        index = next((index for index, loader in enumerate(flat) if loader is self), 0)
+        self._reports[f"{stage}/{index}" if index else stage] = self.stats
+
+
+class _TrainingLoader(_TrainersLoader):
+    _is_resumed = False
+    _is_just_loaded = False
+
+    def _for_the_trainer(self) -> Iterator[Any]:
+        self._report("train", self._trainer.train_dataloader)
+        # After a load, the Trainer knows only at the first `next()` which epoch goes on.
+        start = None if self._is_just_loaded else self._engine.open()
+        return Batches(partial(self._start, start), self.__len__)
+
+    def _start(self, start: Callable[[], Epoch] | None) -> Epoch:
+        if self._is_at_epoch_start():
+            self._engine.leave_saved_epoch()
         trainers_epoch = self._trainer.fit_loop.epoch_progress.current.processed
         if not self._is_resumed:
-            progress.next_epoch = trainers_epoch
-        elif progress.next_epoch != trainers_epoch:
+            self._engine.next_epoch = trainers_epoch
+        elif self._engine.next_epoch != trainers_epoch:
             self._tell_samplers_the_epoch()  # under max_steps it counts a resumed epoch twice
-        batches = self._engine.start()
-        while True:
-            self._before_last = copy.copy(progress.current)
-            try:
-                yield next(batches)
-            except StopIteration:
-                return
+        self._is_just_loaded = False
+        return (start or self._engine.open())()
 
-    def state_dict(self) -> dict[str, Any]:
-        progress = self._engine.progress
-        current = progress.current
-        if current is not None and self._trainer_holds_a_batch():
-            progress.current = self._before_last
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, strict: bool = True) -> None:
         try:
-            return super().state_dict()
-        finally:
-            progress.current = current
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        try:
-            super().load_state_dict(state_dict)
-            self._is_resumed = True
+            super().load_state_dict(state_dict, strict=strict)
+            self._is_resumed = self._is_just_loaded = True
         except ValueError as error:
             # Resuming with another batch size or number of devices works without us, too.
             warnings.warn(f"The training loader starts its epoch afresh. {error}", stacklevel=2)
@@ -169,8 +216,8 @@ class _TrainingLoader(_Loader):
         trainer = self._trainer
         return math.isfinite(trainer.num_training_batches) and trainer.fit_loop.batch_idx < 0
 
-    def _trainer_holds_a_batch(self) -> bool:
-        """Where it cannot count the batches, it reads one ahead to know the last."""
+    def _is_last_unused(self) -> bool:
+        """Where the Trainer cannot count the batches, it reads one ahead to know the last."""
         step = inspect.signature(self._trainer.lightning_module.training_step)
         is_unsized = math.isinf(self._trainer.num_training_batches)
         return is_unsized and "dataloader_iter" not in step.parameters

@@ -1,21 +1,58 @@
 """What the integrations share."""
 
+import re
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 from prefetch.loader import PrefetchLoader
+from prefetch.vision import loader_options
+
+# The integrations rely on internals, and have been tested from these versions on.
+OLDEST = {
+    "lightning": "2.6",
+    "pytorch_lightning": "2.6",
+    "accelerate": "1.15",
+    "transformers": "5.17",
+}
 
 
 def require(extra: str, *packages: str) -> list[str]:
-    """Those of `packages` that are installed, of which there must be one."""
-    installed = [name for name in packages if find_spec(name)]
-    if not installed:
+    """Those of `packages` that are installed and new enough, of which there must be one."""
+    remedy = f"Install the extra: pip install 'torch-prefetch[{extra}]'"
+    versions = {name: import_module(name).__version__ for name in packages if find_spec(name)}
+    if not versions:
         raise ModuleNotFoundError(
-            f"prefetch.integrations.{extra} needs {packages[0]}, which is not installed. "
-            f"Install the extra: pip install 'torch-prefetch[{extra}]'",
+            f"prefetch.integrations.{extra} needs {packages[0]}, which is not installed. {remedy}",
             name=packages[0],
         )
-    return installed
+    usable = [name for name in versions if _release(versions[name]) >= _release(OLDEST[name])]
+    if not usable:
+        name, version = versions.popitem()
+        raise ImportError(
+            f"prefetch.integrations.{extra} needs {name} {OLDEST[name]} or later, and {version} "
+            f"is installed. {remedy}",
+            name=name,
+        )
+    return usable
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)[:2]]
+
+
+def for_one_loader(options: dict[str, Any], device: Any) -> dict[str, Any]:
+    """An integration's options as a `PrefetchLoader`'s. `device` is the framework's."""
+    options = {"device": device} | options
+    optimize = options.pop("optimize", False)
+    if not isinstance(optimize, bool):
+        raise TypeError(f"optimize must be True or False, not {optimize!r}.")
+    if optimize:
+        device = options.pop("device")
+        return loader_options(**options) | {"device": device}
+    if given := [name for name in ("fidelity", "cache", "cache_size") if name in options]:
+        raise TypeError(f"{given[0]}= is an option of prefetch.optimize. Add optimize=True.")
+    return options
 
 
 def options_by_stage(
@@ -25,7 +62,7 @@ def options_by_stage(
     training = options if train_transform is None else options | {"transform": train_transform}
     for chosen in (training, options):
         anywhere: dict[str, Any] = chosen | {"device": "cpu", "shared_buffers": None}
-        PrefetchLoader([], **anywhere)
+        PrefetchLoader([], **for_one_loader(anywhere, "cpu"))
     return training, options
 
 

@@ -10,6 +10,7 @@ require("transformers", "transformers")
 require("transformers", "accelerate")
 
 from transformers import Trainer  # noqa: E402
+from transformers import trainer as trainer_module  # noqa: E402
 
 from prefetch.integrations import accelerate  # noqa: E402
 
@@ -23,7 +24,9 @@ def prepare(
 ) -> AnyTrainer:
     """Have `trainer` prefetch from all its loaders, and return it.
 
-    `options` are `PrefetchLoader`'s. `train_transform` takes the place of `transform` in training.
+    `options` are `PrefetchLoader`'s or, with `optimize=True`, `prefetch.optimize`'s.
+    `train_transform` takes the place of `transform` in training. `trainer.prefetch_stats` then has
+    the statistics of the latest "train", "eval" and "test" loader.
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"prepare takes a transformers.Trainer, not a {type(trainer).__name__}.")
@@ -32,18 +35,38 @@ def prepare(
             "This Trainer prefetches already. Call prepare once, with all the options."
         )
     training, evaluation = options_by_stage(options, train_transform)
+    stats: dict[str, Any] = {}
+    vars(trainer)["prefetch_stats"] = stats
     # On the object, so that it serves every subclass and comes after whatever that overrides.
     for stage, chosen in (("train", training), ("eval", evaluation), ("test", evaluation)):
-        name = f"get_{stage}_dataloader"
-        setattr(trainer, name, partial(_get_loader, trainer, getattr(trainer, name), chosen))
+        name, report = f"get_{stage}_dataloader", partial(stats.__setitem__, stage)
+        vars(trainer)[name] = partial(_get_loader, trainer, getattr(trainer, name), chosen, report)
     resume = "get_resumed_dataloader"
-    if getattr(type(trainer), resume, None) is getattr(Trainer, resume, None):
-        setattr(trainer, resume, accelerate.skip_first_batches)
+    if not hasattr(Trainer, resume):
+        vars(trainer)["train"] = partial(_train_with_our_skipping, trainer.train)
+    elif getattr(type(trainer), resume) is getattr(Trainer, resume):
+        vars(trainer)[resume] = accelerate.skip_first_batches
     return trainer
 
 
+def _train_with_our_skipping(train: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
+    """An older Trainer has no method for this, and calls the function that its module imported."""
+    names = vars(trainer_module)
+    theirs, names["skip_first_batches"] = names["skip_first_batches"], accelerate.skip_first_batches
+    try:
+        return train(*args, **named)
+    finally:
+        names["skip_first_batches"] = theirs
+
+
 def _get_loader(
-    trainer: Trainer, make: Callable[..., Any], options: dict[str, Any], /, *args: Any, **named: Any
+    trainer: Trainer,
+    make: Callable[..., Any],
+    options: dict[str, Any],
+    report: Callable[[Any], None],
+    /,
+    *args: Any,
+    **named: Any,
 ) -> Any:
     loader = make(*args, **named)
     if accelerate.is_prefetching(loader):  # the Trainer keeps those with persistent workers
@@ -53,4 +76,6 @@ def _get_loader(
             f"This Trainer makes a {type(loader).__name__} that Accelerate has not prepared. "
             "Return self.accelerator.prepare(loader), or wrap it in a PrefetchLoader yourself."
         )
-    return accelerate.prepare(trainer.accelerator, loader, **options)
+    loader = accelerate.prepare(trainer.accelerator, loader, **options)
+    accelerate.report_stats(loader, report)
+    return loader

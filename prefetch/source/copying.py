@@ -32,14 +32,14 @@ _READ_BY_TORCH = (
 )
 
 
-class Bookmark:  # MOVE to torch_private, with the two functions below
+class Bookmark:  # MOVE to torch_private, with the functions below
     """Stands in for the iterator of a `StatefulDataLoader` while a private copy runs.
 
     The user's own object then answers `state_dict()` for the last batch yielded.
     """
 
-    def __init__(self) -> None:
-        self.get_state: Callable[[], Any] = dict
+    def __init__(self, get_state: Callable[[], Any] = dict) -> None:
+        self.get_state = get_state
 
     def state_dict(self) -> Any:
         state = self.get_state()
@@ -55,6 +55,15 @@ class Bookmark:  # MOVE to torch_private, with the two functions below
 def has_unread_iterator(loader: Any) -> bool:
     """Whether `state_dict()` has made a `StatefulDataLoader` start its next epoch early."""
     return bool(getattr(loader, "_initial_iter_for_state_dict", False))
+
+
+def loaded_state(loader: Any) -> Any:
+    """The state that a `StatefulDataLoader` was given and has not started from yet, or None."""
+    return loader.next_iter_state if traits.is_torchdatas(loader) else None
+
+
+def set_loaded_state(loader: Any, state: Any) -> None:
+    loader._iterator, loader.next_iter_state = None, state
 
 
 def move_state(loader: Any, private: Any) -> None:

@@ -1,8 +1,7 @@
-"""Starting the user's loader without changing it, and stopping its workers."""
+"""Starting an epoch of the user's loader without changing that loader."""
 
-import weakref
-from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+import os
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,70 +10,20 @@ from torch.utils.data import DataLoader, default_collate
 from prefetch import torch_private
 from prefetch.device import has_streams
 from prefetch.source import copying, traits
+from prefetch.source.sampling import Draws, NoDraws, Tap
 from prefetch.source.setup import WorkerSetup
+from prefetch.source.workers import Workers
 from prefetch.transport.buffers import SharedBuffers, obstacle
-from prefetch.transport.collate import SharedCollate
 
-
-class Workers:
-    """A loader that has been started. Its workers stop when this object dies.
-
-    Whoever reads from it holds it, so the workers are never stopped under a read.
-    """
-
-    def __init__(self, loader: Any, setup: WorkerSetup, *, is_private: bool = False) -> None:
-        self.loader = loader
-        self.setup = setup
-        self.batches: Iterator[Any] = iter(())
-        self.shared: SharedBuffers | None = None
-        self.collate: SharedCollate | None = None
-        self.keeps_layout = False
-        # The persistent workers of the user's own object are for that object to keep.
-        self.stops_them = traits.is_stock(loader) and (
-            is_private or not traits.is_persistent(loader)
-        )
-
-    def __del__(self) -> None:
-        if self.stops_them:
-            _stop_workers(self.loader, self.batches)
-        if self.collate is not None:
-            self.collate.release()
-
-
-def _stop_workers(loader: Any, batches: Any) -> None:
-    """Now, since a traceback can keep the iterator alive for long."""
-    torch_private.shut_down_workers(batches)
-    if traits.is_persistent(loader) and torch_private.persistent_iterator(loader) is batches:
-        torch_private.set_persistent_iterator(loader, None)
-
-
-def _keep_queues_open(workers: Workers) -> None:
-    """The cycle collector would close these first, and stopping would take 5 s for each worker."""
-    queues = torch_private.index_queues(workers.batches)
-    weakref.finalize(workers, id, queues).atexit = False
-
-
-class _Skipping:
-    """A sampler that leaves out its first `count` entries, or all of them if that is None."""
-
-    def __init__(self, sampler: Any) -> None:
-        self._sampler = sampler
-        self.count: int | None = 0
-        self.skipped: Iterator[Any] = iter(())
-
-    def __len__(self) -> int:
-        return len(self._sampler)
-
-    def __iter__(self) -> Iterator[Any]:
-        if self.count is None:
-            return iter(())
-        # Drawn at the same moments as without us, so that a seeded shuffle comes out the same.
-        entries = iter(self._sampler)
-        self.skipped = filter(lambda _: False, islice(entries, self.count))
-        return chain(self.skipped, entries)
+__all__ = ["Source", "Workers"]
 
 
 class Source:
+    """Owns the persistent workers and the shared buffers of one loader, until `close`.
+
+    The loop's thread calls it.
+    """
+
     def __init__(
         self,
         loader: Iterable[Any],
@@ -85,10 +34,10 @@ class Source:
         normalizing: bool,
         setup: WorkerSetup,
     ) -> None:
-        self._wrapped = loader
         self.loader: Any = setup.unwrap(loader)
-        self.bookmark: copying.Bookmark | None = None
         self.setup = setup
+        self.bookmark: copying.Bookmark | None = None
+        self._wrapped = loader
         self._device = device
         self._depth = depth
         self._normalizing = normalizing
@@ -97,20 +46,124 @@ class Source:
         self._shared: SharedBuffers | None = None
         self._check_shared()
 
+    def open(self, draws: Draws) -> Workers:
+        """Call `iter()` on the loader. Where the result has a tap, `draws` reads the sampler."""
+        self._persistent = self._reusable_workers()
+        workers = self._persistent or self._new_workers()
+        if workers.tap is not None:
+            workers.tap.draws = draws
+        workers.start_epoch()
+        if traits.is_persistent(workers.loader):
+            self._persistent = workers
+        self.bookmark = None
+        if workers.is_private and traits.is_torchdatas(self.loader):
+            self.bookmark = copying.Bookmark()
+            torch_private.set_persistent_iterator(self.loader, self.bookmark)
+        return workers
+
     @property
-    def is_running(self) -> bool:
-        """Whether the next epoch reuses workers, which changes what its start draws."""
-        return self._persistent is not None
+    def can_skip(self) -> bool:
+        """Whether the next `open` has a tap, and so can skip samples without loading them."""
+        if workers := self._reusable_workers():
+            return workers.tap is not None
+        return self._is_tappable() and not self._why_not_copied()
+
+    @property
+    def is_warm(self) -> bool:
+        """Whether the plain loader would reuse workers now, and so draw no seed for them."""
+        is_started = self._reusable_workers() is not None or self._has_own_workers()
+        return is_started and traits.is_persistent(self.loader)
+
+    @property
+    def needs_warm_up(self) -> bool:
+        """Whether `open` would start persistent workers."""
+        if not traits.is_persistent(self.loader) or self._reusable_workers():
+            return False
+        return not (self._has_own_workers() and self._why_not_copied())
+
+    def warm_up(self) -> None:
+        """Start persistent workers, as an earlier epoch would have."""
+        self.open(NoDraws())
+
+    def set_attribute(self, name: str, value: Any) -> None:
+        """Each new copy follows the user's loader, and running workers ignore it, as in torch."""
+        resets_workers = name == "_iterator" and traits.can_copy(self.loader)
+        if resets_workers and value is not None:
+            raise AttributeError("A PrefetchLoader runs its own iterator. Assign None, or nothing.")
+        self.setup.set_attribute(self._wrapped, name, value)
+        if resets_workers:  # how Lightning and others have persistent workers start anew
+            self._persistent = None
+
+    def stop_workers(self) -> None:
+        if self._persistent is not None:
+            self._persistent.stops_them = traits.is_stock(self._persistent.loader)
+        self._persistent = None
+
+    def close(self) -> None:
+        self.stop_workers()
+        self._shared = None
+
+    def _reusable_workers(self) -> Workers | None:
+        loader, workers = self.loader, self._persistent
+        if workers is None or workers.process != os.getpid() or not traits.is_persistent(loader):
+            return None
+        if not workers.is_private:
+            return workers
+        # `load_state_dict` on the user's own object takes the bookmark away.
+        has_moved = self.bookmark and torch_private.persistent_iterator(loader) is not self.bookmark
+        return workers if loader.num_workers and not has_moved else None
+
+    def _new_workers(self) -> Workers:
+        self._check_shared()
+        if self._why_not_copied():
+            return Workers(self.loader, self.setup)
+        # Made anew each time, so that it follows what the user has assigned meanwhile.
+        loader = copying.private_copy(self.loader)
+        if traits.is_torchdatas(loader):
+            copying.move_state(self.loader, loader)
+        settings = vars(loader)  # a DataLoader refuses assignment to some of these
+        settings.update(self.setup.changes(loader))
+        workers = Workers(loader, self.setup, is_private=True)
+        if self._is_tappable():
+            name = "sampler" if loader.batch_sampler is None else "batch_sampler"
+            lead = loader.num_workers * (loader.prefetch_factor or 0)
+            settings[name] = workers.tap = Tap(settings[name], lead)
+        if not self.why_not_shared:
+            self._share_buffers(workers)
+        return workers
+
+    def _share_buffers(self, workers: Workers) -> None:
+        # Reordering is cheap on a device, and free where normalization writes a new tensor.
+        keeps_layout = self.loader.collate_fn is default_collate and (
+            has_streams(self._device) or self._normalizing
+        )
+        try:
+            self._shared = self._shared or SharedBuffers(self._device, self._depth)
+            workers.collate = self._shared.collate_for(workers.loader, keep_layout=keeps_layout)
+        except OSError as error:
+            self.why_not_shared: str | None = f"the system refuses their memory ({error})"
+            if self._requested:
+                raise RuntimeError(
+                    f"shared_buffers=True cannot apply: {self.why_not_shared}. "
+                    "Raise the limit on address space (ulimit -v), or leave shared_buffers out."
+                ) from error
+        else:
+            workers.shared, workers.keeps_layout = self._shared, keeps_layout
+            vars(workers.loader).update(pin_memory=False, collate_fn=workers.collate)
 
     def _check_shared(self) -> None:
-        is_off = self._requested is False
-        self.why_not_shared = "shared_buffers=False" if is_off else obstacle(self.loader)
-        self.why_not_shared = self.why_not_shared or self._why_not_copied()
+        if self._requested is False:
+            self.why_not_shared = "shared_buffers=False"
+        else:
+            self.why_not_shared = obstacle(self.loader) or self._why_not_copied()
         if self._requested and self.why_not_shared:
             raise ValueError(
                 f"shared_buffers=True cannot apply: {self.why_not_shared}. "
                 "Change that, or leave shared_buffers out."
             )
+
+    def _is_tappable(self) -> bool:
+        return traits.is_indexed(self.loader) and not traits.is_stateful(self.loader)
 
     def _why_not_copied(self) -> str | None:
         loader, name = self.loader, type(self.loader).__name__
@@ -123,109 +176,9 @@ class Source:
         return None
 
     def _has_own_workers(self) -> bool:
+        if not isinstance(self.loader, DataLoader):
+            return False
         iterator = torch_private.persistent_iterator(self.loader)
         is_started = iterator is not None and not isinstance(iterator, copying.Bookmark)
         is_reused = traits.is_persistent(self.loader) or copying.has_unread_iterator(self.loader)
         return is_started and is_reused
-
-    def set_attribute(self, name: str, value: Any) -> None:
-        """Each new copy follows the user's loader, and running workers ignore it, as in torch."""
-        self.setup.set_attribute(self._wrapped, name, value)
-        if name == "_iterator":  # how Lightning and others have persistent workers start anew
-            self._persistent = None
-
-    def _reusable_workers(self) -> Workers | None:
-        loader, workers = self.loader, self._persistent
-        if workers is None or workers.loader is loader:
-            return None if not traits.is_persistent(loader) else workers
-        # `load_state_dict` on the user's own object takes the bookmark away.
-        has_moved = self.bookmark and torch_private.persistent_iterator(loader) is not self.bookmark
-        is_current = traits.is_persistent(loader) and loader.num_workers and not has_moved
-        return workers if is_current else None
-
-    def warm_up(self) -> None:
-        """Start persistent workers, as an earlier epoch would have."""
-        if not self.is_running and traits.is_persistent(self.loader):
-            self.open(skip=None)
-
-    def open(self, skip: int | None = 0) -> Workers:
-        """Start an epoch at batch `skip`. With None, what it yields is never read."""
-        self._persistent = self._reusable_workers()
-        workers = self._persistent or self._new_workers(skipping=skip != 0)
-        loader = workers.loader
-        samplers = traits.samplers(loader) if loader is not self.loader else ()
-        skipping = next((s for s in samplers if isinstance(s, _Skipping)), None)
-        if skipping is not None:
-            skipping.count = skip
-        workers.batches = iter(loader)
-        if workers is not self._persistent:
-            _keep_queues_open(workers)
-        if traits.is_persistent(loader):
-            self._persistent = workers
-        if loader is not self.loader and traits.is_torchdatas(loader):
-            self.bookmark = copying.Bookmark()
-            torch_private.set_persistent_iterator(self.loader, self.bookmark)
-        if skipping is not None:
-            next(skipping.skipped, None)
-        elif skip:
-            _replay(workers, skip)
-        return workers
-
-    def close(self) -> None:
-        if self._persistent is not None:
-            self._persistent.stops_them = traits.is_stock(self._persistent.loader)
-        self._persistent = self._shared = None
-
-    def _new_workers(self, *, skipping: bool) -> Workers:
-        self._check_shared()
-        if self._why_not_copied():
-            return Workers(self.loader, self.setup)
-        # Made anew each time, so that it follows what the user has assigned meanwhile.
-        loader = copying.private_copy(self.loader)
-        if traits.is_torchdatas(loader):
-            copying.move_state(self.loader, loader)
-        vars(loader).update(self.setup.changes(loader))
-        changes: dict[str, Any] = {}
-        if skipping and traits.is_indexed(loader):
-            name = "sampler" if loader.batch_sampler is None else "batch_sampler"
-            changes[name] = _Skipping(getattr(loader, name))
-        workers = Workers(loader, self.setup, is_private=True)
-        # Reordering is cheap on a device, and free where normalization writes a new tensor.
-        keeps_layout = self.loader.collate_fn is default_collate and (
-            has_streams(self._device) or self._normalizing
-        )
-        if (collate := self._shared_collate(loader, keeps_layout)) is not None:
-            workers.shared, workers.collate = self._shared, collate
-            workers.keeps_layout = keeps_layout
-            changes |= {"pin_memory": False, "collate_fn": collate}
-        vars(loader).update(changes)  # a DataLoader refuses assignment to some of these
-        return workers
-
-    def _shared_collate(self, loader: Any, keep_layout: bool) -> SharedCollate | None:
-        if self.why_not_shared:
-            return None
-        try:
-            self._shared = self._shared or SharedBuffers(self._device, self._depth)
-            return self._shared.collate_for(loader, keep_layout=keep_layout)
-        except OSError as error:
-            self.why_not_shared = f"the system refuses their memory ({error})"
-            if self._requested:
-                raise RuntimeError(
-                    f"shared_buffers=True cannot apply: {self.why_not_shared}. "
-                    "Raise the limit on address space (ulimit -v), or leave shared_buffers out."
-                ) from error
-            return None
-
-
-def _replay(workers: Workers, count: int) -> None:
-    failure = None
-    for index in range(count):
-        try:
-            workers.setup.read(workers.batches)
-        except StopIteration:
-            raise RuntimeError(
-                f"Cannot resume after batch {count}: the source ended after {index}. "
-                "Resume with the data that the state was saved with."
-            ) from failure
-        except Exception as error:  # the first run has had this error, and counted it
-            failure = error

@@ -48,6 +48,15 @@ def is_torchdatas(loader: Any) -> bool:
     return can_copy(loader) and stock_class(loader) is not DataLoader
 
 
+def is_dataloader(loader: Any) -> bool:
+    return isinstance(loader, DataLoader)
+
+
+def is_fixed(loader: Any) -> bool:
+    """Whether it holds its batches, so that reading runs none of the user's code."""
+    return type(loader) in (list, tuple, range)
+
+
 def is_indexed(loader: Any) -> bool:
     """Whether it is a DataLoader whose sampler decides what is read."""
     return isinstance(loader, DataLoader) and not isinstance(loader.dataset, IterableDataset)
@@ -80,17 +89,52 @@ def own_generators(loader: Any) -> list[torch.Generator]:
     return list({id(g): g for g in generators if isinstance(g, torch.Generator)}.values())
 
 
-def thread_obstacle(loader: Any) -> str | None:
-    """Why reading on another thread might change the results, or would not help."""
+def epoch_listeners(loader: Any) -> list[Any]:
+    owners = (*samplers(loader), getattr(loader, "dataset", None), loader)
+    return [owner for owner in owners if callable(getattr(owner, "set_epoch", None))]
+
+
+def is_stock_sampler(sampler: Any) -> bool:
+    """Whether it keeps nothing from one epoch to the next but its `generator` and `epoch`."""
+    return is_fixed(sampler) or (is_torchs(type(sampler)) and not is_stateful(sampler))
+
+
+def has_custom_sampler(loader: Any) -> bool:
+    return not all(is_stock_sampler(sampler) for sampler in samplers(loader))
+
+
+def is_known_sampler(sampler: Any) -> bool:
+    """Whether we know when it draws. Accelerate's only shard, skip or seed."""
+    kind = type(sampler)
+    return is_fixed(sampler) or is_torchs(kind) or kind.__module__ == "accelerate.data_loader"
+
+
+def ends_with_a_draw(sampler: Any) -> bool:
+    """Whether it draws from its `generator` at its start, and once more after its last index."""
+    is_random = isinstance(sampler, RandomSampler) and sampler.generator is not None
+    return is_random and not _draws_throughout(sampler)
+
+
+def _draws_throughout(sampler: Any) -> bool:
+    if getattr(sampler, "generator", None) is None or not hasattr(sampler, "data_source"):
+        return False
+    return bool(sampler.replacement or sampler.num_samples > len(sampler.data_source))
+
+
+def thread_obstacle(loader: Any, is_tapped: bool) -> str | None:
+    """Why reading on another thread might change the results, or would not help.
+
+    With `is_tapped`, the loop's thread makes a sampler's last draw.
+    """
     if not is_stock(loader):
         return f"a {type(loader).__name__} may be tied to its thread or share a random generator"
     if not has_workers(loader):
         return "without workers, the dataset shares the loop's random generators"
     for sampler in samplers(loader):
-        kind = type(sampler)
-        is_accelerates = kind.__module__ == "accelerate.data_loader"  # they shard, skip or seed
-        if not (kind in (list, tuple, range) or is_torchs(kind) or is_accelerates):
-            return f"a {kind.__name__} may draw from the loop's random generators"
+        if not is_known_sampler(sampler):
+            return f"a {type(sampler).__name__} may draw from the loop's random generators"
+        if _draws_throughout(sampler) or (ends_with_a_draw(sampler) and not is_tapped):
+            return "the sampler draws in mid-epoch from a generator that the loop may share"
     if any(generator is torch.default_generator for generator in own_generators(loader)):
         return "the sampler draws from the loop's random generator"
     return None
@@ -112,12 +156,21 @@ def has_independent_iterators(loader: Any) -> bool | None:
     return False if is_stateful(loader) else None
 
 
+def may_restart(loader: Any) -> bool:
+    """Whether it is an iterator whose `__iter__` might rewind it, or might go on where it was.
+
+    Batches read ahead are stale in the one case and owed in the other, so none may be.
+    """
+    code = (
+        getattr(type(loader).__iter__, "__code__", None) if isinstance(loader, Iterator) else None
+    )
+    # A function that names no attribute, global or outer variable cannot rewind anything.
+    return code is not None and bool(code.co_names or code.co_freevars)
+
+
 def is_one_shot(loader: Any) -> bool:
-    """Whether `iter(loader)` goes on where it was, as a generator does, and cannot restart."""
-    if not isinstance(loader, Iterator):
-        return False
-    code = getattr(type(loader).__iter__, "__code__", None)
-    return code is None or code.co_code == (lambda self: self).__code__.co_code
+    """Whether `iter(loader)` is sure to go on where it was, as a generator does."""
+    return isinstance(loader, Iterator) and not may_restart(loader)
 
 
 def is_unsharded(loader: Any) -> bool:

@@ -131,8 +131,6 @@ def test_a_save_at_any_point_goes_on_as_the_uninterrupted_run(make, device):
     saves = []
     whole = train(start(make, 0, device), saves=saves)
     assert len(whole) == 6
-    if make is SOURCES["python's shuffle"] or make is SOURCES["numpy's shuffle"]:
-        del saves[0]  # which generators it uses is known from its first batch on
     for count, epoch, state in saves:
         loader = start(make, 1, device)
         loader.load_state_dict(state)
@@ -245,7 +243,7 @@ def state_of(source):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda state: state | {"version": 2}, "format version 2.*Upgrade"),
+        (lambda state: state | {"version": 3}, "format version 3.*Upgrade"),
         (lambda state: state | {"rank_0": state["rank_0"][:-1] + b"?"}, "damaged"),
         (lambda state: state | {"rank_0": None}, "damaged"),
         (lambda state: {"version": 1, "rank_1": state["rank_0"]}, "for rank_1, not rank_0"),

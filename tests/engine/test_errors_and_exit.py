@@ -259,6 +259,42 @@ threading.Thread(target=train).start()
     assert run_python(code) == "[2.0]\n"
 
 
+FORK_SCRIPT = """
+import gc, os, torch
+from torch.utils.data import DataLoader
+from prefetch import PrefetchLoader
+
+for how in ("close", "drop", "iterate", "go on"):
+    for persistent in (False, True):
+        source = DataLoader(range(12), num_workers=1, persistent_workers=persistent)
+        batches = iter(loader := PrefetchLoader(source, "cpu"))
+        next(batches)
+        if (child := os.fork()) == 0:
+            if how == "close":
+                loader.close()
+            elif how == "iterate":
+                print(len(list(loader)), flush=True)
+                loader.close()
+            elif how == "go on":
+                try:
+                    list(batches)
+                except RuntimeError as error:
+                    print("parent process" in str(error), flush=True)
+            del loader, batches
+            gc.collect()
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        assert [int(batch) for batch in (*batches, *loader)] == [*range(1, 12), *range(12)]
+"""
+
+
+def test_a_forked_child_leaves_the_parents_workers_alone_and_the_exit_is_quiet():
+    process = start_python(FORK_SCRIPT)
+    output, errors = process.communicate(timeout=120)
+    assert (process.returncode, output.split()) == (0, ["12", "12", "True", "True"]), errors
+    assert "Exception ignored" not in errors
+
+
 EXIT_SCRIPT = """
 import itertools, signal, sys, time, torch
 from torch.utils.data import DataLoader, IterableDataset

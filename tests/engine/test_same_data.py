@@ -133,9 +133,10 @@ def test_reading_starts_late_and_stays_within_depth(depth, background, device):
             reads.append("iter")
             return (reads.append(number) for number in range(9))
 
-    state = torch.get_rng_state()
-    batches = iter(PrefetchLoader(Counting(), device, depth=depth, background=background))
-    assert not reads and torch.equal(state, torch.get_rng_state())
+    loader = PrefetchLoader(Counting(), device, depth=depth, background=background)
+    assert not reads
+    batches = iter(loader)
+    assert reads == ["iter"]
     next(batches)
     ahead = depth if background else min(depth, device.type != "cpu")
     assert eventually(lambda: len(reads) == 2 + ahead)

@@ -14,6 +14,7 @@ from torch import nn
 
 from prefetch import PrefetchLoader
 from prefetch.integrations.accelerate import prepare, skip_first_batches
+from tests.integrations.photos import Photos, assert_optimized, optimizing
 from tests.training import (
     BATCH,
     DEVICE,
@@ -131,6 +132,30 @@ def case_dispatch_keeps_values_whatever_their_layout(folder):
     if WORLD > 1:
         with pytest.raises(ValueError, match="dispatch_batches=False"):
             prepare(accelerator, loader_of(samples), channels_last=True)
+
+
+def case_optimize_gives_the_plain_batches(folder):
+    accelerator = accelerator_of()
+
+    def read(set_up):
+        torch.manual_seed(0)
+        return list(loader := set_up(loader_of(Photos(16, folder), shuffle=True))), loader
+
+    expected, _ = read(accelerator.prepare)
+    batches, loader = read(lambda source: prepare(accelerator, source, **optimizing(folder)))
+    assert of_all_ranks(flat(batch["ids"].tolist() for batch in batches)) == list(range(16))
+    torch.testing.assert_close(batches, expected)
+    assert_optimized(loader.stats)
+    rest = skip_first_batches(loader, 1)
+    assert len(list(rest)) == len(batches) - 1
+    assert_optimized(rest.stats)
+
+
+def case_optimize_reaches_a_stateful_loader_that_accelerate_has_started(folder):
+    accelerator = accelerator_of(use_stateful_dataloader=True)
+    loader = prepare(accelerator, loader_of(Photos(16, folder), shuffle=True), **optimizing(folder))
+    assert of_all_ranks(flat(batch["ids"].tolist() for batch in loader)) == list(range(16))
+    assert_optimized(loader.stats)
 
 
 def assert_resumes(folder, make_source, skips, at, **configuration):

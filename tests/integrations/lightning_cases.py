@@ -3,6 +3,7 @@
 import io
 import logging
 import multiprocessing
+import random
 import runpy
 import sys
 import warnings
@@ -16,9 +17,11 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
+from torch.utils.data import SequentialSampler
 
 from prefetch import PrefetchLoader
 from prefetch.integrations.lightning import PrefetchCallback, setup_dataloader
+from tests.integrations.photos import Photos, assert_optimized, optimizing
 from tests.training import (
     BATCH,
     DEVICE,
@@ -92,6 +95,11 @@ class OldNameModel(Task, pytorch_lightning.LightningModule):
     pass
 
 
+class Unrepeatable(SequentialSampler):
+    def __iter__(self):
+        return iter(random.SystemRandom().sample(range(LENGTH), LENGTH))
+
+
 def trainer_of(*callbacks, package=lightning, **options):
     quiet = ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary")
     options = {"max_epochs": 2} | dict.fromkeys(quiet, False) | PLACEMENT | options
@@ -135,6 +143,42 @@ def case_trainer_equals_the_run_without_prefetching(folder):
     assert (model.validation_losses, predictions) == (plain.validation_losses, plain_predictions)
     assert loader.stats.total.batches == 2 * STEPS
     assert loader.stats.paths["reader_thread"] == "on"
+
+
+def case_trainer_optimizes_and_reports_each_stage(folder):
+    def run(*callbacks):
+        torch.manual_seed(0)
+        model, photos = Model(prefetched=True, dropout=0.25), Photos(LENGTH, folder)
+        held_out = loader_of(photos, num_workers=0)
+        trainer_of(*callbacks).fit(model, loader_of(photos, shuffle=True), held_out)
+        return model
+
+    plain, model = run(), run(callback := PrefetchCallback(**optimizing(folder)))
+    assert of_all_ranks(flat(model.ids[:STEPS])) == list(range(LENGTH))
+    assert model.ids == plain.ids and model.losses == pytest.approx(plain.losses, abs=1e-4)
+    assert model.validation_losses == pytest.approx(plain.validation_losses, abs=1e-4)
+    assert {name: stats.batches for name, stats in callback.stats.items()} == {
+        "train": STEPS,
+        "validate": STEPS,
+    }
+    assert_optimized(callback.stats["train"])
+
+
+def case_trainer_raises_if_its_sampler_does_not_repeat_unless_told_to_go_on(folder):
+    def run(*callbacks, **options):
+        source = loader_of(Samples(LENGTH), sampler=Unrepeatable(range(LENGTH)), num_workers=0)
+        model = Model(prefetched=True, saves_in=None if options else folder)
+        trainer_of(*callbacks, max_epochs=1, use_distributed_sampler=False).fit(
+            model, source, **options
+        )
+        return model.ids
+
+    run(PrefetchCallback(**STATISTICS))
+    with pytest.warns(UserWarning, match="is not exact"):
+        rest = run(PrefetchCallback(strict_resume=False, **STATISTICS), ckpt_path=folder / "step3")
+    assert len(rest) == LENGTH // BATCH - 3
+    with pytest.raises(RuntimeError, match="Unrepeatable drew other indices"):
+        run(PrefetchCallback(**STATISTICS), ckpt_path=folder / "step3")
 
 
 def assert_resumes(folder, make_loader, names, counts_steps=False, **options):
@@ -284,6 +328,10 @@ def case_a_plain_prefetch_loader_is_told_how_to_shard(folder):
 def case_misuse_is_refused(folder):
     with pytest.raises(TypeError, match="meen"):
         PrefetchCallback(meen=0.5)
+    with pytest.raises(TypeError, match="Add optimize=True"):
+        PrefetchCallback(cache=True)
+    with pytest.raises(ValueError, match="fidelity must be"):
+        PrefetchCallback(optimize=True, fidelity="best")
     with pytest.raises(TypeError, match="transform must be a function"):
         PrefetchCallback(train_transform="flip")
     with pytest.raises(TypeError, match="Pass the DataLoader itself"):
@@ -332,6 +380,21 @@ def case_fabric_equals_the_run_without_prefetching(folder):
     assert first != second
     assert (ids, losses) == (plain_ids, plain_losses)
     assert loader.stats.paths["reader_thread"] == "on"
+
+
+def case_fabric_optimizes(folder):
+    fabric = lightning.Fabric(**PLACEMENT)
+    fabric.launch()
+
+    def read(set_up):
+        torch.manual_seed(0)
+        return list(loader := set_up(loader_of(Photos(LENGTH, folder), shuffle=True))), loader
+
+    expected, _ = read(fabric.setup_dataloaders)
+    batches, loader = read(lambda source: setup_dataloader(fabric, source, **optimizing(folder)))
+    assert of_all_ranks(flat(batch["ids"].tolist() for batch in batches)) == list(range(LENGTH))
+    torch.testing.assert_close(batches, expected)
+    assert_optimized(loader.stats)
 
 
 def case_fabric_resumes_in_the_middle_and_at_the_end_of_an_epoch(folder):

@@ -3,7 +3,9 @@
 import importlib
 import subprocess
 import sys
+from importlib.machinery import ModuleSpec
 from importlib.util import find_spec
+from types import SimpleNamespace
 
 import pytest
 
@@ -40,6 +42,16 @@ def test_a_missing_framework_names_its_extra(framework, monkeypatch):
         monkeypatch.setitem(sys.modules, name, None)
     monkeypatch.delitem(sys.modules, f"prefetch.integrations.{framework}", raising=False)
     with pytest.raises(ImportError, match=rf"pip install 'torch-prefetch\[{framework}\]'"):
+        importlib.import_module(f"prefetch.integrations.{framework}")
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_a_framework_that_is_too_old_is_refused_at_once(framework, monkeypatch):
+    for name in (framework, "pytorch_lightning"):
+        old = SimpleNamespace(__version__="0.9.1", __spec__=ModuleSpec(name, None))
+        monkeypatch.setitem(sys.modules, name, old)
+    monkeypatch.delitem(sys.modules, f"prefetch.integrations.{framework}", raising=False)
+    with pytest.raises(ImportError, match=rf"{framework} \d+\.\d+ or later, and 0\.9\.1 is"):
         importlib.import_module(f"prefetch.integrations.{framework}")
 
 

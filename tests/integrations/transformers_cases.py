@@ -6,6 +6,7 @@ from torch import nn
 from transformers import Trainer, TrainingArguments
 
 from prefetch.integrations.transformers import prepare
+from tests.integrations.photos import Photos, assert_optimized, optimizing
 from tests.training import (
     BATCH,
     DEVICE,
@@ -106,6 +107,28 @@ def case_training_resumes_in_the_middle_and_at_the_end_of_an_epoch(folder):
         rest.train(resume_from_checkpoint=str(folder / f"checkpoint-{step}"))
         runs.append(logged(rest, "loss"))
     assert runs == [logged(whole, "loss")] * 3
+
+
+def case_optimize_equals_the_plain_run_and_keeps_its_cache(folder):
+    def run(set_up):
+        trainer = trainer_of(
+            folder, samples=lambda length: Photos(length, folder), eval_strategy="epoch"
+        )
+        trainer.model.prefetched = True  # the dataset normalizes
+        set_up(trainer).train()
+        return trainer
+
+    plain, trainer = (
+        run(lambda trainer: trainer),
+        run(lambda trainer: prepare(trainer, **optimizing(folder))),
+    )
+    for name in ("loss", "eval_loss"):
+        assert logged(trainer, name) == pytest.approx(logged(plain, name), abs=1e-3)
+    assert logged(trainer, "eval_labels") == logged(plain, "eval_labels")
+    stats = trainer.prefetch_stats
+    assert (stats["train"].total.batches, stats["eval"].batches) == (10, 4 // WORLD)
+    assert_optimized(stats["train"])
+    assert stats["eval"].cache.hits > 0  # though the Trainer makes that loader anew each time
 
 
 def case_train_transform_is_for_training(folder):

@@ -1,8 +1,9 @@
-"""The saved form of a loader's state: `{"version": 1, "rank_0": b"..."}`.
+"""The saved form of a loader's state: `{"version": 2, "rank_0": b"..."}`.
 
 Each rank has its own key, and its value is one string of bytes. `torch.distributed.checkpoint`
 keeps one copy of each key, and would take a nested value apart by the shape of a new loader's.
-The bytes are a SHA-256 digest, followed by what `torch.save` wrote.
+The bytes are a SHA-256 digest, followed by the fields of a `Checkpoint` as `plain.dumps` writes
+them. In version 1, `torch.save` wrote what follows the digest.
 """
 
 import hashlib
@@ -13,19 +14,20 @@ from typing import Any
 
 import torch
 
-VERSION = 1
+from prefetch.engine.checkpoint import plain
+from prefetch.engine.checkpoint.position import Checkpoint
+
+VERSION = 2
 
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
-def encode(contents: dict[str, Any], rank: int) -> dict[str, Any]:
-    file = io.BytesIO()
-    torch.save(contents, file)
-    saved = file.getvalue()
+def encode(checkpoint: Checkpoint, rank: int) -> dict[str, Any]:
+    saved = plain.dumps(vars(checkpoint))
     return {"version": VERSION, f"rank_{rank}": hashlib.sha256(saved).digest() + saved}
 
 
-def decode(state: Any, rank: int) -> dict[str, Any]:
+def decode(state: Any, rank: int) -> Checkpoint:
     keys = (
         [key for key in state if str(key).startswith("rank_")] if isinstance(state, Mapping) else []
     )
@@ -35,7 +37,7 @@ def decode(state: Any, rank: int) -> dict[str, Any]:
             f"This loader state has format version {version}, and this release reads up to "
             f"{VERSION}. Upgrade torch-prefetch, or check that the state is a PrefetchLoader's."
         )
-    if version != VERSION or not keys:
+    if version not in (1, VERSION) or not keys:
         raise ValueError(
             "This is not a PrefetchLoader's state: pass what its state_dict() returned. "
             "The state of the wrapped loader goes to loader.loader.load_state_dict()."
@@ -52,10 +54,27 @@ def decode(state: Any, rank: int) -> dict[str, Any]:
     if hashlib.sha256(saved).digest() != digest:
         raise ValueError("This loader state is damaged: its checksum is wrong. Load another.")
     try:
-        contents: dict[str, Any] = torch.load(io.BytesIO(saved), weights_only=True)
+        if version == 1:
+            return _from_version_1(torch.load(io.BytesIO(saved), weights_only=True))
+        return Checkpoint(**plain.loads(saved))
     except pickle.UnpicklingError as error:
         raise ValueError(
             "The wrapped loader's state holds a class that torch does not load by default. "
             "Allow the one named above with torch.serialization.add_safe_globals."
         ) from error
-    return contents
+
+
+def _from_version_1(contents: dict[str, Any]) -> Checkpoint:
+    position = contents["position"]
+    return Checkpoint(
+        contents["loader"],
+        epoch=position["epoch"],
+        seed=position["seed"],
+        epochs_told=position["epochs_told"],
+        warm=position["warm"],
+        now=contents["generators"],
+        source_state=position["source_state"],
+        has_begun=position["batches"] > 0,
+        batches=position["batches"],
+        at_iter=position["shuffle"],
+    )

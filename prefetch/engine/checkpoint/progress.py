@@ -1,244 +1,128 @@
 """Where a loader is: the last batch yielded, not the last one read."""
 
-import copy
-import warnings
-from collections.abc import Callable, Sized
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
-from prefetch.device import rank_and_world_size
-from prefetch.engine.checkpoint import format
-from prefetch.engine.checkpoint.generators import GLOBAL, Generators
+from prefetch.engine.checkpoint import own_state
+from prefetch.engine.checkpoint.fingerprints import Fingerprint, Marker
+from prefetch.engine.checkpoint.generators import GLOBAL
+from prefetch.engine.checkpoint.position import Checkpoint, Position
+from prefetch.engine.checkpoint.snapshots import Snapshot, Snapshots
 from prefetch.engine.reader import Item
 from prefetch.source import traits
-from prefetch.source.opening import Source, Workers
-
-
-@dataclass
-class Position:
-    """Its fields are part of the saved format."""
-
-    epoch: int
-    seed: int  # of `transform`
-    epochs_told: list[int | None]  # to each of `Progress._listeners`
-    warm: bool  # the epoch reused persistent workers
-    batches: int = 0  # yielded, errors included
-    shuffle: dict[str, Any] = field(default_factory=dict)  # generators' states at the start
-    source_state: Any = None
+from prefetch.source.sampling import NEVER
+from prefetch.source.workers import Workers
 
 
 class Progress:
-    def __init__(self, source: Source) -> None:
-        self._source = source
-        self._loader = source.loader
-        self._is_stateful = traits.is_stateful(source.loader)
-        self._last_read: list[Any] = []
+    """Keeps the books of one loader, on the loop's thread. It starts and reads nothing."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+        self.snapshots = Snapshots(loader)
+        self.is_stateful = traits.is_stateful(loader)
         self.next_epoch = 0
-        self._told: int | None = None
-        self._seed: int | None = None
-        self._drawn_from = ["torch"] if isinstance(source.loader, DataLoader) else []
-        self._unsifted: Position | None = None
+        self.seed: int | None = None  # of `transform`, from a checkpoint
+        self.has_run = False
         self.current: Position | None = None  # None between epochs
-        self.pending: Position | None = None  # loaded, and not yet begun
+        self.unread: Position | None = None  # after `iter()`, until its first `next()`
+        self.pending: Checkpoint | None = None  # loaded, and not yet taken up
+        self.last_source_state: Any = None
+        self.first_ever: Fingerprint | None = None
+        self.shuffling_rngs: set[str] = {"torch"} if traits.is_dataloader(loader) else set()
+        self._told: int | None = None
+        self._before_first_batch: tuple[Position, set[str], Snapshot] | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        for listener in self._listeners():
-            listener.set_epoch(epoch)
+        pending, current = self.pending, self.current
+        # A sampler may shuffle in `set_epoch`, and the saved one has done so for this epoch.
+        is_repeat = pending is not None and pending.has_begun and self.resumes(pending, epoch)
+        if not (is_repeat and set(self.epochs_told()) <= {epoch}):
+            self.tell([epoch] * len(self.epochs_told()))
         self.next_epoch = self._told = epoch
-        if self.current is not None and self.current.epoch != epoch:
-            self.current = None
+        if current is not None:
+            current.successor = None if current.epoch == epoch else (epoch, current.batches)
+            # Else the state keeps the old epoch, which may yet end or which the source is in.
+            if current.successor and not (current.is_open or self.is_stateful):
+                self.current = None
 
-    def begin(self) -> tuple[Workers, Position]:
-        generators = Generators(self._loader)
-        resumed = self._take_pending(generators)
-        position = resumed or self._epoch_start()
-        if self._is_stateful:
-            workers = self._source.open()
-            position.source_state = _snapshot(self._state_holder(workers))
-            self._last_read = [position.source_state]
-            self._show(position)
-        elif resumed:
-            loops_own = generators.get(name for name in resumed.shuffle if name in GLOBAL)
-            generators.set(resumed.shuffle)
-            try:
-                workers = self._source.open(skip=resumed.batches)
-            finally:
-                generators.set(loops_own)
-        else:
-            position.shuffle, self._unsifted = generators.get(), position
-            workers = self._source.open()
-        self.next_epoch = position.epoch + 1
-        self.current, self.pending = position, None
-        return workers, position
-
-    def advance(self, position: Position, item: Item) -> None:
-        if position is self._unsifted:
-            self._sift(position)
-        position.batches += 1
-        position.source_state = item.source_state
-        self.current = position
-
-    def finish(self, position: Position) -> None:
-        if self._last_read:
-            position.source_state = self._last_read[0]
-        if self.current is position:
-            self.current = None
-
-    def _show(self, position: Position) -> None:
-        if self._source.bookmark is not None:
-            self._source.bookmark.get_state = partial(getattr, position, "source_state")
-
-    def snapshotter(self, workers: Workers) -> Callable[[], Any] | None:
-        """What the reader calls after each batch, since by its yield the source has moved on."""
-        holder, last_read = self._state_holder(workers), self._last_read
-
-        def snapshot() -> Any:
-            last_read[0] = _snapshot(holder)
-            return last_read[0]
-
-        return snapshot if self._is_stateful else None
-
-    def state_dict(self) -> dict[str, Any]:
-        position = self.pending or self.current
-        if position is None:
-            position = self._epoch_start()
-            position.source_state = _snapshot(self._loader) if self._is_stateful else None
-        elif position is self.current and self._source.bookmark is not None:
-            self._show(position)  # a subclass may add to torchdata's state
-            position = replace(position, source_state=_snapshot(self._loader))
-        if isinstance(position.source_state, Exception):
-            raise position.source_state
-        generators = Generators(self._loader)
-        shuffling = [] if self._is_stateful else [*self._drawn_from, *generators.own]
-        contents = {
-            "loader": self._description(),
-            "position": vars(position),
-            "generators": generators.get(shuffling),  # the later epochs' shuffles come from these
-        }
-        return format.encode(contents, rank_and_world_size()[0])
-
-    def load_state_dict(self, state: Any, stop_reading: Callable[[], None]) -> None:
-        contents = format.decode(state, rank_and_world_size()[0])
-        position = Position(**contents["position"])
-        self._check_fit(contents["loader"], position)
-        stop_reading()
-        self._source.close()
-        for listener, epoch in zip(self._listeners(), position.epochs_told, strict=True):
+    def tell(self, epochs: list[int | None]) -> None:
+        for listener, epoch in zip(traits.epoch_listeners(self.loader), epochs, strict=True):
             if epoch is not None:
                 listener.set_epoch(epoch)
                 self._told = epoch
-        if self._is_stateful:
-            self._loader.load_state_dict(copy.deepcopy(position.source_state))
-        Generators(self._loader).set(contents["generators"])
-        self._drawn_from = [name for name in contents["generators"] if name in GLOBAL]
-        self.next_epoch, self._seed = position.epoch, position.seed
-        self.current, self.pending = None, position
 
-    def _listeners(self) -> list[Any]:
-        loader = self._loader
-        owners = (*traits.samplers(loader), getattr(loader, "dataset", None), loader)
-        return [owner for owner in owners if callable(getattr(owner, "set_epoch", None))]
-
-    def _epochs_told(self) -> list[int | None]:
+    def epochs_told(self) -> list[int | None]:
         # Users and frameworks also call the sampler's `set_epoch` directly.
-        epochs = (getattr(listener, "epoch", None) for listener in self._listeners())
+        epochs = (getattr(owner, "epoch", None) for owner in traits.epoch_listeners(self.loader))
         return [epoch if type(epoch) is int else self._told for epoch in epochs]
 
-    def _epoch_start(self) -> Position:
-        seed = torch.initial_seed() if self._seed is None else self._seed
-        return Position(self.next_epoch, seed, self._epochs_told(), self._source.is_running)
+    def resumes(self, saved: Checkpoint, epoch: int) -> bool:
+        """Whether the epoch that would begin now is the one that `saved` is in."""
+        return (saved.epoch, saved.epochs_told) == (epoch, self.epochs_told())
 
-    def _take_pending(self, generators: Generators) -> Position | None:
-        """The loaded position, if the epoch that begins is the one that it is in the middle of."""
-        pending = self.pending
-        if pending is None:
-            return None
-        goes_on = (pending.epoch, pending.epochs_told) == (self.next_epoch, self._epochs_told())
-        is_abandoned = pending.batches > 0 and not goes_on
-        if is_abandoned:
-            self._warn_of_rest(pending)
-        if self._is_stateful:
-            if is_abandoned:
-                self._source.open()  # uses up the state that it was given
-        elif pending.warm or is_abandoned:
-            states = generators.get()
-            self._source.warm_up()
-            generators.set(states)
-        return replace(pending) if goes_on and pending.batches else None
+    def new_position(self, warm: bool) -> Position:
+        seed = torch.initial_seed() if self.seed is None else self.seed
+        return Position(self.next_epoch, seed, self.epochs_told(), warm)
 
-    def _warn_of_rest(self, pending: Position) -> None:
-        length = _length(self._loader)
-        if length is not None and pending.batches < length:
-            warnings.warn(
-                f"The loaded state is at batch {pending.batches} of epoch {pending.epoch}, but "
-                "set_epoch has since chosen another epoch, which starts from its beginning. "
-                "To finish the saved epoch, resume the loop at that one.",
-                stacklevel=7,
-            )
+    def opened(self, position: Position, workers: Workers) -> Callable[[], Any]:
+        """`iter()` has been called. Returns a function that gives the source's yielded state."""
+        self.has_run, self.pending, self.unread = True, None, position
+        position.is_tapped = workers.tap is not None
+        if self.is_stateful:
+            position.record = own_state.StateRecorder(self.loader, workers, self.last_source_state)
+            position.source_state = position.record.latest
+        elif not (position.is_tapped or traits.is_fixed(self.loader)):
+            position.record = Marker(position.batches, position.source_state or ())
+        return partial(getattr, position, "source_state")
 
-    def _sift(self, position: Position) -> None:
-        """Keep the generators that the start of the epoch drew from. The rest are not ours."""
-        now = Generators(self._loader).get()
-        position.shuffle = {
-            name: state
-            for name, state in position.shuffle.items()
-            if name not in GLOBAL or state != now[name]
-        }
-        self._drawn_from = [name for name in position.shuffle if name in GLOBAL]
-        self._unsifted = None
+    def begin(self, position: Position, after_iter: Snapshot | None) -> None:
+        """The first `next()` has been called. `after_iter` is None for a resumed epoch."""
+        if self.unread is position:
+            self.unread = None
+        self.current, self.next_epoch = position, position.epoch + 1
+        if position.batches or not position.at_iter or self.is_stateful:
+            return
+        if not position.log.entries:
+            position.at_first_read = self.snapshots.take(whole=False)
+        by_iter = _consumed(position.at_iter, after_iter) if after_iter else self.shuffling_rngs
+        self._before_first_batch = (
+            position,
+            by_iter,
+            position.at_first_read or self.snapshots.rngs(),
+        )
 
-    def _state_holder(self, workers: Workers) -> Any:
-        # Torchdata's loader answers for its newest iterator, which may not be this one.
-        is_copy = workers.loader is not self._loader and traits.is_torchdatas(self._loader)
-        is_torchdatas = traits.is_torchs(getattr(self._loader, "state_dict", None))
-        return workers.batches if is_copy or is_torchdatas else self._loader
+    def advance(self, position: Position, item: Item) -> None:
+        position.batches += 1
+        position.previous_source_state = position.source_state
+        position.source_state = item.source_state
+        self.current = position
+        if self._before_first_batch is not None:
+            self._note_first_batch(position)
+        if position.batches >= position.log.last_draw_due:
+            position.log.make_last_draw()
 
-    def _description(self) -> dict[str, Any]:
-        loader = self._loader
-        is_dataloader = isinstance(loader, DataLoader)
-        return {
-            "world size": rank_and_world_size()[1],
-            "statefulness": self._is_stateful,
-            "length": _length(loader.dataset if is_dataloader else loader),
-            "batch size": _batch_size(loader) if is_dataloader else None,
-            "samplers": [type(sampler).__name__ for sampler in traits.samplers(loader)],
-            "number of generators": len(traits.own_generators(loader)),
-            "number of set_epoch methods": len(self._listeners()),
-        }
+    def finish(self, position: Position) -> None:
+        if position.log.last_draw_due != NEVER:
+            position.log.make_last_draw()
+        if self.is_stateful:
+            self.last_source_state = position.source_state = position.record.latest
+        if self.current is position:
+            self.current = None
 
-    def _check_fit(self, saved: dict[str, Any], position: Position) -> None:
-        for name, value in self._description().items():
-            if saved[name] != value:
-                raise ValueError(
-                    f"This state is of another loader: its {name} was {saved[name]}, and here it "
-                    f"is {value}. Build the loader as it was, or start without the state."
-                )
-        is_unordered = getattr(self._loader, "in_order", True) is False
-        if position.batches and is_unordered and not self._is_stateful:
-            raise ValueError(
-                "With in_order=False, a count of batches does not say which were delivered. "
-                "Use in_order=True, or a state saved between epochs."
-            )
+    def _note_first_batch(self, position: Position) -> None:
+        """A checkpoint restores only the global RNGs that the start of an epoch consumes."""
+        assert self._before_first_batch is not None
+        watched, by_iter, before = self._before_first_batch
+        if watched is position:
+            self._before_first_batch = None
+            self.shuffling_rngs = by_iter | _consumed(before, self.snapshots.rngs())
+            if self.first_ever is None and position.source_state:
+                self.first_ever = position.source_state[0][1]
 
 
-def _snapshot(holder: Any) -> Any:
-    try:
-        return copy.deepcopy(holder.state_dict())  # it may alias what the next read changes
-    except Exception as error:  # of no concern unless somebody saves
-        return error.with_traceback(None)
-
-
-def _length(sized: Any) -> int | None:
-    try:
-        return len(sized) if isinstance(sized, Sized) else None
-    except (TypeError, NotImplementedError):
-        return None
-
-
-def _batch_size(loader: DataLoader[Any]) -> int | None:
-    size = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
-    return size if type(size) is int else None
+def _consumed(before: Snapshot, after: Snapshot) -> set[str]:
+    return {name for name in GLOBAL if before[name] != after[name]}

@@ -1,0 +1,100 @@
+"""Digests of a stream's batches, to notice a replay that went another way."""
+
+import zlib
+from collections.abc import Iterator, Mapping
+from itertools import islice
+from typing import Any, Literal
+
+import numpy as np
+import torch
+
+from prefetch.subclass import plain
+
+# The kind and the digest of each of a batch's first few fields, by its path.
+Fingerprint = dict[str, tuple[str, int]]
+# The number and the fingerprint of an epoch's first batch, and of the latest that has one.
+Marks = tuple[tuple[int, Fingerprint], ...]
+
+_ALWAYS, _THEN_EVERY = 4, 16  # batches. One takes 5-20 µs, and a replay that strays stays astray
+_FIELDS, _VALUES = 12, 256
+
+
+class Marker:
+    """The thread that reads calls it with each batch, and with None for an error."""
+
+    def __init__(self, count: int = 0, marks: Marks = ()) -> None:
+        self._count, self._marks = count, marks
+
+    def __call__(self, batch: Any) -> Marks:
+        self._count = count = self._count + 1
+        if count <= _ALWAYS or not count % _THEN_EVERY:
+            self._marks = (*self._marks[:1], (count, fingerprint(batch)))
+        return self._marks
+
+
+def fingerprint(batch: Any) -> Fingerprint:
+    try:
+        return dict(islice(_fields(batch, ""), _FIELDS))
+    except Exception:  # a container that cannot be looked into is no evidence
+        return {}
+
+
+def _fields(value: Any, path: str) -> Iterator[tuple[str, tuple[str, int]]]:
+    if isinstance(value, torch.Tensor):
+        tensor = plain(value)
+        is_readable = type(tensor) is torch.Tensor and tensor.is_cpu and not tensor.is_nested
+        if not is_readable or tensor.layout != torch.strided or tensor.dtype == torch.bfloat16:
+            return
+        value = tensor.numpy(force=True)
+    if isinstance(value, np.ndarray | np.generic):
+        if not value.dtype.hasobject:
+            array = np.asarray(value)
+            is_whole = array.dtype.kind in "iSU" and array.ndim <= 2
+            kind = ("tokens" if array.ndim == 2 else "ids") if is_whole else "values"
+            sampled = array.flat[:: array.size // _VALUES | 1].tobytes()
+            yield path, (kind, zlib.crc32(sampled))
+    elif type(value) in (int, str, float):
+        yield path, ("values" if type(value) is float else "ids", _digest(value))
+    elif isinstance(value, Mapping):
+        for key in islice(value, _FIELDS):
+            if type(key) in (str, int):
+                yield from _fields(value[key], f"{path}.{key}")
+    elif isinstance(value, list | tuple):
+        if len(value) > 2 and all(type(part) is str for part in value[:_VALUES]):
+            yield path, ("ids", _digest([part[:_VALUES] for part in value[:_VALUES]]))
+            return
+        for index, part in enumerate(value[:_FIELDS]):
+            yield from _fields(part, f"{path}.{index}")
+
+
+def _digest(value: Any) -> int:
+    return zlib.crc32(ascii(value).encode())
+
+
+def compare(
+    saved: Marks, replayed: dict[int, Fingerprint], first_ever: Fingerprint | None
+) -> Literal["same", "unsure", "other"]:
+    """Random augmentation changes values in a replay that is right, but leaves ids and labels.
+
+    `first_ever` is the first batch of the saved run's first epoch.
+    """
+    pairs = [(before, replayed.get(number, {})) for number, before in saved]
+    differing = [
+        {path: before[path][0] for path in before.keys() & now.keys() if before[path] != now[path]}
+        for before, now in pairs
+    ]
+    if not any(differing):
+        return "same"
+    (first, first_replayed), (last, _) = pairs[0], pairs[-1]
+    kinds = {kind for fields in differing for kind in fields.values()}
+    matching = first.keys() & first_replayed.keys() - {path for d in differing for path in d}
+    # A field that is the same in every batch, such as a mask of ones, proves nothing.
+    references = [other for other in (last, first_ever) if other and other != first]
+    if any(other.get(path) != first[path] for path in matching for other in references):
+        return "unsure" if "ids" in kinds else "same"
+    has_restarted = first_replayed == first_ever != first
+    if has_restarted or "ids" in kinds:
+        return "other"
+    if not references and any(first[path][0] == "ids" for path in matching):
+        return "same"
+    return "other" if "tokens" in differing[0].values() else "unsure"

@@ -1,0 +1,178 @@
+"""Starting the source where a checkpoint left it, and checking that it is the same place."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+from prefetch.engine.checkpoint import fingerprints, fit
+from prefetch.engine.checkpoint.generators import GLOBAL
+from prefetch.engine.checkpoint.position import Checkpoint, Position
+from prefetch.engine.checkpoint.progress import Progress
+from prefetch.engine.checkpoint.snapshots import Snapshot
+from prefetch.source import traits
+from prefetch.source.opening import Source
+from prefetch.source.sampling import Draws, Redraws
+from prefetch.source.workers import Workers, stands_for_a_batch
+
+
+def warm_up(source: Source, progress: Progress) -> None:
+    """Start persistent workers without a draw, as the plain loader has started them already."""
+    if source.needs_warm_up and not progress.is_stateful:
+        before = progress.snapshots.take(whole=not source.can_skip)
+        source.warm_up()
+        progress.snapshots.restore(before)
+
+
+class Resumption:
+    """Takes up one checkpoint of an epoch that has begun. The loop's thread calls it."""
+
+    def __init__(self, source: Source, progress: Progress, saved: Checkpoint) -> None:
+        self._source, self._progress, self._saved = source, progress, saved
+        self._snapshots = progress.snapshots
+        self._shared_rngs = progress.snapshots.rngs()  # the loop may have drawn since the load
+        self._now = saved.now | self._shared_rngs
+
+    def go_on(self, strict: bool) -> tuple[Workers, Position]:
+        """Start the source after the saved batch."""
+        saved = self._saved
+        position = Position(saved.epoch, saved.seed, saved.epochs_told, saved.warm, saved.batches)
+        position.at_iter, position.at_first_read = saved.at_iter, saved.at_first_read
+        if self._progress.is_stateful:
+            return self._source.open(Draws()), position
+        try:
+            if self._source.can_skip:
+                workers, draws = self._redraw(skip=saved.batches)
+                position.log = draws.log
+                problem = "" if draws.matches else self._describe_other_indices()
+            else:
+                workers, problem = self._reread()
+                position.source_state = saved.source_state
+            if problem:
+                self._refuse(problem, strict)
+        except BaseException:
+            self._source.stop_workers()
+            self._snapshots.restore(self._shared_rngs)
+            raise
+        return workers, position
+
+    def leave(self) -> None:
+        """Bring the source to where the saved run was when it went on to another epoch."""
+        source, progress, saved = self._source, self._progress, self._saved
+        if saved.next_epoch is None and 0 < saved.batches < (fit.length_of(source.loader) or 0):
+            warnings.warn(
+                f"The loaded state is at batch {saved.batches} of epoch {saved.epoch}, but "
+                "set_epoch has since chosen another epoch, which starts from its beginning. "
+                "To finish the saved epoch, resume the loop at that one.",
+                stacklevel=6,
+            )
+        if progress.is_stateful:
+            source.open(Draws())  # uses up the state that it was given
+            return
+        told, loader = progress.epochs_told(), source.loader
+        carries_over = traits.has_custom_sampler(loader) or traits.own_generators(loader)
+        if saved.drawn and source.can_skip and carries_over:
+            progress.tell(saved.epochs_told)
+            self._end_sampler()
+        else:
+            self._snapshots.restore(self._now)
+        progress.tell(told)
+        warm_up(source, progress)
+
+    def _end_sampler(self) -> None:
+        saved = self._saved
+        draws = self._redraw(skip=saved.sampler_drawn.entries, is_read=False)[1]
+        # A loop that saved at the last batch went on to ask for another, which ends the sampler.
+        if saved.was_open and draws.log.entries == saved.batches:
+            if draws.has_more():
+                self._snapshots.restore(self._now)
+            else:
+                draws.log.make_last_draw()
+
+    def _open_as_saved(self, draws: Draws) -> Workers:
+        if self._saved.warm:
+            warm_up(self._source, self._progress)
+        self._snapshots.restore(self._saved.at_iter)
+        return self._source.open(draws)
+
+    def _redraw(self, skip: int, is_read: bool = True) -> tuple[Workers, Redraws]:
+        saved = self._saved
+        # Without a record of how far the sampler was drawn, its RNGs stay where they get to.
+        now = self._now if saved.drawn else {name: self._now[name] for name in GLOBAL}
+        draws = Redraws(saved.sampler_drawn, skip, partial(self._snapshots.restore, now), is_read)
+        workers = self._open_as_saved(draws)
+        if not draws.has_caught_up:
+            self._snapshots.restore(saved.at_first_read)
+            draws.catch_up()
+        return workers, draws
+
+    def _reread(self) -> tuple[Workers, str]:
+        saved, snapshots = self._saved, self._snapshots
+        marks = saved.source_state or ()
+        workers = self._open_as_saved(Draws())
+        snapshots.restore(saved.at_first_read)
+        before = snapshots.take(whole=False)
+        replayed = _read(workers, saved.batches, {number for number, _ in marks})
+        snapshots.restore(self._loops_share(before, snapshots.take(whole=False)))
+        verdict = fingerprints.compare(marks, replayed, saved.first_ever)
+        name = type(self._source.loader).__name__
+        if verdict == "unsure":
+            warnings.warn(
+                f"The resume cannot be confirmed: read again, the {name} gave batches that differ "
+                "from the saved run's. That is right if it only augments at random. If it also "
+                "shuffles, seed that by the epoch, or samples repeat and others are lost.",
+                stacklevel=6,
+            )
+        problem = (
+            f"read again, the {name} gave other batches than in the saved run. Build it as it "
+            "was, and seed its shuffle by set_epoch, or give it state_dict and load_state_dict"
+        )
+        return workers, problem if verdict == "other" else ""
+
+    def _loops_share(self, before: Snapshot, after: Snapshot) -> Snapshot:
+        """An RNG that the stream reads from stays where it is, as the saved one was read ahead."""
+        return {
+            name: state
+            for name, state in self._shared_rngs.items()
+            if name in GLOBAL or before.get(name) == after.get(name)
+        }
+
+    def _describe_other_indices(self) -> str:
+        samplers = traits.samplers(self._source.loader)
+        custom = [sampler for sampler in samplers if not traits.is_stock_sampler(sampler)]
+        name = type((custom or samplers)[0]).__name__
+        hidden = "".join(f" ({path} cannot be saved)" for path in self._snapshots.unreadable())
+        return (
+            f"the {name} drew other indices than in the saved run{hidden}. Build it as it was, "
+            "with an RNG of its own and its state in plain attributes, or give it state_dict and "
+            "load_state_dict"
+        )
+
+    def _refuse(self, problem: str, strict: bool) -> None:
+        where = f"after batch {self._saved.batches} of epoch {self._saved.epoch}"
+        if strict:
+            raise RuntimeError(
+                f"Cannot resume {where}: {problem}. To go on regardless, with some of this epoch's "
+                "samples repeated and others lost, pass strict=False to load_state_dict."
+            )
+        warnings.warn(f"The resume {where} is not exact: {problem}.", stacklevel=6)
+
+
+def _read(workers: Workers, count: int, marked: set[int]) -> dict[int, Any]:
+    """Read `count` batches, and return the fingerprints of the `marked` ones."""
+    failure, found = None, {}
+    for number in range(1, count + 1):
+        try:
+            batch = workers.setup.read(workers.batches)
+        except StopIteration:
+            raise RuntimeError(
+                f"Cannot resume after batch {count}: the source ended after {number - 1}. "
+                "Resume with the data that the state was saved with."
+            ) from failure
+        except Exception as error:
+            if not stands_for_a_batch(error):
+                raise
+            failure = error  # the first run has had this error, and counted it
+        else:
+            if number in marked:
+                found[number] = fingerprints.fingerprint(batch)
+    return found

@@ -1,0 +1,209 @@
+"""Stands between a private DataLoader and its sampler, to record what is drawn and to skip."""
+
+import copy
+import marshal
+import sys
+import threading
+import zlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import is_dataclass
+from itertools import chain, islice
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from prefetch.source import traits
+
+NEVER = sys.maxsize
+
+
+class Drawn(NamedTuple):
+    """How far a sampler has been read. An entry is the indices of one batch."""
+
+    entries: int = 0
+    digest: int | None = None  # None: not recorded
+    is_exhausted: bool = False
+    has_postponed: bool = False
+
+
+class DrawLog:
+    """One epoch's draws so far. The thread that reads writes it, under `lock`.
+
+    Torch's RandomSampler ends with one more draw, which it throws away. The reader thread would
+    race the loop for the generator there, so the loop's thread calls `make_last_draw` once it has
+    got `last_draw_due` batches, which is when the plain loader makes it.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.entries = self.digest = 0
+        self.is_exhausted = False
+        self.last_draw_due = NEVER
+        self._indices: Iterator[Any] = iter(())
+
+    def postpone(self, indices: Iterator[Any], due: int) -> None:
+        self._indices, self.last_draw_due = indices, due
+
+    def make_last_draw(self) -> None:
+        indices, self._indices, self.last_draw_due = self._indices, iter(()), NEVER
+        next(indices, None)
+
+    def summary(self) -> Drawn:
+        return Drawn(self.entries, self.digest, self.is_exhausted, self.last_draw_due != NEVER)
+
+
+class Draws:
+    """The iterator that a DataLoader gets in place of its sampler's, for one epoch."""
+
+    def __init__(self) -> None:
+        self.log = DrawLog()
+        self._entries: Iterator[Any] = iter(())
+
+    def start(self, sampler: Any, lead: int) -> Iterator[Any]:
+        """`lead` is how many entries the DataLoader draws ahead of the batch that it returns."""
+        self._entries = iter(_with_last_draw_postponed(sampler, self.log, lead))
+        return self
+
+    def __iter__(self) -> Iterator[Any]:
+        return self
+
+    def __next__(self) -> Any:
+        log = self.log
+        with log.lock:
+            try:
+                entry = next(self._entries)
+            except StopIteration:
+                log.is_exhausted = True
+                raise
+            except Exception:
+                log.entries += 1  # the loop gets it in place of a batch
+                raise
+            log.entries += 1
+            log.digest = zlib.crc32(_as_bytes(entry), log.digest)
+        return entry
+
+
+class NoDraws(Draws):
+    """An empty epoch, which only starts the workers."""
+
+    def start(self, sampler: Any, lead: int) -> Iterator[Any]:
+        return iter(())
+
+
+class Redraws(Draws):
+    """Draws again as far as `saved`, calls `then`, and leaves out the first `skip` entries.
+
+    That happens at the first `next()`, so that the sampler draws at the moments that it did.
+    """
+
+    def __init__(self, saved: Drawn, skip: int, then: Callable[[], None], is_read: bool) -> None:
+        """Without `is_read`, the DataLoader gets an empty epoch."""
+        super().__init__()
+        self._is_read = is_read
+        self.has_caught_up = False
+        self.matches = True
+        self._saved, self._skip, self._then = saved, skip, then
+        self._ahead: deque[Any] = deque()
+
+    def __next__(self) -> Any:
+        if not self.has_caught_up:
+            self.catch_up()
+        if not self._is_read:
+            raise StopIteration
+        return self._ahead.popleft() if self._ahead else super().__next__()
+
+    def has_more(self) -> bool:
+        return any(True for _ in self._entries)
+
+    def catch_up(self) -> None:
+        self.has_caught_up = True
+        saved, log = self._saved, self.log
+        for number in range(saved.entries + saved.is_exhausted):
+            try:
+                entry = super().__next__()
+            except StopIteration:
+                break
+            except Exception:
+                if number >= self._skip:
+                    raise
+            else:
+                if number >= self._skip:
+                    self._ahead.append(copy.copy(entry))  # a sampler may refill one list
+        is_recorded = saved.digest is not None
+        self.matches = not is_recorded or (log.entries, log.digest) == saved[:2]
+        if is_recorded and not saved.has_postponed:
+            log.make_last_draw()
+        self._then()
+
+
+class Tap:
+    """The private copy's sampler. Set `draws` before each `iter(loader)`."""
+
+    def __init__(self, sampler: Any, lead: int) -> None:
+        self.draws: Draws = NoDraws()
+        self._sampler, self._lead = sampler, lead
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.draws.start(self._sampler, self._lead)
+
+
+class _Postponing:
+    def __init__(self, sampler: Any, log: DrawLog, lead: int) -> None:
+        self._sampler, self._log, self._lead = sampler, log, lead
+
+    def __len__(self) -> int:
+        return len(self._sampler)
+
+    def __iter__(self) -> Iterator[Any]:
+        indices = iter(self._sampler)
+        return chain(islice(indices, len(self)), self._postpone(indices))
+
+    def _postpone(self, indices: Iterator[Any]) -> Iterator[Any]:
+        self._log.postpone(indices, due=self._log.entries + 1 - self._lead)
+        yield from ()
+
+
+def _with_last_draw_postponed(sampler: Any, log: DrawLog, lead: int) -> Any:
+    if not traits.is_known_sampler(sampler):
+        return sampler
+    if traits.ends_with_a_draw(sampler):
+        return _Postponing(sampler, log, lead)
+    for name in ("sampler", "batch_sampler"):
+        inner = getattr(sampler, name, None)
+        if inner is not None and (new := _with_last_draw_postponed(inner, log, lead)) is not inner:
+            sampler = copy.copy(sampler)
+            setattr(sampler, name, new)
+    return sampler
+
+
+def _as_bytes(entry: Any) -> bytes:
+    """The same in every process. Marshal's version 2 does not depend on object identity."""
+    if type(entry) is list:
+        try:
+            return marshal.dumps(entry, 2)
+        except ValueError:
+            pass
+    return marshal.dumps(_as_plain(entry), 2)
+
+
+def _as_plain(value: Any, depth: int = 4) -> Any:
+    if type(value) in (int, float, str, bytes) or value is None:
+        return value
+    with suppress(Exception):
+        if depth and isinstance(value, torch.Tensor | np.ndarray | np.generic):
+            return _as_plain(value.tolist(), depth - 1)
+    if isinstance(value, slice | range):
+        value = value.start, value.stop, value.step
+    elif isinstance(value, dict):
+        value = list(value.values())
+    elif is_dataclass(value):
+        value = list(getattr(value, "__dict__", {}).values())
+    if depth and isinstance(value, list | tuple):
+        return [_as_plain(part, depth - 1) for part in value]
+    return None

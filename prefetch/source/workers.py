@@ -1,0 +1,77 @@
+"""A loader that has been started, and the stopping of its workers."""
+
+import os
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from prefetch import torch_private
+from prefetch.source import traits
+from prefetch.source.sampling import Tap
+from prefetch.source.setup import WorkerSetup
+from prefetch.transport.buffers import SharedBuffers
+from prefetch.transport.collate import SharedCollate
+
+# In a forked child, the parent's iterators. Freeing one would tell the parent's workers to stop.
+_inherited: list[Any] = []
+
+
+class Workers:
+    """Owns a started loader's worker processes, which stop when this object dies.
+
+    Whichever thread reads from it holds it, so the workers are never stopped under a read.
+    """
+
+    def __init__(self, loader: Any, setup: WorkerSetup, *, is_private: bool = False) -> None:
+        self.loader = loader
+        self.setup = setup
+        self.is_private = is_private
+        self.batches: Iterator[Any] = iter(())
+        self.tap: Tap | None = None
+        self.shared: SharedBuffers | None = None
+        self.collate: SharedCollate | None = None
+        self.keeps_layout = False
+        self.process = os.getpid()
+        self.timeout: float = 0
+        # The persistent workers of the user's own object are for that object to keep.
+        self.stops_them = traits.is_stock(loader) and (
+            is_private or not traits.is_persistent(loader)
+        )
+
+    def start_epoch(self) -> None:
+        previous, self.batches = self.batches, iter(self.loader)
+        if self.batches is previous or not traits.has_workers(self.loader):
+            return
+        self.timeout = self.loader.timeout if traits.is_stock(self.loader) else 0
+        # The GC would close these queues first, and stopping would take 5 s for each worker.
+        weakref.finalize(self, id, torch_private.index_queues(self.batches)).atexit = False
+
+    def tasks_outstanding(self) -> Any:  # MOVE to torch_private
+        """Changes whenever any worker delivers, which restarts torch's `timeout`."""
+        return getattr(self.batches, "_tasks_outstanding", None)
+
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing():  # modules may be gone, and multiprocessing has ended the workers
+            return
+        if os.getpid() != self.process:
+            _inherited.append((self.loader, self.batches))
+            return
+        if self.stops_them:
+            # Now, since a traceback can keep the iterator alive for long.
+            torch_private.shut_down_workers(self.batches)
+            is_kept = torch_private.persistent_iterator(self.loader) is self.batches
+            if is_kept and traits.is_persistent(self.loader):
+                torch_private.set_persistent_iterator(self.loader, None)
+        if self.collate is not None:
+            self.collate.release()
+
+
+def is_timeout(error: BaseException) -> bool:
+    return type(error) is RuntimeError and str(error).startswith("DataLoader timed out after")
+
+
+def stands_for_a_batch(error: BaseException) -> bool:
+    """False for the errors of a DataLoader's waiting, after which the batch is still to come."""
+    is_death = type(error) is RuntimeError and str(error).startswith("DataLoader worker (pid")
+    return not (is_death or is_timeout(error))
