@@ -1,4 +1,4 @@
-"""`optimize(cache=...)` against the unchanged script, on the photos in PREFETCH_PHOTOS."""
+"""`optimize(cache=...)` against the unchanged script. See photos.py for the files."""
 
 import itertools
 import multiprocessing
@@ -7,7 +7,6 @@ import random
 import shutil
 import statistics
 import time
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -16,53 +15,28 @@ import torch
 from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
-from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 
+from benchmarks.photos import (
+    TRAINING,
+    TRANSFORMS,
+    WORKERS,
+    OwnFiles,
+    camera_folder,
+    epoch,
+    photo_folder,
+    source,
+)
 from prefetch import optimize
 from prefetch.vision.cache import Encoded, open_cache
 
-WORKERS, BATCH = 2, 32
-TO_FLOATS = v1.ToTensor(), v1.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-TRAINING = v1.Compose([v1.RandomResizedCrop(224), v1.RandomHorizontalFlip(), *TO_FLOATS])
-VALIDATION = v1.Compose([v1.Resize(256), v1.CenterCrop(224), *TO_FLOATS])
 # From FFCV's docs/benchmarks.rst: images a second from RAM, on a machine with 96 virtual cores.
 FFCV_PUBLISHED = {"512 px JPEG": 31_278 / 96, "raw 256 px": 172_801 / 96}
 
 
-class OwnFiles(Dataset):
-    def __init__(self, folder):
-        self.samples = ImageFolder(folder).samples
-
-    def __len__(self):
-        return len(self.samples)
-
-    def __getitem__(self, index):
-        path, label = self.samples[index]
-        return TRAINING(Image.open(path).convert("RGB")), label
-
-
-@pytest.fixture(scope="module")
+@pytest.fixture
 def photos():
-    if "PREFETCH_PHOTOS" not in os.environ:
-        pytest.skip("set PREFETCH_PHOTOS to a folder of photos in ImageFolder's layout")
-    return Path(os.environ["PREFETCH_PHOTOS"])
-
-
-@pytest.fixture(scope="module")
-def camera_photos(photos, tmp_path_factory):
-    """Mosaics of 3 to 9 megapixels, as detailed as the photos, with 16 names each."""
-    root = tmp_path_factory.mktemp("camera")
-    (root / "class").mkdir()
-    tiles = itertools.cycle(path for path, _ in ImageFolder(photos).samples)
-    for number, (width, height) in enumerate([(2048, 1536), (3000, 2000), (3464, 2600)] * 4):
-        mosaic = Image.new("RGB", (width, height))
-        for corner in itertools.product(range(0, width, 500), range(0, height, 375)):
-            mosaic.paste(Image.open(next(tiles)).convert("RGB").resize((500, 375)), corner)
-        mosaic.save(first := root / "class" / f"{number}.jpg", quality=90)
-        for copy in range(15):
-            (root / "class" / f"{number}-{copy}.jpg").hardlink_to(first)
-    return root
+    return photo_folder()[0]
 
 
 @pytest.fixture
@@ -71,66 +45,65 @@ def kept(tmp_path):
     shutil.rmtree(tmp_path / "cache", ignore_errors=True)
 
 
-def source(dataset, device="cpu", **options):
-    options = {"shuffle": True, "persistent_workers": True} | options
-    return DataLoader(dataset, BATCH, num_workers=WORKERS, pin_memory=device == "cuda", **options)
-
-
-def epoch(loader, device="cpu"):
-    for images, labels in loader:
-        images.to(device, non_blocking=True), labels.to(device, non_blocking=True)
-    torch.get_device_module(device).synchronize()
-
-
-def against_unchanged(race, name, dataset, device, target, **options):
+def against_unchanged(race, name, dataset, target, device="cpu", **options):
     unchanged = source(dataset, device)
     with optimize(source(dataset, device), device, cache=True, **options) as ours:
         seconds = race(
             lambda: epoch(ours, device), unchanged=lambda: epoch(unchanged, device), rounds=3
         )
-        size = ours.stats.cache.size
+        figures = ours.stats.cache
     name = f"Cache, {name}, {device}"
     speed = seconds["unchanged"] / seconds["ours"]
     race.report(f"{name}: x unchanged", speed, at_least=target if device == "cpu" else None)
     race.report(f"{name}: images/s a worker", len(dataset) / seconds["ours"] / WORKERS)
-    race.report(f"{name}: kB an image", size / len(dataset) / 1e3)
+    race.report(f"{name}: MB", figures.size / 1e6)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("name", "target"), [("training", 5.5), ("validation", 18), ("own", 3.5)])
-def test_later_epochs(race, photos, name, target, device):
-    if name == "own":
-        against_unchanged(race, "a dataset that opens its files", OwnFiles(photos), device, target)
-        return
-    dataset = ImageFolder(photos, TRAINING if name == "training" else VALIDATION)
-    against_unchanged(race, f"ImageFolder, {name}", dataset, device, target)
-    if name == "training":
-        for kind, speed in FFCV_PUBLISHED.items():
-            race.report(f"FFCV as published, not run here, {kind}: images/s a core", speed)
+@pytest.mark.parametrize(("work", "target"), [("training", 5.5), ("validation", 18)])
+def test_image_folder(race, work, target, device):
+    folder, kind = photo_folder()
+    against_unchanged(
+        race, f"{kind}, {work}", ImageFolder(folder, TRANSFORMS[work]), target, device
+    )
+    if work == "training":
+        for form, speed in FFCV_PUBLISHED.items():
+            race.report(f"FFCV as published, not run here, {form}: images/s a core", speed)
 
 
-@pytest.mark.parametrize("name", ["training", "validation"])
-def test_camera_photos(race, camera_photos, name):
-    dataset = ImageFolder(camera_photos, TRAINING if name == "training" else VALIDATION)
-    against_unchanged(race, f"camera photos, draft, {name}", dataset, "cpu", 30, fidelity="draft")
+def test_own_files(race):
+    folder, kind = photo_folder()
+    against_unchanged(race, f"a dataset that opens its own {kind}", OwnFiles(folder), 3.5)
 
 
-@pytest.mark.parametrize("name", ["training", "validation"])
-def test_first_epoch(race, photos, kept, name):
+@pytest.mark.parametrize("work", TRANSFORMS)
+def test_camera_photos(race, tmp_path, work):
+    folder, kind = camera_folder(tmp_path)
+    paths = itertools.cycle([os.path.abspath(path) for path, _ in ImageFolder(folder).samples])
+    copies = tmp_path / "copies/class"  # each name gets an entry of its own
+    copies.mkdir(parents=True)
+    for number in range(192):
+        (copies / f"{number}.jpg").symlink_to(next(paths))
+    dataset = ImageFolder(copies.parent, TRANSFORMS[work])
+    against_unchanged(race, f"{kind}, {work}, draft", dataset, 30, fidelity="draft")
+
+
+@pytest.mark.parametrize("work", TRANSFORMS)
+def test_first_epoch(race, photos, kept, work):
     def empty():
         store = open_cache(kept, None).store
         with store.ledger() as ledger:
             store.clear(ledger)
 
-    dataset = ImageFolder(photos, TRAINING if name == "training" else VALIDATION)
+    dataset = ImageFolder(photos, TRANSFORMS[work])
     with (
         optimize(source(dataset), "cpu", cache=kept) as ours,
         optimize(source(dataset), "cpu") as plain,
     ):
-        seconds = race(lambda: epoch(ours), uncached=lambda: epoch(plain), emptying=empty)
+        seconds = race(lambda: epoch(ours), uncached=lambda: epoch(plain), emptying=empty, rounds=5)
         assert ours.stats.cache.hits == 0
     speed = seconds["uncached"] / seconds["ours"]
-    race.report(f"Cache, first epoch, {name}: x optimize without it", speed, at_least=0.85)
+    race.report(f"Cache, first epoch, {work}: x optimize without it", speed, at_least=0.85)
 
 
 def test_half_the_budget(race, photos, kept):
