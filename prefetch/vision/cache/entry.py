@@ -14,7 +14,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 from xxhash import xxh3_64, xxh3_64_intdigest, xxh3_128_digest
 
-from prefetch.vision.cache.origin import Origin
+from prefetch.vision.cache.origin import READ_FLAGS, Origin
 
 FORMAT = 1
 
@@ -64,13 +64,16 @@ def write(file: BinaryIO, key: bytes, origin: Origin, pixels: np.ndarray, metada
 
 def read(path: str, key: bytes, origin: Origin, owner: int | None) -> Entry | None:
     """None if the file is damaged or out of date, or is not `key`'s or any given `owner`'s."""
-    with open(path, "rb", buffering=0) as file:
-        status = os.fstat(file.fileno())
+    descriptor = os.open(path, READ_FLAGS)
+    try:
+        status = os.fstat(descriptor)
         if status.st_size < _METADATA_START or owner not in (None, status.st_uid):
             return None
         content = np.empty(status.st_size, np.uint8)
-        if file.readinto(view := content.data) != len(content):
+        if _read_into(descriptor, view := content.data) != len(content):
             return None
+    finally:
+        os.close(descriptor)
     stamp, checksum = _PREFIX.unpack_from(view)
     if checksum != xxh3_64_intdigest(view[_PREFIX.size :]):
         return None
@@ -89,6 +92,13 @@ def read(path: str, key: bytes, origin: Origin, owner: int | None) -> Entry | No
     pixels = np.ndarray(shape, _DTYPES[dtype], content, start)
     metadata = bytes(view[_METADATA_START : _METADATA_START + metadata_size])
     return Entry(pixels, metadata, path, status.st_mtime_ns)
+
+
+def _read_into(descriptor: int, buffer: memoryview) -> int:
+    if hasattr(os, "readv"):  # a file object costs a fifth of a lookup
+        return os.readv(descriptor, [buffer])
+    with open(descriptor, "rb", buffering=0, closefd=False) as file:
+        return file.readinto(buffer)
 
 
 def _pixels_start(metadata_size: int) -> int:

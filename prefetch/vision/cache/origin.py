@@ -10,7 +10,7 @@ from xxhash import xxh3_128_digest
 SETTLED_NS = 3 * 10**9
 # Windows has no change time, and a copy restores the modification time.
 _HAS_CHANGE_TIME = os.name == "posix"
-_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 _CHUNK = 1 << 16
 
 
@@ -65,17 +65,18 @@ class EncodedFile(Origin):
         if descriptor is not None and hasattr(os, "pread"):
             self._descriptor = os.dup(descriptor)
         else:
-            self._descriptor = os.open(path, _READ_FLAGS)
+            self._descriptor = os.open(path, READ_FLAGS)
             if descriptor is not None and not os.path.sameopenfile(descriptor, self._descriptor):
                 raise OSError(f"{path!r} has been replaced since it was opened")
         status = os.fstat(self._descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise OSError(f"{path!r} is not a regular file")
         self._size = status.st_size
-        self.name = os.fsencode(path if os.path.isabs(path) else os.path.abspath(path))
+        name = os.fsencode(path)
+        self.name = name if name.startswith(b"/") else os.path.abspath(name)
         times = status.st_mtime_ns, status.st_ctime_ns
         if _HAS_CHANGE_TIME and times[1] and time.time_ns() - max(times) > SETTLED_NS:
-            self.version = str((status.st_dev, status.st_ino, self._size, times)).encode()
+            self.version = b"%d %d %d %d %d" % (status.st_dev, status.st_ino, self._size, *times)
 
     @property
     def data(self) -> bytes:

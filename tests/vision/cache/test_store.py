@@ -52,6 +52,11 @@ def test_an_entry_comes_back_as_it_was(dtype, shape):
         found.pixels[...] = 1
 
 
+def test_without_the_calls_that_windows_lacks(monkeypatch):
+    monkeypatch.delattr(os, "readv")
+    assert fill(open_cache(True, None), [0, 0]) == [0]
+
+
 def test_python_objects_are_never_stored():
     cache = open_cache(True, None)
     cache.save(origin(0), "rgb", np.array([print]))
