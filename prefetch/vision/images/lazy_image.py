@@ -17,10 +17,16 @@ from prefetch.vision.session import current
 _FILTERS = frozenset(Image.Resampling)
 
 
-def pixels_of(image: Image.Image) -> np.ndarray:
-    """An image's HWC or HW array, with any strides. It may be shared: never write to it."""
+def pixels_of(image: Image.Image, *, prefer_planes: bool = False) -> np.ndarray:
+    """An image's HWC or HW array, with any strides. It may be shared: never write to it.
+
+    With `prefer_planes`, a result that the cache keeps lies channel by channel, so that the
+    reordering for a CHW tensor is done once and not in every epoch.
+    """
     if (view := view_of(image)) is None:
         return np.asarray(image)
+    if prefer_planes and isinstance(view.source, Resized):
+        view.source.prefers_planes = True
     pixels = view.pixels()
     vars(image)["_view"] = View.of(pixels)
     return pixels

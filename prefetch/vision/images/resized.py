@@ -28,10 +28,12 @@ class Resized:
     Its pixels depend on the arguments and the region only, never on the state of the cache.
     """
 
+    prefers_planes = False
+
     def __init__(self, view: View, mode: str, size: Size, resample: int, fidelity: str) -> None:
         self._view, self._size, self._resample, self._fidelity = view, size, resample, fidelity
         self._obstacle = resize.obstacle_to_torch(mode, resample, fidelity)
-        self._size_is_fixed = context.size_is_fixed
+        self._mode, self._size_is_fixed = mode, context.size_is_fixed
         self._computed: dict[Box, np.ndarray] = {}
 
     def region(self, box: Box) -> np.ndarray:
@@ -49,12 +51,20 @@ class Resized:
         if window not in self._computed:
             file = self._view.source
             if isinstance(file, StoredImage) and self._is_worth_caching(file, window):
-                steps = (self._view[2:], self._size, self._resample, window, self._fidelity)
-                recipe = f"{steps} {resize.RESIZERS}"
-                self._computed[window] = file.result(recipe, lambda: self._compute(window))
+                self._computed[window] = self._cached(file, window)
             else:
                 self._computed[window] = self._compute(window)
         return self._computed[window]
+
+    def _cached(self, file: StoredImage, window: Box) -> np.ndarray:
+        steps = (self._view[2:], self._size, self._resample, window, self._fidelity)
+        recipe = f"{steps} {resize.RESIZERS}"
+        if not (self.prefers_planes and self._mode == "RGB" and file.has_cache):
+            return file.result(recipe, lambda: self._compute(window))
+        planes = file.result(
+            f"{recipe} CHW", lambda: self._compute(window).transpose(2, 0, 1).copy()
+        )
+        return planes.transpose(1, 2, 0)
 
     def _is_worth_caching(self, file: StoredImage, window: Box) -> bool:
         if not self._size_is_fixed or self._view.box != (0, 0, *file.size):

@@ -56,6 +56,10 @@ class StoredImage:
         image._unused = recipe, entry
         return image
 
+    @property
+    def has_cache(self) -> bool:
+        return self._cache is not None
+
     def parsed(self) -> Image.Image:
         """Pillow's own image, for reading attributes only."""
         if self.opened is None:

@@ -33,6 +33,10 @@ def cut(pixels: np.ndarray, box: Box) -> np.ndarray:
     return pixels[box[1] : box[3], box[0] : box[2]]
 
 
+def _is_planar(pixels: np.ndarray) -> bool:
+    return pixels.ndim == 3 and pixels.strides[1] == 1
+
+
 class Array:
     __slots__ = ("_pixels",)
 
@@ -81,7 +85,7 @@ class View(NamedTuple):
         pixels = self.source.region(self.box)
         if self.flip_y:
             pixels = pixels[::-1]
-        if self.flip_x and pixels.nbytes > _TORCH_FLIP_BYTES:
+        if self.flip_x and pixels.nbytes > _TORCH_FLIP_BYTES and not _is_planar(pixels):
             pixels = as_tensor(pixels).flip(1).numpy()
         elif self.flip_x:
             pixels = pixels[:, ::-1]

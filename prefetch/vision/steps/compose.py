@@ -109,7 +109,7 @@ def _to_float(
     role = _role(steps, position)
     if role is _TO_TENSOR:
         scaled = scaling(torch.get_default_dtype())
-        if scaled is None or (pixels := pixels_to_scale(image)) is None:
+        if scaled is None or (pixels := pixels_to_scale(image, prefer_planes=True)) is None:
             return None
         return Pending([pixels], pixels.shape, scaled), Tensor, position + 1
     if role is _TO_UINT8 or role is _TO_IMAGE:

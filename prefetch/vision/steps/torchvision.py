@@ -29,7 +29,7 @@ _OTHER_8_BIT_MODES = ("P", "LA", "CMYK", "YCbCr", "HSV")
 
 
 def _to_tensor(original: Function, pic: Any) -> Any:
-    pixels, scaled = pixels_to_scale(pic), scaling(torch.get_default_dtype())
+    pixels, scaled = pixels_to_scale(pic, prefer_planes=True), scaling(torch.get_default_dtype())
     if pixels is None or scaled is None:
         note_obstacle(Kind.HINT, f"ToTensor is given {_describe(pic)}, {_NOT_8_BITS}")
         return original(pic)
@@ -134,11 +134,11 @@ def _normalized(image: Any, mean: Any, std: Any, inplace: bool, *, is_v2: bool) 
     return image if inplace and kind is image._kind else lazy(result, kind)
 
 
-def pixels_to_scale(pic: Any) -> Pixels | None:
+def pixels_to_scale(pic: Any, *, prefer_planes: bool = False) -> Pixels | None:
     """What `ToTensor` would scale, in a form that nobody can write to later."""
     if isinstance(pic, PIL.Image.Image):
         if pic.mode in MODES:
-            pixels = pixels_of(pic)
+            pixels = pixels_of(pic, prefer_planes=prefer_planes)
         elif pic.mode in _OTHER_8_BIT_MODES or pic.mode == "1":
             pixels = np.asarray(pic.convert("L") if pic.mode == "1" else pic)
         else:

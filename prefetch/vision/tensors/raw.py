@@ -56,8 +56,9 @@ class RawImages(Tensor):
 
 def pack(pending: Pending, kind: type[Tensor]) -> RawImages:
     """Copy each image once, as it lies in memory, and into the shared buffer if there is one."""
-    first, shape = pending.images[0], pending.shape
-    is_interleaved = shape[-3] > 1 and first.strides[0] == 1
+    shape = pending.shape
+    # NumPy separates channels several times faster than it interleaves them.
+    is_interleaved = shape[-3] > 1 and all(image.strides[0] == 1 for image in pending.images)
     patches = tuple((image, box, tuple(values.shape)) for image, box, values in pending.patches)
     recipe = Recipe(pending.normalization, kind, shape, is_interleaved, patches)
     size = math.prod(shape)

@@ -6,12 +6,14 @@ import pickle
 import pytest
 import torch
 from torch.utils.data import DataLoader
+from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 
 import prefetch
 from tests.support import numbered_loader
 from tests.vision.cache.pipelines import (
     COUNT,
+    NORMALIZE,
     PIPELINES,
     Pair,
     epoch,
@@ -94,6 +96,25 @@ def test_draft_stores_a_reduced_copy_and_a_larger_crop_gets_its_own(tmp_path):
         assert pair.cached.stats.cache.size < COUNT * 640 * 480 * 3 / 12
         dataset.transform = training(300)
         assert pair.misses() == COUNT
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        [v1.Resize(40), v1.RandomCrop(32), v1.RandomHorizontalFlip(), v1.RandomVerticalFlip()],
+        [
+            v1.Resize((30, 40)),
+            v1.RandomApply([v1.ColorJitter(0.5)]),
+            v1.Lambda(lambda image: image),
+        ],
+        [v1.Resize(40), v1.RandomResizedCrop(16)],
+    ],
+)
+def test_random_steps_after_a_cached_resize(folder, steps):
+    with Pair(ImageFolder(folder, v1.Compose([*steps, *NORMALIZE]))) as pair:
+        misses = [pair.misses() for _ in range(4)]
+        assert misses[0] == COUNT and sum(misses) <= 2 * COUNT  # at most one entry for each layout
+        assert all(images.is_contiguous() for images, _ in pair.batches)
 
 
 def test_the_paths_say_when_nothing_is_decoded():
