@@ -43,6 +43,17 @@ def _is_plain(tensor: Tensor, first: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.dtype is first.dtype and not tensor.requires_grad
 
 
+def _stack_into(out: Tensor, samples: Sequence[Tensor]) -> None:
+    first = samples[0]
+    reorders = first.dtype is torch.uint8 and first.nbytes > 4096 and not first.is_contiguous()
+    if reorders and all(_is_plain(s, first) and s.shape == first.shape for s in samples):
+        # NumPy separates interleaved bytes about twice as fast as torch does.
+        for row, sample in zip(out.numpy(), samples, strict=True):
+            row[...] = sample.numpy()
+    else:
+        torch.stack(tuple(samples), out=out)
+
+
 @dataclass(slots=True)
 class _Stack:
     number: int  # of the call within its batch
@@ -102,7 +113,7 @@ class Stacker:
         out = self.allocate((len(samples), *samples[0].shape), first.dtype)
         if out is None:
             return None
-        torch.stack(tuple(samples), out=out)
+        _stack_into(out, samples)
         if order is None:
             return out
         return out.permute(0, *(order.index(dim) + 1 for dim in range(len(shape))))
