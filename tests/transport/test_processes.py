@@ -1,0 +1,80 @@
+"""Shared buffers belong to one process, whatever other processes get of a loader or a batch."""
+
+import gc
+import multiprocessing
+from multiprocessing.reduction import ForkingPickler
+
+import pytest
+import torch
+from torch.utils.data import DataLoader
+
+from tests.support import Numbered, labels_of, numbered_loader, start_python
+from tests.transport.support import shared
+
+
+@pytest.mark.parametrize("options", [{}, {"max_value": 1}])
+def test_arrays_outlast_sending_their_batch_to_another_process(options):
+    source = DataLoader(Numbered(60, (3, 160, 160)), 4, num_workers=1)
+    loader, kept = shared(source, **options), []
+    for batch in loader:
+        arrays = [tensor.numpy() for tensor in batch]
+        sent = ForkingPickler.dumps(batch)  # as a queue's thread does
+        assert labels_of([ForkingPickler.loads(sent)]) == [arrays[1].tolist()]
+        kept.append(arrays)
+    loader.close()
+    del loader, batch
+    gc.collect()
+    for number, (images, labels) in enumerate(kept):
+        assert labels.tolist() == list(range(4 * number, 4 * number + 4))
+        assert (images == labels[:, None, None, None]).all()
+
+
+def in_a_forked_child(action):
+    child = multiprocessing.get_context("fork").Process(target=action)
+    child.start()
+    child.join(10)
+    child.kill()
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("action", ["close", "drop", "iterate"])
+def test_a_forked_child_leaves_the_parents_loader_alone(action, persistent, capfd):
+    expected = labels_of(numbered_loader(80))
+    held = {"loader": shared(numbered_loader(80, num_workers=1, persistent_workers=persistent))}
+    held["batches"] = iter(held["loader"])
+    held["first"] = next(held["batches"])
+
+    def act():
+        torch.set_num_threads(1)  # OpenMP hangs after a fork
+        gc.unfreeze()
+        if action == "close":
+            held["loader"].close()
+        if action == "iterate":
+            assert labels_of(held["loader"]) == expected
+        held.clear()
+        gc.collect()
+
+    in_a_forked_child(act)
+    assert labels_of(held["batches"]) == expected[1:]
+    assert labels_of(held["loader"]) == expected
+    assert labels_of([held["first"]]) == expected[:1]
+    assert "Exception ignored" not in capfd.readouterr().err
+
+
+def test_a_script_that_ends_with_loaders_alive_prints_nothing():
+    code = """
+import os, sys, torch
+from prefetch import PrefetchLoader
+from tests.support import numbered_loader
+def started():
+    loader = PrefetchLoader(numbered_loader(80, num_workers=1, persistent_workers=True), "cpu")
+    return loader, list(loader)[-1]
+plain, cycle = started(), [started()]
+cycle.append(cycle)
+torch.kept, os.kept, sys.kept = started(), started(), started()  # these die last of all
+batches = iter(plain[0])
+next(batches)
+"""
+    process = start_python(code)
+    assert process.communicate(timeout=120) == ("", "") and process.returncode == 0
