@@ -1,5 +1,6 @@
 """What runs where samples are loaded: in a worker, or on the reading thread if there is none."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -105,9 +106,9 @@ def _fetch(original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
     if session.is_fetching:  # a DataLoader inside the dataset
         return original(fetcher, indices)
     routing.catch_up(routes(session))  # the dataset may have imported a library since
-    if session.batches % _TIMED_EVERY == 0:
+    # Counted on the fetcher, which is new in each epoch, so that every epoch has a timed batch.
+    if next(vars(fetcher).setdefault("prefetch_batches", itertools.count())) % _TIMED_EVERY == 0:
         session.stopwatch = Stopwatch(rest="reading")
-    session.batches += 1
     session.is_fetching = True
     try:
         return original(fetcher, indices)

@@ -27,6 +27,7 @@ class Session:
         obstacles: What has kept normalization in the worker, in the current batch.
         lazy_tensors: Those alive, by id. Only without workers, where no pickling makes them real.
         step: The step of a `Compose` that is running.
+        is_fetching: Whether a batch is being loaded.
     """
 
     fidelity: Fidelity = "close"
@@ -37,7 +38,6 @@ class Session:
     obstacles: Obstacles = field(default_factory=Obstacles)
     lazy_tensors: WeakValueDictionary[int, Any] | None = None
     step: Any = None
-    batches: int = 0
     is_fetching: bool = False
 
     def run_step(self, step: Any, *inputs: Any) -> Any:

@@ -65,9 +65,15 @@ class VisionSetup(WorkerSetup):
         return changes
 
     def read(self, batches: Iterator[Any]) -> Any:
-        session = self._in_process
-        if session is None:
-            return next(batches)
+        try:
+            return (
+                next(batches) if self._in_process is None else self._load(batches, self._in_process)
+            )
+        except StopIteration:
+            self.totals.end_epoch()
+            raise
+
+    def _load(self, batches: Iterator[Any], session: Session) -> Any:
         try:
             with routing.routed(loading.routes(session), session):
                 batch = next(batches)

@@ -23,6 +23,7 @@ class Totals:
         self._lock = threading.Lock()
         self._sums = Report()
         self._timed: deque[Report] = deque(maxlen=_RECENT)
+        self._are_times_stale = False
         _by_address[self.address] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -33,9 +34,16 @@ class Totals:
             self.has_reports = True
             self._sums.add(report)
             if report.timed_samples:
+                if self._are_times_stale:
+                    self._timed.clear()
+                self._are_times_stale = False
                 self._timed.append(report)
         if self._cache is not None:
             self._cache.supervise(report.counts)
+
+    def end_epoch(self) -> None:
+        """Its times stand until the next epoch has some."""
+        self._are_times_stale = True
 
     def counts(self) -> dict[str, int]:
         with self._lock:

@@ -226,6 +226,16 @@ def test_sample_times_name_each_step_once(photo_root, workers):
     assert times["Slow"] >= 0.02 > times.get("Compose", 0)
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_sample_times_are_those_of_the_last_epoch(photo_root, workers):
+    dataset = folder(photo_root, training())
+    loader = loader_of(dataset, num_workers=workers, persistent_workers=bool(workers))
+    with optimize(loader, "cpu", cache=True) as ours:
+        for is_first in (True, False):
+            list(ours)
+            assert ("decoding" in ours.stats.sample_times) == is_first
+
+
 def test_paths_give_the_share_and_the_obstacle():
     def sample(dataset, index):
         image = dataset.transform(picture(index))

@@ -35,7 +35,7 @@ def _fast_collate(samples: Any) -> Any:
         return _timms_fast_collate()(samples)
     nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
     _, targets = _timms_fast_collate()([(nothing, sample[1]) for sample in samples])
-    return stack(images), targets
+    return stack(images, keep_layout=True), targets
 
 
 def _is_like(image: Any, first: Any) -> bool:

@@ -11,7 +11,7 @@ from torch import Tensor
 from prefetch.vision.obstacles import Kind, name_of
 from prefetch.vision.session import current, note_obstacle
 from prefetch.vision.tensors import pending as pendings
-from prefetch.vision.tensors.pending import Box, Patch, Pending
+from prefetch.vision.tensors.pending import Pending
 
 
 class LazyTensor(Tensor):
@@ -231,25 +231,7 @@ def _index(func: Any, tensor: LazyTensor, pending: Pending, index: Any) -> Any:
 
 
 def _erase(func: Any, tensor: LazyTensor, pending: Pending, index: Any, value: Any) -> Any:
-    if type(index) is not tuple or len(index) != 3 or len(pending.shape) != 3:
-        return NotImplemented
-    box: Box = (slice(None), *index[1:]) if index[0] is Ellipsis else index
-    if not (pending.is_editable and pending.normalization.dtype is torch.float32):
-        return NotImplemented
-    if type(value) in (int, float):
-        value = torch.tensor(value, dtype=torch.float32, device="cpu")
-    is_plain = type(value) is Tensor and value.is_cpu and not value.requires_grad
-    if not is_plain or any(type(part) is not slice or part.step is not None for part in box):
-        return NotImplemented
-    box = tuple(slice(*part.indices(n)[:2]) for part, n in zip(box, pending.shape, strict=True))
-    sizes = tuple(part.stop - part.start for part in box)
-    fits = all(
-        given in (1, size) for given, size in zip(value.shape[::-1], sizes[::-1], strict=False)
-    )
-    if not fits or value.ndim > 3 or min(sizes) < 1:
-        return NotImplemented
-    pending.patches += (Patch(0, box, value.to(torch.float32, copy=True)),)
-    return None
+    return None if pending.erase(index, value) else NotImplemented
 
 
 _PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad")

@@ -67,6 +67,22 @@ class Pending:
         images, shape = self.images[start:stop], self.shape[1:]
         return Pending(images, shape, self.normalization, True, tuple(patches), base=(self, index))
 
+    def erase(self, index: Any, value: Any) -> bool:
+        """Record `image[index] = value` if that fills a box of one image. Returns whether."""
+        is_one_image = len(self.shape) == 3 and self.normalization.dtype is torch.float32
+        box = _box(index, self.shape) if is_one_image and self.is_editable else None
+        if box is None:
+            return False
+        if type(value) in (int, float):
+            value = torch.tensor(value, dtype=torch.float32, device="cpu")
+        if type(value) is not Tensor or not value.is_cpu or value.requires_grad or value.ndim > 3:
+            return False
+        sizes = zip(reversed(value.shape), reversed(box), strict=False)
+        if any(size not in (1, part.stop - part.start) for size, part in sizes):
+            return False
+        self.patches += (Patch(0, box, value.to(torch.float32, copy=True)),)
+        return True
+
     def compute(self) -> Tensor:
         if self.values is None:
             base = self.base
@@ -85,6 +101,17 @@ class Pending:
         for image, box, patch in self.patches:
             image_at(values, image)[box] = patch
         return values
+
+
+def _box(index: Any, shape: tuple[int, ...]) -> Box | None:
+    """None unless `index` is three plain slices that select something."""
+    if type(index) is not tuple or len(index) != 3:
+        return None
+    parts = (slice(None), *index[1:]) if index[0] is Ellipsis else index
+    if any(type(part) is not slice or part.step is not None for part in parts):
+        return None
+    box = tuple(slice(*part.indices(size)[:2]) for part, size in zip(parts, shape, strict=True))
+    return box if all(part.start < part.stop for part in box) else None
 
 
 def stack(parts: Sequence[Pending]) -> Pending:

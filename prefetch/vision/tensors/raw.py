@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from prefetch.subclass import like, plain
+from prefetch.transport.collate import batch_memory
 from prefetch.vision.tensors.normalization import Normalization
 from prefetch.vision.tensors.pending import Box, Patch, Pending
 
@@ -64,7 +65,7 @@ def pack(pending: Pending, kind: type[Tensor]) -> RawImages:
     size = math.prod(shape)
     if patches:
         size = _patch_start(shape) + sum(patch.values.nbytes for patch in pending.patches)
-    data = torch.empty(size, dtype=torch.uint8, device="cpu")
+    data = batch_memory((size,), torch.uint8)
     pixels = recipe.pixels(data)
     targets = pixels.numpy().reshape(-1, *shape[-3:])
     for index, image in enumerate(pending.images):
