@@ -44,14 +44,14 @@ def run(clock, read, transform, step, epochs=1):
     ("costs", "bottleneck", "advice"),
     [
         ((3, 1, 4), "loader", "background=True"),
-        ((1, 3, 4), "copy", "transform cheaper"),
+        ((1, 3, 4), "copy", "transform= cheaper"),
         ((1, 1, 100), "compute", "speed up the step"),
     ],
 )
 def test_the_verdict_on_the_cpu(costs, bottleneck, advice, clock):
     read, transform, step = costs
     stats = run(clock, *costs)
-    assert stats.bottleneck == bottleneck and advice in str(stats)
+    assert stats.bottleneck == bottleneck and advice in " ".join(str(stats).split())
     assert (stats.read_seconds, stats.transform_seconds) == (11 * read, 11 * transform)
     assert (stats.step_seconds, stats.startup_seconds) == (11 * step, 100 + read + transform)
     waited = 10 * (read + transform)
@@ -116,6 +116,7 @@ def test_paths_say_why_they_are_off():
     list(loader)
     assert "num_workers above 0" in loader.stats.paths["shared_buffers"]
     assert "without workers" in str(loader.stats)
+    assert max(map(len, str(loader.stats).splitlines())) <= 80
     loader = PrefetchLoader(numbered_loader(num_workers=1), "cpu", max_value=1)
     list(loader)
     assert [state[:2] for state in loader.stats.paths.values()] == ["of", "on", "on", "on"]
