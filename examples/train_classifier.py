@@ -2,7 +2,7 @@
 
     python train_classifier.py                                          # generated data
     python train_classifier.py --cifar10 data --checkpoint model.pt
-    torchrun --nproc-per-node 4 train_classifier.py --folder imagenet --checkpoint model.pt
+    torchrun --nproc-per-node 4 train_classifier.py --folder imagenet --cache --checkpoint model.pt
 
 If the checkpoint exists, training goes on from it, also in the middle of an epoch.
 """
@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from torchvision import datasets, models
 from torchvision.transforms import v2
 
-from prefetch import PrefetchLoader, get_device
+from prefetch import PrefetchLoader, get_device, optimize
 from prefetch.augment import RandomCrop, RandomErasing, RandomHorizontalFlip
 from prefetch.distributed import all_gather_object, parallelize
 
@@ -34,6 +34,15 @@ def parse_args(argv):
     data.add_argument("--folder", type=Path, help="holds train/CLASS/* and val/CLASS/*")
     data.add_argument("--cifar10", type=Path, help="where CIFAR-10 is, or is downloaded to")
     parser.add_argument("--size", type=positive, default=224, help="of a --folder's crops")
+    parser.add_argument(
+        "--cache",
+        nargs="?",
+        const=True,
+        default=False,
+        metavar="DIR",
+        help="decode a --folder's images once: for this run, or for all that name DIR",
+    )
+    parser.add_argument("--cache-size", help="such as 40GB (default: what fits in memory)")
     parser.add_argument("--arch", default="resnet18", choices=models.list_models(models, "resnet*"))
     parser.add_argument("--epochs", type=positive, default=3)
     parser.add_argument("--steps", type=positive, help="stop after this many more steps")
@@ -43,7 +52,10 @@ def parse_args(argv):
     parser.add_argument("--dtype", choices=["float16", "bfloat16", "float32"])
     parser.add_argument("--checkpoint", type=Path, help="saved to, and resumed from")
     parser.add_argument("--save-every", type=positive, default=1000, help="steps")
-    return parser.parse_args(argv)
+    args = parser.parse_args(argv)
+    if args.cache and not args.folder:
+        parser.error("--cache needs --folder, as the other data is decoded already")
+    return args
 
 
 def positive(text):
@@ -53,18 +65,19 @@ def positive(text):
 
 
 def load_data(args):
-    """Two datasets of uint8 images, the class names, and the validation images' resize and crop."""
-    to_uint8 = v2.PILToTensor()
-    if args.folder:
+    """Two datasets, the class names, and the validation images' resize and crop."""
+    if args.folder:  # an ordinary pipeline, which `optimize` takes as it is
         resize = args.size * 8 // 7
-        random_crop = v2.Compose([v2.RandomResizedCrop(args.size), to_uint8])
-        center_crop = v2.Compose([v2.Resize(resize), v2.CenterCrop(args.size), to_uint8])
-        train = datasets.ImageFolder(args.folder / "train", random_crop)
-        val = datasets.ImageFolder(args.folder / "val", center_crop)
+        random_crop = [v2.RandomResizedCrop(args.size), v2.RandomHorizontalFlip()]
+        center_crop = [v2.Resize(resize), v2.CenterCrop(args.size)]
+        normalize = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.Normalize(MEAN, STD)]
+        train = datasets.ImageFolder(args.folder / "train", v2.Compose(random_crop + normalize))
+        val = datasets.ImageFolder(args.folder / "val", v2.Compose(center_crop + normalize))
         if train.classes != val.classes:
             raise SystemExit(f"train/ and val/ in {args.folder} must have the same class folders.")
         return train, val, train.classes, resize, args.size
-    if args.cifar10:
+    if args.cifar10:  # uint8 images, which `PrefetchLoader` normalizes
+        to_uint8 = v2.PILToTensor()
         download = "RANK" not in os.environ  # several processes would write the same files
         train = datasets.CIFAR10(args.cifar10, True, to_uint8, download=download)
         val = datasets.CIFAR10(args.cifar10, False, to_uint8)
@@ -113,17 +126,20 @@ def main(argv=None):
             num_workers=args.workers,
             persistent_workers=args.workers > 0,
         )
-        return PrefetchLoader(
-            loader, device, mean=MEAN, std=STD, dtype=dtype, channels_last=True, transform=transform
-        )
+        options = {"dtype": dtype, "channels_last": True, "transform": transform}
+        if args.folder:
+            return optimize(loader, device, cache=args.cache, cache_size=args.cache_size, **options)
+        return PrefetchLoader(loader, device, mean=MEAN, std=STD, **options)
 
-    shift = RandomCrop(crop, padding=0 if args.folder else 4)
-    flip, erase = RandomHorizontalFlip(), RandomErasing(0.25)
+    shift, flip, erase = RandomCrop(crop, padding=4), RandomHorizontalFlip(), RandomErasing(0.25)
+
+    def augment(batch):
+        """On the device. A folder's images were cropped and flipped in the workers."""
+        images, labels = batch
+        return erase(images if args.folder else flip(shift(images))), labels
+
     train = make_loader(
-        train_set,
-        DistributedSampler(train_set, ranks, rank),
-        drop_last=True,
-        transform=lambda batch: (erase(flip(shift(batch[0]))), batch[1]),
+        train_set, DistributedSampler(train_set, ranks, rank), drop_last=True, transform=augment
     )
     # DistributedSampler would count some images twice, to give every rank as many.
     val = make_loader(val_set, range(rank, len(val_set), ranks))

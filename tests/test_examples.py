@@ -6,6 +6,7 @@ import pickle
 import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -93,6 +94,58 @@ def test_a_model_trained_on_a_folder_predicts():
     rows = predictions()
     assert len(rows) == 4
     assert all(row["label"] == ["'007", "'=x"][int(row["class"])] for row in rows)
+
+
+def test_a_folder_trains_alike_from_the_cache(capsys):
+    for split in ("train", "val"):
+        for seed in range(4):
+            save_noise(f"data/{split}/{seed % 2}/{seed}.jpg", seed)
+    arguments = ["--folder=data", "--batch-size=4", "--epochs=2", "--size=32", "--workers=0"]
+    train_classifier.main([*arguments, "--checkpoint=decoded.pt"])
+    assert "on: uint8 to the device" in capsys.readouterr().out
+    for hits in ("50% hits", "100% hits"):
+        Path("cached.pt").unlink(missing_ok=True)
+        train_classifier.main([*arguments, "--checkpoint=cached.pt", "--cache=kept"])
+        assert hits in capsys.readouterr().out
+        assert_same_training("cached.pt", "decoded.pt")
+    with pytest.raises(SystemExit):
+        train_classifier.main(["--cache"])
+    assert "--cache needs --folder" in capsys.readouterr().err
+
+
+@pytest.fixture
+def finetune(monkeypatch, tmp_path):
+    """The example, with a few small photos, no network and no downloads."""
+    pytest.importorskip("timm")
+    from examples import finetune
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hub"))
+    few = partial(finetune.generate_photos, count=6, size=(64, 48))
+    monkeypatch.setattr(finetune, "generate_photos", few)
+    return finetune
+
+
+def test_finetuning_runs_offline_and_says_so(finetune, capsys):
+    finetune.main(["--epochs=2", "--size=32", "--all-layers"])
+    output = capsys.readouterr().out
+    assert "Training from RANDOM weights" in output and "50% hits (6 of 12)" in output
+    assert re.findall(r"Epoch (\d): \d+\.\d\d s", output) == ["0", "1"]
+
+
+def test_finetuning_starts_from_downloaded_weights_and_trains_the_classifier(finetune, capsys):
+    start = models.resnet18().state_dict()
+    downloads = Path("hub", f"models--timm--{finetune.MODEL}")
+    for folder in ("refs", "snapshots/0"):
+        (downloads / folder).mkdir(parents=True)
+    (downloads / "refs/main").write_text("0")
+    torch.save(start, downloads / "snapshots/0/pytorch_model.bin")
+
+    finetune.main(["--epochs=1", "--size=32", "--workers=0", "--no-cache", "--output=tuned.pt"])
+    assert "RANDOM" not in capsys.readouterr().out
+    tuned = torch.load("tuned.pt", map_location="cpu")
+    assert tuned.pop("fc.weight").shape == (3, 512) and tuned.pop("fc.bias").any()
+    assert all(tensor.equal(start[name]) for name, tensor in tuned.items())
 
 
 def test_detector(capsys):
