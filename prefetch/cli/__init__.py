@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from prefetch.cli import arguments, bench, cache, check, tune
+from prefetch.cli import arguments, bench, cache, check, display, tune
 from prefetch.cli.errors import BadInput
 
 __all__ = ["main"]
@@ -27,9 +27,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("prefetch: interrupted", file=sys.stderr)
         return 130
-    if options.json:
-        print(json.dumps(document, indent=2))
-    else:
-        command.show(document)
+    with display.until_the_pipe_closes():
+        if options.json:
+            print(json.dumps(document, indent=2))
+        else:
+            command.show(document)
     status: int = command.exit_status(document)
     return status

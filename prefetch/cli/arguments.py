@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from prefetch import __version__
+from prefetch.cli.display import until_the_pipe_closes
 from prefetch.cli.errors import BadInput
 
 LOADER_HELP = "your own loader: a function without arguments that returns it"
@@ -16,9 +17,14 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise BadInput(f"{message}. See `{self.prog} --help`.")
 
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        with until_the_pipe_closes():  # flushes the text of --help
+            pass
+        super().exit(status, message)
+
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(prog="prefetch", description="Measure, tune and check PrefetchLoader.")
+    parser = _Parser(prog="prefetch", description="Measure, tune and check data loading.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -28,14 +34,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         flags.add_argument("--json", action="store_true", help="print JSON, not a table")
         return flags
 
-    bench = command("bench", "Compare a training loop with and without PrefetchLoader.")
+    bench = command("bench", "Measure the images a second with and without prefetch.optimize.")
     _add_workload(bench)
     bench.add_argument("--rivals", action="store_true", help="add the other installed prefetchers")
     bench.add_argument("--rounds", type=_from(1), default=3, help="timed rounds (default: 3)")
     bench.add_argument(
         "--seconds", type=_seconds, default=1.5, help="timed for each row and round (default: 1.5)"
     )
-    bench.add_argument("--plot", type=Path, metavar="FILE", help="draw the result and a timeline")
+    bench.add_argument("--plot", type=Path, metavar="FILE", help="draw the result")
 
     tune = command("tune", "Search for the best workers, prefetch_factor and depth.")
     _add_workload(tune)
@@ -64,14 +70,17 @@ def _add_workload(flags: argparse.ArgumentParser) -> None:
     )
     data.add_argument("--data", type=Path, metavar="DIR", help="a folder of images")
     data.add_argument("--loader", metavar="MODULE:FUNCTION", help=LOADER_HELP)
-    flags.add_argument("--model", help="a torchvision classifier to train, or none")
-    flags.add_argument("--batch-size", type=_from(1), help="(default: 128 on a GPU, else 16)")
     flags.add_argument(
-        "--size",
-        type=_from(1),
-        help="the side of an image (default: 224; 64 for the CPU's default model)",
+        "--model",
+        help="a torchvision classifier to train, or none (default: resnet18 on a GPU, else none)",
     )
-    flags.add_argument("--workers", type=_from(0), help="(default: half the cores, at most 8)")
+    flags.add_argument("--batch-size", type=_from(1), help="(default: 128 on a GPU, else 16)")
+    flags.add_argument("--size", type=_from(1), help="the side of an image (default: 224)")
+    flags.add_argument(
+        "--workers",
+        type=_from(0),
+        help="(default: the cores, at most 16; half that with --model or data in memory)",
+    )
     flags.add_argument(
         "--dtype",
         choices=("float32", "float16", "bfloat16"),

@@ -1,8 +1,10 @@
 """Tables and progress: styled on a terminal, plain text in a pipe."""
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -20,8 +22,20 @@ def _console() -> Console:
     return Console(width=width, markup=False, highlight=False, emoji=False)
 
 
+def _print(console: Console, content: Cell | Table, **options: Any) -> None:
+    # Through `print`, as rich would exit with status 1 if the reader has closed the pipe.
+    with console.capture() as captured:
+        console.print(content, **options)
+    print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")
+
+
 def say(text: str = "", style: str = "") -> None:
-    _console().print(text, style=style, soft_wrap=True)
+    """One line that is never broken, so that it can be pasted."""
+    _print(_console(), text, style=style, soft_wrap=True)
+
+
+def paragraph(text: str, style: str = "") -> None:
+    _print(_console(), text, style=style)
 
 
 def table(
@@ -41,9 +55,19 @@ def table(
         grid.add_column(heading, justify="right" if index in numbers else "left", overflow="fold")
     for row in rows:
         grid.add_row(*row)
-    with console.capture() as captured:
-        console.print(grid)
-    print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")
+    _print(console, grid)
+
+
+@contextmanager
+def until_the_pipe_closes() -> Iterator[None]:
+    """A reader such as `head` may stop reading, which is no error."""
+    try:
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
 
 
 @contextmanager

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
 
 from prefetch import PrefetchLoader
+from prefetch.cli.data.photos import generated_jpegs
 from tests.support import Numbered
 
 _calls = itertools.count()
@@ -26,6 +29,25 @@ def images():
 def with_its_own_generator():
     generator = torch.Generator().manual_seed(1)
     return DataLoader(Numbered(12, (3, 8, 8)), 4, True, generator=generator)
+
+
+def _photos(*last_steps, copies=1):
+    steps = [transforms.RandomResizedCrop(16), transforms.ToTensor(), *last_steps]
+    dataset = ImageFolder(generated_jpegs(), transforms.Compose(steps))
+    dataset.samples *= copies
+    return DataLoader(dataset, batch_size=2, shuffle=True)
+
+
+def photos():
+    return _photos(transforms.Normalize(0.5, 0.25))
+
+
+def photos_with_a_late_step():
+    return _photos(transforms.Normalize(0.5, 0.25), torch.tanh)
+
+
+def a_long_epoch_of_photos():
+    return _photos(copies=1000)
 
 
 @dataclass

@@ -9,13 +9,15 @@ from PIL import Image
 from prefetch import Normalize
 from prefetch.cli.bench import contest, plot, results, rivals, timeline
 from prefetch.cli.bench.contest import Attempt, Entry
-from prefetch.cli.bench.rows import Setup, baseline
+from prefetch.cli.bench.rows import baseline
+from prefetch.cli.bench.setup import Setup
 from prefetch.cli.measure.timing import Timing, time_loop
 from prefetch.transfer.stream import SideStream
 from tests.cli import loaders
 from tests.support import worker_pids
 
 BENCH = "bench --json --rounds 1 --seconds 0.005"
+LOADERS = ["plain", "baseline", "prefetch", "optimize"]
 SMALL = "--size 32 --batch-size 2"
 QUICK = f"{BENCH} --device cpu {SMALL} --source decoded --model none --workers 0"
 
@@ -33,12 +35,13 @@ def test_jpegs_feed_a_model(prefetch, device, request):
     if device.type == "sim":
         request.getfixturevalue("tiny_model")
     result = prefetch(f"{BENCH} {SMALL} --model squeezenet1_1 --workers 0 --device {device}")
-    assert measured(result) == ["plain", "baseline", "prefetch", "ceiling"]
+    assert measured(result) == [*LOADERS, "cached", "ceiling"]
     document, rows = result.document, result.named("rows")
     assert document["hardware"]["device"] == str(device) and document["values_checked"]
     assert document["workload"]["source"] == "jpeg" and document["workload"]["batch_size"] == 2
     for row in rows.values():
         assert row["ratio"] == pytest.approx(row["median"] / rows["baseline"]["median"])
+        assert row["speedup"] == pytest.approx(row["median"] / rows["plain"]["median"])
         assert row["cpu_seconds_per_batch"] > 0 and row["peak_host_bytes"] > 0
 
 
@@ -55,7 +58,7 @@ def test_rivals_do_the_same_work_or_say_why_not(prefetch, device, options, able)
         f"{BENCH} {SMALL} {options} --rivals --model none --workers 0 --device {device}"
     )
     installed = [name for name in able if importlib.util.find_spec(name)]
-    assert {"plain", "baseline", "prefetch", *installed} <= set(measured(result))
+    assert {*LOADERS, *installed} <= set(measured(result))
     for row in result.document["rows"]:
         assert row["status"] == "measured" or (row["status"] == "unavailable" and row["reason"])
     assert set(statuses(result)) >= {"timm", "spdl", "torchdata", "torchtnt", "accelerate"}
@@ -78,7 +81,7 @@ def test_a_detectors_images_feed_a_model(prefetch, tiny_model):
 )
 def test_the_users_loader(prefetch, loader, unit, checked):
     result = prefetch(f"{BENCH} --device cpu {loaders.option(loader)}")
-    assert measured(result) == ["plain", "baseline", "prefetch"]
+    assert measured(result) == LOADERS
     assert result.document["workload"]["unit"] == unit
     assert result.document["values_checked"] == checked
 
@@ -113,7 +116,7 @@ def test_a_rival_that_goes_wrong_is_listed_and_the_rest_go_on(prefetch, monkeypa
     }
     monkeypatch.setattr("prefetch.cli.bench.RIVALS", others)
     result = prefetch(f"{QUICK} --rivals")
-    assert measured(result) == ["plain", "baseline", "prefetch"]
+    assert measured(result) == LOADERS
     assert [statuses(result)[name] for name in others] == [
         "wrong",
         "wrong",
@@ -128,15 +131,15 @@ def test_rounds_alternate_and_an_interrupt_keeps_the_finished_ones(prefetch, mon
 
     def recorded(self, entry, *arguments):
         order.append(entry.name)
-        if len(order) == 11:
+        if len(order) == 14:
             raise KeyboardInterrupt
         return time_row(self, entry, *arguments)
 
     monkeypatch.setattr(contest.Contest, "_time", recorded)
     result = prefetch(f"{QUICK} --rounds 5")
-    assert order[0:9:3] == ["plain", "baseline", "prefetch"]
+    assert order[0:12:4] == ["plain", "baseline", "prefetch"]
     assert result.status == 130 and result.document["interrupted"]
-    assert [len(row["rates"]) for row in result.document["rows"]] == [2, 2, 2, 0]
+    assert [len(row["rates"]) for row in result.document["rows"]] == [2, 2, 2, 2, 0, 0]
 
 
 @pytest.mark.parametrize(
@@ -164,13 +167,20 @@ def test_the_warm_up_is_left_out_of_the_rate(monkeypatch):
     assert timing.batches_per_second == 4 and len(list(steps)) == 14
 
 
-def test_the_plot_has_a_timeline_of_each_stage(prefetch, device, tmp_path):
+def test_timing_stops_at_a_limit():
+    batches = iter(range(100))
+    options = {"seconds": 1000, "workers": 3, "warm_up": 2, "limit": 12}
+    time_loop(batches, lambda _: None, torch.device("cpu"), **options)
+    assert next(batches) == 11
+
+
+def test_the_plot_has_a_timeline_of_each_stage(prefetch, device, tiny_model, tmp_path):
     pytest.importorskip("matplotlib")
     file, start = tmp_path / "plot.png", time.perf_counter()
     before = worker_pids()
-    result = prefetch(f"{QUICK} --workers 1 --device {device} --plot", file)
+    result = prefetch(f"{QUICK} --workers 1 --model resnet18 --device {device} --plot", file)
     assert worker_pids() <= before
-    assert Image.open(file).width > 1000
+    assert Image.open(file).height > 800
     assert list(result.document["timeline"]) == list(plot.TITLES)
     for lanes in result.document["timeline"].values():
         assert len(lanes["compute"]) == timeline.STEPS and len(lanes["read"]) == 1

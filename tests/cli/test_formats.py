@@ -28,7 +28,7 @@ def assert_has_the_fields(new, old, where):
 @pytest.mark.parametrize(
     ("command", "options"),
     [
-        ("bench", "--size 8 --model none --workers 0 --rounds 2 --seconds 0.005 --plot plot.svg"),
+        ("bench", "--size 8 --batch-size 1 --workers 0 --rounds 2 --seconds 0.005 --plot plot.svg"),
         ("check", ""),
     ],
 )
@@ -46,7 +46,7 @@ def test_a_saved_bench_is_shown_as_plain_text(capsys):
     output = capsys.readouterr().out
     assert output.isascii() and "\x1b" not in output and "CPU figures" in output
     for row in document["rows"]:
-        line = next(line for line in output.splitlines()[2:] if line.startswith(f"{row['name']} "))
+        line = next(line for line in output.splitlines() if line.startswith(f"{row['name']} "))
         assert (row["reason"] or f"{row['median']:,.0f}") in line
 
 

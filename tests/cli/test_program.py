@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -21,7 +22,7 @@ def test_on_a_terminal_with_only_the_required_packages():
     screen, terminal = pty.openpty()
     environment = {"TERM": "xterm", "COLUMNS": "80", "NO_COLOR": "", "OMP_NUM_THREADS": "1"}
     process = subprocess.Popen(
-        [sys.executable, "-c", WITHOUT_EXTRAS, *arguments.split(), "--workers", "0"],
+        [sys.executable, "-c", WITHOUT_EXTRAS, *arguments.split(), "--workers=0", "--batch-size=2"],
         cwd=ROOT,
         env=os.environ | environment,
         stdout=terminal,
@@ -35,5 +36,25 @@ def test_on_a_terminal_with_only_the_required_packages():
     os.close(screen)
     text = shown.decode()
     assert process.wait() == 0, text
-    assert "round 3 of 3" in text and "\x1b[1mprefetch bench on cpu" in text
+    assert "round 3 of 3" in text and "\x1b[1mThis machine feeds" in text
     assert text.count("not installed") == 5
+    result = re.sub(r"\x1b\[[\d;]*m", "", text[text.index("This machine feeds") :])
+    assert max(map(len, result.splitlines())) <= 80
+
+
+READER_LEFT = """
+import os, sys
+from prefetch import cli
+
+for arguments in (["cache", "."], ["cache", ".", "--json"], ["--help"]):
+    reader, writer = os.pipe()
+    os.dup2(writer, 1)
+    os.close(reader)
+    assert cli.main(arguments) == 0
+"""
+
+
+def test_a_pipe_may_close_early():
+    """As `prefetch bench | head` does."""
+    done = subprocess.run([sys.executable, "-c", READER_LEFT], cwd=ROOT, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")

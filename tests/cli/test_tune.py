@@ -1,3 +1,5 @@
+import importlib
+
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -5,6 +7,7 @@ from torch.utils.data import DataLoader
 from prefetch import PrefetchLoader
 from prefetch.cli import machine
 from prefetch.cli.measure import timing
+from prefetch.cli.tune.search import Search
 from tests.cli import loaders
 from tests.support import Numbered
 
@@ -16,12 +19,17 @@ def speeds(monkeypatch):
     """Has the search see the rate that a function of the settings gives, on 16 cores."""
 
     def use(rate):
-        def prefetched(self, loader, depth):
-            yield rate(loader.num_workers, loader.prefetch_factor, depth)
+        def time_loop(*_, **__):
+            return timing.Timing(rate(*opened.pop()), 0)
 
+        def open_loader(self, settings):
+            opened.append(settings)
+            return PrefetchLoader([], "cpu")
+
+        opened = []
         monkeypatch.setattr(machine, "cores", lambda: 16)
-        monkeypatch.setattr("prefetch.cli.measure.workload.Workload.prefetched", prefetched)
-        monkeypatch.setattr(timing, "time_loop", lambda rates, *_, **__: timing.Timing(*rates, 0))
+        monkeypatch.setattr(Search, "_open", open_loader)
+        monkeypatch.setattr(timing, "time_loop", time_loop)
 
     return use
 
@@ -59,6 +67,29 @@ def test_the_printed_lines_run(prefetch, monkeypatch):
     ((images, _),) = names["loader"]
     assert images.dtype == torch.float16 and len(images) == 2
     assert torch.get_num_threads() == (1 if names["loader"].num_workers else 2)
+
+
+def test_photos_are_tuned_under_optimize_and_no_device_is_named(prefetch, monkeypatch):
+    monkeypatch.setattr(machine, "cores", lambda: 1)
+    command = f"tune --json --device cpu --budget 3 {loaders.option(loaders.photos)}"
+    document = prefetch(command).document
+    assert document["optimize"] and document["sample_seconds"]["decoding"] > 0
+    assert (
+        document["lines"][-1]
+        == f"loader = prefetch.optimize(loader, depth={document['best']['depth']})"
+    )
+    names = {"torch": torch, "DataLoader": DataLoader, "dataset": loaders.photos().dataset}
+    names["prefetch"] = importlib.import_module("prefetch")
+    exec("\n".join(document["lines"]), names)
+    assert len(list(names["loader"])) == 4 and names["loader"].stats.paths["decode"][:2] == "on"
+
+
+def test_dropping_the_workers_names_the_arguments_that_must_go(prefetch, speeds, monkeypatch):
+    speeds(lambda workers, factor, depth: 100 / (1 + workers))
+    monkeypatch.setattr(machine, "cores", lambda: 4)
+    *_, comment, line, _ = prefetch(f"{TUNE} --workers 2").document["lines"]
+    assert line == "loader = DataLoader(dataset, batch_size=2, num_workers=0)"
+    assert "not persistent_workers, prefetch_factor" in comment
 
 
 def test_only_depth_is_searched_without_a_dataloader(prefetch, device):

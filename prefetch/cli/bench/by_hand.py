@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, default_collate
+from torch.utils.data import default_collate
 
 from prefetch import Timer
 from prefetch.batch.tree import Tree
-from prefetch.cli.measure.workload import MEAN, STD, Workload
+from prefetch.cli.data.datasets import MEAN, STD
+from prefetch.cli.measure.workload import Workload
 from prefetch.device import has_streams
 
 
@@ -79,18 +80,3 @@ def collate_channels_last(samples: list[tuple[Tensor, int]]) -> tuple[Tensor, Te
     """Stacks pixels in the order that a decoder leaves them in, which is a plain copy."""
     images, labels = default_collate([(image.permute(1, 2, 0), label) for image, label in samples])
     return images.permute(0, 3, 1, 2), labels
-
-
-class NormalizedSamples(Dataset[tuple[Tensor, Any]]):
-    """What `ToTensor` and `Normalize` at the end of a torchvision transform do."""
-
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
-        self._mean, self._std = (torch.tensor(s).view(3, 1, 1) for s in (MEAN, STD))
-
-    def __len__(self) -> int:
-        return len(self._dataset)
-
-    def __getitem__(self, index: int) -> tuple[Tensor, Any]:
-        image, target = self._dataset[index]
-        return image.contiguous().float().div_(255).sub_(self._mean).div_(self._std), target

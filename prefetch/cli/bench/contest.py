@@ -8,7 +8,7 @@ from typing import Any
 
 from prefetch.cli.bench.by_hand import ByHand
 from prefetch.cli.bench.reference import Reference, WrongOutput
-from prefetch.cli.bench.rows import Row, Setup, Unavailable
+from prefetch.cli.bench.setup import Row, Setup, Unavailable
 from prefetch.cli.data.sources import Batches
 from prefetch.cli.display import Announce
 from prefetch.cli.errors import BadInput, anonymous, describe, releasing_workers
@@ -72,7 +72,7 @@ class Contest:
         hand, entries = ByHand(self._work), list(self.entries.values())
         setups = {}
         for entry in entries:
-            announce(f"loading {entry.name}", 0)
+            announce(f"preparing {entry.name}", 0)
             with entry.on_its_own():
                 setups[entry.name] = self._rows[entry.name](hand)
         with short_collections():
@@ -95,9 +95,9 @@ class Contest:
         memory = PeakMemory(self._work.device)
         with running(setup.start()) as batches:
             if entry.name != "ceiling":
-                self.reference.check(batches)
+                self.reference.check(batches, is_exact=setup.is_exact)
             memory.restart()
-            self._time(entry, batches, self._seconds / 4, memory.sample_if_due)
+            self._time(entry, setup, batches, self._seconds / 4, memory.sample_if_due)
             memory.sample()
         return Attempt(setup, (memory.host_bytes, memory.device_bytes))
 
@@ -105,11 +105,12 @@ class Contest:
         for attempt in entry.attempts:
             assert attempt.setup is not None
             with running(attempt.setup.start()) as batches:
-                attempt.timings.append(self._time(entry, batches, self._seconds))
+                attempt.timings.append(self._time(entry, attempt.setup, batches, self._seconds))
 
     def _time(
         self,
         entry: Entry,
+        setup: Setup,
         batches: Batches,
         seconds: float,
         after_step: Callable[[], None] = lambda: None,
@@ -120,9 +121,13 @@ class Contest:
             work.step(batch)
             after_step()
 
-        workers = 0 if entry.name == "ceiling" else work.source.workers
-        factor = getattr(work.source.loader, "prefetch_factor", None) or 2
-        warm_up = warm_up_batches(workers, factor)
+        is_alone = entry.name == "ceiling"
         return time_loop(
-            batches, step, work.device, seconds=seconds, workers=workers, warm_up=warm_up
+            batches,
+            step,
+            work.device,
+            seconds=seconds,
+            workers=0 if is_alone else work.source.workers,
+            warm_up=warm_up_batches(0) if is_alone else work.warm_up_batches,
+            limit=setup.limit,
         )

@@ -2,15 +2,26 @@
 
 import importlib.util
 import os
+import textwrap
 from pathlib import Path
 from typing import Any
 
 from prefetch.cli import machine
+from prefetch.cli.bench.results import measured, tables
+from prefetch.cli.bench.text import comparison, headline
 from prefetch.cli.errors import BadInput
 from prefetch.cli.machine import Document
 from prefetch.cli.measure import workload
 
-OURS, OTHERS, CEILING = "#1f6fb4", "#9aa5b1", "#dde2e7"
+OURS, OTHERS = "#1f6fb4", "#9aa5b1"
+COLOURS = {"prefetch": "#8db8dd", "optimize": OURS, "cached": "#144a79", "ceiling": "#dde2e7"}
+LABELS = {
+    "plain": "plain loader",
+    "baseline": "by hand (baseline)",
+    "prefetch": "PrefetchLoader",
+    "cached": "optimize, cache=True",
+    "ceiling": "the step alone",
+}
 LANES = {"read": "#5aa469", "copy": "#e08a1e", "wait": "#c8504b", "compute": OURS}
 TITLES = {"baseline": "Without prefetching (baseline)", "prefetch": "With PrefetchLoader"}
 
@@ -32,39 +43,40 @@ def new_figure(width: float, height: float) -> Any:
 
 
 def save(document: Document, file: Path) -> None:
-    timelines = document["timeline"] or {}
-    heights = [0.9 + 0.32 * len(document["rows"]), *[1.9] * len(timelines)]
-    figure = new_figure(9, sum(heights) + 0.5)
-    figure.suptitle(f"prefetch bench on {machine.label(document)}", fontweight="bold")
-    first, *others = figure.subplots(len(heights), height_ratios=heights, squeeze=False)[:, 0]
-    draw_comparison(first, document)
-    draw_timelines(others, document)
+    # Without a step, there is nothing for a timeline to show an overlap with.
+    timelines = (document["workload"]["model"] and document["timeline"]) or {}
+    compared = tables(document)
+    heights = [*(0.9 + 0.34 * len(measured(table)) for table in compared), *[1.9] * len(timelines)]
+    figure = new_figure(8, sum(heights) + 0.6)
+    figure.suptitle(textwrap.fill(headline(compared[0]), 80), fontweight="bold", fontsize=11)
+    panels = figure.subplots(len(heights), height_ratios=heights, squeeze=False)[:, 0]
+    for axes, table in zip(panels, compared, strict=False):
+        draw_comparison(axes, table)
+    draw_timelines(panels[len(compared) :], timelines, document["hardware"]["device"])
+    figure.supxlabel(f"prefetch bench on {machine.label(document)}", fontsize=9, color="dimgrey")
     figure.savefig(file)
 
 
-def draw_comparison(axes: Any, document: Document) -> None:
-    rows = [row for row in document["rows"] if row["median"]]
-    for place, row in enumerate(rows):
+def draw_comparison(axes: Any, table: Document) -> None:
+    rows = measured(table)
+    for place, (name, row) in enumerate(rows.items()):
         low, middle, high = min(row["rates"]), row["median"], max(row["rates"])
-        colour = {"prefetch": OURS, "ceiling": CEILING}.get(row["name"], OTHERS)
-        axes.barh(place, middle, color=colour, xerr=[[middle - low], [high - middle]], capsize=3)
-        ratio = f"  ({row['ratio']:.2f}x)" if row["ratio"] else ""
-        axes.text(high, place, f"  {middle:,.0f}{ratio}", va="center", fontsize=9)
-    axes.set_yticks(range(len(rows)), [row["name"] for row in rows])
+        spread = [[middle - low], [high - middle]]
+        axes.barh(place, middle, color=COLOURS.get(name, OTHERS), xerr=spread, capsize=3)
+        is_compared = name != "plain" and "plain" in rows
+        change = f"  ({comparison(row, rows['plain'])})" if is_compared else ""
+        axes.text(high, place, f"  {middle:,.0f}{change}", va="center", fontsize=9)
+    axes.set_yticks(range(len(rows)), [LABELS.get(name, name) for name in rows])
     axes.invert_yaxis()
-    axes.margins(x=0.25)
-    axes.set_title(workload.label(document["workload"]), loc="left", fontsize=10)
-    axes.set_xlabel(
-        f"{document['workload']['unit']}/s: median and range of {document['rounds']} round(s), "
-        "and ratio to the baseline"
-    )
+    axes.margins(x=0.35)
+    axes.set_title(workload.label(table["workload"]), loc="left", fontsize=9)
+    rounds = f"{table['rounds']} round{'s' * (table['rounds'] != 1)}"
+    axes.set_xlabel(f"{table['workload']['unit']} a second (median and range of {rounds})")
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def draw_timelines(all_axes: Any, document: Document) -> None:
-    timelines = document["timeline"] or {}
+def draw_timelines(all_axes: Any, timelines: Document, device: str) -> None:
     end = max((lanes["compute"][-1][1] for lanes in timelines.values()), default=0.0)
-    device = document["hardware"]["device"]
     for axes, (name, lanes) in zip(all_axes, timelines.items(), strict=True):
         for place, (lane, colour) in enumerate(LANES.items()):
             strips = lanes[lane] if lane == "read" else [lanes[lane]]

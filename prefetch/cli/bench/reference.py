@@ -11,6 +11,8 @@ from prefetch.batch.tree import Tree
 from prefetch.cli.data.equality import difference
 from prefetch.cli.measure.workload import KEPT_BATCHES, Workload, normalized_in_float64
 
+CLOSE = 0.005  # of the range of values: just over one level of 255, on average over an image
+
 
 class WrongOutput(Exception):
     pass
@@ -25,15 +27,17 @@ class Reference:
             work.first_batches, work.source.first(KEPT_BATCHES)
         )
 
-    def check(self, batches: Iterator[Any]) -> None:
+    def check(self, batches: Iterator[Any], *, is_exact: bool) -> None:
         # Copied after each step and compared at the end, as a wait in between would hide a race.
         seen = []
         for batch in islice(batches, len(self._batches)):
-            self._work.step(batch)
+            # On the CPU there is no stream to race with, and dropout would shift the crops' RNG.
+            if self._work.device.type != "cpu":
+                self._work.step(batch)
             tree = Tree(batch)
             seen.append(([leaf.clone() for leaf in tree.leaves], self._images(tree)))
         for number, ((leaves, images), wanted) in enumerate(zip(seen, self._batches, strict=True)):
-            if problem := self._problem(leaves, images, wanted):
+            if problem := self._problem(leaves, images, wanted, is_exact):
                 raise WrongOutput(f"batch {number} {problem}")
 
     def _images(self, tree: Tree) -> list[int]:
@@ -46,7 +50,9 @@ class Reference:
             leaves[position] = normalized_in_float64(leaves[position]).to(self._work.dtype)
         return leaves
 
-    def _problem(self, leaves: list[Tensor], images: list[int], wanted: list[Tensor]) -> str | None:
+    def _problem(
+        self, leaves: list[Tensor], images: list[int], wanted: list[Tensor], is_exact: bool
+    ) -> str | None:
         work = self._work
         if any(leaf.device != work.device for leaf in leaves):
             return f"is not all on {work.device}"
@@ -60,10 +66,27 @@ class Reference:
         for position, (leaf, expected) in enumerate(zip(leaves, wanted, strict=True)):
             # Room for a rival that rounds its constants and each of its passes.
             tolerance = 8 * torch.finfo(work.dtype).eps + 2e-6 if position in images else 0.0
-            try:
-                torch.testing.assert_close(
-                    leaf, expected.to(work.device), rtol=0, atol=tolerance, equal_nan=True
-                )
-            except AssertionError:
+            expected = expected.to(work.device)
+            if not (
+                _is_equal(leaf, expected, tolerance) or (not is_exact and _is_close(leaf, expected))
+            ):
                 return f"differs from the source's in tensor {position}"
         return None
+
+
+def _is_equal(got: Tensor, wanted: Tensor, tolerance: float) -> bool:
+    try:
+        torch.testing.assert_close(got, wanted, rtol=0, atol=tolerance, equal_nan=True)
+    except AssertionError:
+        return False
+    return True
+
+
+def _is_close(got: Tensor, wanted: Tensor) -> bool:
+    """Whether each sample is as near as another resize leaves it, in what may be images."""
+    may_be_pixels = wanted.dim() > 1 and (wanted.is_floating_point() or wanted.dtype == torch.uint8)
+    if not may_be_pixels or (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
+        return False
+    got, wanted = got.float(), wanted.float()
+    errors = (got - wanted).abs().flatten(1).mean(1)
+    return bool(errors.max() <= CLOSE * (wanted.max() - wanted.min()))

@@ -12,10 +12,11 @@ from torch import Tensor
 
 from prefetch.batch.tree import Tree
 from prefetch.cli.bench.by_hand import ByHand
-from prefetch.cli.bench.rows import Row, Setup, Unavailable, copying
+from prefetch.cli.bench.rows import copying
+from prefetch.cli.bench.setup import Row, Setup, Unavailable
+from prefetch.cli.data.datasets import MEAN, STD
 from prefetch.cli.data.sources import Batches, epochs
 from prefetch.cli.errors import describe
-from prefetch.cli.measure.workload import MEAN, STD
 from prefetch.device import device_module, has_streams
 
 DEPTH = 2  # as PrefetchLoader's
@@ -57,7 +58,7 @@ def spdl(hand: ByHand) -> list[Setup]:
                 for batch in pipeline:
                     yield _take_over(hand, batch)
 
-    return [Setup(f"transfer_tensor_h2d in a Engine, {hand.description} in the loop", start)]
+    return [Setup(f"transfer_tensor_h2d in a Pipeline, {hand.description} in the loop", start)]
 
 
 def torchdata(hand: ByHand) -> list[Setup]:

@@ -1,36 +1,24 @@
 """The rows that every run has. Each gives its setups, of which the fastest is kept."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from prefetch.cli.bench.by_hand import ByHand, NormalizedSamples
-from prefetch.cli.data.sources import Batches, epochs
+from prefetch.cli.bench.by_hand import ByHand
+from prefetch.cli.bench.optimized import cached, optimize
+from prefetch.cli.bench.setup import Row, Setup, Unavailable
+from prefetch.cli.data.sources import Batches, epochs, epochs_then_close
 from prefetch.device import has_streams
-
-
-class Setup(NamedTuple):
-    description: str
-    start: Callable[..., Batches]  # endless batches with the work done; takes DataLoader settings
-
-
-class Unavailable(Exception):
-    """Why a row cannot do this work here."""
-
-
-Row = Callable[[ByHand], list[Setup]]
 
 
 def plain(hand: ByHand) -> list[Setup]:
     source = hand.work.source
 
     def start() -> Batches:
-        settings: dict[str, Any] = {}
-        if not source.is_users:
-            settings["dataset"] = NormalizedSamples(source.loader.dataset)
-        for batch in epochs(source.open(**settings)):
+        for batch in epochs(source.open_plain()):
             yield hand.finish(batch, non_blocking=False, normalize=source.is_users)
 
-    what = f"your loader, {hand.description}" if source.is_users else "float32 from the dataset"
+    what = "a DataLoader whose torchvision transform ends in Normalize"
+    if source.is_users:
+        what = "your loader" + (f", {hand.description}" if hand.work.normalizes else "")
     return [Setup(what + (", blocking copy" if hand.work.device.type != "cpu" else ""), start)]
 
 
@@ -39,14 +27,15 @@ def baseline(hand: ByHand) -> list[Setup]:
         for batch in epochs(hand.loader(**settings)):
             yield hand.finish(batch)
 
-    return [Setup(f"{copying(hand)}{hand.description} in the loop", start)]
+    return [Setup(f"by hand: {copying(hand)}{hand.description} in the loop", start)]
 
 
 def prefetch(hand: ByHand) -> list[Setup]:
     def start(**settings: Any) -> Batches:
-        yield from hand.work.prefetched(hand.work.source.open(**settings))
+        yield from epochs_then_close(hand.work.prefetched(hand.work.source.open(**settings)))
 
-    return [Setup("PrefetchLoader with its defaults", start)]
+    what = "PrefetchLoader(loader, mean=..., std=...) over uint8 images"
+    return [Setup(what if hand.work.normalizes else "PrefetchLoader(loader)", start)]
 
 
 def ceiling(hand: ByHand) -> list[Setup]:
@@ -69,5 +58,7 @@ ROWS: dict[str, Row] = {
     "plain": plain,
     "baseline": baseline,
     "prefetch": prefetch,
+    "optimize": optimize,
+    "cached": cached,
     "ceiling": ceiling,
 }

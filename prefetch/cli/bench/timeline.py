@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import Dataset, get_worker_info
 
 from prefetch.cli import machine
-from prefetch.cli.bench.rows import Setup
+from prefetch.cli.bench.setup import Setup
 from prefetch.cli.measure.timing import running, warm_up_batches
 from prefetch.cli.measure.workload import Workload
 from prefetch.source import traits

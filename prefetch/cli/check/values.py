@@ -8,10 +8,10 @@ from torch.utils.data import DataLoader
 
 from prefetch import Normalize, PrefetchLoader
 from prefetch.cli.check.outcome import Failed, Skipped
-from prefetch.cli.data.datasets import Decoded
+from prefetch.cli.data.datasets import MEAN, STD, Decoded
 from prefetch.cli.data.equality import difference
 from prefetch.cli.data.sources import Source
-from prefetch.cli.measure.workload import MEAN, STD, normalized_in_float64
+from prefetch.cli.measure.workload import normalized_in_float64
 
 SHAPES = ((4, 3, 224, 224), (3, 3, 37, 53))
 

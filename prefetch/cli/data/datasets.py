@@ -1,30 +1,55 @@
-"""Datasets of uint8 images: a folder as people have them, and generated ones."""
+"""The datasets that are measured: a folder as people have them, and images in memory.
 
+Each gives uint8 images. Its `normalized()` is the same data as an ordinary script loads it.
+"""
+
+import copy
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image
 from torch import Tensor
 from torch.utils.data import Dataset
 
 from prefetch.cli.errors import BadInput
 
 EXTENSIONS = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm", ".gif")
+MEAN = (0.485, 0.456, 0.406)
+STD = (0.229, 0.224, 0.225)
 
 
-class Folder(Dataset[tuple[Tensor, int]]):
-    """Every image below `root`, scaled and cropped. Its top subfolder, if any, is its class.
+class Images(Dataset[tuple[Tensor, Any]]):
+    transform: Callable[[Any], Tensor]
+
+    def normalized(self) -> Self:
+        from torchvision import transforms  # takes a second, which not every command needs
+
+        other = copy.copy(self)
+        steps = [*self._steps_to_float(transforms), transforms.Normalize(MEAN, STD)]
+        other.transform = transforms.Compose(steps)
+        return other
+
+    def _steps_to_float(self, transforms: Any) -> list[Any]:
+        return [transforms.ToTensor()]
+
+
+class Folder(Images):
+    """Every image below `root`, randomly cropped and flipped. Its top subfolder is its class.
 
     Torchvision's ImageFolder needs class folders, and takes hidden files for images.
     """
 
     def __init__(self, root: Path, size: int) -> None:
+        from torchvision import transforms
+
         if not root.is_dir():
             raise BadInput(f"--data {root} is not a folder.")
-        self.size = size
+        self._augment = [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip()]
+        self.transform = transforms.Compose([*self._augment, transforms.PILToTensor()])
         self.files = sorted(_images_below(root))
         if not self.files:
             raise BadInput(f"--data {root} holds no images ({' '.join(EXTENSIONS)}).")
@@ -42,8 +67,10 @@ class Folder(Dataset[tuple[Tensor, int]]):
                 rgb = (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
         except Exception as error:  # each decoder has errors of its own
             raise BadInput(f"cannot read the image {self.files[index]}: {error}") from None
-        fitted = ImageOps.fit(rgb, (self.size, self.size), Image.Resampling.BILINEAR)
-        return torch.from_numpy(np.array(fitted)).permute(2, 0, 1), self.labels[index]
+        return self.transform(rgb), self.labels[index]
+
+    def _steps_to_float(self, transforms: Any) -> list[Any]:
+        return [*self._augment, transforms.ToTensor()]
 
 
 def _images_below(root: Path) -> list[Path]:
@@ -62,24 +89,30 @@ def _images_below(root: Path) -> list[Path]:
     return found
 
 
-class Decoded(Dataset[tuple[Tensor, int]]):
+class Decoded(Images):
     """Images in memory, laid out as a decoder leaves them."""
 
     def __init__(self, size: int, count: int = 512) -> None:
         self.pixels = np.random.default_rng(0).integers(0, 256, (count, size, size, 3), np.uint8)
+        self.transform = _channels_first
 
     def __len__(self) -> int:
         return len(self.pixels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        return torch.from_numpy(self.pixels[index]).permute(2, 0, 1), index
+        return self.transform(self.pixels[index]), index
 
 
-class Detection(Dataset[tuple[Tensor, dict[str, Tensor]]]):
+def _channels_first(pixels: np.ndarray) -> Tensor:
+    return torch.from_numpy(pixels).permute(2, 0, 1)
+
+
+class Detection(Images):
     """Images with sides of two to three times `size`, each with a dict of small tensors."""
 
     def __init__(self, size: int, count: int = 64) -> None:
         random = np.random.default_rng(0)
+        self.transform = torch.tensor  # a copy, as sending a tensor from a worker moves its memory
         self.samples: list[tuple[Any, dict[str, Any]]] = []
         for index in range(count):
             height, width = random.integers(2 * size, 3 * size, 2)
@@ -98,8 +131,10 @@ class Detection(Dataset[tuple[Tensor, dict[str, Tensor]]]):
 
     def __getitem__(self, index: int) -> tuple[Tensor, dict[str, Tensor]]:
         image, target = self.samples[index]
-        # Copies, as sending a tensor from a worker moves its memory.
-        return torch.tensor(image), {name: torch.tensor(value) for name, value in target.items()}
+        return self.transform(image), {name: torch.tensor(value) for name, value in target.items()}
+
+    def _steps_to_float(self, transforms: Any) -> list[Any]:
+        return [torch.from_numpy, transforms.ConvertImageDtype(torch.float32)]
 
 
 def collate_lists(samples: list[Any]) -> list[list[Any]]:

@@ -16,7 +16,7 @@ JPEG_SIZE = (500, 375)  # the commonest in ImageNet
 def generated_jpegs() -> Path:
     """A cached folder of photo-sized JPEGs, completed if any are missing."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    root = cache / "prefetch" / "jpeg-1"
+    root = cache / "prefetch" / "jpeg-2"
     try:
         for index in range(JPEG_COUNT):
             file = root / f"class-{index % 8}" / f"{index}.jpg"
@@ -30,11 +30,15 @@ def generated_jpegs() -> Path:
 
 
 def _picture(seed: int) -> Image.Image:
-    """Smooth shapes and fine grain, for a file about as large as a photo's."""
+    """Smooth shapes, coloured texture and fine grain, for a file of about 105 KB."""
     random = np.random.default_rng(seed)
-    shapes = Image.fromarray(random.integers(0, 208, (12, 16, 3), np.uint8))
-    smooth = np.asarray(shapes.resize(JPEG_SIZE, Image.Resampling.BILINEAR))
-    return Image.fromarray(smooth + random.integers(0, 48, (*smooth.shape[:2], 1), np.uint8))
+
+    def blotches(levels: int, rows: int, columns: int) -> np.ndarray:
+        coarse = Image.fromarray(random.integers(0, levels, (rows, columns, 3), np.uint8))
+        return np.asarray(coarse.resize(JPEG_SIZE, Image.Resampling.BILINEAR))
+
+    grain = random.integers(0, 10, (*JPEG_SIZE[::-1], 1), np.uint8)
+    return Image.fromarray(blotches(224, 12, 16) + blotches(16, 94, 125) + grain)
 
 
 def _save_whole(picture: Image.Image, file: Path) -> None:
@@ -42,7 +46,7 @@ def _save_whole(picture: Image.Image, file: Path) -> None:
     file.parent.mkdir(parents=True, exist_ok=True)
     hidden = file.with_name(f".{uuid.uuid4().hex}")
     try:
-        picture.save(hidden, "JPEG", quality=90)
+        picture.save(hidden, "JPEG", quality=96, subsampling="4:4:4")  # as most of ImageNet
         hidden.replace(file)
     finally:
         hidden.unlink(missing_ok=True)

@@ -50,6 +50,11 @@ class Source:
     def workers(self) -> int:
         return 0 if self.loader is None else int(self.loader.num_workers)
 
+    @property
+    def reads_files(self) -> bool:
+        """Whether it is our own loader of image files."""
+        return not self.is_users and isinstance(self.loader.dataset, datasets.Folder)
+
     def open(self, **settings: Any) -> Any:
         """A new loader, with every random generator reset."""
         _seed()
@@ -58,6 +63,12 @@ class Source:
         for generator, state in self._generators:
             generator.set_state(state)
         return _with_settings(self.loader, settings)
+
+    def open_plain(self, **settings: Any) -> Any:
+        """As `open`, but as a script without this package has it: our datasets then normalize."""
+        if not self.is_users:
+            settings["dataset"] = self.loader.dataset.normalized()
+        return self.open(**settings)
 
     def first(self, count: int) -> list[Any]:
         """Copies, as a source may refill its tensors."""
@@ -114,6 +125,11 @@ def epochs(loader: Iterable[Any]) -> Batches:
             raise BadInput("--loader ran dry. Have its function make a new loader at each call.")
 
 
+def epochs_then_close(loader: PrefetchLoader) -> Batches:
+    with loader:
+        yield from epochs(loader)
+
+
 def choose_source(options: Namespace, device: torch.device, size: int) -> Source:
     if options.loader:
         for flag, value in (("--batch-size", options.batch_size), ("--size", options.size)):
@@ -131,7 +147,11 @@ def choose_source(options: Namespace, device: torch.device, size: int) -> Source
         dataset = datasets.Folder(options.data or photos.generated_jpegs(), size)
     else:
         dataset = datasets.Decoded(size) if name == "decoded" else datasets.Detection(size)
-    workers = min(max(machine.cores() // 2, 1), 8) if options.workers is None else options.workers
+    workers = options.workers
+    if workers is None:
+        is_all_about_files = name in ("folder", "jpeg") and options.model in (None, "none")
+        cores = machine.cores()
+        workers = min(cores, 16) if is_all_about_files else min(max(cores // 2, 1), 8)
     loader = DataLoader(
         dataset,
         options.batch_size or (128 if has_streams(device) and name != "detection" else 16),

@@ -39,7 +39,11 @@ def time_loop(
     workers: int,
     warm_up: int,
     deadline: float = math.inf,
+    limit: float = math.inf,
 ) -> Timing:
+    """Stops early rather than take more than `limit` batches. Raises OutOfTime at `deadline`."""
+    wave = max(workers, 1)  # workers deliver in waves, so time whole ones
+
     def advance(count: int) -> int:
         for _ in range(count):
             step(next(batches))
@@ -51,8 +55,8 @@ def time_loop(
     cpu_before = usage.cpu_seconds()
     machine.synchronize(device)
     start, count = perf_counter(), 0
-    while not count or perf_counter() - start < seconds:
-        count += advance(max(workers, 1))  # workers deliver in waves, so time whole ones
+    while not count or (perf_counter() - start < seconds and warm_up + count + wave <= limit):
+        count += advance(wave)
     machine.synchronize(device)
     elapsed, cpu_after = perf_counter() - start, usage.cpu_seconds()
     cpu = None if cpu_before is None or cpu_after is None else (cpu_after - cpu_before) / count

@@ -1,5 +1,6 @@
 """The work that is measured: which batches, what must become of them, and the step."""
 
+import copy
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
@@ -7,17 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from prefetch import PrefetchLoader
+from prefetch import PrefetchLoader, optimize
 from prefetch.batch.fields import Fields, is_empty
 from prefetch.batch.tree import Tree
 from prefetch.cli import machine
 from prefetch.cli.data import sources
+from prefetch.cli.data.datasets import MEAN, STD
 from prefetch.cli.errors import BadInput, describe
-from prefetch.cli.measure import model
+from prefetch.cli.measure import model, timing
 from prefetch.device import has_streams
 
-MEAN = (0.485, 0.456, 0.406)
-STD = (0.229, 0.224, 0.225)
 KEPT_BATCHES = 4
 
 
@@ -31,13 +31,13 @@ class Workload:
 
     def __init__(self, options: Namespace) -> None:
         self.device = device = machine.choose_device(options.device)
-        small = "resnet18" if has_streams(device) else "shufflenet_v2_x0_5"
-        name = options.model or ("none" if options.loader else small)
+        name = options.model or (
+            "resnet18" if has_streams(device) and not options.loader else "none"
+        )
         self.model = None if name == "none" else name
         if self.model:
             model.check_model(self.model)
-        is_quick_look = not (options.model or has_streams(device))
-        self._size = options.size or (64 if is_quick_look else 224)
+        self._size = options.size or 224
         self.source = sources.choose_source(options, device, self._size)
         self.first_batches = self.source.first(KEPT_BATCHES)
         self.sample = next(
@@ -66,15 +66,34 @@ class Workload:
         return size
 
     @property
+    def warm_up_batches(self) -> int:
+        factor = getattr(self.source.loader, "prefetch_factor", None) or 2
+        return timing.warm_up_batches(self.source.workers, factor)
+
+    @property
     def options(self) -> dict[str, Any]:
         """Those that make a PrefetchLoader do this work."""
         if not self.normalizes:
             return {}
         return {"mean": MEAN, "std": STD, "dtype": self.dtype, "channels_last": self.channels_last}
 
-    def prefetched(self, loader: Any, **options: Any) -> sources.Batches:
-        with PrefetchLoader(loader, self.device, **self.options, **options) as batches:
-            yield from sources.epochs(batches)
+    def prefetched(self, loader: Any, **options: Any) -> PrefetchLoader:
+        return PrefetchLoader(loader, self.device, **self.options, **options)
+
+    @property
+    def optimize_options(self) -> dict[str, Any]:
+        """Those that make `optimize` do this work on the plain loader."""
+        if self.source.is_users:
+            return self.options
+        return {"dtype": self.dtype, "channels_last": self.channels_last}
+
+    def optimized(self, loader: Any, **options: Any) -> PrefetchLoader:
+        return optimize(loader, self.device, **self.optimize_options, **options)
+
+    def without_model(self) -> "Workload":
+        other = copy.copy(self)
+        other.model = other._train = None
+        return other
 
     def step(self, batch: Any) -> None:
         if self._train is not None:
@@ -128,8 +147,9 @@ class Workload:
 
 def label(workload: machine.Document) -> str:
     size = f" of {workload['size']} px" if workload["size"] else ""
+    source = workload["source"]
     parts = (
-        f"{workload['source']} data",
+        "generated photos" if source == "jpeg" else f"{source} data",
         workload["batch_size"] and f"batch {workload['batch_size']}{size}",
         f"{workload['workers']} worker{'' if workload['workers'] == 1 else 's'}",
         workload["model"] or "no model",

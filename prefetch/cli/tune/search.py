@@ -1,20 +1,17 @@
-"""`prefetch tune`: workers, then `prefetch_factor`, then `depth`, within a time budget."""
+"""The search: workers, then `prefetch_factor`, then `depth`, within a time budget."""
 
-from argparse import Namespace
 from time import perf_counter
 from typing import NamedTuple
 
-import torch
-
+from prefetch import PrefetchLoader
 from prefetch.cli import display, machine
-from prefetch.cli.errors import BadInput
-from prefetch.cli.machine import Document
-from prefetch.cli.measure import timing, workload
+from prefetch.cli.data.sources import epochs_then_close
+from prefetch.cli.measure import timing
 from prefetch.cli.measure.timing import OutOfTime
 from prefetch.cli.measure.workload import Workload
 from prefetch.source import traits
+from prefetch.vision import could_help
 
-VERSION = 1
 WORTH_IT = 0.03  # the least gain for which more processes or memory are spent
 OTHER_TRIALS = 7  # the start, two factors, two depths, and two to confirm the winner
 
@@ -31,6 +28,9 @@ class Search:
         factor = getattr(work.source.loader, "prefetch_factor", None)
         self.start = Settings(work.source.workers, factor, 2)
         self.rates: dict[Settings, float] = {}
+        source = work.source
+        self.optimizes = source.reads_files or (source.is_users and could_help(source.open()))
+        self.sample_times: dict[str, float] = {}
         self._deadline, self._announce = deadline, announce
         self._budget = deadline - perf_counter()
 
@@ -91,11 +91,11 @@ class Search:
         self._announce(
             f"{workers} workers, prefetch_factor {factor}, depth {depth}", 1 - left / self._budget
         )
-        loader = work.source.open(num_workers=workers, prefetch_factor=factor)
+        loader = self._open(settings)
         with (
             work.source.blamed(),
             timing.room_for_workers(work.device, workers),
-            timing.running(work.prefetched(loader, depth=depth)) as batches,
+            timing.running(epochs_then_close(loader)) as batches,
         ):
             speed = timing.time_loop(
                 batches,
@@ -106,70 +106,12 @@ class Search:
                 warm_up=timing.warm_up_batches(workers, factor or 0) + depth,
                 deadline=self._deadline,
             )
+        self.sample_times = loader.stats.sample_times
         return speed.batches_per_second * (work.batch_size or 1)
 
-
-def run(options: Namespace) -> Document:
-    with display.progress() as announce:
-        announce("preparing the data and the model", 0)
-        work = Workload(options)
-        search = Search(work, perf_counter() + options.budget, announce)
-        with timing.short_collections():
-            is_complete = search.run()
-    if not search.rates:
-        raise BadInput(f"--budget {options.budget:g} is too short for one trial. Raise it.")
-    return machine.header("prefetch-tune", VERSION, work.device) | {
-        "workload": work.as_dict(),
-        "budget": options.budget,
-        "complete": is_complete,
-        "trials": [settings._asdict() | {"rate": rate} for settings, rate in search.rates.items()],
-        "best": search.best._asdict() | {"rate": search.rates[search.best]},
-        "lines": _lines(work, search.best),
-    }
-
-
-def _lines(work: Workload, best: Settings) -> list[str]:
-    lines, loader = [], work.source.loader
-    threads = timing.threads_beside(best.workers)
-    if work.device.type == "cpu" and threads < torch.get_num_threads():
-        lines.append(f"torch.set_num_threads({threads})  # leaves cores to the workers")
-    if loader is not None:
-        settings = {
-            "batch_size": loader.batch_size,
-            "num_workers": best.workers,
-            "prefetch_factor": best.prefetch_factor,
-        }
-        given = ", ".join(f"{name}={n}" for name, n in settings.items() if n is not None)
-        lines += ["# Keep your other arguments.", f"loader = DataLoader(dataset, {given})"]
-    options = "".join(f", {name}={value}" for name, value in work.options.items() if value)
-    device = repr(work.device.type)
-    return [*lines, f"loader = PrefetchLoader(loader, {device}, depth={best.depth}{options})"]
-
-
-def show(document: Document) -> None:
-    trials = document["trials"]
-    display.say(f"prefetch tune on {machine.label(document)}", "bold")
-    display.say(workload.label(document["workload"]))
-    display.say()
-    rows = [
-        [
-            *("-" if trial[name] is None else str(trial[name]) for name in Settings._fields),
-            f"{trial['rate']:,.0f}",
-            f"{trial['rate'] / trials[0]['rate']:.2f}x",
-            "chosen" if trial == document["best"] else "",
-        ]
-        for trial in trials
-    ]
-    headings = [*Settings._fields, f"{document['workload']['unit']}/s", "ratio", ""]
-    display.table(headings, rows, numbers=range(5))
-    display.say()
-    display.say(f"The first row is the starting point. Gains under {WORTH_IT:.0%} are ignored.")
-    if not document["complete"]:
-        display.say("The budget ran out before the search was complete.", "yellow")
-    display.say()
-    for line in document["lines"]:
-        display.say(line, "bold")
-
-
-def exit_status(document: Document) -> int:
-    return 0
+    def _open(self, settings: Settings) -> PrefetchLoader:
+        work, (workers, factor, depth) = self.work, settings
+        changes = {"num_workers": workers, "prefetch_factor": factor}
+        if self.optimizes:
+            return work.optimized(work.source.open_plain(**changes), depth=depth)
+        return work.prefetched(work.source.open(**changes), depth=depth)
