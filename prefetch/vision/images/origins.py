@@ -27,10 +27,10 @@ def name_of(file: Any) -> str:
 def unread(file: Any) -> EncodedFile | None:
     """The origin of a file on disk, which the cache can look up without reading it."""
     try:
-        if isinstance(file, _PATH):
-            origin = EncodedFile(file)
-        elif type(file) is io.BufferedReader and isinstance(file.name, _PATH):
+        if type(file) is io.BufferedReader and isinstance(file.name, _PATH):
             origin = EncodedFile(file.name, file.fileno())
+        elif isinstance(file, _PATH):
+            origin = EncodedFile(file)
         else:
             return None
         # Each holds a descriptor until it is read, and a dataset may keep any number of images.

@@ -6,13 +6,14 @@ from enum import Enum
 from typing import Any
 
 import numpy as np
-from PIL.Image import Transpose
+from PIL.Image import Resampling, Transpose
 
 from prefetch.vision.images.lazy_image import LazyImage, view_of
 from prefetch.vision.images.resized import context
 from prefetch.vision.images.views import Gathered, Padded, Source, View
 from prefetch.vision.routing import Route
 
+_FILTERS = {"BILINEAR": Resampling.BILINEAR, "BICUBIC": Resampling.BICUBIC}
 _MAX_SIDE_TO_GATHER = 80  # beyond it, np.pad is faster
 
 
@@ -89,12 +90,39 @@ def _hflip(original: Callable[..., Any], img: Any) -> Any:
     return original(img) if view_of(img) is None else img.transpose(Transpose.FLIP_LEFT_RIGHT)
 
 
+def _resize(original: Callable[..., Any], img: Any, size: Any, *options: Any, **named: Any) -> Any:
+    """Knows the calls of `Resize` and `RandomResizedCrop`: an interpolation, and the defaults."""
+    is_plain = (options[1:], named) in (((None, True), {}), ((), {"antialias": True}))
+    resample = _FILTERS.get(getattr(options[0], "name", "")) if is_plain and options else None
+    if resample is not None and view_of(img) is not None:
+        (width, height), target = img.size, None
+        if type(size) is int:  # the shorter side
+            longer = int(size * max(width, height) / min(width, height))
+            target = (size, longer) if width <= height else (longer, size)
+        elif type(size) in (list, tuple) and len(size) == 2:
+            target = size[1], size[0]
+        if target not in (None, (width, height)):
+            return img.resize(target, resample)
+    return original(img, size, *options, **named)
+
+
+def _center_crop(original: Callable[..., Any], img: Any, output_size: Any) -> Any:
+    if view_of(img) is not None and type(output_size) is tuple and len(output_size) == 2:
+        (width, height), (rows, columns) = img.size, output_size
+        if columns <= width and rows <= height:
+            left, top = round((width - columns) / 2), round((height - rows) / 2)
+            return img.crop((left, top, left + columns, top + rows))
+    return original(img, output_size)
+
+
 _V1 = "torchvision.transforms.functional"
 
 ROUTES = (
     # These only skip torchvision's dispatch, which costs more than a lazy step does.
     Route(_V1, "get_dimensions", _dimensions),
     Route(_V1, "crop", _crop),
+    Route(_V1, "center_crop", _center_crop),
+    Route(_V1, "resize", _resize),
     Route(_V1, "hflip", _hflip),
     Route(_V1, "pad", _pad),
     Route("torchvision.transforms.transforms", "Resize.forward", _with_fixed_size),

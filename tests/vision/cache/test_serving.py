@@ -117,6 +117,16 @@ def test_random_steps_after_a_cached_resize(folder, steps):
         assert all(images.is_contiguous() for images, _ in pair.batches)
 
 
+@pytest.mark.parametrize("shape", [(81, 64), (37, 70), (20, 20)])
+@pytest.mark.parametrize(("size", "crop"), [(20, 15), (33, (18, 31)), ((21, 30), 16), (20, 24)])
+def test_cached_validation_images_are_torchvisions(tmp_path, shape, size, crop):
+    steps = [v1.Resize(size, v1.InterpolationMode.BICUBIC), v1.CenterCrop(crop), *NORMALIZE]
+    dataset = ImageFolder(write_images(tmp_path / "images", size=shape), v1.Compose(steps))
+    source = DataLoader(dataset, COUNT)
+    with prefetch.optimize(source, "cpu", fidelity="exact", cache=True) as loader:
+        torch.testing.assert_close([*loader, *loader], [*source, *source])
+
+
 def test_the_paths_say_when_nothing_is_decoded():
     with prefetch.optimize(numbered_loader(), "cpu", cache=True) as loader:
         assert torch.cat([labels for _, labels in loader]).tolist() == list(range(24))
