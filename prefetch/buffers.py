@@ -3,9 +3,26 @@
 import threading
 import weakref
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+
+
+def tensor_on(memory: Any, dtype: torch.dtype = torch.uint8) -> Tensor:
+    """A flat tensor on an array or other buffer, which lasts for as long as the storage does.
+
+    A multiprocessing queue moves a tensor's storage to new memory, on another thread, while arrays
+    and running operations still read the old. A DataLoader's batches are safe from that.
+    """
+    tensor = torch.frombuffer(memory, dtype=dtype)
+    vars(tensor.untyped_storage())["_prefetch_memory"] = memory
+    return tensor
+
+
+def lasting_bytes(nbytes: int) -> Tensor:
+    """New memory for `tensor_on`, aligned as torch's own."""
+    return tensor_on(torch.empty(nbytes, dtype=torch.uint8, device="cpu").numpy())
 
 
 class _Block:
@@ -22,10 +39,7 @@ class _Block:
         # The new storage keeps this array alive, so the array outlives every view of the tensor.
         lease = self._memory[:nbytes].numpy()
         self._lease = weakref.ref(lease)
-        tensor = torch.from_numpy(lease)
-        # `share_memory_` swaps a storage's memory, while arrays made before go on using this.
-        vars(tensor.untyped_storage())["_prefetch_memory"] = lease
-        return tensor
+        return tensor_on(lease)
 
 
 class BufferPool:

@@ -11,13 +11,14 @@ from prefetch.batch.fields import Fields, is_empty
 from prefetch.batch.flat import take_apart
 from prefetch.batch.leaves import is_dense
 from prefetch.batch.movers import rebuild
-from prefetch.buffers import BufferPool
+from prefetch.buffers import BufferPool, lasting_bytes
 from prefetch.device import has_streams
 from prefetch.engine.randomness import SeededCalls, SeededTransform
 from prefetch.normalize import Normalize
 from prefetch.source import traits
 from prefetch.source.opening import Workers
 from prefetch.stats.meter import DeviceMeter, Meter
+from prefetch.subclass import like, plain
 from prefetch.torch_private import write_count
 from prefetch.transfer.staging import Staged, Stager
 from prefetch.transfer.stream import COPIES_IN_FLIGHT, SideStream
@@ -167,7 +168,14 @@ def _make_contiguous(leaves: list[Tensor], arrived: list[Tensor]) -> None:
     """As the DataLoader would have stacked them, but for those that a step has laid out."""
     for position, leaf in enumerate(leaves):
         if leaf is arrived[position] and is_dense(leaf) and not leaf.is_contiguous():
-            leaves[position] = leaf.contiguous()
+            leaves[position] = _contiguous(leaf)
+
+
+def _contiguous(tensor: Tensor) -> Tensor:
+    if not tensor.is_cpu:
+        return tensor.contiguous()
+    copy = lasting_bytes(tensor.nbytes).view(tensor.dtype).view(tensor.shape)
+    return like(copy.copy_(plain(tensor)), tensor)
 
 
 class NormalizeImages:

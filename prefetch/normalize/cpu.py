@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefetch.buffers import BufferPool
+from prefetch.buffers import BufferPool, lasting_bytes
 from prefetch.job import Job
 from prefetch.normalize.constants import Constants
 from prefetch.normalize.layout import Blocks
@@ -35,9 +35,7 @@ def allocate(
 ) -> Tensor:
     """An output in recycled memory: page faults in fresh memory cost more than the arithmetic."""
     nbytes = shape.numel() * dtype.itemsize
-    if nbytes < _POOLED:
-        return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-    storage = pool.take(nbytes).untyped_storage()
+    storage = (lasting_bytes if nbytes < _POOLED else pool.take)(nbytes).untyped_storage()
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prefetch.buffers import tensor_on
 from prefetch.transfer.shipment import SMALL_BYTES
 from prefetch.transport import pickling
 from prefetch.transport.arena import Arena
@@ -107,9 +108,9 @@ def _receive(
             number, dtype, _, shape, strides = views[0]
             memory = place if type(place) is bytearray else _read(loan, place, least)
             if len(views) == 1:
-                tensors[number] = _tensor_on(memory, dtype).as_strided_(shape, strides)
+                tensors[number] = tensor_on(memory, dtype).as_strided_(shape, strides)
                 continue
-            first = _tensor_on(memory, torch.uint8)
+            first = tensor_on(memory, torch.uint8)
         tensors.update(views_of(first, views))
     buffers = [p if type(p) is bytearray else _read(loan, p, least) for p in arrays]
     return pickling.loads(pickled, tensors, buffers)
@@ -119,11 +120,3 @@ def _read(loan: Bytes, extent: Extent, least: int) -> Bytes:
     offset, size = extent
     data = loan[offset : offset + size]
     return data.copy() if size < least else data
-
-
-def _tensor_on(memory: Bytes | bytearray, dtype: torch.dtype) -> Tensor:
-    tensor = torch.frombuffer(memory, dtype=dtype)
-    # Putting a tensor on a multiprocessing queue moves its storage to new memory, on another
-    # thread. Arrays and running operations still read the old, so that lasts as the storage does.
-    tensor.untyped_storage()._prefetch_memory = memory  # type: ignore[attr-defined]
-    return tensor

@@ -13,8 +13,9 @@ from tests.transport.support import shared
 
 
 @pytest.mark.parametrize("options", [{}, {"max_value": 1}])
-def test_arrays_outlast_sending_their_batch_to_another_process(options):
-    source = DataLoader(Numbered(60, (3, 160, 160)), 4, num_workers=1)
+@pytest.mark.parametrize("side", [64, 160])  # results that are not pooled, and ones that are
+def test_arrays_outlast_sending_their_batch_to_another_process(options, side):
+    source = DataLoader(Numbered(60, (3, side, side)), 4, num_workers=1)
     loader, kept = shared(source, **options), []
     for batch in loader:
         arrays = [tensor.numpy() for tensor in batch]
