@@ -56,6 +56,7 @@ class VisionSetup(WorkerSetup):
             "collate_fn": loading.Collate(collate, self.totals.address, is_batched, not has_stages)
         }
         if loader.num_workers:
+            loading.routes(self.settings)  # imports once what each forked worker would import
             changes["worker_init_fn"] = loading.StartWorker(loader.worker_init_fn, self._session())
         if has_stages or not loader.num_workers:
             self._in_process = self._session()

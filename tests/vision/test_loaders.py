@@ -9,10 +9,11 @@ from timm.data import FastCollateMixup, create_loader
 from timm.data.dataset import AugMixDataset
 from torch.utils.data import DataLoader, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
+from torchvision.transforms import CenterCrop
 
 from prefetch import optimize
 from prefetch.vision import could_help
-from tests.vision.datasets import Pictures, assert_close, seeded_epoch
+from tests.vision.datasets import Pictures, assert_close, seeded_epoch, usual
 from tests.vision.pipelines import folder, shards, training
 
 CPU = torch.device("cpu")
@@ -131,6 +132,23 @@ def test_subclasses_that_iterate_as_torch_does(photo_root, kind, workers, arriva
     assert_close(seeded_epoch(ours), seeded_epoch(build()))
     assert len(arrivals) == 2
     assert ours.stats.paths["shared_buffers"].startswith("on" if workers else "off")
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_stateful_loader_resumes(photo_root, workers):
+    def build():
+        loader = StatefulDataLoader(
+            folder(photo_root, usual(CenterCrop(40))), 2, True, num_workers=workers
+        )
+        return optimize(loader, "cpu")
+
+    first, second = build(), build()
+    batches = iter(first)
+    next(batches)
+    state, rest = first.state_dict(), list(batches)
+    second.load_state_dict(state)
+    assert len(rest) == 3
+    assert_close(list(second), rest, atol=0)
 
 
 class Doubling(DataLoader):

@@ -267,3 +267,12 @@ def test_bad_options():
         optimize([], fidelity="fast")
     with pytest.raises(TypeError, match="fidelty"):
         optimize([], fidelty="exact")
+
+
+def test_erased_frames_of_a_clip(device, arrivals):
+    def clip(dataset, index):
+        return torch.stack([dataset.transform(picture(index + frame)) for frame in range(2)])
+
+    loader = loader_of(Pictures(ENDINGS["erased"], clip))
+    assert_close(seeded_epoch(optimize(loader, device)), seeded_epoch(loader))
+    assert len(arrivals) == 2
