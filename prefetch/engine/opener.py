@@ -74,9 +74,12 @@ class Opener:
         workers = source.open(draws)
         if draws.log.last_draw_due <= 0:
             draws.log.make_last_draw()
-        told = progress.epochs_told()
-        # The attributes are needed only if a late `set_epoch` makes `reopen` undo this.
-        after = progress.snapshots.take(whole=False) if told else progress.snapshots.rngs()
+        position.is_tapped = workers.tap is not None
+        after: Snapshot = {}
+        if told := progress.epochs_told():  # a late `set_epoch` would have `reopen` undo this
+            after = progress.snapshots.take(whole=False)
+        elif progress.watches_rngs(position):
+            after = progress.snapshots.rngs()
         return self._register(Opened(workers, position, after, told, loaded_state))
 
     def is_outdated(self, opened: Opened) -> bool:

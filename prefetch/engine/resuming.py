@@ -42,7 +42,7 @@ class Resumption:
         try:
             if self._source.can_skip:
                 workers, draws = self._redraw(skip=saved.batches)
-                position.log = draws.log
+                position.log, position.is_tapped = draws.log, True
                 problem = "" if draws.matches else self._describe_other_indices()
             else:
                 workers, problem = self._reread()

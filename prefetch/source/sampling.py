@@ -81,8 +81,12 @@ class Draws:
             except Exception:
                 log.entries += 1  # the loop gets it in place of a batch
                 raise
+            try:  # version 2 is the same in every process, whatever the objects' identities
+                data = marshal.dumps(entry if type(entry) is list else _as_plain(entry), 2)
+            except ValueError:
+                data = marshal.dumps(_as_plain(entry), 2)
             log.entries += 1
-            log.digest = zlib.crc32(_as_bytes(entry), log.digest)
+            log.digest = zlib.crc32(data, log.digest)
         return entry
 
 
@@ -180,16 +184,6 @@ def _with_last_draw_postponed(sampler: Any, log: DrawLog, lead: int) -> Any:
             sampler = copy.copy(sampler)
             setattr(sampler, name, new)
     return sampler
-
-
-def _as_bytes(entry: Any) -> bytes:
-    """The same in every process. Marshal's version 2 does not depend on object identity."""
-    if type(entry) is list:
-        try:
-            return marshal.dumps(entry, 2)
-        except ValueError:
-            pass
-    return marshal.dumps(_as_plain(entry), 2)
 
 
 def _as_plain(value: Any, depth: int = 4) -> Any:

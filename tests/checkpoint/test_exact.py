@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from prefetch import PrefetchLoader
 from prefetch.engine.checkpoint import plain
+from prefetch.engine.checkpoint.generators import Generators
 from tests.checkpoint import format_1_cases, zoo
 from tests.checkpoint.test_programs import seed_all
 from tests.checkpoint.test_resume import Counter, Indices, saved_after, stateful, through_a_file
@@ -326,6 +327,15 @@ def test_loading_leaves_alone_the_rngs_that_the_shuffle_does_not_use():
     before = random.getstate()
     loader.load_state_dict(state)
     assert len(list(loader)) == 4 and random.getstate() == before
+
+
+def test_numpys_global_state_is_followed_through_every_kind_of_draw():
+    generators = Generators(None)
+    np.random.seed(0)
+    for draw in (np.random.randn, np.random.randn, np.random.rand) * 2:
+        states, expected = generators.get(), draw()
+        generators.set(states)
+        assert draw() == expected
 
 
 @pytest.mark.parametrize("name", format_1_cases.SOURCES)

@@ -15,7 +15,7 @@ Fingerprint = dict[str, tuple[str, int]]
 # The number and the fingerprint of an epoch's first batch, and of the latest that has one.
 Marks = tuple[tuple[int, Fingerprint], ...]
 
-_ALWAYS, _THEN_EVERY = 4, 16  # batches. One takes 5-20 µs, and a replay that strays stays astray
+_ALWAYS, _THEN_EVERY = 4, 32  # batches. One takes 5-20 µs, and a replay that strays stays astray
 _FIELDS, _VALUES = 12, 256
 
 
@@ -92,9 +92,9 @@ def compare(
     references = [other for other in (last, first_ever) if other and other != first]
     if any(other.get(path) != first[path] for path in matching for other in references):
         return "unsure" if "ids" in kinds else "same"
-    has_restarted = first_replayed == first_ever != first
-    if has_restarted or "ids" in kinds:
+    if "ids" in kinds:
         return "other"
-    if not references and any(first[path][0] == "ids" for path in matching):
-        return "same"
-    return "other" if "tokens" in differing[0].values() else "unsure"
+    has_restarted = first_replayed == first_ever != first
+    if len(pairs) == 1 and any(first[path][0] == "ids" for path in matching):
+        return "unsure" if has_restarted else "same"
+    return "other" if has_restarted or "tokens" in differing[0].values() else "unsure"

@@ -1,5 +1,6 @@
 """The RNGs that a loader may share with the loop: the process's three, and `generator=`."""
 
+import ctypes
 import random
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -11,6 +12,9 @@ from prefetch.engine.checkpoint.plain import rng_state, set_rng_state
 from prefetch.source import traits
 
 GLOBAL = ("torch", "python", "numpy")
+
+_MT19937_BYTES = 624 * 4 + 4  # its key and its position
+_last_numpy: tuple[bytes, tuple[Any, ...]] = b"", ()
 
 
 class Generators:
@@ -37,5 +41,15 @@ class Generators:
 
 
 def _numpy_state() -> tuple[Any, ...]:
-    state: Any = np.random.get_state()
-    return (state[0], state[1].tobytes(), *state[2:]) if isinstance(state, tuple) else ()
+    """`get_state` takes 100 µs, so it is called only when the generator's memory has changed."""
+    global _last_numpy
+    generator = vars(np.random)["get_bit_generator"]()  # public, but missing from the type stubs
+    if type(generator) is not np.random.MT19937:
+        return ()
+    memory = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
+    last_memory, state = _last_numpy
+    if memory != last_memory or state[3]:  # using a spare Gaussian leaves that memory as it is
+        legacy: Any = np.random.get_state()
+        state = (legacy[0], legacy[1].tobytes(), *legacy[2:])
+        _last_numpy = memory, state
+    return state

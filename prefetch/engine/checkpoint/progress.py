@@ -33,6 +33,7 @@ class Progress:
         self.last_source_state: Any = None
         self.first_ever: Fingerprint | None = None
         self.shuffling_rngs: set[str] = {"torch"} if traits.is_dataloader(loader) else set()
+        self._watched_with: list[torch.Generator] | None = None
         self._told: int | None = None
         self._before_first_batch: tuple[Position, set[str], Snapshot] | None = None
 
@@ -71,7 +72,6 @@ class Progress:
     def opened(self, position: Position, workers: Workers) -> Callable[[], Any]:
         """`iter()` has been called. Returns a function that gives the source's yielded state."""
         self.has_run, self.pending, self.unread = True, None, position
-        position.is_tapped = workers.tap is not None
         if self.is_stateful:
             position.record = own_state.StateRecorder(self.loader, workers, self.last_source_state)
             position.source_state = position.record.latest
@@ -88,12 +88,15 @@ class Progress:
             return
         if not position.log.entries:
             position.at_first_read = self.snapshots.take(whole=False)
-        by_iter = _consumed(position.at_iter, after_iter) if after_iter else self.shuffling_rngs
-        self._before_first_batch = (
-            position,
-            by_iter,
-            position.at_first_read or self.snapshots.rngs(),
-        )
+        if self.watches_rngs(position):
+            by_iter = _consumed(position.at_iter, after_iter) if after_iter else self.shuffling_rngs
+            before = position.at_first_read or self.snapshots.rngs()
+            self._before_first_batch = position, by_iter, before
+
+    def watches_rngs(self, position: Position) -> bool:
+        """Whether to find the global RNGs that an epoch's start consumes. Once, for a sampler."""
+        is_known = self._watched_with == traits.own_generators(self.loader)
+        return not (self.is_stateful or (position.is_tapped and is_known))
 
     def advance(self, position: Position, item: Item) -> None:
         position.batches += 1
@@ -119,6 +122,7 @@ class Progress:
         watched, by_iter, before = self._before_first_batch
         if watched is position:
             self._before_first_batch = None
+            self._watched_with = traits.own_generators(self.loader)
             self.shuffling_rngs = by_iter | _consumed(before, self.snapshots.rngs())
             if self.first_ever is None and position.source_state:
                 self.first_ever = position.source_state[0][1]

@@ -137,7 +137,7 @@ def load(progress: Progress, saved: Checkpoint) -> None:
         saved.at_iter = whole
     rngs = {key: state for key, state in saved.now.items() if type(key) is str}
     snapshots.restore(rngs if saved.has_begun else whole)
-    progress.shuffling_rngs = rngs.keys() & GLOBAL
+    progress.shuffling_rngs |= rngs.keys() & GLOBAL
     progress.next_epoch, progress.seed = saved.epoch, saved.seed
     progress.first_ever, progress.last_source_state = saved.first_ever, saved.source_state
     progress.current, progress.unread, progress.pending = None, None, saved
