@@ -57,7 +57,7 @@ class FastPaths:
         why_not_shared: str | None,
         shared: SharedBuffers | None,
     ) -> None:
-        inner = _data_loader_in(loader)
+        inner = data_loader_in(loader)
         self.workers = None if inner is None else inner.num_workers
         self.is_persistent, self.is_indexed = traits.is_persistent(inner), traits.is_indexed(inner)
         with suppress(TypeError):  # a list has no weak references
@@ -90,7 +90,7 @@ class FastPaths:
         } | self.extension.paths()
 
 
-def _data_loader_in(loader: Any) -> DataLoader[Any] | None:
+def data_loader_in(loader: Any) -> DataLoader[Any] | None:
     """The loader itself, or the one that it wraps as timm's and webdataset's loaders do."""
     held = getattr(loader, "__dict__", {})
     stages = held.get("pipeline")

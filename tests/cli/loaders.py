@@ -84,6 +84,20 @@ def slow_after_the_start():
     return itertools.chain([torch.zeros(1)] * 4, DataLoader(_Slow()))
 
 
+class _Wrapper:
+    """Holds a DataLoader, as timm's loader does."""
+
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
+def with_workers_inside():
+    return _Wrapper(DataLoader(Numbered(64), batch_size=2, num_workers=1))
+
+
 def broken_sample():
     return DataLoader(Numbered(8, fail_at=[5]), batch_size=2, num_workers=1)
 

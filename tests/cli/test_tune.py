@@ -98,6 +98,14 @@ def test_only_depth_is_searched_without_a_dataloader(prefetch, device):
     assert not any("DataLoader(" in line for line in result.document["lines"])
 
 
+def test_workers_inside_another_loader_are_counted_and_left_alone(prefetch, speeds):
+    speeds(lambda *settings: 100)
+    trials = prefetch(f"tune --json {loaders.option(loaders.with_workers_inside)}").document[
+        "trials"
+    ]
+    assert [(trial["workers"], trial["prefetch_factor"]) for trial in trials] == [(1, None)] * 3
+
+
 def test_the_budget_ends_a_trial(prefetch):
     result = prefetch(f"tune --budget 0.1 {loaders.option(loaders.slow_after_the_start)}")
     assert result.status == 2 and "--budget 0.1 is too short" in result.errors

@@ -27,7 +27,8 @@ def baseline(hand: ByHand) -> list[Setup]:
         for batch in epochs(hand.loader(**settings)):
             yield hand.finish(batch)
 
-    return [Setup(f"by hand: {copying(hand)}{hand.description} in the loop", start)]
+    work = f"{hand.description} in the loop" if hand.work.normalizes else "nothing to normalize"
+    return [Setup(f"by hand: {copying(hand)}{work}", start)]
 
 
 def prefetch(hand: ByHand) -> list[Setup]:

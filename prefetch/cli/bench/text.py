@@ -121,8 +121,8 @@ def _show_speed_ups(rows: dict[str, Document], *, is_users: bool) -> None:
         cache = cached["cache"]
         part = f"the first {cache['batches']:,} batches" if cache["batches"] else "these images"
         display.paragraph(
-            f"The cache took {format_size(cache['bytes'])} of its "
-            f"{format_size(cache['budget_bytes'])} for {part}, with {cache['hit_rate']:.0%} hits."
+            f"The cache had {cache['hit_rate']:.0%} hits on {part}. It held "
+            f"{format_size(cache['bytes'])}, of a budget of {format_size(cache['budget_bytes'])}."
         )
     if times or cached:
         display.say()

@@ -21,6 +21,7 @@ from prefetch.cli.data import datasets, photos
 from prefetch.cli.errors import BadInput, describe, releasing_workers
 from prefetch.device import has_streams
 from prefetch.source import traits
+from prefetch.stats.fast_paths import data_loader_in
 
 Batches = Generator[Any, None, None]
 
@@ -44,11 +45,12 @@ class Source:
         self._is_one_shot = isinstance(loader, Iterator)
         # None where the settings are out of our reach.
         self.loader: Any = loader if traits.is_stock(loader) else None
+        self._inner_workers: int = getattr(data_loader_in(loader), "num_workers", 0)
         self._generators = [(g, g.get_state()) for g in traits.own_generators(self.loader)]
 
     @property
     def workers(self) -> int:
-        return 0 if self.loader is None else int(self.loader.num_workers)
+        return self._inner_workers if self.loader is None else int(self.loader.num_workers)
 
     @property
     def reads_files(self) -> bool:

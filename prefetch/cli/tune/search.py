@@ -51,7 +51,8 @@ class Search:
             factor = self.start.prefetch_factor or 2
             for count in counts:
                 self._try(Settings(count, factor if count else None, 2), seconds)
-            for factor in (2, 4, 8) if (best := self.best).workers else ():
+            best = self.best
+            for factor in (2, 4, 8) if best.workers and self.work.source.loader is not None else ():
                 self._try(best._replace(prefetch_factor=factor), seconds)
             best = self.best
             for depth in (1, 4):
