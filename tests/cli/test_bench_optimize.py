@@ -45,8 +45,9 @@ def test_the_default_on_the_cpu_feeds_photos_to_no_model(prefetch, monkeypatch, 
     assert shown(document, capsys).startswith("This machine feeds ")
 
 
-def test_the_default_on_a_gpu_feeds_and_then_trains(prefetch, sim, tiny_model, capsys):
-    result = prefetch(f"{BENCH} {SMALL} --workers 0 --device sim")
+def test_the_default_on_a_gpu_feeds_and_then_trains(prefetch, sim, tiny_model, capsys, tmp_path):
+    result = prefetch(f"{BENCH} {SMALL} --workers 0 --device sim --plot", tmp_path / "both.png")
+    assert Image.open(tmp_path / "both.png").height > 1000
     feeding = result.document["feeding"]
     assert "ceiling" in measured(result) and result.document["workload"]["model"] == "resnet18"
     assert [row["name"] for row in feeding["rows"] if row["median"]] == list(bench.FEEDING_ROWS)

@@ -200,11 +200,11 @@ def test_fewer_bytes(files):
 def test_fewer_bytes_on_a_device(sim):
     def copied(batch, **options):
         loader = PrefetchLoader([batch] * 8, "sim", **options)
-        run(loader, partial(torch.sim.sleep, 1000))
+        run(loader, partial(torch.sim.sleep, 5))
         torch.sim.synchronize()
         return loader.stats.bytes, row(loader, "try next")
 
-    sim.copy_ms = 10_000
+    sim.real_time, sim.copy_ms = True, 80
     pixels, unused = torch.zeros(2, 3, 8, 8, dtype=torch.uint8), torch.zeros(1000)
     floats, text = copied({"image": pixels.float(), "unused": unused})
     assert "as uint8" in text
