@@ -39,7 +39,7 @@ def parse_args(argv):
     return parser.parse_args(argv)
 
 
-def generate_photos(folder, count=128, size=(1024, 768)):
+def generate_photos(folder, count=96, size=(1600, 1200)):
     """Grainy blotches, in three classes that differ in their tint."""
     random = np.random.default_rng(0)
     grain = random.integers(24, size=(size[1], size[0], 1), dtype=np.uint8)
