@@ -1,4 +1,4 @@
-"""Every use of a private interface of torch. Each has no public counterpart."""
+"""Every use of a private interface of torch and torchdata. Each has no public counterpart."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.data import default_collate
+
+# Entry points that `vision` routes, by module and name. Should one go, values stay right:
+# `default_collate` then makes floats, and there are no sample times.
+COLLATE = "torch.utils.data._utils.collate", "collate"
+FETCHES = (
+    ("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch"),
+    ("torch.utils.data._utils.fetch", "_IterableDatasetFetcher.fetch"),
+)
 
 
 def collate_table() -> dict[Any, Any]:
@@ -36,6 +44,44 @@ def shut_down_workers(iterator: Any) -> None:
 def index_queues(iterator: Any) -> Any:
     """The queues on which a DataLoader's iterator sends work to its workers, or None."""
     return getattr(iterator, "_index_queues", None)
+
+
+def tasks_outstanding(iterator: Any) -> int | None:
+    """How many batches a DataLoader's workers owe."""
+    return getattr(iterator, "_tasks_outstanding", None)
+
+
+def iterates_as(cls: type, base: type) -> bool:
+    """Whether a DataLoader subclass overrides nothing that decides its batches."""
+    names = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
+    return all(getattr(cls, name) is getattr(base, name) for name in names)
+
+
+class IteratorStandIn:
+    """Base for an object that takes the place of a DataLoader's kept iterator."""
+
+    def _reset(self, loader: Any) -> None:
+        """The loader calls this to reuse persistent workers, and a stand-in has none."""
+        loader._iterator = loader._get_iterator()
+
+
+def has_unread_iterator(loader: Any) -> bool:
+    """Whether `state_dict()` has made a `StatefulDataLoader` start its next epoch early."""
+    return bool(getattr(loader, "_initial_iter_for_state_dict", False))
+
+
+def forget_unread_iterator(loader: Any) -> None:
+    loader._initial_iter_for_state_dict = False
+
+
+def has_forward_hooks(attributes: dict[str, Any]) -> bool:
+    """Takes the `vars` of a module."""
+    return bool(attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks"))
+
+
+def without_torch_function() -> Any:
+    """A context in which no subclass's `__torch_function__` is called."""
+    return torch._C.DisableTorchFunctionSubclass()
 
 
 def write_count(tensor: Tensor) -> int:

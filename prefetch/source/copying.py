@@ -32,7 +32,7 @@ _READ_BY_TORCH = (
 )
 
 
-class Bookmark:  # MOVE to torch_private, with the functions below
+class Bookmark(torch_private.IteratorStandIn):
     """Stands in for the iterator of a `StatefulDataLoader` while a private copy runs.
 
     The user's own object then answers `state_dict()` for the last batch yielded.
@@ -47,15 +47,6 @@ class Bookmark:  # MOVE to torch_private, with the functions below
             raise state
         return copy.deepcopy(state)
 
-    def _reset(self, loader: Any) -> None:
-        """Torchdata calls this to reuse persistent workers, and the user's object has none."""
-        loader._iterator = loader._get_iterator()
-
-
-def has_unread_iterator(loader: Any) -> bool:
-    """Whether `state_dict()` has made a `StatefulDataLoader` start its next epoch early."""
-    return bool(getattr(loader, "_initial_iter_for_state_dict", False))
-
 
 def loaded_state(loader: Any) -> Any:
     """The state that a `StatefulDataLoader` was given and has not started from yet, or None."""
@@ -63,13 +54,16 @@ def loaded_state(loader: Any) -> Any:
 
 
 def set_loaded_state(loader: Any, state: Any) -> None:
-    loader._iterator, loader.next_iter_state = None, state
+    torch_private.set_persistent_iterator(loader, None)
+    loader.next_iter_state = state
 
 
 def move_state(loader: Any, private: Any) -> None:
     """Have the copy of a `StatefulDataLoader` start where that would have started."""
-    if has_unread_iterator(loader):
-        private.next_iter_state = loader._iterator.state_dict()
-        torch_private.shut_down_workers(loader._iterator)
+    if torch_private.has_unread_iterator(loader):
+        iterator = torch_private.persistent_iterator(loader)
+        private.next_iter_state = iterator.state_dict()
+        torch_private.shut_down_workers(iterator)
     loader.next_iter_state = None
-    loader._initial_iter_for_state_dict = private._initial_iter_for_state_dict = False
+    torch_private.forget_unread_iterator(loader)
+    torch_private.forget_unread_iterator(private)

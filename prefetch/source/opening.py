@@ -180,5 +180,7 @@ class Source:
             return False
         iterator = torch_private.persistent_iterator(self.loader)
         is_started = iterator is not None and not isinstance(iterator, copying.Bookmark)
-        is_reused = traits.is_persistent(self.loader) or copying.has_unread_iterator(self.loader)
+        is_reused = traits.is_persistent(self.loader) or torch_private.has_unread_iterator(
+            self.loader
+        )
         return is_started and is_reused

@@ -14,6 +14,8 @@ from torch.utils.data import (
     default_collate,
 )
 
+from prefetch.torch_private import iterates_as
+
 
 def is_torchs(code: Any) -> bool:
     return getattr(code, "__module__", "").partition(".")[0] in ("torch", "torchdata")
@@ -35,12 +37,7 @@ def can_copy(loader: Any) -> bool:
         return False
     base = stock_class(loader)
     # A state of the subclass's own making may look into the iterator, which a copy would hide.
-    return _iterates_as(type(loader), base) and is_stateful(loader) == is_stateful(base)
-
-
-def _iterates_as(cls: type, base: type) -> bool:  # MOVE to torch_private
-    names = ("__iter__", "_get_iterator", "_index_sampler", "_auto_collation")
-    return all(getattr(cls, name) is getattr(base, name) for name in names)
+    return iterates_as(type(loader), base) and is_stateful(loader) == is_stateful(base)
 
 
 def is_torchdatas(loader: Any) -> bool:

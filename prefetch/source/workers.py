@@ -47,9 +47,9 @@ class Workers:
         # The GC would close these queues first, and stopping would take 5 s for each worker.
         weakref.finalize(self, id, torch_private.index_queues(self.batches)).atexit = False
 
-    def tasks_outstanding(self) -> Any:  # MOVE to torch_private
+    def tasks_outstanding(self) -> Any:
         """Changes whenever any worker delivers, which restarts torch's `timeout`."""
-        return getattr(self.batches, "_tasks_outstanding", None)
+        return torch_private.tasks_outstanding(self.batches)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if is_finalizing():  # modules may be gone, and multiprocessing has ended the workers

@@ -10,6 +10,7 @@ from torch.utils.data import get_worker_info
 
 from prefetch.batch.fields import is_empty
 from prefetch.batch.tree import Tree
+from prefetch.torch_private import FETCHES
 from prefetch.vision import routing, steps
 from prefetch.vision.obstacles import refusal
 from prefetch.vision.report import Report, Stopwatch
@@ -117,8 +118,4 @@ def _fetch(original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
         session.obstacles.clear()
 
 
-# MOVE to torch_private. Without them, there are no sample times.
-_FETCH_ROUTES = tuple(
-    Route("torch.utils.data._utils.fetch", f"{fetcher}.fetch", _fetch)
-    for fetcher in ("_MapDatasetFetcher", "_IterableDatasetFetcher")
-)
+_FETCH_ROUTES = tuple(Route(*place, _fetch) for place in FETCHES)

@@ -14,6 +14,7 @@ import PIL.Image
 import torch
 from torch import Tensor
 
+from prefetch.torch_private import has_forward_hooks
 from prefetch.vision.routing import Route
 from prefetch.vision.session import Session, current
 from prefetch.vision.steps.torchvision import MODES, pending_floats, pixels_to_scale
@@ -152,11 +153,9 @@ def _role_of_class(cls: type) -> _Role | None:
     return None
 
 
-# MOVE to torch_private
 def _is_altered(attributes: dict[str, Any]) -> bool:
     """Whether a module has hooks, or methods of its own."""
-    has_hooks = attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks")
-    return bool(has_hooks) or "forward" in attributes or "transform" in attributes
+    return has_forward_hooks(attributes) or "forward" in attributes or "transform" in attributes
 
 
 ROUTES = (

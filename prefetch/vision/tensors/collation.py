@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from prefetch.batch.tree import Node, Tree
+from prefetch.torch_private import COLLATE
 from prefetch.vision.obstacles import Kind
 from prefetch.vision.routing import Route
 from prefetch.vision.session import note_obstacle
@@ -85,5 +86,4 @@ def _custom_entry(table: dict[Any, Any], kind: type) -> str | None:
     return None if is_stock else getattr(entry, "__name__", type(entry).__name__)
 
 
-# MOVE to torch_private. Without it, `default_collate` makes floats, and the values stay right.
-ROUTES = (Route("torch.utils.data._utils.collate", "collate", _collate),)
+ROUTES = (Route(*COLLATE, _collate),)

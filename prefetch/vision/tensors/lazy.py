@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from prefetch.torch_private import without_torch_function
 from prefetch.vision.obstacles import Kind, name_of
 from prefetch.vision.session import current, note_obstacle
 from prefetch.vision.tensors import pending as pendings
@@ -98,7 +99,7 @@ def realize(tensor: LazyTensor, use: str) -> Tensor:
     if tensor._registry is not None:
         tensor._registry.pop(id(tensor), None)
     try:
-        with _without_torch_function():
+        with without_torch_function():
             torch.utils.swap_tensors(tensor, real)
     except RuntimeError:
         tensor._real = real
@@ -136,7 +137,7 @@ def _alias(tensor: LazyTensor, use: str) -> Tensor:
 def _values(tensor: LazyTensor, use: str) -> Tensor:
     pending = tensor._pending
     if pending is None:
-        with _without_torch_function():
+        with without_torch_function():
             place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
             return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(*place)
     if pending.is_lazy and (session := current()) is not None:
@@ -145,11 +146,6 @@ def _values(tensor: LazyTensor, use: str) -> Tensor:
         what = "the float image" if is_scaling else "the normalized image"
         note_obstacle(Kind.HINT if is_scaling else Kind.COMPUTED, f"{user} uses {what}, in `{use}`")
     return pending.compute()
-
-
-# MOVE to torch_private
-def _without_torch_function() -> Any:
-    return torch._C.DisableTorchFunctionSubclass()
 
 
 @lru_cache(maxsize=64)
