@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -116,16 +116,6 @@ class Cache:
     def figures(self, counts: Mapping[str, int]) -> CacheFigures:
         hits, misses = counts.get(_HITS, 0), counts.get(_MISSES, 0)
         return CacheFigures(hits, misses, self.store.peek().size, self.budget)
-
-    def cached(self, origin: Origin, recipe: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
-        """The stored pixels, or else `compute()`. The caller may edit the result."""
-        found = self.load(origin, recipe)
-        self.record(hit=found is not None)
-        if found is not None:
-            return found.pixels
-        pixels = compute()
-        self.save(origin, recipe, pixels)
-        return pixels
 
     def record(self, *, hit: bool) -> None:
         """Count one image."""

@@ -27,11 +27,11 @@ def fill(cache, numbers, recipe="rgb"):
     """Look up one block's worth of pixels for each number. Returns those that missed."""
     missed = []
     for number in numbers:
-        pixels = np.full(1000, number, np.int32)
-        found = cache.cached(origin(number), recipe, lambda p=pixels: p)
-        assert (found == number).all()
-        if found is pixels:
+        if (found := cache.load(origin(number), recipe)) is None:
+            cache.save(origin(number), recipe, np.full(1000, number, np.int32))
             missed.append(number)
+        else:
+            assert (found.pixels == number).all()
     return missed
 
 
@@ -111,15 +111,13 @@ def test_a_change_within_one_tick_of_the_clock_is_noticed(tmp_path, monkeypatch)
 
 
 def test_a_file_replaced_while_it_is_decoded(tmp_path, settled):
-    def decode():
-        pixels = np.frombuffer(file.data, np.uint8)
-        time.sleep(TICK)
-        path.write_bytes(b"two")
-        return pixels
-
     path, cache = tmp_path / "a", open_cache(True, None)
     path.write_bytes(b"one")
-    cache.cached(file := EncodedFile(path), "rgb", decode)
+    file = EncodedFile(path)
+    pixels = np.frombuffer(file.data, np.uint8)
+    time.sleep(TICK)
+    path.write_bytes(b"two")
+    cache.save(file, "rgb", pixels)
     assert cache.load(EncodedFile(path), "rgb") is None
 
 
