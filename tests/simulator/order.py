@@ -73,12 +73,14 @@ class Host:
 
     def query(self, mark):
         ended = self.has_ended(mark)
-        if ended:
+        if ended and not self.knows(mark):
             self.learn(mark)
         return ended
 
     def synchronize(self, name, mark):
         state.syncs.append(name)
+        if self.knows(mark):  # perhaps from before a `drain`, on a timeline that is over
+            return
         if state.real_time:
             time.sleep(max(0.0, mark.time - time.perf_counter()))
         self.learn(mark)

@@ -3,6 +3,7 @@
 The costs are sleeps or a driven clock, and dwarf the real work, so a busy machine changes nothing.
 """
 
+import errno
 import pickle
 import re
 import time
@@ -18,7 +19,8 @@ from torchvision import transforms
 from prefetch import PrefetchLoader, optimize
 from prefetch.stats import advice
 from prefetch.stats.summary import Figures
-from prefetch.vision.images import jpeg
+from prefetch.vision.cache.store import Store
+from prefetch.vision.images import jpeg, resize
 from tests.stats.test_stats import clock  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -170,8 +172,8 @@ def files(tmp_path):
 
 
 def test_optimize(files, monkeypatch):
-    resize = Image.Image.resize
-    slow = lambda *args, **options: time.sleep(0.08) or resize(*args, **options)  # noqa: E731
+    stock = Image.Image.resize
+    slow = lambda *args, **options: time.sleep(0.08) or stock(*args, **options)  # noqa: E731
     monkeypatch.setattr(Image.Image, "resize", slow)
     source = DataLoader(Photos(files), **FORKED)
     before, text = run(PrefetchLoader(source, "cpu"))
@@ -293,6 +295,60 @@ def test_more_workers_than_cores_for_a_dataset_that_waits():
     assert "more workers than cores" in text
     after, _ = run(optimize(DataLoader(Slow(0.08), num_workers=4), "cpu"))
     assert after < 0.7 * before
+
+
+def test_reading_in_parallel():
+    before, text = run(PrefetchLoader(iter(Slow(0.08)[index] for index in range(12)), "cpu"))
+    assert text.startswith("read the source in parallel")
+    assert run(PrefetchLoader(DataLoader(Slow(0.08), num_workers=4), "cpu"))[0] < 0.7 * before
+
+
+def test_cheaper_samples():
+    before, text = run(PrefetchLoader(DataLoader(Slow(0.06), **FORKED), "cpu"))
+    assert text.startswith("make each sample cheaper")
+    assert run(PrefetchLoader(DataLoader(Slow(0.01), **FORKED), "cpu"))[0] < 0.7 * before
+
+
+def test_a_step_moved_to_the_device(clock, cores, costs, files, sim):  # noqa: F811
+    def jitter(images):  # for one image or a batch alike
+        return clock.spend(0.05, images)
+
+    def hosts_seconds(dataset, **options):
+        loader, start = optimize(DataLoader(dataset, 4), "sim", **options), clock.now
+        list(loader)
+        waiting = Figures(2, read_seconds=1, loader_wait_seconds=1, step_seconds=1)
+        return clock.now - start, advice.advise(waiting, loader.stats._paths)
+
+    cores(0)
+    before, text = hosts_seconds(Photos(files, jitter))
+    assert text.endswith("for the whole batch, in transform=")
+    assert hosts_seconds(Photos(files), transform=jitter)[0] < before / 2
+
+
+def test_smaller_images_to_resize(advised, clock, files, monkeypatch):  # noqa: F811
+    interpolate = resize._interpolate
+
+    def by_the_pixel(batch, *arguments, **options):
+        return clock.spend(1e-5 * batch.numel(), interpolate(batch, *arguments, **options))
+
+    monkeypatch.setattr(resize, "_interpolate", by_the_pixel)
+    monkeypatch.setattr(resize, "_HAS_KERNELS", True)
+    before, text, _ = advised(Photos(files))
+    assert text.startswith("resize less")
+    for file in files:
+        Image.open(file).resize((32, 32)).save(file)
+    assert advised(Photos(files))[0] < before / 2
+
+
+def test_a_blocked_cache(advised, clock, files, tmp_path, monkeypatch):  # noqa: F811
+    def no_space(*arguments, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.warns(RuntimeWarning, match="No space"):
+        patch.setattr(Store, "create", no_space)
+        before, text, _ = advised(Photos(files), epochs=2, cache=tmp_path / "full")
+    assert text.startswith("remove what blocks the cache")
+    assert advised(Photos(files), epochs=2, cache=tmp_path / "free")[0] < before / 2
 
 
 def test_statistics_can_be_pickled(files):
