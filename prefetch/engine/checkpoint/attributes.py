@@ -41,7 +41,8 @@ class Search:
         self.values: dict[Path, Any] = {}
         self.iterators: list[Path] = []  # whose position cannot be read
         starts = roots(loader)
-        skipped = (getattr(loader, "dataset", None), *starts.values(), *_global_rngs())
+        dataset = getattr(loader, "dataset", None)
+        skipped = (dataset, *_sample_arrays(dataset), *starts.values(), *_global_rngs())
         self._seen = {id(value) for value in skipped}
         for name, root in starts.items():
             if name != "stream" and traits.is_stock_sampler(root):
@@ -56,7 +57,9 @@ class Search:
     def _visit_members(self, owner: Any, path: Path, is_samplers: bool) -> None:
         if len(path) < _MOST_STEPS and len(self._seen) < _MOST_OBJECTS:
             for key, value in _members(owner):
-                self._visit(value, (*path, key), is_samplers)
+                # A dead weak proxy, or a container that one of the source's threads is changing.
+                with suppress(ReferenceError, RuntimeError):
+                    self._visit(value, (*path, key), is_samplers)
 
     def _visit(self, value: Any, path: Path, is_samplers: bool) -> None:
         if id(value) in self._seen:
@@ -81,6 +84,17 @@ def _global_rngs() -> tuple[Any, ...]:
     return torch.default_generator, *(getattr(method, "__self__", None) for method in methods)
 
 
+def _sample_arrays(dataset: Any) -> list[Any]:
+    """A dataset's large arrays of samples, which are not the state of a sampler that has them."""
+    found = []
+    for value in list(getattr(dataset, "__dict__", {}).values()):
+        parts = value[:16] if type(value) is tuple else (value,)  # as `TensorDataset.tensors`
+        arrays = [part for part in parts if issubclass(type(part), _ARRAYS)]
+        if arrays := [array for array in arrays if array.ndim > 1 and is_large(array)]:
+            found += (value, *arrays)
+    return found
+
+
 def _members(owner: Any) -> list[tuple[Any, Any]]:
     if isinstance(owner, _CONTAINERS):
         if len(owner) > _MOST_MEMBERS or isinstance(owner, set):
@@ -101,7 +115,8 @@ def _is_samplers_part(value: Any) -> bool:
 def _is_data(value: Any, depth: int = 4) -> bool:
     """A long container is judged by its first member."""
     if not isinstance(value, _CONTAINERS):
-        return isinstance(value, (*_SCALARS, *_ARRAYS, range))
+        is_file = isinstance(value, np.memmap)  # a copy would read all of it
+        return isinstance(value, (*_SCALARS, *_ARRAYS, range)) and not is_file
     members = iter(value.values() if isinstance(value, dict) else value)
     judged = [next(members)] if len(value) > 16 else members
     return depth > 0 and all(_is_data(member, depth - 1) for member in judged)
@@ -109,7 +124,9 @@ def _is_data(value: Any, depth: int = 4) -> bool:
 
 def is_large(value: Any) -> bool:
     """Whether copying it at each save would slow a step."""
-    if isinstance(value, _ARRAYS):
+    if isinstance(value, torch.Tensor):  # a sparse one has no `nbytes`
+        return value.numel() * value.itemsize > _LARGE_BYTES
+    if isinstance(value, np.ndarray):
         return value.nbytes > _LARGE_BYTES
     if not isinstance(value, _CONTAINERS) or not value:
         return False
