@@ -80,5 +80,10 @@ class BufferPool:
             del self._blocks[: -self._limit]  # a forgotten block lives on with its borrower
             return block.lend(nbytes)
 
+    def clear(self) -> None:
+        """Forget every block. One that is lent lives on with its borrower."""
+        with self._lock:
+            self._blocks = []
+
     def _new_block(self, size: int) -> _Block:
         return _Block(torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=self._pinned))

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -56,19 +57,22 @@ class Engine:
 
     def open(self) -> Callable[[], Epoch]:
         """Start the source, and return the function that starts reading from it."""
-        meter = self.work.new_meter()
         if traits.is_one_shot(self.source.loader):
-            return partial(self._start, None, meter)
-        return partial(self._start, self._opener.postpone_resume() or self._open_source(), meter)
+            return partial(self._start, None, 0.0)
+        began = perf_counter()
+        opened = self._opener.postpone_resume() or self._open_source()
+        return partial(self._start, opened, perf_counter() - began)
 
     def _open_source(self) -> Opened:
         self._warn_if_unsharded()
         self._make_way()
         return self._opener.open()
 
-    def _start(self, opened: Opened | Postponed | None, meter: Meter) -> Epoch:
+    def _start(self, opened: Opened | Postponed | None, seconds_in_iter: float) -> Epoch:
         if self._unfinished is not None and not self._unfinished.is_closed:
             return self._unfinished
+        meter = self.work.new_meter()
+        meter.add_to_startup(seconds_in_iter)
         if not isinstance(opened, Opened) or opened.workers is None:
             opened = self._open_source()
         elif self._opener.is_outdated(opened):
@@ -111,6 +115,7 @@ class Engine:
     def close(self) -> None:
         self._close_iterators("its loader was closed. Iterate over the loader again")
         self.source.close()
+        self.work.close()
 
     # For frameworks, which count epochs and keep states in their own ways.
 

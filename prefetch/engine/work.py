@@ -44,7 +44,7 @@ NOTHING = Issued(None, ())
 
 
 class DeviceWork:
-    """What a loader does to each batch. Owns the pinned pool, for as long as the loader lives."""
+    """What a loader does to each batch. Owns the pinned pool, which `close` empties."""
 
     def __init__(
         self,
@@ -66,6 +66,9 @@ class DeviceWork:
 
     def begin_epoch(self, workers: Workers, meter: Meter, seed: int, epoch: int) -> "Issuer":
         return Issuer(self, workers, meter, seed, epoch)
+
+    def close(self) -> None:
+        self.pinned.clear()
 
 
 class Issuer:

@@ -67,6 +67,10 @@ class Meter:
         self._is_starting = True
         self._last = perf_counter()
 
+    def add_to_startup(self, seconds: float) -> None:
+        """Time that was spent on the epoch before this meter was made."""
+        self._last -= seconds
+
     def step_ended(self) -> None:
         if not self._is_starting:
             now = perf_counter()

@@ -107,3 +107,12 @@ def test_a_batch_unlike_the_pinned_ones_before_it_is_staged(background, sim):
         batches = list(PrefetchLoader(source, "sim", background=background))
         assert odd.is_sparse or all(copy.pinned and copy.non_blocking for copy in sim.copies)
         assert torch.equal(batches[5][1].cpu().to_dense(), odd.cpu().to_dense())
+
+
+def test_close_frees_the_pinned_pool(sim):
+    loader = PrefetchLoader([filled(number, (MIB,)) for number in range(4)], "sim")
+    for _ in range(2):
+        assert [batch.max().item() for batch in loader] == [0, 1, 2, 3]
+        assert sim.pinned_bytes >= MIB
+        loader.close()
+        assert sim.pinned_bytes == 0

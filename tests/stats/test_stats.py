@@ -170,3 +170,20 @@ def test_timer_waits_for_a_start_on_another_stream(sim):
     torch.sim.sleep(25)
     timer.__exit__()
     assert timer.seconds == pytest.approx(0.020, abs=0.005)
+
+
+def test_the_start_up_has_the_time_in_iter_but_not_the_time_until_next(monkeypatch):
+    now = [0.0]
+    for module in ("prefetch.engine.engine", "prefetch.stats.meter"):
+        monkeypatch.setattr(f"{module}.perf_counter", lambda: now[0])
+
+    class SlowToStart:
+        def __iter__(self):
+            now[0] += 2
+            return iter(range(3))
+
+    loader = PrefetchLoader(SlowToStart(), "cpu")
+    batches = iter(loader)
+    now[0] += 100
+    assert list(batches) == [0, 1, 2]
+    assert loader.stats.startup_seconds == 2
