@@ -9,6 +9,8 @@ from prefetch.engine.checkpoint.progress import Progress
 from prefetch.engine.reader import Item, Reader, is_exiting
 from prefetch.engine.work import Issued, Issuer
 
+_INTERRUPTED = "it was interrupted. Iterate over the loader again"
+
 
 class Epoch:
     """Owns one reader and one issuer, and closes them when it ends or is dropped.
@@ -39,9 +41,11 @@ class Epoch:
             item = self._advance()
         except BaseException:
             # A batch may be lost halfway, and going on would skip it in silence.
-            self.close("it was interrupted. Iterate over the loader again")
+            self.close(_INTERRUPTED)
             raise
-        if item.is_end:
+        if item.is_end and item.error is not None:  # the reader has stopped, not the source
+            self.close(_INTERRUPTED)
+        elif item.is_end:
             self._progress.finish(self._position)
             self.close()
         if item.error is not None:
@@ -69,11 +73,12 @@ class Epoch:
             # Before N+1 is issued, so that the step waits for N alone.
             side.hand_over(item.issued.tensors, has_hidden=item.issued.has_hidden)
             meter.mark("in transit")
-        self._progress.advance(self._position, item)
         reader.make_room()
         if issuer.looks_ahead and item.error is None and (ahead := reader.get_if_ready()):
             self._ahead = self._issue_after(item.issued, ahead)
         meter.step_began(item.error is None)
+        # Last, or a state saved after an interrupt of the read above would count this batch.
+        self._progress.advance(self._position, item)
         return item
 
     def _issue(self, item: Item) -> Item:

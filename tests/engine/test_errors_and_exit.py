@@ -80,6 +80,27 @@ def test_an_exit_of_the_source_reaches_the_caller_in_its_turn():
         next(batches)
 
 
+@pytest.mark.parametrize("background", [False, True])
+def test_a_state_saved_after_an_interrupt_resumes_at_the_first_batch_not_seen(background, device):
+    interrupts = [SystemExit()]
+
+    def collate(samples):
+        if samples == [3] and interrupts:
+            raise interrupts.pop()
+        return samples[0]
+
+    def build():
+        source = DataLoader(range(6), collate_fn=collate)
+        return PrefetchLoader(source, device, background=background)
+
+    loader, resumed, seen = build(), build(), []
+    with pytest.raises(SystemExit):
+        for batch in loader:
+            seen.append(batch)
+    resumed.load_state_dict(loader.state_dict())
+    assert seen + list(resumed) == list(range(6))
+
+
 def test_after_an_interrupt_no_batch_is_skipped_in_silence(device):
     def transform(batch):
         if batch == 2:
