@@ -118,21 +118,24 @@ def test_worker_memory_stays_flat(race):
     )
 
 
+@pytest.mark.timeout(900)
 @pytest.mark.parametrize("size", ["small", "camera"])
 def test_a_pretrained_model_agrees(race, tmp_path, size):
     """With the model's own validation transform. It downloads 45 MB of weights."""
     timm = pytest.importorskip("timm")
     try:
-        model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+        model = timm.create_model("resnet18.a1_in1k", pretrained=True)
     except OSError as error:
         pytest.skip(f"cannot get the weights: {error}")
+    model = model.eval().to(memory_format=torch.channels_last)
     folder, kind = photo_folder() if size == "small" else camera_folder(tmp_path)
     transform = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     dataset = ImageFolder(folder, transform)
 
     @torch.inference_mode()
     def predict(loader):
-        return torch.cat([model(images).softmax(1) for images, _ in loader])
+        batches = (images.contiguous(memory_format=torch.channels_last) for images, _ in loader)
+        return torch.cat([model(images).softmax(1) for images in batches])
 
     plain = predict(source(dataset, shuffle=False))
     for fidelity in ("exact", "close", "draft"):
