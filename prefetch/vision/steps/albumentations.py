@@ -13,7 +13,7 @@ from prefetch.vision.routing import Route
 from prefetch.vision.session import current, note_obstacle
 from prefetch.vision.tensors.lazy import lazy
 from prefetch.vision.tensors.normalization import Normalization, with_statistics
-from prefetch.vision.tensors.pending import Pending
+from prefetch.vision.tensors.pending import Pending, interleaved
 
 Function = Callable[..., Any]
 
@@ -82,7 +82,9 @@ def _skippable(normalize: Any, to_tensor: Any, data: dict[str, Any]) -> dict[str
             # A copy, as the dataset may write to its array later.
             pixels = np.atleast_3d(image).copy().transpose(2, 0, 1) if image.ndim < 4 else image
             if pixels.ndim == 3 and pixels.size and normalization.channels in (None, len(pixels)):
-                skipped[name] = Pending([pixels], pixels.shape, normalization, len(pixels) == 1)
+                skipped[name] = Pending(
+                    [pixels], pixels.shape, normalization, interleaved(pixels.shape)
+                )
     if not skipped:
         note_obstacle(Kind.UNKNOWN, "Normalize is not the standard one on an image of 8 bits")
     return skipped

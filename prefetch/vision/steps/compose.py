@@ -20,7 +20,7 @@ from prefetch.vision.session import Session, current
 from prefetch.vision.steps.torchvision import MODES, pending_floats, pixels_to_scale
 from prefetch.vision.tensors.lazy import lazy
 from prefetch.vision.tensors.normalization import Normalization, scaling, with_statistics
-from prefetch.vision.tensors.pending import Pending
+from prefetch.vision.tensors.pending import Pending, interleaved
 
 
 class _Role(Enum):
@@ -121,7 +121,8 @@ def _to_float(
             return None
         is_image = role is _TO_IMAGE and not scaled.divides
         kind = sys.modules["torchvision.tv_tensors"].Image if is_image else Tensor
-        return Pending([pixels], pixels.shape, scaled, len(pixels) == 1), kind, position + 2
+        shape = pixels.shape
+        return Pending([pixels], shape, scaled, interleaved(shape)), kind, position + 2
     scaled = _cast(steps, position)
     if scaled is None or (pending := pending_floats(image, scaled)) is None:
         return None

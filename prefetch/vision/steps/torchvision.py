@@ -103,9 +103,9 @@ def pending_floats(image: Any, scaled: Normalization) -> Pending | None:
     if not (is_image and image.is_cpu and image.layout is torch.strided):
         return None
     pixels = image.numpy().copy(order="K")
-    if pixels.ndim == 3:
-        return Pending([pixels], pixels.shape, scaled, pixels.flags.c_contiguous)
-    return Pending(list(pixels.reshape(-1, *pixels.shape[-3:])), pixels.shape, scaled)
+    images = [pixels] if pixels.ndim == 3 else list(pixels.reshape(-1, *pixels.shape[-3:]))
+    strides = None if pixels.flags.c_contiguous else pixels.strides
+    return Pending(images, pixels.shape, scaled, strides)
 
 
 def _normalized(image: Any, mean: Any, std: Any, inplace: bool, *, is_v2: bool) -> Any:
@@ -126,7 +126,7 @@ def _normalized(image: Any, mean: Any, std: Any, inplace: bool, *, is_v2: bool) 
             return None
         result.shape = (*shape[:-3], channels, *shape[-2:])
         result.images = [np.broadcast_to(pixels, result.shape[-3:]) for pixels in result.images]
-        result.is_contiguous = True
+        result.strides = None
     if not result.is_editable:
         return None
     result.normalization = normalization

@@ -1,6 +1,8 @@
 """A normalized image that is computed only if something looks at its values."""
 
 import math
+import os
+import threading
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from typing import Any
@@ -13,6 +15,12 @@ from prefetch.vision.obstacles import Kind, name_of
 from prefetch.vision.session import current, note_obstacle
 from prefetch.vision.tensors import pending as pendings
 from prefetch.vision.tensors.pending import Pending
+
+_turning = threading.RLock()  # a dataset's threads may share a tensor, whose class then changes
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_turning.acquire, after_in_parent=_turning.release, after_in_child=_turning.release
+    )
 
 
 class LazyTensor(Tensor):
@@ -91,8 +99,11 @@ def pending_of(value: Any) -> Pending | None:
 
 def realize(tensor: LazyTensor, use: str) -> Tensor:
     """The real tensor: the same object, unless something holds on to its inside."""
-    if not isinstance(tensor, LazyTensor):  # it came up twice among the arguments
-        return tensor
+    with _turning:  # it is real already if it came up twice among the arguments
+        return _turn_real(tensor, use) if isinstance(tensor, LazyTensor) else tensor
+
+
+def _turn_real(tensor: LazyTensor, use: str) -> Tensor:
     real = _alias(tensor, use)
     attributes = vars(tensor).items()
     vars(real).update((name, value) for name, value in attributes if not hasattr(LazyTensor, name))
@@ -207,10 +218,10 @@ def _cast(func: Any, tensor: LazyTensor, pending: Pending, *args: Any, **kwargs:
 def _contiguous(func: Any, tensor: LazyTensor, pending: Pending, *args: Any, **kwargs: Any) -> Any:
     if args or kwargs or tensor._kind is not Tensor:
         return NotImplemented
-    if pending.is_contiguous:
+    if pending.strides is None:
         return tensor
     pending = pending.copy()
-    pending.is_contiguous = True
+    pending.strides = None
     return lazy(pending)
 
 

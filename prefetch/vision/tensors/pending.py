@@ -28,7 +28,7 @@ class Pending:
 
     Attributes:
         images: Of shape (C, H, W), with any strides. Nobody writes to them.
-        is_contiguous: Whether the floats would be. If not, they lie as the one image does.
+        strides: Those of the floats, or None if contiguous. `randn_like` draws in their order.
         values: The floats, once something has needed them. From then on they alone count.
         base: The stack and the index that this is a view of.
     """
@@ -36,7 +36,7 @@ class Pending:
     images: list[Pixels]
     shape: tuple[int, ...]
     normalization: Normalization
-    is_contiguous: bool = True
+    strides: tuple[int, ...] | None = None
     patches: tuple[Patch, ...] = ()
     values: Tensor | None = None
     base: "tuple[Pending, int] | None" = None
@@ -52,9 +52,7 @@ class Pending:
         return self.values is None and self.base is None and not self.has_views
 
     def copy(self) -> "Pending":
-        return Pending(
-            self.images, self.shape, self.normalization, self.is_contiguous, self.patches
-        )
+        return Pending(self.images, self.shape, self.normalization, self.strides, self.patches)
 
     def view(self, index: int) -> "Pending":
         """One entry of a stack."""
@@ -65,7 +63,8 @@ class Pending:
             p._replace(image=p.image - start) for p in self.patches if start <= p.image < stop
         ]
         images, shape = self.images[start:stop], self.shape[1:]
-        return Pending(images, shape, self.normalization, True, tuple(patches), base=(self, index))
+        strides, base = self.strides and self.strides[1:], (self, index)
+        return Pending(images, shape, self.normalization, strides, tuple(patches), base=base)
 
     def erase(self, index: Any, value: Any) -> bool:
         """Record `image[index] = value` if that fills a box of one image. Returns whether."""
@@ -91,12 +90,13 @@ class Pending:
         return self.values
 
     def _floats(self) -> Tensor:
-        if self.is_contiguous:
-            pixels = np.empty((len(self.images), *self.shape[-3:]), np.uint8)
-            np.stack(self.images, out=pixels)
-            pixels = pixels.reshape(self.shape)
+        if self.strides is None:
+            pixels = np.empty(self.shape, np.uint8)
         else:
-            pixels = self.images[0].copy(order="K")
+            empty = torch.empty_strided(self.shape, self.strides, dtype=torch.uint8, device="cpu")
+            pixels = empty.numpy()
+        for position, source in enumerate(self.images):
+            image_at(pixels, position)[...] = source
         values = self.normalization.apply(torch.from_numpy(pixels))
         for image, box, patch in self.patches:
             image_at(values, image)[box] = patch
@@ -123,10 +123,16 @@ def stack(parts: Sequence[Pending]) -> Pending:
             patches += (patch._replace(image=len(images) + patch.image) for patch in part.patches)
         images += part.images
     first = parts[0]
-    return Pending(images, (len(parts), *first.shape), first.normalization, True, tuple(patches))
+    return Pending(images, (len(parts), *first.shape), first.normalization, None, tuple(patches))
 
 
-def image_at(values: Tensor, position: int) -> Tensor:
+def interleaved(shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The strides of a (C, H, W) tensor that is a permuted HWC array."""
+    channels, _, width = shape
+    return None if channels == 1 else (1, width * channels, channels)
+
+
+def image_at(values: Any, position: int) -> Any:
     """A view of one (C, H, W) image, counting through all the dimensions before those."""
     if values.ndim < 5:
         return values if values.ndim == 3 else values[position]

@@ -80,7 +80,7 @@ def pack(pending: Pending, kind: type[Tensor]) -> RawImages:
 def unpack(raw: RawImages) -> Pending:
     recipe, data = raw.recipe, plain(raw)
     images = list(recipe.pixels(data).numpy().reshape(-1, *recipe.shape[-3:]))
-    return Pending(images, recipe.shape, recipe.normalization, True, tuple(recipe.patches_in(data)))
+    return Pending(images, recipe.shape, recipe.normalization, None, tuple(recipe.patches_in(data)))
 
 
 def _patch_start(shape: tuple[int, ...]) -> int:
