@@ -17,6 +17,8 @@ _INHERITED = object()
 class Route(NamedTuple):
     """One entry point. It is routed once the program has imported `module`, and if it exists.
 
+    One that the program has replaced is left alone, as a handler knows only the library's own.
+
     Attributes:
         name: A function, such as "open", or a method, such as "Compose.__call__".
         handler: Called as `handler(original, *args, **kwargs)` on threads that have a session.
@@ -99,6 +101,8 @@ def _apply(route: Route) -> _Patch | None:
         original = getattr(owner, name)
     except AttributeError:  # another version of the library
         return None
+    if _is_foreign(original, route.module):
+        return None
     patch = _known.get(route)
     if patch is None or patch.owner is not owner or patch.original != original:
         replacement: Any = _entry_point(original, route.handler)
@@ -108,6 +112,13 @@ def _apply(route: Route) -> _Patch | None:
         patch = _known[route] = _Patch(owner, name, original, replaced, replacement)
     setattr(owner, name, patch.replacement)
     return patch
+
+
+def _is_foreign(function: Any, module: str) -> bool:
+    """By its globals, as `functools.wraps` copies `__module__`."""
+    home = getattr(function, "__globals__", {}).get("__name__", module)
+    is_elsewhere = home.partition(".")[0] != module.partition(".")[0]
+    return is_elsewhere or isinstance(function, functools.partial)
 
 
 def _entry_point(original: Callable[..., Any], handler: Callable[..., Any]) -> Callable[..., Any]:

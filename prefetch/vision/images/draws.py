@@ -34,8 +34,7 @@ def _logarithms(low: float, high: float) -> list[float]:
 
 def _random_box(original: Callable[..., Any], img: Any, scale: Any, ratio: Any) -> Any:
     """Top, left, height and width."""
-    is_stock = original.__module__ == _MODULE and torch.get_default_dtype() is torch.float32
-    if view_of(img) is None or not is_stock or len(ratio) != 2:
+    if view_of(img) is None or torch.get_default_dtype() is not torch.float32 or len(ratio) != 2:
         return original(img, scale, ratio)
     (width, height), real, whole = img.size, _cells.real, _cells.whole
     for _ in range(_ATTEMPTS):
@@ -51,6 +50,4 @@ def _random_box(original: Callable[..., Any], img: Any, scale: Any, ratio: Any) 
     return (height - rows) // 2, (width - columns) // 2, rows, columns
 
 
-_MODULE = "torchvision.transforms.transforms"
-
-ROUTES = (Route(_MODULE, "RandomResizedCrop.get_params", _random_box),)
+ROUTES = (Route("torchvision.transforms.transforms", "RandomResizedCrop.get_params", _random_box),)
