@@ -2,6 +2,7 @@
 
 import os
 import stat
+import threading
 import time
 
 from xxhash import xxh3_128_digest
@@ -72,6 +73,7 @@ class EncodedFile(Origin):
         if not stat.S_ISREG(status.st_mode):
             raise OSError(f"{path!r} is not a regular file")
         self._size = status.st_size
+        self._lock = threading.Lock()  # one thread must not close it while another reads
         name = os.fsencode(path)
         self.name = name if name.startswith(b"/") else os.path.abspath(name)
         times = status.st_mtime_ns, status.st_ctime_ns
@@ -80,17 +82,19 @@ class EncodedFile(Origin):
 
     @property
     def data(self) -> bytes:
-        if self._data is None:
-            parts = [self._read(self._size, 0)]
-            while part := self._read(_CHUNK, sum(map(len, parts))):  # it may have grown
-                parts.append(part)
-            self._data = b"".join(parts)
-            self._close()
-        return self._data
+        with self._lock:
+            if self._data is None:
+                parts = [self._read(self._size, 0)]
+                while part := self._read(_CHUNK, sum(map(len, parts))):  # it may have grown
+                    parts.append(part)
+                self._data = b"".join(parts)
+                self._close()
+            return self._data
 
     def start(self, size: int) -> bytes:
         """The first bytes, without reading the rest."""
-        return self._read(size, 0) if self._data is None else self._data[:size]
+        with self._lock:
+            return self._read(size, 0) if self._data is None else self._data[:size]
 
     def _read(self, size: int, offset: int) -> bytes:
         if hasattr(os, "pread"):  # leaves alone the position, which a duplicate or a fork shares
