@@ -3,11 +3,10 @@
 import functools
 from typing import Any
 
-import numpy as np
 from PIL import Image, ImagePalette
 
 from prefetch.vision.images.header import PLUGINS
-from prefetch.vision.images.lazy_image import LazyImage, pixels_of
+from prefetch.vision.images.lazy_image import LazyImage
 from prefetch.vision.images.stored import StoredImage, open_with_pillow
 from prefetch.vision.images.views import View
 from prefetch.vision.session import using
@@ -20,7 +19,7 @@ def lazy_file(file: StoredImage, filename: str | bytes) -> Image.Image:
 @functools.cache
 def _class_for(format: str) -> type:
     plugin = PLUGINS[format]
-    return type(plugin.__name__, (LazyFile, plugin), {})
+    return type(plugin.__name__, (LazyFile, plugin), {"__module__": __name__})
 
 
 class LazyFile(LazyImage):
@@ -29,8 +28,6 @@ class LazyFile(LazyImage):
     It has none of that class's state. Methods that need some, such as `draft`, `seek` and `verify`,
     turn it into the image that Pillow opens from the same bytes.
     """
-
-    _is_loaded = False
 
     def __init__(self, file: StoredImage, filename: str | bytes) -> None:
         super().__init__(View(file, (0, 0, *file.size)), file.header.mode, file.info_reader())
@@ -48,14 +45,9 @@ class LazyFile(LazyImage):
         self._make_ordinary()
         return getattr(self, name)
 
-    def _compute(self) -> None:
+    def _bytes(self) -> Any:
         header = self._file.header
-        if header.has_geometry:
-            data = np.ascontiguousarray(pixels_of(self))
-        else:
-            data = self._file.decoded(header.height)
-        self.im = Image.frombytes(header.mode, self._file.size, data.data).im
-        self._is_loaded = True
+        return super()._bytes() if header.has_geometry else self._file.decoded(header.height).data
 
     def _make_ordinary(self) -> None:
         image = open_with_pillow(self._file.origin)

@@ -1,7 +1,7 @@
 """A Pillow image that records geometry, and computes its pixels on any other use.
 
 All of Pillow reaches an image's pixels through the attribute `_im`. A lazy image lacks it, so
-`__getattr__` sees the first such use, and turns the image into an ordinary one in place.
+`__getattr__` sees the first such use, and computes it. From then on Pillow's own methods run.
 """
 
 from collections.abc import Callable
@@ -28,7 +28,8 @@ def pixels_of(image: Image.Image, *, prefer_planes: bool = False) -> np.ndarray:
     if prefer_planes and isinstance(view.source, Resized):
         view.source.prefers_planes = True
     pixels = view.pixels()
-    vars(image)["_view"] = View.of(pixels)
+    state = vars(image)
+    state["_view"], state["_is_loaded"] = View.of(pixels), True
     return pixels
 
 
@@ -43,6 +44,7 @@ class LazyImage(Image.Image):
     palette: Any = None
     _exif = None
     _readonly = 0
+    _is_loaded = False  # whether Pillow would have decoded the file by now, and so ignore `draft`
 
     def __init__(self, view: View, mode: str, read_info: Callable[[], dict] = dict) -> None:
         self._view: View | None = view
@@ -58,9 +60,12 @@ class LazyImage(Image.Image):
         return vars(self)[name]
 
     def _compute(self) -> None:
-        image = Image.frombytes(self._mode, self._size, np.ascontiguousarray(pixels_of(self)).data)
-        image.info = self.info
-        self._turn_into(image)
+        """The class stays, as another thread may be in one of its methods, or get here first."""
+        vars(self).setdefault("_im", Image.frombytes(self._mode, self._size, self._bytes()).im)
+        self._view, self._is_loaded = None, True
+
+    def _bytes(self) -> Any:
+        return np.ascontiguousarray(pixels_of(self)).data
 
     def _turn_into(self, image: Image.Image) -> None:
         """Take the class and state of `image`, but keep what has been set on this one."""
@@ -81,7 +86,9 @@ class LazyImage(Image.Image):
         return None if "_im" in vars(self) else self._view
 
     def load(self) -> Any:
-        return Image.Image.load(self) if self._pending() is None else _PixelAccess(self)
+        if self._pending() is None or self.palette is not None:  # `putpalette` ends in this call
+            return Image.Image.load(self)
+        return _PixelAccess(self)
 
     def copy(self) -> Image.Image:
         view = self._pending()
@@ -91,7 +98,7 @@ class LazyImage(Image.Image):
         if (view := self._pending()) is not None and not args and not kwargs:
             if mode is None or mode == self._mode:
                 return self._derive(view)
-            if mode == "RGB":
+            if mode == "RGB" and "transparency" not in vars(self).get("info", ()):
                 return self._derive(view._replace(gray_to_rgb=True), mode)
         return Image.Image.convert(self, mode, *args, **kwargs)
 
@@ -135,7 +142,9 @@ class LazyImage(Image.Image):
         return {"version": 3, "shape": pixels.shape, "typestr": "|u1", "data": data}
 
     def _make_ordinary(self) -> None:
-        self._compute()
+        image = Image.Image()
+        image._im, image.info = self._im, self.info
+        self._turn_into(image)
 
     def __eq__(self, other: object) -> bool:
         for image in (self, other):  # Pillow compares the classes, too

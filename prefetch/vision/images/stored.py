@@ -87,7 +87,7 @@ class StoredImage:
         wants_all = self._was_used or StoredImage._expects_views
         StoredImage._expects_views, self._was_used = self._was_used, True
         pixels = self._lookup(recipe)
-        if pixels is not None and (len(pixels) >= rows or not self.header.is_plain_jpeg):
+        if pixels is not None and self._has_rows(pixels, rows):
             self._count(hit=True)
             return pixels
         self._count(hit=False)
@@ -95,9 +95,12 @@ class StoredImage:
         if self._cache is not None and not self._is_in_step:
             for each in sorted({scale, *likely_scales}, reverse=True):
                 self._fill(self._cache, each)
-        if recipe not in self._pixels:
-            self._pixels[recipe] = self._decode(self.size[1] if wants_all else rows, scale)
-        return self._pixels[recipe]
+        pixels = self._pixels.get(recipe)
+        if pixels is None or not self._has_rows(
+            pixels, rows
+        ):  # another thread may have decoded fewer
+            pixels = self._pixels[recipe] = self._decode(self.size[1] if wants_all else rows, scale)
+        return pixels
 
     def result(self, recipe: str, compute: Callable[[], np.ndarray]) -> np.ndarray:
         """The result of deterministic steps, which is cached in place of the decoded image."""
@@ -111,6 +114,9 @@ class StoredImage:
             self._is_in_step = False
         self._save(recipe, pixels)
         return pixels
+
+    def _has_rows(self, pixels: np.ndarray, rows: int) -> bool:
+        return len(pixels) >= rows or not self.header.is_plain_jpeg
 
     def _decode(self, rows: int, scale: int) -> np.ndarray:
         with timed("decoding"):
@@ -142,8 +148,8 @@ class StoredImage:
         if self._lookup(recipe) is None and cache.has_room(
             self.origin, self._entry_key(recipe), size
         ):
-            self._pixels[recipe] = self._decode(height, scale)
-            self._save(recipe, self._pixels[recipe])
+            pixels = self._pixels[recipe] = self._decode(height, scale)
+            self._save(recipe, pixels)
 
     def _save(self, recipe: str, pixels: np.ndarray) -> None:
         if self._cache is not None:

@@ -46,6 +46,7 @@ def _pad(
     view, margins = view_of(img), _margins(padding)
     if view is None or margins is None or type(fill) is not int or not 0 <= fill <= 255:
         return original(img, padding, fill, padding_mode)
+    img._is_loaded = True
     (left, top, right, bottom), (width, height) = margins, img.size
     size = left + width + right, top + height + bottom
     if padding_mode == "constant":

@@ -72,6 +72,14 @@ USES = {
     "thumbnail": in_place(lambda image: image.thumbnail((20, 20))),
     "draft": in_place(lambda image: image.draft("RGB", (20, 20))),
     "draft after load": in_place(lambda image: (image.load(), image.draft("RGB", (20, 20)))),
+    "draft after asarray": in_place(lambda image: (np.asarray(image), image.thumbnail((9, 9)))),
+    "draft after pad": in_place(lambda image: (F.pad(image, 1), image.thumbnail((9, 9)))),
+    "putpalette": lambda image: in_place(lambda i: i.putpalette(bytes(range(256)) * 3, "BGR"))(
+        image
+    ).convert("RGB"),
+    "colour key": lambda image: in_place(lambda i: i.info.update(transparency=9))(image).convert(
+        "RGB"
+    ),
     "exif in place": in_place(lambda image: ImageOps.exif_transpose(image, in_place=True)),
     "edit, then crop": lambda image: in_place(lambda i: i.paste(0, (0, 0, 5, 5)))(image).crop(
         (2, 2, 9, 9)
