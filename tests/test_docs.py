@@ -6,9 +6,12 @@ import pytest
 import torch
 
 import prefetch
+import prefetch.augment
+import prefetch.distributed
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+FENCE = re.compile(r"^```.*?^```", re.MULTILINE | re.DOTALL)
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 
 
@@ -26,7 +29,7 @@ def test_the_code_runs(page, tmp_path, monkeypatch):
 
 
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", FENCE.sub("", page.read_text()), re.MULTILINE)
     return {re.sub(r"[^\w\- ]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
@@ -41,4 +44,5 @@ def test_links_lead_somewhere(page):
 def test_the_readme_lists_every_page_and_the_api_page_every_name():
     readme, api = PAGES[0].read_text(), (ROOT / "docs/api.md").read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
-    assert [name for name in prefetch.__all__ if f"`{name}" not in api] == []
+    names = prefetch.__all__ + prefetch.augment.__all__ + prefetch.distributed.__all__
+    assert [name for name in names if not re.search(rf"`{name}\b", api)] == []
