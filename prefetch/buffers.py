@@ -22,7 +22,8 @@ def tensor_on(memory: Any, dtype: torch.dtype = torch.uint8) -> Tensor:
 
 def lasting_bytes(nbytes: int) -> Tensor:
     """New memory for `tensor_on`, aligned as torch's own."""
-    return tensor_on(torch.empty(nbytes, dtype=torch.uint8, device="cpu").numpy())
+    memory = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+    return tensor_on(memory.numpy()) if nbytes else memory
 
 
 class _Block:

@@ -22,8 +22,8 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in ("meter", "timer"):
-        monkeypatch.setattr(f"prefetch.stats.{module}.perf_counter", lambda: clock.now)
+    for module in ("stats.meter", "stats.timer", "engine.engine"):
+        monkeypatch.setattr(f"prefetch.{module}.perf_counter", lambda: clock.now)
     return clock
 
 
