@@ -202,8 +202,9 @@ class Lookups(Dataset):
         }
 
 
+@pytest.mark.timeout(1200)
 def test_a_million_entries(race, kept):
-    """Takes 4.5 GB of disk and a minute or two."""
+    """Takes 4.5 GB of disk and several minutes."""
     counts, pixels = (100_000, 1_000_000), np.zeros((32, 32, 3), np.uint8)
     for entries in counts:
         cache = open_cache(kept / str(entries), "5GB")

@@ -121,11 +121,14 @@ class Shipment:
         small: dict[torch.dtype, Groups] = {}
         for position in positions:
             original = leaves[position]
-            tensor = original if type(original) is Tensor else plain(original)
-            if type(tensor) is not Tensor or tensor.is_nested:
+            tensor = original
+            if type(tensor) is not Tensor and type(tensor := plain(tensor)) is not Tensor:
                 self.odd.append(position)
                 continue
-            nbytes, dtype, row, rows, is_cpu = _measure(_kind_of(tensor))
+            try:
+                nbytes, dtype, row, rows, is_cpu = _measure(_kind_of(tensor))
+            except RuntimeError:  # a nested tensor has no shape
+                nbytes = 0
             if not nbytes or is_cpu != from_cpu:
                 self.odd.append(position)
                 continue

@@ -1,5 +1,6 @@
 """Moving one batch to a device, outside a loader."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,11 +59,20 @@ def _move_aside(batch: Any, device: torch.device) -> Any:
 
 
 def _move(batch: Any, device: torch.device, keep_on_cpu: FieldNames) -> tuple[Any, list[Tensor]]:
-    fields = Fields(keep_on_cpu=keep_on_cpu, reported=reported_types)
-    staged = Stager(device, fields, allocate=_pinned, reuse=_pinned).stage(batch)
+    is_usual = type(keep_on_cpu) is tuple and not keep_on_cpu
+    staged = (_usual_stager(device) if is_usual else _stager(device, keep_on_cpu)).stage(batch)
     leaves, _ = staged.send(device)
-    staged.send_resident(leaves, device)
+    if staged.resident:
+        staged.send_resident(leaves, device)
     return rebuild(staged.tree, staged.leaves, leaves, device)
+
+
+def _stager(device: torch.device, keep_on_cpu: FieldNames = ()) -> Stager:
+    fields = Fields(keep_on_cpu=keep_on_cpu, reported=reported_types)
+    return Stager(device, fields, allocate=_pinned, reuse=_pinned)
+
+
+_usual_stager = functools.cache(_stager)
 
 
 def _pinned(nbytes: int) -> Tensor:
