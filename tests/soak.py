@@ -5,6 +5,7 @@ with an image cache that is too small, and whose images and entries change under
 """
 
 import argparse
+import math
 import os
 import random
 import signal
@@ -114,12 +115,13 @@ def soak(batches, epochs, device, seed=0, report=print):
     loaders = make_loaders(plan, device)
     length = max(batches // epochs * 4 // 3, 40)
     list(DataLoader(torch.zeros(1), num_workers=1))  # torch's own lasting set-up
-    at_rest, levels = resources(), []
+    at_rest, levels, mappings = resources(), [], []
     plan[:] = map(indices, range(8))
     for loader in loaders:
         run_epoch(loader, range(8), "whole", rng, counts)
     time.sleep(1)  # for the queues' threads to end
-    running = resources()  # with every persistent worker
+    # With every persistent worker. A buffer is mapped at its first use, so those are checked apart.
+    running = resources() | {"arenas": math.inf}
     while counts["batches"] < batches or counts["epochs"] < epochs:
         # Between two looks, every loader serves several epochs.
         for loader in rng.sample(loaders * 3, len(loaders) * 3):
@@ -138,12 +140,15 @@ def soak(batches, epochs, device, seed=0, report=print):
             counts["epochs"] += 1
         assert settles_at(running), f"{resources()} are in use, up from {running}"
         levels.append(memory())
+        mappings.append(resources()["arenas"])
         report(f"{counts['batches']:7} batches  {levels[-1] >> 20} MiB  {resources()}")
     for loader in loaders:
         loader.close()
     assert settles_at(at_rest), f"{resources()} are left, of {at_rest} at the start"
     early = max(levels[: len(levels) // 3 + 1])
     assert max(levels) <= early + MEMORY_SLACK, f"memory grew from {early} to {max(levels)} bytes"
+    early = max(mappings[: len(mappings) // 3 + 1])
+    assert max(mappings) <= 1.5 * early, f"mapped buffers grew: {mappings}"
     return counts
 
 

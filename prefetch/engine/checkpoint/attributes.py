@@ -86,7 +86,7 @@ def _global_rngs() -> tuple[Any, ...]:
 
 def _sample_arrays(dataset: Any) -> list[Any]:
     """A dataset's large arrays of samples, which are not the state of a sampler that has them."""
-    found = []
+    found: list[Any] = []
     for value in list(getattr(dataset, "__dict__", {}).values()):
         parts = value[:16] if type(value) is tuple else (value,)  # as `TensorDataset.tensors`
         arrays = [part for part in parts if issubclass(type(part), _ARRAYS)]
