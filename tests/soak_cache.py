@@ -7,6 +7,7 @@ import signal
 import tempfile
 from collections import Counter
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -90,7 +91,8 @@ def run_epoch(loader, dataset, kills, rng, counts):
 
 def soak_cache(epochs, device, seed, memory_slack, report=print):
     rng, counts, levels = random.Random(seed), Counter(), []
-    with tempfile.TemporaryDirectory() as folder:
+    # A user's jobs share the temporary cache, and the checks below need one of their own.
+    with tempfile.TemporaryDirectory() as folder, patch.object(tempfile, "tempdir", folder):
         dataset, kept = Images(Path(folder)), Path(folder, "kept")
         for index in range(IMAGES):
             dataset.replace(index, rng)

@@ -1,14 +1,13 @@
 """One pass over the source: the loop that overlaps the next batch with the current step."""
 
 import os
-from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from prefetch.engine.checkpoint.position import Position
 from prefetch.engine.checkpoint.progress import Progress
 from prefetch.engine.reader import Item, Reader, is_exiting
 from prefetch.engine.work import Issued, Issuer
-from prefetch.transfer.staging import Staged
 
 _INTERRUPTED = "it was interrupted. Iterate over the loader again"
 
@@ -88,11 +87,13 @@ class Epoch:
             self.issued += not item.is_failed_wait
             return item
         self.issued += 1
-        (outcome,) = _attempt(self._issuer, staged, self.issued - 1)
-        if isinstance(outcome, Exception):  # it waits for its turn, after the batches before it
-            item.error = _not_an_end(outcome)
-        else:
-            item.issued = outcome
+        try:
+            item.issued = self._issuer.issue(staged, self.issued - 1)
+        except Exception as error:
+            try:  # the error waits for its turn, after the batches before it
+                return replace(item, error=_not_an_end(error))
+            finally:
+                del item, staged, self  # the traceback keeps this frame
         return item
 
     def _issue_after(self, current: Issued, ahead: Item) -> Item:
@@ -120,15 +121,6 @@ class Epoch:
 
     def __del__(self) -> None:
         self.close()
-
-
-def _attempt(issuer: Issuer, staged: Staged, index: int) -> Iterator[Issued | Exception]:
-    """A generator, as its frame has no link to the caller's. Through such a link, the traceback
-    of a waiting error would keep a dropped epoch, and its workers, alive until the next GC."""
-    try:
-        yield issuer.issue(staged, index)
-    except Exception as error:
-        yield error
 
 
 def _not_an_end(error: Exception) -> Exception:

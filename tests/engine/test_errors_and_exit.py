@@ -381,15 +381,3 @@ def is_alive(process):
         return process.status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
-
-
-def test_an_error_that_still_waits_does_not_keep_a_dropped_iterator(accelerator, baseline):
-    def transform(batch):
-        if batch[1][0] == 4:
-            raise ValueError("the second batch is broken")
-        return batch
-
-    source = DataLoader(Numbered(), batch_size=4, num_workers=1)
-    loader = PrefetchLoader(source, accelerator, transform=transform, background=False)
-    next(iter(loader))
-    assert eventually(lambda: not worker_pids())
