@@ -202,7 +202,7 @@ class Lookups(Dataset):
         }
 
 
-@pytest.mark.timeout(1200)
+@pytest.mark.timeout(1200, func_only=True)  # deleting the files can take longer than writing them
 def test_a_million_entries(race, kept):
     """Takes 4.5 GB of disk and several minutes."""
     counts, pixels = (100_000, 1_000_000), np.zeros((32, 32, 3), np.uint8)
