@@ -2,6 +2,7 @@ import os
 
 import pytest
 
+from prefetch.vision.cache import cache
 from prefetch.vision.tensors.device_step import NormalizeRaw
 from tests.vision.pipelines import write_photos
 
@@ -24,3 +25,12 @@ def arrivals(monkeypatch):
 
     monkeypatch.setattr(NormalizeRaw, "_floats", record)
     return seen
+
+
+@pytest.fixture(autouse=True)
+def temporary(tmp_path, monkeypatch):
+    """Where this test's temporary cache goes, apart from any other job's."""
+    folder = tmp_path / "temporary"
+    folder.mkdir()
+    monkeypatch.setattr(cache, "temporary_folder", lambda: str(folder))
+    return folder

@@ -1,16 +1,6 @@
 import pytest
 
-from prefetch.vision.cache import cache
 from tests.vision.cache.pipelines import write_images
-
-
-@pytest.fixture(autouse=True)
-def temporary(tmp_path, monkeypatch):
-    """Where this test's temporary cache goes, apart from any other job's."""
-    folder = tmp_path / "temporary"
-    folder.mkdir()
-    monkeypatch.setattr(cache, "temporary_folder", lambda: str(folder))
-    return folder
 
 
 @pytest.fixture
