@@ -28,9 +28,8 @@ def arrivals(monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def temporary(tmp_path, monkeypatch):
+def temporary(tmp_path_factory, monkeypatch):
     """Where this test's temporary cache goes, apart from any other job's."""
-    folder = tmp_path / "temporary"
-    folder.mkdir()
+    folder = tmp_path_factory.mktemp("temporary")
     monkeypatch.setattr(cache, "temporary_folder", lambda: str(folder))
     return folder
