@@ -6,12 +6,12 @@ from torch import Tensor
 
 from prefetch.engine.extension import Extension
 from prefetch.transfer.staging import Staged
+from prefetch.vision.collate import UINT8
+from prefetch.vision.device import NormalizeRaw
 from prefetch.vision.loaders import timm
-from prefetch.vision.loading import UINT8
 from prefetch.vision.obstacles import NOTHING_FOUND
 from prefetch.vision.session import Fidelity
 from prefetch.vision.setup import VisionSetup
-from prefetch.vision.tensors.device_step import NormalizeRaw
 
 _NEVER_MET = {
     "decode": "no image is decoded by a reader that it knows",

@@ -28,6 +28,7 @@ class Session:
         lazy_tensors: Those alive, by id. Only without workers, where no pickling makes them real.
         step: The step of a `Compose` that is running.
         is_fetching: Whether a batch is being loaded.
+        tensors, images: What the recording of each keeps, made at first use.
     """
 
     fidelity: Fidelity = "close"
@@ -39,6 +40,8 @@ class Session:
     lazy_tensors: WeakValueDictionary[int, Any] | None = None
     step: Any = None
     is_fetching: bool = False
+    tensors: Any = None
+    images: Any = None
 
     def run_step(self, step: Any, *inputs: Any) -> Any:
         outer, self.step = self.step, step
@@ -59,13 +62,13 @@ class _Active(threading.local):
     session: Session | None = None
 
 
-_active = _Active()
+active = _Active()
 _UNTIMED = nullcontext()
 
 
 def current() -> Session | None:
     """The session of the loader that this thread is loading for. A route's handler has one."""
-    return _active.session
+    return active.session
 
 
 class using:
@@ -77,45 +80,45 @@ class using:
         self._session = session
 
     def __enter__(self) -> None:
-        self._before, _active.session = _active.session, self._session
+        self._before, active.session = active.session, self._session
 
     def __exit__(self, *exception: object) -> None:
-        _active.session = self._before
+        active.session = self._before
 
 
 def use_in_process(session: Session | None) -> None:
     """Make `session` that of every thread, for good."""
     _Active.session = session
-    vars(_active).pop("session", None)
+    vars(active).pop("session", None)
 
 
 def note_on(path: str, how: str = "") -> None:
     """One image took the fast path `path`, such as "decode". `how` may name the library."""
-    if (session := _active.session) is not None:
+    if (session := active.session) is not None:
         session.report.paths[path, True, how] += 1
 
 
 def note_off(path: str, obstacle: str) -> None:
     """One image missed the fast path. Keep file names out of `obstacle`: equal texts add up."""
-    if (session := _active.session) is not None:
+    if (session := active.session) is not None:
         session.report.paths[path, False, obstacle] += 1
 
 
 def note_obstacle(kind: Kind, text: str) -> None:
     """Something keeps an image's normalization in the worker."""
-    if (session := _active.session) is not None:
+    if (session := active.session) is not None:
         session.obstacles.setdefault(kind, text)
 
 
 def count(name: str, amount: int = 1) -> None:
     """Add to a counter, which the parent sums over the workers."""
-    if (session := _active.session) is not None:
+    if (session := active.session) is not None:
         session.report.counts[name] += amount
 
 
 def timed(name: str) -> AbstractContextManager[None]:
     """Book a block's time under `name`, less that of the timed blocks inside it."""
-    session = _active.session
+    session = active.session
     if session is None or session.stopwatch is None:
         return _UNTIMED
     return session.stopwatch.span(name)

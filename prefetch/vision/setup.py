@@ -8,10 +8,11 @@ from torch.utils.data import DataLoader
 
 from prefetch.source import traits
 from prefetch.source.setup import WorkerSetup
-from prefetch.vision import loading, routing
+from prefetch.vision import collate, loading
+from prefetch.vision.collate import realize_hidden
 from prefetch.vision.loaders import timm, webdataset
+from prefetch.vision.record import patching
 from prefetch.vision.session import Fidelity, Session
-from prefetch.vision.tensors.collation import realize_hidden
 from prefetch.vision.totals import Totals
 
 
@@ -50,10 +51,14 @@ class VisionSetup(WorkerSetup):
         has_stages = self._web is not None and self._web.check_stages()
         if self.settings.cache is not None:
             self.settings.cache.attach()
-        collate = loader.collate_fn if self.timm_loader is None else timm.faster(loader.collate_fn)
+        collate_fn = (
+            loader.collate_fn if self.timm_loader is None else timm.faster(loader.collate_fn)
+        )
         is_batched = loader.batch_sampler is not None
         changes: dict[str, Any] = {
-            "collate_fn": loading.Collate(collate, self.totals.address, is_batched, not has_stages)
+            "collate_fn": loading.Collate(
+                collate_fn, self.totals.address, is_batched, not has_stages
+            )
         }
         if loader.num_workers:
             loading.routes(self.settings)  # imports once what each forked worker would import
@@ -76,10 +81,10 @@ class VisionSetup(WorkerSetup):
 
     def _load(self, batches: Iterator[Any], session: Session) -> Any:
         try:
-            with routing.routed(loading.routes(session), session):
+            with patching.patched(loading.routes(session), session):
                 batch = next(batches)
                 if self._web is not None and self._web.has_stages:
-                    batch = loading.finish(batch, session)
+                    batch = collate.finish(batch, session)
         finally:
             self.totals.add(loading.take_report(session))
         realize_hidden(batch, session.lazy_tensors or {})

@@ -23,7 +23,9 @@ from torch.utils.data import (
 )
 
 from prefetch.engine.checkpoint.generators import GLOBAL, Generators
-from prefetch.vision import loading, routing
+from prefetch.vision import loading
+from prefetch.vision.collate import finish
+from prefetch.vision.record import patching
 from prefetch.vision.session import Session
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
@@ -40,10 +42,10 @@ def try_out(loader: DataLoader[Any]) -> None:
     states = generators.get(GLOBAL)
     try:
         dataset, collate = _scratch(loader.dataset, {}), _deep_copy(loader.collate_fn, {})
-        with routing.routed(loading.routes(session), session):
+        with patching.patched(loading.routes(session), session):
             for batch in _batches(loader, dataset, collate):
                 if batch is not _FAILED:
-                    loading.finish(batch, session)
+                    finish(batch, session)
                 session.obstacles.clear()
     except _Unsuitable:
         pass

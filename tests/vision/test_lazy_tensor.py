@@ -16,9 +16,10 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
-from prefetch.vision import routing, steps
+from prefetch.vision import record
+from prefetch.vision.record import patching
+from prefetch.vision.record.tensor import pending_of
 from prefetch.vision.session import Session
-from prefetch.vision.tensors.lazy import pending_of
 from tests.vision.datasets import MEAN, STD, picture, usual
 
 pytestmark = pytest.mark.filterwarnings("ignore:To copy construct from a tensor")
@@ -155,7 +156,7 @@ def run(source, use, *, is_lazy):
     torch.manual_seed(0)
     if not is_lazy:
         return use(SOURCES[source](picture(1)))
-    with routing.routed(steps.routes(strict=True), Session()):
+    with patching.patched(record.routes(strict=True), Session()):
         image = SOURCES[source](picture(1))
         assert pending_of(image)
         return use(image)
@@ -214,7 +215,7 @@ ENDS = [[], [v1.Normalize(MEAN, STD, True)], [v2.Normalize(MEAN, STD)], [v2.ToPu
 def test_every_ending_in_one_go_and_step_by_step(chain):
     for start, cast, end in product(STARTS, CASTS, ENDS):
         transform = chain([*start, cast, *end])
-        with routing.routed(steps.routes(), Session()):
+        with patching.patched(record.routes(), Session()):
             got = transform(picture(1))
         assert pending_of(got)
         expected = transform(picture(1))

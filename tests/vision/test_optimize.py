@@ -18,8 +18,9 @@ from torch.utils.data import default_collate
 from torchvision import transforms as v1
 
 from prefetch import PrefetchLoader, optimize
-from prefetch.vision import loading, routing
-from prefetch.vision.routing import Route
+from prefetch.vision import loading
+from prefetch.vision.record import patching
+from prefetch.vision.record.patching import Route
 from prefetch.vision.session import Session
 from tests.vision.datasets import (
     MEAN,
@@ -203,7 +204,7 @@ def test_routes_come_off_after_an_error_and_spare_a_later_patch(monkeypatch):
     monkeypatch.setitem(sys.modules, "library", module)
     rows = [Route("library", name, lambda original, x: -original(x)) for name in vars(module)]
     rows += [Route("library", "gone", print), Route("not imported", "first", print)]
-    with pytest.raises(KeyError), routing.routed(rows, Session()):
+    with pytest.raises(KeyError), patching.patched(rows, Session()):
         assert module.first("abc") == -3
         module.second = theirs = partial(module.second)
         raise KeyError

@@ -14,9 +14,10 @@ from PIL import Image, ImageOps
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from prefetch.vision import loading, routing
+from prefetch.vision import loading
 from prefetch.vision.cache import EncodedFile
 from prefetch.vision.images import jpeg
+from prefetch.vision.record import patching
 from prefetch.vision.session import Session
 from prefetch.vision.tensors.normalization import Normalization
 from tests.vision.images.support import assert_same, encode, exif, photo
@@ -26,7 +27,7 @@ TURNED = encode(photo(), exif=exif(6))
 
 def routed():
     session = Session("exact")
-    return routing.routed(loading.routes(session), session)
+    return patching.patched(loading.routes(session), session)
 
 
 def opened():

@@ -11,7 +11,7 @@ import torch
 
 from prefetch.vision.cache import Cache, Encoded, Origin
 from prefetch.vision.images import origins
-from prefetch.vision.routing import Route
+from prefetch.vision.record.patching import Route
 from prefetch.vision.session import Session, current, note_off, timed
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from prefetch.vision.images.lazy_image import view_of
-from prefetch.vision.routing import Route
+from prefetch.vision.record.patching import Route
 
 _ATTEMPTS = 10
 

@@ -12,7 +12,7 @@ from prefetch.vision.images.lazy_image import LazyImage, is_plain_resize
 from prefetch.vision.images.opening import find
 from prefetch.vision.images.resize import obstacle_to_torch
 from prefetch.vision.images.views import View
-from prefetch.vision.routing import Route
+from prefetch.vision.record.patching import Route
 from prefetch.vision.session import Session, current, note_off, timed, using
 
 

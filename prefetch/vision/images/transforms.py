@@ -11,7 +11,7 @@ from PIL.Image import Resampling, Transpose
 from prefetch.vision.images.lazy_image import LazyImage, view_of
 from prefetch.vision.images.resized import context
 from prefetch.vision.images.views import Gathered, Padded, Source, View
-from prefetch.vision.routing import Route
+from prefetch.vision.record.patching import Route
 
 _FILTERS = {"BILINEAR": Resampling.BILINEAR, "BICUBIC": Resampling.BICUBIC}
 _MAX_SIDE_TO_GATHER = 80  # beyond it, np.pad is faster

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 
 from prefetch.source.copying import private_copy
 from prefetch.source.setup import WorkerSetup
-from prefetch.vision.tensors.collation import unseal
+from prefetch.vision.collate import unseal
 
 
 def is_loader(loader: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from prefetch.vision.routing import Route
+from prefetch.vision.record.patching import Route
 
 
 @cache

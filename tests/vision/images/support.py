@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image
 
 from prefetch.vision.images import ROUTES
-from prefetch.vision.routing import routed
+from prefetch.vision.record.patching import patched
 from prefetch.vision.session import Session
 
 FIDELITIES = ("exact", "close", "draft")
@@ -16,7 +16,7 @@ FIDELITIES = ("exact", "close", "draft")
 @contextmanager
 def optimized(fidelity="close", cache=None):
     session = Session(fidelity=fidelity, cache=cache)
-    with routed(ROUTES, session):
+    with patched(ROUTES, session):
         yield session.report
 
 

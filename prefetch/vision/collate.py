@@ -5,14 +5,47 @@ from typing import Any
 
 from torch import Tensor
 
+from prefetch.batch.fields import is_empty
 from prefetch.batch.tree import Node, Tree
 from prefetch.torch_private import COLLATE
-from prefetch.vision.obstacles import Kind
-from prefetch.vision.routing import Route
-from prefetch.vision.session import note_obstacle
-from prefetch.vision.tensors import lazy as lazies
-from prefetch.vision.tensors.lazy import LazyTensor, lazy, pending_of, realize
+from prefetch.vision.obstacles import Kind, refusal
+from prefetch.vision.record import tensor as lazies
+from prefetch.vision.record.patching import Route
+from prefetch.vision.record.tensor import LazyTensor, lazy, pending_of, realize
+from prefetch.vision.session import Session, note_obstacle
 from prefetch.vision.tensors.raw import RawImages, pack, unpack
+
+UINT8 = "uint8 to the device"
+
+
+def finish(batch: Any, session: Session, count: int | None = None, *, is_last: bool = True) -> Any:
+    """Seal the batch, and note whether its normalization moves."""
+    batch, raws = seal(batch)
+    obstacle = session.obstacles.verdict([not raw.recipe.normalization.is_scaling for raw in raws])
+    is_known = bool(session.obstacles)
+    session.obstacles.clear()
+    count = count or count_in(batch)
+    if obstacle is None:
+        if is_last:
+            session.report.paths["normalization", True, UINT8] += count
+    elif session.strict and not is_empty(Tree(batch)):
+        raise ValueError(refusal(obstacle))
+    elif is_known:
+        session.report.paths["normalization", False, obstacle] += count
+    return batch
+
+
+def count_in(batch: Any) -> int:
+    """The samples in what a dataset yields, which may be a batch that it has made itself."""
+    fields = batch.values() if isinstance(batch, dict) else batch
+    if not isinstance(batch, dict | list | tuple):
+        fields = (batch,)
+    return next((len(f) for f in fields if isinstance(f, Tensor) and f.ndim > 3), 1) or 1
+
+
+def end_batch(session: Session) -> None:
+    """Called once a batch has been loaded or has failed, and its samples are dropped."""
+    session.obstacles.clear()
 
 
 def seal(batch: Any) -> tuple[Any, list[RawImages]]:

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from prefetch.vision.obstacles import Kind
-from prefetch.vision.routing import Route
+from prefetch.vision.record.patching import Route
+from prefetch.vision.record.tensor import lazy
 from prefetch.vision.session import current, note_obstacle
-from prefetch.vision.tensors.lazy import lazy
 from prefetch.vision.tensors.normalization import Normalization, with_statistics
 from prefetch.vision.tensors.pending import Pending, interleaved
 

@@ -15,9 +15,9 @@ from torch import Tensor
 from prefetch.subclass import plain
 from prefetch.vision.images import pixels_of
 from prefetch.vision.obstacles import Kind
-from prefetch.vision.routing import Route
+from prefetch.vision.record.patching import Route
+from prefetch.vision.record.tensor import LazyTensor, can_stand_for, lazy, pending_of, realize
 from prefetch.vision.session import note_obstacle
-from prefetch.vision.tensors.lazy import LazyTensor, can_stand_for, lazy, pending_of, realize
 from prefetch.vision.tensors.normalization import Normalization, scaling, with_statistics
 from prefetch.vision.tensors.pending import Pending, Pixels
 

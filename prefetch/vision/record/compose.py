@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from prefetch.torch_private import has_forward_hooks
-from prefetch.vision.routing import Route
+from prefetch.vision.record.floats import MODES, pending_floats, pixels_to_scale
+from prefetch.vision.record.patching import Route
+from prefetch.vision.record.tensor import lazy
 from prefetch.vision.session import Session, current
-from prefetch.vision.steps.torchvision import MODES, pending_floats, pixels_to_scale
-from prefetch.vision.tensors.lazy import lazy
 from prefetch.vision.tensors.normalization import Normalization, scaling, with_statistics
 from prefetch.vision.tensors.pending import Pending, interleaved
 

@@ -1,0 +1,16 @@
+"""Runs the user's code with lazy images and tensors, which note what it asks for."""
+
+from functools import cache
+
+from prefetch.vision.record.patching import Route
+
+
+@cache
+def routes(*, strict: bool = False) -> tuple[Route, ...]:
+    """The functions to patch. With `strict`, only those that move the normalization."""
+    from prefetch.vision import collate, images  # imports Pillow
+    from prefetch.vision.record import albumentations, compose, floats, transformers, uint8
+
+    normalizing = (collate, compose, floats, albumentations, transformers)
+    modules = normalizing if strict else (*normalizing, images, uint8)
+    return tuple(route for module in modules for route in module.ROUTES)

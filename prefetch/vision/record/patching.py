@@ -1,0 +1,192 @@
+"""Sends calls of other libraries' functions through our handlers, on threads that have a session.
+
+A Python function gets other code and stays the same object. So the patch also reaches a function
+that was imported by name, stored in a table or wrapped, and the function can still be pickled.
+"""
+
+import copyreg
+import functools
+import inspect
+import os
+import pkgutil
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, FunctionType
+from typing import Any, NamedTuple
+
+from torch.compiler import is_compiling
+
+from prefetch.vision.session import Session, active
+
+_ABSENT = object()
+
+
+class Route(NamedTuple):
+    """One function to patch, once the program has imported `module`, and if it exists.
+
+    One that the program has replaced is left alone, as a handler knows only the library's own.
+
+    Attributes:
+        name: A function, such as "open", or a method, such as "Compose.__call__".
+        handler: Called as `handler(original, *args, **kwargs)`. The patched functions that
+            `original` calls go to their handlers too, unless under `using(None)`.
+    """
+
+    module: str
+    name: str
+    handler: Callable[..., Any]
+
+
+class _Patch:
+    """Sets one attribute, and puts back what was there."""
+
+    active, is_compiling = active, staticmethod(is_compiling)
+
+    def __init__(self, route: Route, owner: Any, name: str, original: Any) -> None:
+        self.handler, self.original = route.handler, original
+        self._owner, self._name = owner, name
+        self.reference = f"{route.module}:{route.name}"
+        if type(original) is FunctionType and original.__closure__ is None:
+            self._owner, self._name, self.original = original, "__code__", _copy(original)
+            self._old, self._new = original.__code__, self._code_for(original)
+            vars(original).setdefault("__wrapped__", self.original)  # for `inspect` and TorchScript
+            return
+        self._old = vars(owner).get(name, _ABSENT)
+        entry = FunctionType(_entry.__code__, {"_patch": self, "__name__": __name__})
+        self._new = functools.wraps(original)(entry)
+        found = inspect.getattr_static(owner, name, None)
+        if isinstance(found, staticmethod | classmethod | BuiltinFunctionType):
+            self._new = _Unbound(self._new)
+
+    def _code_for(self, function: FunctionType) -> Any:
+        """`_entry`, made to find this patch among the function's own globals."""
+        name, code = f"_prefetch_patch_{id(self):x}", _entry.__code__
+        function.__globals__[name] = self
+        names = tuple(name if each == "_patch" else each for each in code.co_names)
+        return code.replace(co_names=names, co_name=function.__name__)
+
+    def _is(self, value: Any) -> bool:
+        if self._name == "__code__":
+            return self._owner.__code__ is value
+        return vars(self._owner).get(self._name, _ABSENT) is value
+
+    def apply(self) -> None:
+        if self._is(self._old):
+            setattr(self._owner, self._name, self._new)
+
+    def undo(self) -> None:
+        if not self._is(self._new):
+            return  # somebody has patched over ours, which does nothing without a session
+        if self._old is _ABSENT:
+            delattr(self._owner, self._name)
+        else:
+            setattr(self._owner, self._name, self._old)
+
+
+class _Unbound(staticmethod):
+    """A function that does not become a method in a class, just as a built-in one does not."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self.__func__.__globals__["_patch"].reference,)
+
+
+_patch: Any = None  # each copy of `_entry` finds its own patch in place of this one
+
+
+def _entry(*args: Any, **kwargs: Any) -> Any:
+    if _patch.is_compiling() or _patch.active.session is None:
+        return _patch.original(*args, **kwargs)
+    return _patch.handler(_patch.original, *args, **kwargs)
+
+
+def _copy(function: FunctionType) -> FunctionType:
+    copy = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    functools.update_wrapper(copy, function)
+    del vars(copy)["__wrapped__"]
+    return copy
+
+
+_lock = threading.RLock()
+_patches: dict[Route, _Patch] = {}  # kept, as a loader without workers applies them for each batch
+_applied: dict[Route, _Patch | None] = {}
+_readers = 0
+
+
+def install(routes: Sequence[Route]) -> None:
+    """Patch for good, as in a worker."""
+    global _readers
+    _readers = max(_readers, 1)
+    catch_up(routes)
+
+
+def catch_up(routes: Sequence[Route]) -> None:
+    """Patch the modules that have been imported since `install`, or since `patched` began."""
+    with _lock:
+        for route in routes:
+            if route.module in sys.modules and route not in _applied:
+                patch = _applied[route] = _patches.get(route) or _find(route)
+                if patch is not None:
+                    patch.apply()
+
+
+class patched:
+    """Send this thread's calls to the handlers during a block, and then undo the patches."""
+
+    def __init__(self, routes: Sequence[Route], session: Session) -> None:
+        self._routes, self._session = routes, session
+
+    def __enter__(self) -> None:
+        global _readers
+        with _lock:
+            _readers += 1
+            catch_up(self._routes)
+        self._before, active.session = active.session, self._session
+
+    def __exit__(self, *exception: object) -> None:
+        global _readers
+        active.session = self._before
+        with _lock:
+            _readers -= 1
+            if not _readers:
+                for patch in filter(None, _applied.values()):
+                    patch.undo()
+                _applied.clear()
+
+
+def _find(route: Route) -> _Patch | None:
+    *path, name = route.name.split(".")
+    try:
+        owner = functools.reduce(getattr, path, sys.modules[route.module])
+        original = getattr(owner, name)
+    except AttributeError:  # another version of the library
+        return None
+    # By its globals, as `functools.wraps` copies `__module__`.
+    home = getattr(original, "__globals__", {}).get("__name__", route.module)
+    if home.partition(".")[0] != route.module.partition(".")[0]:
+        return None
+    is_patched = getattr(original, "__code__", None) in [p._new for p in _patches.values()]
+    if is_patched or isinstance(original, functools.partial):  # another name for one function
+        return None
+    if isinstance(original, BuiltinFunctionType):
+        copyreg.pickle(BuiltinFunctionType, _reduce_builtin)
+    patch = _patches[route] = _Patch(route, owner, name, original)
+    return patch
+
+
+def _reduce_builtin(function: Any) -> Any:
+    """Pickle refuses a function whose name now stands for another object, as after our patch."""
+    for patch in list(_applied.values()):
+        if patch is not None and patch.original is function:
+            return pkgutil.resolve_name, (patch.reference,)
+    return function.__reduce__()
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()  # another thread may have held it
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
