@@ -1,4 +1,4 @@
-"""The formula's constants on one device."""
+"""Small tables that stay on a device."""
 
 import torch
 from torch import Tensor
@@ -9,16 +9,14 @@ from prefetch.device import device_module, has_streams
 REPEATS = 16
 
 
-class Constants:
+class DeviceTable:
     """Uploaded once, then valid on every stream for as long as queued work needs them."""
 
     def __init__(self, values: Tensor, device: torch.device) -> None:
-        self.channels = values.shape[1]
         # Autograd refuses tensors that were made in inference mode.
         with torch.inference_mode(False):
             # The copy blocks, so no stream has to wait for it.
-            self.table = values.repeat(1, REPEATS).to(device)
-            _, self.shift, self.divisor = self.table[:, : self.channels]
+            self.table = values.to(device)
         self._streams = (
             device_module(device) if has_streams(device) and not self.table.is_meta else None
         )
@@ -30,3 +28,13 @@ class Constants:
         """
         if self._streams is not None:
             self.table.record_stream(self._streams.current_stream(self.table.device))
+
+
+class Constants(DeviceTable):
+    """The formula's rows `scale`, `shift` and `divisor`."""
+
+    def __init__(self, values: Tensor, device: torch.device) -> None:
+        self.channels = values.shape[1]
+        with torch.inference_mode(False):
+            super().__init__(values.repeat(1, REPEATS), device)
+            _, self.shift, self.divisor = self.table[:, : self.channels]
