@@ -8,13 +8,12 @@ from typing import Any
 from torch.utils.data import get_worker_info
 
 from prefetch.torch_private import FETCHES
-from prefetch.vision import record
-from prefetch.vision.collate import count_in, end_batch, finish
+from prefetch.vision import collate, record
+from prefetch.vision.collate import count_in, finish
 from prefetch.vision.record import patching
 from prefetch.vision.record.patching import Route
-from prefetch.vision.report import Report, Stopwatch
+from prefetch.vision.report import Delivery, Report, Stopwatch
 from prefetch.vision.session import Session, current, timed, use_in_process
-from prefetch.vision.totals import Delivery
 
 _TIMED_EVERY = 8  # batches
 
@@ -66,6 +65,15 @@ class Collate:
         return Delivery(self.address, take_report(session), batch)
 
 
+def end_batch(session: Session) -> None:
+    """Compute what is still lazy, once a batch has been loaded or has failed."""
+    try:
+        collate.end_batch(session)
+    finally:
+        if session.images is not None:
+            session.images.end_batch()
+
+
 def take_report(session: Session) -> Report:
     report, session.report = session.report, Report()
     return report
@@ -79,7 +87,7 @@ def _fetch(original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
     patching.catch_up(routes(session))  # the dataset may have imported a library since
     # Counted on the fetcher, which is new in each epoch, so that every epoch has a timed batch.
     if next(vars(fetcher).setdefault("prefetch_batches", itertools.count())) % _TIMED_EVERY == 0:
-        session.stopwatch = Stopwatch(rest="reading")
+        session.stopwatch = Stopwatch(rest="dataset")
     session.is_fetching = True
     try:
         return original(fetcher, indices)

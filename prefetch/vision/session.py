@@ -31,7 +31,7 @@ class Session:
         tensors, images: What the recording of each keeps, made at first use.
     """
 
-    fidelity: Fidelity = "close"
+    fidelity: Fidelity = "exact"
     cache: Any = None
     strict: bool = False
     report: Report = field(default_factory=Report)
@@ -42,6 +42,11 @@ class Session:
     is_fetching: bool = False
     tensors: Any = None
     images: Any = None
+
+    def begin_epoch(self) -> None:
+        """Forget what the last epoch's images had in common, as the transform may have changed."""
+        if self.images is not None:
+            self.images.history.begin_epoch()
 
     def run_step(self, step: Any, *inputs: Any) -> Any:
         outer, self.step = self.step, step
