@@ -20,6 +20,7 @@ from prefetch.engine.work import DeviceWork, NormalizeImages
 from prefetch.normalize import Normalize
 from prefetch.normalize.formula import Statistic
 from prefetch.source.opening import Source
+from prefetch.source.setup import WorkerSetup
 from prefetch.stats.fast_paths import FastPaths
 from prefetch.stats.summary import Stats
 
@@ -129,7 +130,7 @@ class PrefetchLoader(Generic[Batch]):
             depth=depth,
             shared_buffers=shared_buffers,
             normalizing=normalizing or bool(extension.steps),
-            setup=extension.worker_setup,
+            setup=WorkerSetup() if type(extension) is Extension else extension,
         )
         seed = None if seed is None else int(seed)
         work = DeviceWork(

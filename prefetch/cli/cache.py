@@ -9,7 +9,7 @@ from prefetch.cli.errors import BadInput
 from prefetch.cli.machine import Document
 from prefetch.vision.cache.cache import FOLDER_PREFIX, store_in
 from prefetch.vision.cache.lifetime import survey
-from prefetch.vision.cache.sizes import format_size
+from prefetch.vision.cache.machine import format_size
 from prefetch.vision.cache.store import Store
 
 VERSION = 1

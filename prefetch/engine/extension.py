@@ -1,4 +1,4 @@
-"""The two seams through which a higher layer changes what a loader does."""
+"""The interface through which a higher layer changes what a loader does."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,15 +7,13 @@ from prefetch.engine.work import Step
 from prefetch.source.setup import WorkerSetup
 
 
-class Extension:
+class Extension(WorkerSetup):
     """Passed to a loader at construction, and pickled with it. This base adds nothing.
 
     Attributes:
-        worker_setup: What to set up in each worker.
         steps: Work on the device, in order, before the loader's own `Normalize` and `transform`.
     """
 
-    worker_setup: WorkerSetup = WorkerSetup()
     steps: Sequence[Step] = ()
 
     def paths(self) -> dict[str, str]:

@@ -11,10 +11,9 @@ from prefetch.loader import PrefetchLoader
 from prefetch.normalize import Normalize
 from prefetch.source import traits
 from prefetch.vision.extension import Vision
-from prefetch.vision.loaders import timm
+from prefetch.vision.loaders import is_timms
 from prefetch.vision.obstacles import refusal
 from prefetch.vision.session import Fidelity
-from prefetch.vision.setup import VisionSetup
 from prefetch.vision.trial import try_out
 
 _FOUND = ("mean", "std", "max_value", "channel_dim", "images")
@@ -24,7 +23,7 @@ def optimize(
     loader: Iterable[Any],
     device: DeviceLike = None,
     *,
-    fidelity: Fidelity = "close",
+    fidelity: Fidelity = "exact",
     cache: bool | str | PathLike[str] = False,
     cache_size: int | str | None = None,
     **options: Any,
@@ -36,13 +35,13 @@ def optimize(
 
     Args:
         device: None is `get_device()`, or the device of a loader from timm's `create_loader`.
-        fidelity: "exact" keeps every pixel. "close" allows a faster resize with the same filter.
-            "draft" also decodes large images at a reduced scale.
+        fidelity: "exact" gives the loader's own batches, bit for bit. "close" also allows kernels
+            that are within one level. "draft" also decodes large images at a reduced scale.
         cache: Keep decoded images for later epochs: True for this job, or a folder to keep them in.
         cache_size: The most that the cache may take, in bytes or as a text such as "40GB".
         options: Those of `PrefetchLoader`.
     """
-    if device is None and timm.is_prefetcher(loader):
+    if device is None and is_timms(loader):
         device = getattr(loader, "device")  # noqa: B009
     options = loader_options(fidelity=fidelity, cache=cache, cache_size=cache_size, **options)
     return PrefetchLoader(loader, device, **options)
@@ -50,7 +49,7 @@ def optimize(
 
 def loader_options(
     *,
-    fidelity: Fidelity = "close",
+    fidelity: Fidelity = "exact",
     cache: bool | str | PathLike[str] = False,
     cache_size: int | str | None = None,
     **options: Any,
@@ -60,8 +59,7 @@ def loader_options(
 
     if fidelity not in get_args(Fidelity):
         raise ValueError(f"fidelity must be 'exact', 'close' or 'draft', not {fidelity!r}.")
-    setup = VisionSetup(fidelity, open_cache(cache, cache_size))
-    return options | {"_extension": Vision(setup, options)}
+    return options | {"_extension": Vision(fidelity, open_cache(cache, cache_size), options)}
 
 
 def normalize_on_device(
@@ -90,5 +88,5 @@ def normalize_on_device(
     form = {name: options.pop(name) for name in list(options) if name in ("dtype", "channels_last")}
     Normalize(max_value=255, **form)  # checks them
     try_out(loader)
-    extension = Vision(VisionSetup("exact", None, strict=True), form)
+    extension = Vision("exact", None, form, strict=True)
     return PrefetchLoader(loader, device, _extension=extension, **options)

@@ -8,7 +8,7 @@ from typing import Any
 
 from prefetch.source import traits
 from prefetch.stats.fast_paths import FastPaths
-from prefetch.vision.loaders import timm, webdataset
+from prefetch.vision.loaders import is_timms, is_web_loader
 
 _LIBRARIES = ("PIL", "torchvision", "cv2", "albumentations", "timm")
 _DECODERS = ("webdataset.autodecode", "datasets.features.image")
@@ -18,9 +18,9 @@ _MAX_ITEMS = 12  # of a list or a dict: enough for a pipeline, and a million pat
 
 def could_help(loader: Any) -> bool:
     """Whether it is a loader that `optimize` can run, whose code refers to an image library."""
-    if timm.is_prefetcher(loader):
+    if is_timms(loader):
         loader = loader.loader
-    elif webdataset.is_loader(loader):
+    elif is_web_loader(loader):
         loader = loader.pipeline[0]
     if not traits.can_copy(loader):
         return False

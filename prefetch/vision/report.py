@@ -1,12 +1,18 @@
 """What workers tell the parent: fast paths taken, counters, and where the time goes."""
 
 import threading
-from collections import defaultdict
+import uuid
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+_RECENT = 16  # timed batches. Older ones may be from before a cache was warm.
+
+_by_address: "WeakValueDictionary[str, Totals]" = WeakValueDictionary()
 
 
 @dataclass
@@ -59,3 +65,78 @@ class Stopwatch:
         self._seconds[before] += now - self._since
         self._name, self._since = name, now
         return before
+
+
+class Totals:
+    """The sums of one loader's reports, in its own process. Any thread may add or read."""
+
+    def __init__(self, cache: Any) -> None:
+        self.address = uuid.uuid4().hex
+        self.has_reports = False
+        self._cache = cache
+        self._lock = threading.Lock()
+        self._sums = Report()
+        self._timed: deque[Report] = deque(maxlen=_RECENT)
+        self._are_times_stale = False
+        _by_address[self.address] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Totals, (self._cache,)
+
+    def add(self, report: Report) -> None:
+        with self._lock:
+            self.has_reports = True
+            self._sums.add(report)
+            if report.timed_samples:
+                if self._are_times_stale:
+                    self._timed.clear()
+                self._are_times_stale = False
+                self._timed.append(report)
+        if self._cache is not None:
+            self._cache.supervise(report.counts)
+
+    def end_epoch(self) -> None:
+        """Its times stand until the next epoch has some."""
+        self._are_times_stale = True
+
+    def counts(self) -> dict[str, int]:
+        with self._lock:
+            return dict(self._sums.counts)
+
+    def sample_times(self) -> dict[str, float]:
+        recent = Report()
+        with self._lock:
+            for report in self._timed:
+                recent.add(report)
+        return {name: total / recent.timed_samples for name, total in recent.seconds.items()}
+
+    def state_of(self, path: str) -> str | None:
+        """Whether it is on, with the commonest way and obstacle. None if no image came by."""
+        with self._lock:
+            noted = [(n, on, text) for (at, on, text), n in self._sums.paths.items() if at == path]
+        noted.sort(reverse=True)
+        how, obstacle = (next((t for _, on, t in noted if on is v), None) for v in (True, False))
+        if how is None:
+            return obstacle and f"off: {obstacle}"
+        if obstacle is None:
+            return f"on: {how}" if how else "on"
+        share = sum(n for n, on, _ in noted if on) / sum(n for n, _, _ in noted)
+        percent = min(max(round(share * 100), 1), 99)
+        return f"on: {how}{', ' if how else ''}for {percent}% of the images. For others, {obstacle}"
+
+
+class Delivery(NamedTuple):
+    """Unpickles as the batch itself, and leaves the report with the loader's `Totals`."""
+
+    address: str
+    report: Report
+    batch: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _deliver, tuple(self)
+
+
+def _deliver(address: str, report: Report, batch: Any) -> Any:
+    if (totals := _by_address.get(address)) is not None:
+        totals.add(report)
+    return batch

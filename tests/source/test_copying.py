@@ -9,27 +9,27 @@ from torch.utils.data import DataLoader, default_collate
 
 from prefetch import PrefetchLoader
 from prefetch.engine.extension import Extension
-from prefetch.source.setup import WorkerSetup
 from tests.support import Numbered, labels_of, worker_pids
-
-StatefulDataLoader = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
 
 WORKERS = [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}]
 
 
-class Marking(WorkerSetup):
+class Marking(Extension):
     def changes(self, loader):
         collate = loader.collate_fn
         return {"collate_fn": lambda samples: (collate(samples), "marked")}
 
 
 def marked(source):
-    extension = Extension()
-    extension.worker_setup = Marking()
-    return PrefetchLoader(source, "cpu", _extension=extension)
+    return PrefetchLoader(source, "cpu", _extension=Marking())
 
 
-def shuffled(kind=StatefulDataLoader, **options):
+def stateful():
+    return pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+
+
+def shuffled(kind=None, **options):
+    kind = kind or stateful()
     torch.manual_seed(0)
     return kind(Numbered(12), 4, shuffle=True, **options)
 
@@ -55,7 +55,7 @@ class Eager(DataLoader):
         iter(self)
 
 
-@pytest.mark.parametrize("kind", [Own, StatefulDataLoader])
+@pytest.mark.parametrize("kind", [Own, None], ids=["own", "stateful"])
 def test_a_subclass_gets_the_setup_and_shared_buffers(kind):
     plain = shuffled(kind, num_workers=1)
     expected = labels_of([*plain, *plain])
@@ -110,7 +110,7 @@ def test_an_epoch_that_state_dict_has_started_is_the_one_that_is_read(options):
 
 
 def test_what_a_subclass_adds_to_torchdatas_state_is_kept():
-    class Tagged(StatefulDataLoader):
+    class Tagged(stateful()):
         def state_dict(self):
             return {"tagged": super().state_dict()}
 

@@ -254,7 +254,7 @@ def test_the_cache_reports_through_the_workers_and_goes_with_the_loader(photo_ro
     ours = optimize(loader_of(folder(photo_root, training()), num_workers=1), "cpu", cache=True)
     list(ours), list(ours)
     assert (ours.stats.cache.hits, ours.stats.cache.misses) == (8, 8)
-    cache = weakref.ref(ours._extension.worker_setup.settings.cache)
+    cache = weakref.ref(ours._extension.cache)
     gc.disable()
     try:
         del ours

@@ -8,7 +8,7 @@ from prefetch.cli.bench.rivals import RIVALS
 from prefetch.cli.machine import Document
 from prefetch.cli.measure import workload
 from prefetch.stats.report import sample_breakdown
-from prefetch.vision.cache.sizes import format_size
+from prefetch.vision.cache.machine import format_size
 
 _STYLES = {"faster": "green", "tie": "", "slower": "red"}
 _WAYS = {

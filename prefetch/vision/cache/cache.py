@@ -12,9 +12,14 @@ import numpy as np
 from prefetch.vision.cache import entry
 from prefetch.vision.cache.entry import FORMAT, Entry
 from prefetch.vision.cache.lifetime import Lease
-from prefetch.vision.cache.machine import USER_ID, default_budget, temporary_folder
+from prefetch.vision.cache.machine import (
+    USER_ID,
+    default_budget,
+    format_size,
+    parse_size,
+    temporary_folder,
+)
 from prefetch.vision.cache.origin import Origin
-from prefetch.vision.cache.sizes import format_size, parse_size
 from prefetch.vision.cache.store import Store
 from prefetch.vision.session import count, note_off, note_on
 

@@ -13,7 +13,7 @@ import psutil
 import pytest
 
 from prefetch.vision.cache import Encoded, EncodedFile, entry, machine, open_cache
-from prefetch.vision.cache.sizes import parse_size
+from prefetch.vision.cache.machine import parse_size
 
 TICK = 0.02  # longer than one of the file system's clock
 BLOCK = 4096

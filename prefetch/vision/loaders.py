@@ -1,0 +1,123 @@
+"""Loaders of other libraries that have a DataLoader inside: timm's and webdataset's."""
+
+import copy
+import importlib
+import operator
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from prefetch.normalize import Normalize
+from prefetch.source.copying import private_copy
+from prefetch.source.setup import WorkerSetup
+from prefetch.transport.collate import stack
+from prefetch.vision.collate import unseal
+
+_TIMM = "timm.data.loader"
+
+
+def is_timms(loader: Any) -> bool:
+    """Whether this is the prefetching loader that timm's `create_loader` returns."""
+    return type(loader) is getattr(sys.modules.get(_TIMM), "PrefetchLoader", None)
+
+
+def faster_timm_collate(collate: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return _fast_collate if collate is _timms_fast_collate() else collate
+
+
+def _timms_fast_collate() -> Any:
+    return importlib.import_module(_TIMM).fast_collate
+
+
+def _fast_collate(samples: Any) -> Any:
+    """Copies each image as it lies in memory, and into the shared buffer. timm's reorders it."""
+    images = [sample[0] for sample in samples]
+    if not all(_is_like(image, images[0]) for image in images):
+        return _timms_fast_collate()(samples)
+    nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
+    _, targets = _timms_fast_collate()([(nothing, sample[1]) for sample in samples])
+    return stack(images, keep_layout=True), targets
+
+
+def _is_like(image: Any, first: Any) -> bool:
+    return type(image) is Tensor and image.dtype is torch.uint8 and image.shape == first.shape
+
+
+class TimmStep:
+    """Normalizes with the loader's statistics and dtype, then runs its own random erasing."""
+
+    def __init__(self, *, channels_last: bool) -> None:
+        self._channels_last = channels_last
+        self._settings: tuple[Any, ...] = (None, None, None)
+        self.normalize = Normalize()
+
+    def __call__(self, loader: Any, images: Tensor) -> Tensor:
+        mean, std, dtype = settings = loader.mean, loader.std, loader.img_dtype
+        if any(map(operator.is_not, settings, self._settings)):  # the user may assign to them
+            options: dict[str, Any] = {"dtype": dtype, "channels_last": self._channels_last}
+            self.normalize = Normalize(mean.flatten(), std.flatten(), max_value=1, **options)
+            self._settings = settings
+        images = self.normalize(images)
+        erase = loader.random_erasing
+        if erase is None:
+            return images
+        if erase.device != images.device:
+            erase = copy.copy(erase)
+            erase.device = images.device
+        return erase(images)
+
+
+def is_web_loader(loader: Any) -> bool:
+    """Whether this is a webdataset pipeline that starts with a DataLoader, as `WebLoader` is."""
+    pipeline = getattr(sys.modules.get("webdataset"), "DataPipeline", None)
+    return (
+        pipeline is not None
+        and getattr(type(loader), "__iter__", None) is pipeline.__iter__
+        and [type(stage) for stage in loader.pipeline[:1]] == [DataLoader]
+    )
+
+
+class WebPipeline:
+    """Reads in place of the user's pipeline, which stays as it is.
+
+    Attributes:
+        has_stages: If not, the engine runs the DataLoader itself, with shared buffers.
+    """
+
+    def __init__(self, pipeline: Any, setup: WorkerSetup) -> None:
+        self._pipeline = pipeline
+        self._setup = weakref.proxy(setup)  # which holds this object
+        self.has_stages = _has_stages(pipeline)
+        self._persistent: DataLoader[Any] | None = None
+
+    def check_stages(self) -> bool:
+        if _has_stages(self._pipeline) and not self.has_stages:
+            raise RuntimeError(
+                "The WebLoader was given a stage or an epoch length after prefetch.optimize took "
+                "it. Finish building it first, then call optimize."
+            )
+        return self.has_stages
+
+    def __len__(self) -> int:
+        return len(self._pipeline)
+
+    def __iter__(self) -> Iterator[Any]:
+        users, *stages = self._pipeline.pipeline
+        loader = self._persistent
+        if loader is None:
+            loader = private_copy(users)
+            vars(loader).update(self._setup.changes(loader))
+            self._persistent = loader if loader.persistent_workers else None
+        private = copy.copy(self._pipeline)
+        private.pipeline = [loader, partial(map, unseal), *stages]
+        return iter(private)
+
+
+def _has_stages(pipeline: Any) -> bool:
+    return len(pipeline.pipeline) > 1 or pipeline.repetitions != 1

@@ -1,1 +1,0 @@
-"""Loaders of other libraries that have a DataLoader inside."""
