@@ -1,4 +1,4 @@
-"""A stand-in for the GPU that cannot run is skipped with a reason, but never in CI."""
+"""What lacks a library, or a stand-in for the GPU, is skipped with a reason, but never in CI."""
 
 import shutil
 import subprocess
@@ -32,3 +32,37 @@ def test_dry_cuda_fails_in_ci_without_torchs_cuda_build(tmp_path, monkeypatch, c
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert "Dry CUDA is unavailable: it needs" in done.stderr
     assert bool(done.returncode) == bool(ci)
+
+
+LACKING = """
+import pytest
+from torch.utils.data import DataLoader
+
+def load(samples=None):
+    import absent_library.part
+
+@pytest.fixture
+def library():
+    load()
+
+def test_import(): load()
+def test_fixture(library): pass
+def test_importorskip(): pytest.importorskip("absent_library.part")
+def test_worker(): list(DataLoader([0], num_workers=1, collate_fn=load))
+def test_missing_part(): import json.absent_part
+def test_the_packages_own(): exec("import absent_library", {"__name__": "prefetch.vision"})
+def test_other(): pass
+"""
+
+
+@pytest.mark.parametrize("ci", ["", "1"])
+def test_a_test_that_lacks_a_library_skips_alone_and_fails_in_ci(pytester, monkeypatch, ci):
+    monkeypatch.setenv("CI", ci)
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    pytester.makeconftest((ROOT / "conftest.py").read_text())
+    pytester.makepyfile(
+        test_some=LACKING, test_all="import pytest; pytest.importorskip('absent_library')"
+    )
+    result = pytester.runpytest_inprocess("--continue-on-collection-errors")
+    expected = {"failed": 5, "errors": 2} if ci else {"failed": 2, "skipped": 5}
+    result.assert_outcomes(passed=1, **expected)

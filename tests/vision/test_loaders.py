@@ -4,11 +4,9 @@ import pickle
 
 import pytest
 import torch
-import webdataset
 from timm.data import FastCollateMixup, create_loader
 from timm.data.dataset import AugMixDataset
 from torch.utils.data import DataLoader, TensorDataset
-from torchdata.stateful_dataloader import StatefulDataLoader
 from torchvision.transforms import CenterCrop
 
 from prefetch import optimize
@@ -85,11 +83,13 @@ def test_writes_to_timms_loader_are_followed(photo_root, workers):
     assert not ours.mixup_enabled and all(targets.amax(1).min() > 0.9 for _, targets in batches)
 
 
+def web_loader(*arguments, **options):
+    return pytest.importorskip("webdataset").WebLoader(*arguments, **options)
+
+
 WEB_LOADERS = {
-    "samples": lambda data, **options: webdataset.WebLoader(data, batch_size=4, **options),
-    "batches": lambda data, **options: webdataset.WebLoader(
-        data.batched(4), batch_size=None, **options
-    ),
+    "samples": lambda data, **options: web_loader(data, batch_size=4, **options),
+    "batches": lambda data, **options: web_loader(data.batched(4), batch_size=None, **options),
     "shuffled again": lambda data, **options: (
         WEB_LOADERS["batches"](data, **options).unbatched().shuffle(4, seed=1).batched(2)
     ),
@@ -118,12 +118,17 @@ def test_a_web_loader_that_changes_too_late(photo_root):
         next(iter(ours))
 
 
+def stateful_loader(*arguments, **options):
+    module = pytest.importorskip("torchdata.stateful_dataloader")
+    return module.StatefulDataLoader(*arguments, **options)
+
+
 class Named(DataLoader):
     name = "mine"
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize("kind", [Named, StatefulDataLoader])
+@pytest.mark.parametrize("kind", [Named, stateful_loader])
 def test_subclasses_that_iterate_as_torch_does(photo_root, kind, workers, arrivals):
     def build():
         return kind(folder(photo_root, training()), 4, num_workers=workers)
@@ -137,7 +142,7 @@ def test_subclasses_that_iterate_as_torch_does(photo_root, kind, workers, arriva
 @pytest.mark.parametrize("workers", [0, 2])
 def test_a_stateful_loader_resumes(photo_root, workers):
     def build():
-        loader = StatefulDataLoader(
+        loader = stateful_loader(
             folder(photo_root, usual(CenterCrop(40))), 2, True, num_workers=workers
         )
         return optimize(loader, "cpu")
