@@ -2,10 +2,12 @@
 
 import gc
 import os
+from pathlib import Path
 
 import pytest
 import torch
 
+from prefetch.vision.run import kernels
 from tests import dry_cuda, simulator
 
 ACCELERATORS = [
@@ -13,6 +15,7 @@ ACCELERATORS = [
     pytest.param("cuda:0", marks=pytest.mark.gpu, id="cuda"),
 ]
 GPU_CYCLES_PER_MS = 2_000_000
+FOLDERS_WITH_KERNELS = ("cli", "normalize", "vision")
 
 
 def pytest_addoption(parser):
@@ -84,6 +87,18 @@ def started_cuda():
 def _start_cuda_before_other_fixtures(request):
     if request.node.get_closest_marker("gpu"):
         request.getfixturevalue("started_cuda")
+
+
+@pytest.fixture(scope="session")
+def ready_kernels():
+    """Without this, whether a kernel or the reference runs would depend on the compiler's pace."""
+    kernels.wait()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _compile_kernels_for_tests_of_images(request):
+    if request.path.relative_to(Path(__file__).parent).parts[0] in FOLDERS_WITH_KERNELS:
+        request.getfixturevalue("ready_kernels")
 
 
 @pytest.fixture(params=ACCELERATORS)

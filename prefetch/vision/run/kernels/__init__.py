@@ -1,9 +1,87 @@
-"""Faster code for plans' operations, with the reference's bits."""
+"""Faster code for plans' operations, with the reference's bits.
 
+Kernels are written for Numba, but the training process never imports it. A process of its own
+compiles a module when one of its kernels is first asked for, and leaves machine code in a cache
+folder. Every other process loads that in milliseconds. `loops.py` explains how to write a kernel.
+"""
+
+import importlib
+import os
+import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
+from prefetch.vision.run.kernels import compiling, loops
+from prefetch.vision.run.kernels.compiling import COMPILING
+from prefetch.vision.run.kernels.loops import Kind
 
-def find(kind: type | str) -> Callable[..., Any] | str:
-    """The kernel for a class of operation, or for a name. If it cannot be used now, the reason."""
-    return "there is no kernel for it"
+MODULES = ("resize", "copy", "lookup", "colour", "blur", "affine")
+_POLL_SECONDS = 0.05
+
+_found: dict[Kind, Callable[..., Any] | str] = {}  # answers that will not change
+_next_poll: dict[Kind, float] = {}
+_lock = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    # A child must inherit neither half-loaded code nor the compiler's file lock.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
+
+
+def find(kind: Kind) -> Callable[..., Any] | str:
+    """The kernel for a class of operation, or for a name. If it cannot be used now, the reason.
+
+    An operation's kernel is `kernel(pixels, operation)`. It returns new pixels, or None if it
+    leaves this input to the reference.
+    """
+    if found := _found.get(kind):
+        return found
+    if time.monotonic() < _next_poll.get(kind, 0):
+        return COMPILING
+    return _settle(kind, compile=True)
+
+
+def wait(*kinds: Kind) -> dict[Kind, str]:
+    """Compile and load these kernels, or all. Return the reason for each that cannot be used."""
+    kinds = kinds or tuple(_declared())
+    while COMPILING in (answers := [_settle(kind, compile=True) for kind in kinds]):
+        time.sleep(_POLL_SECONDS)
+    return {kind: why for kind, why in zip(kinds, answers, strict=True) if isinstance(why, str)}
+
+
+def prepare_fork() -> None:
+    """Load the kernels that are compiled already, so that forked workers inherit them."""
+    for kind in tuple(_declared()):
+        _settle(kind, compile=False)
+
+
+def _declared() -> dict[Kind, loops.Kernel]:
+    for module in MODULES:
+        if os.path.exists(os.path.join(os.path.dirname(__file__), f"{module}.py")):
+            importlib.import_module(f"{__name__}.{module}")
+    return loops.KERNELS
+
+
+def _settle(kind: Kind, compile: bool) -> Callable[..., Any] | str:
+    with _lock:
+        if found := _found.get(kind):
+            return found
+        if (kernel := _declared().get(kind)) is None:
+            found = "there is no kernel for it"
+        else:
+            module = kernel.function.__module__
+            found = compiling.load(module, compile) or _probe(kernel) or kernel.function
+        if found != COMPILING:
+            _found[kind] = found
+        elif compile:
+            _next_poll[kind] = time.monotonic() + _POLL_SECONDS
+        return found
+
+
+def _probe(kernel: loops.Kernel) -> str | None:
+    """The reason not to trust a kernel in this process, if there is one."""
+    try:
+        return None if kernel.probe() else "the kernel's result differs from the library's own"
+    except Exception as error:
+        return f"the kernel's probe raised {error!r}"
