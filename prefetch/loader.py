@@ -1,6 +1,5 @@
 """`PrefetchLoader`: its options, and the face of the DataLoader that it wraps."""
 
-import copy
 import functools
 import inspect
 import numbers
@@ -27,6 +26,7 @@ from prefetch.stats.summary import Stats
 Batch = TypeVar("Batch", covariant=True)
 
 _OWN = ("_engine", "_extension", "_options", "_wrapped")
+_ARGUMENTS, _PICKLE_FORMAT = "_prefetch_arguments", 2
 
 
 class Options(TypedDict, total=False):
@@ -225,8 +225,9 @@ class PrefetchLoader(Generic[Batch]):
             if type(result) is not type(self._wrapped):
                 return result
             other = object.__new__(type(self))
-            state = self.__getstate__() | {"_wrapped": result}
-            other.__setstate__(state | {"_extension": copy.deepcopy(self._extension)})
+            state = self.__getstate__()
+            state[_ARGUMENTS]["loader"] = result
+            other.__setstate__(state)
             return other
 
         return call
@@ -263,19 +264,28 @@ class PrefetchLoader(Generic[Batch]):
         return not hasattr(self._wrapped, name) and (is_subclass or not can_take_it)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy has the same loader and options, and starts afresh."""
-        return vars(self) | {"_engine": self.device}
+        """A subclass's attributes, and the call that makes this loader. A copy starts afresh."""
+        arguments = {
+            "format": _PICKLE_FORMAT,
+            "function": self._extension.function,
+            "loader": self._wrapped,
+            "device": self.device,
+            "options": self._options | self._extension.arguments,
+        }
+        attributes = {name: value for name, value in vars(self).items() if name not in _OWN}
+        return attributes | {_ARGUMENTS: arguments}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_pipeline" in state:  # pickled by the first release
-            loader, device, rewrite = state.pop("_pipeline")
-            state |= {"_wrapped": loader, "_engine": device}
-            if rewrite is not None:
-                state |= rewrite.make_again(loader, device, state["_options"]).__getstate__()
-        device = state.pop("_engine")
+        # These two import this module.
+        from prefetch.old_pickles import loader_arguments
+        from prefetch.vision.api import options_for
+
+        arguments = state.pop(_ARGUMENTS, None) or loader_arguments(state)
+        if arguments.get("format", 0) > _PICKLE_FORMAT:
+            raise ValueError("A newer version of prefetch has pickled this loader. Upgrade it.")
         vars(self).update(state)
-        options: dict[str, Any] = self._options | {"_extension": state.get("_extension")}
-        PrefetchLoader.__init__(self, self._wrapped, device, **options)
+        options = options_for(arguments["function"], arguments["options"])
+        PrefetchLoader.__init__(self, arguments["loader"], arguments["device"], **options)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({type(self.loader).__name__}, device='{self.device}')"

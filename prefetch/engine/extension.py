@@ -1,6 +1,6 @@
 """The interface through which a higher layer changes what a loader does."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from prefetch.engine.work import Step
@@ -8,13 +8,17 @@ from prefetch.source.setup import WorkerSetup
 
 
 class Extension(WorkerSetup):
-    """Passed to a loader at construction, and pickled with it. This base adds nothing.
+    """Passed to a loader at construction. This base adds nothing.
 
     Attributes:
         steps: Work on the device, in order, before the loader's own `Normalize` and `transform`.
+        function, arguments: The public function that makes such a loader, and its arguments beyond
+            the loader's own options. A pickle holds these in place of the extension.
     """
 
     steps: Sequence[Step] = ()
+    function: str = "PrefetchLoader"
+    arguments: Mapping[str, Any] = {}
 
     def paths(self) -> dict[str, str]:
         """Entries that it adds to `stats.paths`, or replaces there."""

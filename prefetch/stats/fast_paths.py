@@ -47,9 +47,6 @@ class FastPaths:
         self._why_not_shared: str | None = "not started"
         self._shared: Any = None
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_loader": None}
-
     def update(
         self,
         loader: Any,

@@ -139,4 +139,59 @@ class Stats:
     def __str__(self) -> str:
         return report.describe(self.epoch, self.current, self._paths)
 
-    __repr__ = __str__
+    def __repr__(self) -> str:
+        return str(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        figures = {
+            "epoch": self.epoch,
+            "current": asdict(self.current),
+            "total": asdict(self.total),
+            "paths": self.paths,
+            "sample_times": self.sample_times,
+            "cache": self.cache and asdict(self.cache),
+            "text": str(self),
+        }
+        return restore_stats, (figures,)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """For the pickles of e3398d8 and 607bfb9."""
+        from prefetch.old_pickles import repair_paths
+
+        vars(self).update(state)
+        repair_paths(self._paths)
+
+
+def restore_stats(figures: dict[str, Any]) -> Stats:
+    """Statistics from their plain figures. Pickles name this function, so it must stay here."""
+    return _SavedStats(figures)
+
+
+class _SavedStats(Stats):
+    def __init__(self, figures: dict[str, Any]) -> None:
+        self.epoch, self._figures = figures["epoch"], figures
+
+    @property
+    def current(self) -> Figures:
+        return Figures(**self._figures["current"])
+
+    @property
+    def total(self) -> Figures:
+        return Figures(**self._figures["total"])
+
+    @property
+    def paths(self) -> dict[str, str]:
+        return dict(self._figures["paths"])
+
+    @property
+    def sample_times(self) -> dict[str, float]:
+        return dict(self._figures["sample_times"])
+
+    @property
+    def cache(self) -> Any:
+        from prefetch.vision.cache import CacheFigures
+
+        return self._figures["cache"] and CacheFigures(**self._figures["cache"])
+
+    def __str__(self) -> str:
+        return str(self._figures["text"])

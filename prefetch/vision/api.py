@@ -1,7 +1,7 @@
 """`optimize`, and its strict form."""
 
+import os
 from collections.abc import Iterable
-from os import PathLike
 from typing import Any, get_args
 
 from torch.utils.data import DataLoader
@@ -24,7 +24,7 @@ def optimize(
     device: DeviceLike = None,
     *,
     fidelity: Fidelity = "exact",
-    cache: bool | str | PathLike[str] = False,
+    cache: bool | str | os.PathLike[str] = False,
     cache_size: int | str | None = None,
     **options: Any,
 ) -> PrefetchLoader:
@@ -50,7 +50,7 @@ def optimize(
 def loader_options(
     *,
     fidelity: Fidelity = "exact",
-    cache: bool | str | PathLike[str] = False,
+    cache: bool | str | os.PathLike[str] = False,
     cache_size: int | str | None = None,
     **options: Any,
 ) -> dict[str, Any]:
@@ -59,7 +59,12 @@ def loader_options(
 
     if fidelity not in get_args(Fidelity):
         raise ValueError(f"fidelity must be 'exact', 'close' or 'draft', not {fidelity!r}.")
-    return options | {"_extension": Vision(fidelity, open_cache(cache, cache_size), options)}
+    extension = Vision(fidelity, open_cache(cache, cache_size), options)
+    if cache and cache is not True:  # a copy may be made in another working directory
+        cache = os.path.abspath(os.path.expanduser(cache))
+    extension.function = "optimize"
+    extension.arguments = {"fidelity": fidelity, "cache": cache, "cache_size": cache_size}
+    return options | {"_extension": extension}
 
 
 def normalize_on_device(
@@ -79,6 +84,12 @@ def normalize_on_device(
         raise TypeError(
             refusal(f"it copies a DataLoader that iterates as torch's does, and this is a {kind}")
         )
+    options = _strict_options(**options)
+    try_out(loader)
+    return PrefetchLoader(loader, device, **options)
+
+
+def _strict_options(**options: Any) -> dict[str, Any]:
     if given := [name for name in _FOUND if options.pop(name, None) is not None]:
         raise TypeError(
             f"normalize_on_device finds {' and '.join(given)} in the dataset's transform. Leave "
@@ -87,6 +98,13 @@ def normalize_on_device(
     # These two apply to every image, in whichever field it is.
     form = {name: options.pop(name) for name in list(options) if name in ("dtype", "channels_last")}
     Normalize(max_value=255, **form)  # checks them
-    try_out(loader)
     extension = Vision("exact", None, form, strict=True)
-    return PrefetchLoader(loader, device, _extension=extension, **options)
+    extension.function, extension.arguments = "normalize_on_device", form
+    return options | {"_extension": extension}
+
+
+def options_for(function: str, options: dict[str, Any]) -> dict[str, Any]:
+    """The options of a `PrefetchLoader`, from those of the public function of that name."""
+    if function == "PrefetchLoader":
+        return options
+    return (loader_options if function == "optimize" else _strict_options)(**options)

@@ -15,7 +15,6 @@ from prefetch.vision.device import NormalizeRaw
 from prefetch.vision.obstacles import NOTHING_FOUND
 from prefetch.vision.record import patching
 from prefetch.vision.report import Totals
-from prefetch.vision.run import kernels
 from prefetch.vision.session import Fidelity, Session
 
 _NEVER_MET = {
@@ -49,9 +48,6 @@ class Vision(Extension):
         self._session: Session | None = None  # this process's, kept from epoch to epoch
         self._loads_here = False
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_session": None, "_loads_here": False, "_web": None}
-
     def unwrap(self, loader: Any) -> Any:
         if loaders.is_timms(loader):
             self._step.timm_loader = loader
@@ -83,6 +79,8 @@ class Vision(Extension):
             # Forked workers inherit what is imported and loaded here, and need not each do it.
             loading.routes(session)
             if self._totals.state_of("kernels") is not None:
+                from prefetch.vision.run import kernels
+
                 kernels.prepare_fork()
             changes["worker_init_fn"] = loading.StartWorker(loader.worker_init_fn, session)
         self._loads_here = has_stages or not loader.num_workers

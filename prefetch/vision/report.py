@@ -80,9 +80,6 @@ class Totals:
         self._are_times_stale = False
         _by_address[self.address] = self
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Totals, (self._cache,)
-
     def add(self, report: Report) -> None:
         with self._lock:
             self.has_reports = True

@@ -1,4 +1,4 @@
-"""pickles_1.pkl holds pickles of public objects, written by commit e3398d8."""
+"""e3398d8.pkl holds pickles of public objects, written by commit e3398d8."""
 
 import pickle
 
@@ -11,7 +11,7 @@ PIXELS = torch.arange(48, dtype=torch.uint8).view(4, 3, 2, 2)
 
 
 def load(name):
-    return pickle.loads(pickle.loads((ROOT / "tests/pickles_1.pkl").read_bytes())[name])
+    return pickle.loads(pickle.loads((ROOT / "tests/releases/e3398d8.pkl").read_bytes())[name])
 
 
 def test_normalize(device):
@@ -51,6 +51,6 @@ def test_augmentation(name):
 def test_in_a_process_that_has_not_imported_the_package():
     code = """
 import pickle
-print(pickle.loads(pickle.load(open("tests/pickles_1.pkl", "rb"))["stats"]).batches)
+print(pickle.loads(pickle.load(open("tests/releases/e3398d8.pkl", "rb"))["stats"]).batches)
 """
     assert run_python(code).split() == ["2"]
