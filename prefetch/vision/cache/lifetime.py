@@ -63,7 +63,7 @@ def survey(store: Store) -> tuple[list[str], list[str]]:
     dead: list[str] = []
     for lease in matching(store.root, _LEASE_NAME):
         with suppress(FileNotFoundError), open(lease, "rb") as file:
-            (dead if try_lock(file.fileno()) else live).append(lease.path)
+            (dead if try_lock(file.fileno(), shared=True) else live).append(lease.path)
     return live, dead
 
 
@@ -76,10 +76,10 @@ def _needs_tidying(store: Store, ledger: Ledger, limit: int | None) -> bool:
 
 def _tidy(store: Store, ledger: Ledger, limit: int | None) -> None:
     """Count anew, and give the last run the room it lacked from entries that it did not use."""
-    entries = sorted(store.entries())
+    entries = sorted(store.keeping_lock(store.entries()))
     ledger.size = sum(entry.size for entry in entries)
     wanted_size = ledger.size - ledger.refused
-    for entry in entries:
+    for entry in store.keeping_lock(entries):
         is_in_the_way = entry.last_used < ledger.run_start and ledger.size > wanted_size
         if not is_in_the_way and (limit is None or ledger.size <= limit):
             break

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import BinaryIO, NamedTuple
@@ -15,6 +15,7 @@ from xxhash import xxh3_64_digest
 from prefetch.vision.cache.locks import locked, open_or_create
 
 _BLOCK = 4096
+_SIGN_OF_LIFE_EVERY = 64  # entries
 _SHARD_NAME = re.compile(r"[0-9a-f]{2}")
 _ENTRY_NAME = re.compile(r"[0-9a-f]{30}\.pixels")
 _LEDGER = struct.Struct("<4q")
@@ -56,6 +57,7 @@ class Store:
     """The files under `root`. It holds no state in memory, so any thread or process may call it.
 
     Entries are created and deleted under the ledger's lock, and read and filled without it.
+    What needs the lock raises `TimeoutError` while a suspended job holds it.
     """
 
     def __init__(self, root: str) -> None:
@@ -71,7 +73,7 @@ class Store:
         """Lock the ledger, and save the block's changes. A lost ledger is counted anew."""
         with locked(self.ledger_path) as descriptor:
             content = os.read(descriptor, 64)
-            ledger = Ledger.unpack(content) or Ledger(self.measure())
+            ledger = Ledger.unpack(content) or Ledger(self._recount())
             try:
                 yield ledger
             finally:
@@ -87,22 +89,22 @@ class Store:
 
     def has_room(self, key: bytes, size: int, budget: int) -> bool:
         with self.ledger() as ledger:
-            return _admit(ledger, on_disk(size), _size_at(self.path_of(key)), budget)
+            return _admit(ledger, on_disk(size), self.path_of(key), budget)
 
     def create(self, key: bytes, size: int, budget: int) -> BinaryIO | None:
         """A file of `size` to fill, in the place of any older one. None if there is no room."""
         path = self.path_of(key)
         with self.ledger() as ledger:
-            replaced = _size_at(path)
-            if not _admit(ledger, on_disk(size), replaced, budget):
+            if not _admit(ledger, on_disk(size), path, budget):
                 return None
             self._leave_disk_space(size)
-            if replaced is not None:
-                remove(ledger, path, replaced)
             try:
                 descriptor = open_or_create(path, os.O_EXCL)
-            except FileNotFoundError:
-                os.mkdir(os.path.dirname(path))
+            except (FileExistsError, FileNotFoundError) as error:
+                if isinstance(error, FileExistsError):
+                    remove(ledger, path, _size_at(path))
+                else:
+                    os.mkdir(os.path.dirname(path))
                 descriptor = open_or_create(path, os.O_EXCL)
             try:
                 os.ftruncate(descriptor, size)  # so that a count agrees with the ledger at once
@@ -111,17 +113,17 @@ class Store:
                 os.unlink(path)
                 raise
             ledger.size += on_disk(size)
-            return open(descriptor, "wb")
+            return open(descriptor, "wb", buffering=_BLOCK)
 
     def discard(self, key: bytes) -> None:
         path = self.path_of(key)
         with self.ledger() as ledger:
-            remove(ledger, path, _size_at(path) or 0)
+            remove(ledger, path, _size_at(path))
 
     def clear(self, ledger: Ledger) -> int:
         """Delete every entry, and return the bytes that they took."""
         freed = 0
-        for entry in self.entries():
+        for entry in self.keeping_lock(self.entries()):
             remove(ledger, entry.path, entry.size)
             freed += entry.size
         for shard in self.shards():
@@ -142,6 +144,16 @@ class Store:
                 with suppress(FileNotFoundError):
                     status = file.stat(follow_symlinks=False)
                     yield Listed(status.st_mtime_ns, on_disk(status.st_size), file.path)
+
+    def keeping_lock(self, entries: Iterable[Listed]) -> Iterator[Listed]:
+        """Go through `entries` under the lock, and show those who wait for it that we are alive."""
+        for index, entry in enumerate(entries, 1):
+            if index % _SIGN_OF_LIFE_EVERY == 0:
+                os.utime(self.ledger_path)
+            yield entry
+
+    def _recount(self) -> int:
+        return sum(entry.size for entry in self.keeping_lock(self.entries()))
 
     def _leave_disk_space(self, size: int) -> None:
         """The job needs the rest of the disk for its checkpoints."""
@@ -166,15 +178,18 @@ def remove(ledger: Ledger, path: str, size: int) -> None:
     ledger.size = max(ledger.size - size, 0)
 
 
-def _size_at(path: str) -> int | None:
+def _size_at(path: str) -> int:
     try:
         return on_disk(os.lstat(path).st_size)
     except FileNotFoundError:
-        return None
+        return 0
 
 
-def _admit(ledger: Ledger, size: int, replaced: int | None, budget: int) -> bool:
-    growth = size - (replaced or 0)
+def _admit(ledger: Ledger, size: int, path: str, budget: int) -> bool:
+    """Whether an entry fits in the place of what is at `path`. The ledger notes a refusal."""
+    if ledger.size + size <= budget:
+        return True
+    growth = size - _size_at(path)
     if growth > 0 and ledger.size + growth > budget:
         ledger.refused += growth
         return False
