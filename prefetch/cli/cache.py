@@ -1,4 +1,4 @@
-"""`prefetch cache`: what a kept image cache holds, and emptying it."""
+"""`prefetch cache`: what an image cache holds, and emptying it."""
 
 import argparse
 from datetime import datetime
@@ -9,19 +9,36 @@ from prefetch.cli.errors import BadInput
 from prefetch.cli.machine import Document
 from prefetch.vision.cache.cache import FOLDER_PREFIX, store_in
 from prefetch.vision.cache.lifetime import survey
-from prefetch.vision.cache.machine import format_size
+from prefetch.vision.cache.machine import (
+    USER_ID,
+    format_size,
+    make_private_folder,
+    temporary_folder,
+)
 from prefetch.vision.cache.store import Store
 
 VERSION = 1
 
 
 def run(options: argparse.Namespace) -> Document:
-    folder: Path = options.folder.expanduser().absolute()
+    folder = Path(options.folder or temporary_folder()).expanduser().absolute()
     if not folder.is_dir():
         raise BadInput(f"{folder} is not a folder. Name the one that `optimize` got as `cache`.")
-    store = store_in(str(folder))
-    others = [str(path) for path in folder.glob(f"{FOLDER_PREFIX}*") if str(path) != store.root]
+    kept = store_in(str(folder))
+    # A temporary cache has the kept one's name, followed by its user's number.
+    temporary = Store(f"{kept.root}-{USER_ID or 0}")
+    is_temporary = options.folder is None or (
+        Path(temporary.root).is_dir() and not Path(kept.root).is_dir()
+    )
+    store = temporary if is_temporary else kept
+    others = [
+        str(path)
+        for path in folder.glob(f"{FOLDER_PREFIX}*")
+        if not f"{path}-".startswith(f"{kept.root}-")
+    ]
     try:
+        if is_temporary and Path(store.root).exists():
+            make_private_folder(store.root)  # raises if another user has taken the name
         cleared = _clear(store) if options.clear else None
         contents = _contents(store)
     except OSError as error:
@@ -31,6 +48,7 @@ def run(options: argparse.Namespace) -> Document:
         "format": "prefetch-cache",
         "version": VERSION,
         "folder": str(folder),
+        "temporary": is_temporary,
         **contents,
         "cleared_bytes": cleared,
         "other_versions": sorted(others),
@@ -65,7 +83,8 @@ def _contents(store: Store) -> Document:
 
 
 def show(document: Document) -> None:
-    display.say(f"prefetch cache in {document['folder']}", "bold")
+    kind = "prefetch's temporary cache" if document["temporary"] else "prefetch cache"
+    display.say(f"{kind} in {document['folder']}", "bold")
     if document["cleared_bytes"] is not None:
         display.say(f"Cleared {format_size(document['cleared_bytes'])}.")
     if not document["entries"]:

@@ -1,5 +1,9 @@
+import os
+from argparse import Namespace
+
 import numpy as np
 
+from prefetch.cli import cache as command
 from prefetch.vision.cache import Encoded, open_cache
 
 
@@ -31,3 +35,23 @@ def test_a_folder_without_a_cache(prefetch, tmp_path):
     assert list(tmp_path.iterdir()) == []
     status, _, errors = prefetch("cache", tmp_path / "missing")
     assert status == 2 and "is not a folder" in errors
+
+
+def test_the_temporary_cache_is_shown_and_cleared(prefetch, tmp_path, monkeypatch):
+    for module in ("prefetch.vision.cache.cache", "prefetch.cli.cache"):
+        monkeypatch.setattr(f"{module}.temporary_folder", lambda: str(tmp_path))
+    cache = open_cache(True, None)
+    cache.save(Encoded(b"a"), "rgb", np.zeros(9))
+    (tmp_path / "prefetch-cache-v1-54321").mkdir()  # another user's
+
+    document = prefetch("cache --json", tmp_path).document
+    expected = {"temporary": True, "entries": 1, "running_loaders": 1, "other_versions": []}
+    assert document.items() >= expected.items()
+    assert command.run(Namespace(folder=None, clear=False)) == document
+
+    os.chmod(cache.store.root, 0o777)
+    status, _, errors = prefetch("cache --clear", tmp_path)
+    assert status == 2 and "not private" in errors
+    os.chmod(cache.store.root, 0o700)
+    shown = prefetch("cache --clear", tmp_path).output
+    assert "temporary cache" in shown and "Cleared 4.1 kB" in shown and not cache.store.measure()
