@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from prefetch.normalize.constants import REPEATS, Constants
+from prefetch.normalize.constants import REPEATS, Constants, DeviceTable
 from prefetch.normalize.layout import Blocks
 from prefetch.torch_private import cuda_index_getter, cuda_stream_handle_getter
 
@@ -26,7 +26,7 @@ Relaunch = Callable[[int, int, int], None]  # takes a stream's handle and two ad
 class Replay:
     """The kernel's launch for one shape, layout, dtype and device, with all decisions made."""
 
-    def __init__(self, relaunch: Relaunch, target: Tensor, constants: Constants) -> None:
+    def __init__(self, relaunch: Relaunch, target: Tensor, constants: DeviceTable) -> None:
         self._relaunch = relaunch
         self._constants = constants  # the launch holds only the table's address
         self._shape, self._strides = tuple(target.shape), target.stride()
@@ -54,9 +54,24 @@ def normalize(
     source: Tensor, target: Tensor, constants: Constants, blocks: Blocks
 ) -> Replay | str | None:
     """Fill `target`, and return a replay if there can be one. Or say why the kernel could not."""
-    global _broken
     if source.dtype not in _SOURCES or target.dtype not in _TARGETS:
         return f"no kernel from {source.dtype} to {target.dtype}"
+    return _launch(source, target, constants, blocks, lookup=False)
+
+
+def look_up(
+    source: Tensor, target: Tensor, table: DeviceTable, blocks: Blocks
+) -> Replay | str | None:
+    """Like `normalize`, for uint8 pixels and a table of 256 results for each channel."""
+    if target.dtype not in (*_TARGETS, torch.float64):
+        return f"no kernel for {target.dtype}"
+    return _launch(source, target, table, blocks, lookup=True)
+
+
+def _launch(
+    source: Tensor, target: Tensor, constants: DeviceTable, blocks: Blocks, lookup: bool
+) -> Replay | str | None:
+    global _broken
     if blocks.channels > _MAX_CHANNELS:
         return f"more than {_MAX_CHANNELS} channels"
     if _broken:
@@ -66,13 +81,13 @@ def normalize(
 
         # Triton launches on the current device, whichever one the tensors are on.
         with torch.cuda.device(source.get_device()):
-            relaunch = launch(source, target, constants.table, blocks)
+            relaunch = launch(source, target, constants.table, blocks, lookup)
         return None if relaunch is None else Replay(relaunch, target, constants)
     except Exception as error:  # no compiler, no headers, an old GPU: each has its own type
         installed = importlib.util.find_spec("triton") is not None
         _broken = "Triton failed to build the kernel" if installed else "Triton is not installed"
         warnings.warn(
-            f"{_broken}, so Normalize uses a fused torch operator, which may be slower. "
+            f"{_broken}, so torch operators normalize the images, which may be slower. "
             f"The cause: {type(error).__name__}: {error}",
             stacklevel=2,
         )

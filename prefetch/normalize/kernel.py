@@ -19,6 +19,7 @@ def normalize_kernel(
     target: tl.tensor,
     table: tl.tensor,
     pixels: tl.tensor,
+    LOOKUP: tl.constexpr,
     CHANNELS: tl.constexpr,
     SOURCE_INTERLEAVED: tl.constexpr,
     TARGET_INTERLEAVED: tl.constexpr,
@@ -26,7 +27,11 @@ def normalize_kernel(
     TILE: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    """A program converts TILE pixels of one image, as CHANNELS contiguous runs of the target."""
+    """A program converts TILE pixels of one image, as CHANNELS contiguous runs of the target.
+
+    The table has a row of scales and a row of shifts. With LOOKUP, it has a row for each channel,
+    which holds the result for each value of a pixel.
+    """
     # Addresses are 64-bit; only positions within the tile are 32-bit.
     tiles = (pixels - 1) // TILE + 1
     image = (tl.program_id(0) // tiles).to(tl.int64) * pixels * CHANNELS
@@ -38,14 +43,21 @@ def normalize_kernel(
 
     if TARGET_INTERLEAVED:
         # A run is a whole number of pixels, so a lane keeps its channel from run to run.
-        scale = tl.load(table + lane % TABLE_WIDTH)
-        shift = tl.load(table + lane % TABLE_WIDTH + TABLE_WIDTH)
+        if LOOKUP:
+            table += lane % CHANNELS * TABLE_WIDTH
+        else:
+            scale = tl.load(table + lane % TABLE_WIDTH)
+            shift = tl.load(table + lane % TABLE_WIDTH + TABLE_WIDTH)
         planar = (lane % CHANNELS).to(tl.int64) * pixels + lane // CHANNELS
         source += lane if SOURCE_INTERLEAVED else planar
         target += lane
         for run in tl.static_range(CHANNELS):
             inside = lane < tl.minimum(count * CHANNELS - run * TILE, TILE)
-            tl.store(target, tl.load(source, inside).to(tl.float32) * scale + shift, inside)
+            x = tl.load(source, inside)
+            if LOOKUP:
+                tl.store(target, tl.load(table + x.to(tl.int32), inside), inside)
+            else:
+                tl.store(target, x.to(tl.float32) * scale + shift, inside)
             source += TILE if SOURCE_INTERLEAVED else TILE // CHANNELS
             target += TILE
     else:
@@ -53,17 +65,24 @@ def normalize_kernel(
         source += lane * CHANNELS if SOURCE_INTERLEAVED else lane
         target += lane
         for channel in tl.static_range(CHANNELS):
-            scale = tl.load(table + channel)
-            shift = tl.load(table + channel + TABLE_WIDTH)
-            tl.store(target, tl.load(source, inside).to(tl.float32) * scale + shift, inside)
+            if LOOKUP:
+                x = tl.load(source, inside).to(tl.int32)
+                tl.store(target, tl.load(table + channel * TABLE_WIDTH + x, inside), inside)
+            else:
+                scale = tl.load(table + channel)
+                shift = tl.load(table + channel + TABLE_WIDTH)
+                tl.store(target, tl.load(source, inside).to(tl.float32) * scale + shift, inside)
             source += 1 if SOURCE_INTERLEAVED else pixels
             target += pixels
 
 
-def settings(blocks: Blocks, table_width: int, target: torch.dtype) -> dict[str, int]:
+def settings(
+    blocks: Blocks, table_width: int, target: torch.dtype, lookup: bool = False
+) -> dict[str, int]:
     """The kernel's constants and compiler options. None depends on the batch or image size."""
     period = blocks.channels * REPEATS if blocks.target_interleaved else 1
     return {
+        "LOOKUP": lookup,
         "CHANNELS": blocks.channels,
         "SOURCE_INTERLEAVED": blocks.source_interleaved,
         "TARGET_INTERLEAVED": blocks.target_interleaved,
@@ -77,13 +96,15 @@ def settings(blocks: Blocks, table_width: int, target: torch.dtype) -> dict[str,
     }
 
 
-def launch(source: Tensor, target: Tensor, table: Tensor, blocks: Blocks) -> Relaunch | None:
+def launch(
+    source: Tensor, target: Tensor, table: Tensor, blocks: Blocks, lookup: bool = False
+) -> Relaunch | None:
     """Queue the kernel on the current stream of the current device.
 
     Returns a quicker way to launch it there again. Triton specializes a kernel on the alignment of
     its pointers, so that serves only addresses that are multiples of 16, as these must have been.
     """
-    options = settings(blocks, table.shape[1], target.dtype)
+    options = settings(blocks, table.shape[1], target.dtype, lookup)
     programs = blocks.images * ((blocks.pixels - 1) // options["TILE"] + 1)
     compiled = normalize_kernel[(programs,)](source, target, table, blocks.pixels, **options)
     if not isinstance(compiled, CompiledKernel) or source.data_ptr() % ALIGNMENT:

@@ -1,36 +1,21 @@
 """The Triton kernel without a GPU: values from the interpreter, machine code from the compiler."""
 
-import importlib.util
 import itertools
-import mmap
-import re
-import subprocess
 import sys
-import types
 
 import pytest
 import torch
 
-from prefetch.normalize import Normalize, cuda
+from prefetch.normalize import Normalize
 from prefetch.normalize.formula import Formula
 from prefetch.normalize.layout import Blocks
+from tests.normalize import triton_stand_ins as stand_ins
 from tests.normalize.reference import MEAN, STD, assert_matches, expected, images, statistics
 
-triton = pytest.importorskip("triton")
+interpreted, compile_for = stand_ins.interpreted, stand_ins.compile_for
 
-KERNEL = "prefetch.normalize.kernel"
 LAYOUT_PAIRS = list(itertools.product([False, True], repeat=2))
 TABLE = Formula.parse(MEAN, STD, None).constants(255, torch.float32).repeat(1, 16)
-
-
-def load_kernel(monkeypatch):
-    """A private copy of the module, which `Normalize` will launch."""
-    spec = importlib.util.find_spec(KERNEL)
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    monkeypatch.setitem(sys.modules, KERNEL, module)
-    monkeypatch.setattr(cuda, "_broken", None)
-    return module
 
 
 def run_kernel(normalize, x):
@@ -40,35 +25,6 @@ def run_kernel(normalize, x):
         result = normalize(x)
     assert normalize.path == "Triton kernel"
     return result
-
-
-@pytest.fixture
-def interpreted(monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    return load_kernel(monkeypatch)
-
-
-@pytest.fixture
-def compile_for(monkeypatch, tmp_path):
-    """`compile_for(arch)` makes launches compile as on that GPU, and collect the kernels."""
-    from triton.backends.compiler import GPUTarget
-
-    def compile_for(arch):
-        driver = types.SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", arch, 32),
-        )
-        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
-        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-        kernel, launched = load_kernel(monkeypatch).normalize_kernel, []
-        run = kernel.run
-        kernel.run = lambda *args, **options: launched.append(
-            run(*args, **options | {"warmup": True})
-        )
-        return launched
-
-    return compile_for
 
 
 @pytest.mark.usefixtures("interpreted")
@@ -104,24 +60,11 @@ class TestInterpreted:
     @pytest.mark.parametrize(("count", "pixels"), [(2**21, 1000), (1, 2**31 - 1), (1, 2**31 + 5)])
     def test_past_two_to_the_31_elements(self, interpreted, last_in, last_out, count, pixels):
         """Runs only the last program, on memory that is mapped but otherwise never touched."""
-        from triton.runtime.interpreter import interpreter_builder as builder
-
-        def mapped(dtype, interleaved):
-            flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
-            memory = mmap.mmap(-1, count * 3 * pixels * dtype.itemsize, flags=flags)
-            flat = torch.frombuffer(memory, dtype=dtype)
-            return flat.view(count, -1, 3).mT if interleaved else flat.view(count, 3, -1)
-
-        source, target = mapped(torch.uint8, last_in), mapped(torch.float16, last_out)
+        source = stand_ins.mapped(count, pixels, torch.uint8, last_in)
+        target = stand_ins.mapped(count, pixels, torch.float16, last_out)
         source[-1, :, -5:] = images(3, 5)
         blocks = Blocks(count, 3, pixels, last_in, last_out)
-        options = interpreted.settings(blocks, TABLE.shape[1], torch.float16)
-        last = count * triton.cdiv(pixels, options["TILE"]) - 1
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(
-                builder, "set_grid_idx", lambda *_: vars(builder).update(grid_idx=(last, 0, 0))
-            )
-            interpreted.normalize_kernel[(1,)](source, target, TABLE, pixels, **options)
+        stand_ins.run_last_program(interpreted, source, target, TABLE, blocks)
         assert_matches(target[-1, :, -5:], expected(images(3, 5), channel_dim=0))
 
 
@@ -133,15 +76,10 @@ def test_compiled_code_has_wide_stores_and_no_spills(compile_for, arch, tmp_path
     ):
         x = images(2, 3, 224, 224, channels_last=last_in)
         run_kernel(Normalize(MEAN, STD, dtype=dtype, channels_last=last_out), x)
-        ptx, cubin = launched[-1].asm["ptx"], tmp_path / "kernel.cubin"
-        assert re.findall(r"st\.global\S*", ptx) == ["st.global.v4.b32"] * 3
+        stand_ins.assert_wide_stores_and_no_spills(launched[-1], tmp_path)
+        ptx = launched[-1].asm["ptx"]
         assert "fma." not in ptx
         assert dtype != torch.bfloat16 or "cvt.rn.bf16" in ptx
-        cubin.write_bytes(launched[-1].asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
-        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        assert re.search(r"STACK:0 SHARED:\d+ LOCAL:0", usage), usage
-        assert launched[-1].metadata.shared == 0
 
 
 def test_new_sizes_do_not_recompile(compile_for):
@@ -155,7 +93,7 @@ def test_new_sizes_do_not_recompile(compile_for):
 
 def test_the_extreme_sizes_compile(compile_for):
     launched = compile_for(90)
-    launch = sys.modules[KERNEL].launch
+    launch = sys.modules[stand_ins.KERNEL].launch
     for pixels, interleaved in itertools.product([1, 2**31], [False, True]):
         launch(images(16), torch.empty(16).half(), TABLE, Blocks(1, 3, pixels, False, interleaved))
     widths = [kernel.src.signature["pixels"] for kernel in launched]
