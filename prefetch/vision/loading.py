@@ -85,8 +85,11 @@ def _fetch(original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
     if session.is_fetching:  # a DataLoader inside the dataset
         return original(fetcher, indices)
     patching.catch_up(routes(session))  # the dataset may have imported a library since
-    # Counted on the fetcher, which is new in each epoch, so that every epoch has a timed batch.
-    if next(vars(fetcher).setdefault("prefetch_batches", itertools.count())) % _TIMED_EVERY == 0:
+    # Counted on the fetcher, which is new in each epoch, also in a persistent worker.
+    number = next(vars(fetcher).setdefault("prefetch_batches", itertools.count()))
+    if number == 0:
+        session.begin_epoch()
+    if number % _TIMED_EVERY == 0:
         session.stopwatch = Stopwatch(rest="dataset")
     session.is_fetching = True
     try:

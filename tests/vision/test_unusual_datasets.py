@@ -1,7 +1,9 @@
 """Datasets that share an image between threads, patch a library, or draw noise like an image."""
 
 import functools
+import inspect
 import io
+import pickle
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,23 +13,18 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
+from PIL.Image import fromarray
+from PIL.ImageOps import autocontrast
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from prefetch.vision import loading
+from prefetch.vision import loading, lookup
 from prefetch.vision.cache import EncodedFile
-from prefetch.vision.images import jpeg
-from prefetch.vision.record import patching
+from prefetch.vision.run import runner
 from prefetch.vision.session import Session
-from prefetch.vision.tensors.normalization import Normalization
-from tests.vision.images.support import assert_same, encode, exif, photo
+from tests.vision.images.support import assert_same, encode, exif, is_lazy, optimized, photo
 
 TURNED = encode(photo(), exif=exif(6))
-
-
-def routed():
-    session = Session("exact")
-    return patching.patched(loading.routes(session), session)
 
 
 def opened():
@@ -49,17 +46,19 @@ def in_two_threads(monkeypatch, owner, name, work):
 
 
 def test_threads_share_an_image(monkeypatch):
-    with routed():
+    with optimized():
         image = opened().convert("RGB")
-    for rotated in in_two_threads(monkeypatch, jpeg, "decode", lambda: image.rotate(5)):
+        results = in_two_threads(monkeypatch, runner, "run", lambda: image.rotate(5))
+    for rotated in results:
         assert_same(rotated, opened().rotate(5))
 
 
 def test_threads_share_a_tensor(monkeypatch):
-    with routed():
+    with optimized():
         image = v1.ToTensor()(opened())
-    for doubled in in_two_threads(monkeypatch, Normalization, "apply", lambda: image * 2):
-        assert torch.equal(doubled, v1.ToTensor()(opened()) * 2)
+        results = in_two_threads(monkeypatch, lookup, "on_cpu", lambda: image.sqrt())
+    for result in results:
+        assert torch.equal(result, v1.ToTensor()(opened()).sqrt())
 
 
 def test_threads_share_an_unread_file(monkeypatch, tmp_path):
@@ -83,7 +82,7 @@ def test_noise_lands_on_the_same_pixels(source):
         steps = [v2.ToImage(), v2.ToDtype(torch.float32, scale=True), v2.GaussianNoise()]
         return v2.Compose(steps)(source())
 
-    with routed():
+    with optimized():
         ours = run()
     assert torch.equal(ours, run())
 
@@ -92,15 +91,35 @@ def test_the_programs_own_patch_of_a_reader_still_runs(monkeypatch):
     original = Image.open
     upright = functools.wraps(original)(lambda file: ImageOps.exif_transpose(original(file)))
     monkeypatch.setattr(Image, "open", upright)
-    with routed():
+    with optimized():
         ours = opened()
     assert_same(ours, opened())
 
 
+def test_patched_functions_stay_the_same_objects():
+    cv2 = pytest.importorskip("cv2")
+    functions = [v1.functional.hflip, v1.functional.to_tensor, Image.open, cv2.imread, open]
+    with optimized():
+        saved = pickle.dumps([*functions, cv2.imread, open])
+        assert inspect.signature(Image.open).parameters.keys() == {"fp", "mode", "formats"}
+        assert pickle.loads(saved)[:3] == functions[:3]
+    assert pickle.loads(saved) == [*functions, cv2.imread, open]
+
+
+def test_a_function_that_was_imported_by_name_is_patched():
+    solarize = ImageOps.solarize
+    with optimized():
+        assert is_lazy(autocontrast(solarize(fromarray(np.asarray(photo())))))
+
+
 @pytest.mark.parametrize("route", loading.routes(Session()), ids=lambda route: route.name)
-def test_no_entry_point_of_a_library_is_taken_for_a_patch(route):
+def test_each_route_finds_its_function_and_comes_off(route):
+    def function():
+        found = functools.reduce(getattr, route.name.split("."), sys.modules[route.module])
+        return getattr(found, "__code__", found)
+
     pytest.importorskip(route.module)
-    find = functools.partial(functools.reduce, getattr, route.name.split("."))
-    original = find(sys.modules[route.module])
-    with routed():
-        assert find(sys.modules[route.module]) is not original
+    original = function()
+    with optimized():
+        assert function() is not original
+    assert function() is original

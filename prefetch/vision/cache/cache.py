@@ -1,8 +1,9 @@
 """A loader's view of the cache: look an image up, store it, and report on both."""
 
 import os
+import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ from prefetch.vision.cache.machine import (
     parse_size,
     temporary_folder,
 )
-from prefetch.vision.cache.origin import Origin
+from prefetch.vision.cache.origin import Encoded, Origin
 from prefetch.vision.cache.store import Store
 from prefetch.vision.session import count, note_off, note_on
 
@@ -81,7 +82,8 @@ class Cache:
         self._folder, self._limit = folder, limit
         self._lease: Lease | None = None
         self._error: str | None = None  # why this process has stopped writing
-        self._has_warned = False
+        self._has_warned = self._was_full = False
+        self._opened = time.time_ns()
         self.attach()
 
     def __getstate__(self) -> dict[str, Any]:
@@ -91,7 +93,7 @@ class Cache:
         """Become a user of the store, unless this process is one. Call it before workers start."""
         if self._lease is not None and self._lease.is_held():
             return
-        self._lease = self._error = None
+        self._lease, self._error, self._is_waiting = None, None, False
         if self._folder is None:
             name = f"{FOLDER_PREFIX}{FORMAT}-{USER_ID or 0}"
             self.store = Store(os.path.join(temporary_folder(), name))
@@ -103,16 +105,18 @@ class Cache:
             with self.store.ledger() as ledger:
                 self.budget = self._limit or default_budget(self.store.root, ledger.size)
                 ledger.budget = self.budget
+        except TimeoutError:  # a suspended job holds the ledger, so `supervise` tries again
+            self._lease, self._is_waiting = None, True
         except OSError as error:
             self._error = _reason(error)
             self._warn(self._error)
         self._run_start = self.store.peek().run_start
         # A kept cache may be read-only. A temporary one that we cannot join may be anybody's.
-        self._is_trusted = self._folder is not None or self._lease is not None
+        self._is_trusted = self._folder is not None or self._lease is not None or self._is_waiting
 
     def supervise(self, counts: Mapping[str, int]) -> None:
         """Act on the counters that came with a batch: warn once, and restore a deleted folder."""
-        if self._lease is not None:
+        if self._lease is not None or self._is_waiting:
             self.attach()
         for name in counts:
             if name.startswith(_WRITE_ERROR):
@@ -137,14 +141,34 @@ class Cache:
 
     def peek(self, origin: Origin, recipe: str) -> Entry | None:
         """As `load`, but an entry that a run only peeks at may be evicted before the next."""
+        return self._read(entry.read, origin, recipe)
+
+    def peek_metadata(self, origin: Origin, recipe: str) -> bytes | None:
+        """An entry's metadata, which may be damaged. It reads neither the pixels nor the origin."""
+        return self._read(entry.read_metadata, origin, recipe)
+
+    def _read(self, read: Callable[..., Any], origin: Origin, recipe: str) -> Any:
         if not self._is_trusted:
             return None
-        key = entry.key_of(origin, recipe)
+        key = entry.key_of(origin.name, recipe)
         owner = USER_ID if self._folder is None else None
         try:
-            return entry.read(self.store.path_of(key), key, origin, owner)
+            return read(self.store.path_of(key), key, origin, owner)
         except OSError:
             return None
+
+    def identify(self, origin: Origin, recipe: str) -> Origin:
+        """The origin to look a file up by: itself, or its content if its name may not come again.
+
+        A file that has appeared since the cache was opened is probably a download.
+        """
+        if origin.changed <= self._opened or self.has_entry(origin.name, recipe):
+            return origin
+        return Encoded(origin.data)
+
+    def has_entry(self, name: bytes, recipe: str) -> bool:
+        """Whether there is an entry for the origin of that name, be it out of date."""
+        return os.access(self.store.path_of(entry.key_of(name, recipe)), os.F_OK)
 
     def mark_used(self, found: Entry) -> None:
         if found.last_used < self._run_start:
@@ -153,22 +177,25 @@ class Cache:
 
     def has_room(self, origin: Origin, recipe: str, pixel_bytes: int) -> bool:
         """Whether to compute an entry that would not be computed without a cache."""
-        if self._error is None:
-            key, size = entry.key_of(origin, recipe), entry.size_of(pixel_bytes)
+        if self._error is None and self._was_full:  # asking takes the ledger's lock
+            key, size = entry.key_of(origin.name, recipe), entry.size_of(pixel_bytes)
             try:
                 return self.store.has_room(key, size, self.budget)
             except OSError as error:
                 self._stop_writing(error)
-        return False
+                return False
+        return self._error is None
 
     def save(self, origin: Origin, recipe: str, pixels: np.ndarray, metadata: bytes = b"") -> None:
         """Store what was computed from `origin.data`, if there is room."""
         if self._error is not None or not entry.can_hold(pixels):
             return
-        key, size = entry.key_of(origin, recipe), entry.size_of(pixels.nbytes, metadata)
+        key, size = entry.key_of(origin.name, recipe), entry.size_of(pixels.nbytes, metadata)
         file = None
         try:
+            self._was_full = True
             if (file := self.store.create(key, size, self.budget)) is not None:
+                self._was_full = False
                 with file:
                     entry.write(file, key, origin, pixels, metadata)
         except OSError as error:
@@ -178,8 +205,10 @@ class Cache:
                     self.store.discard(key)
 
     def _stop_writing(self, error: OSError) -> None:
-        # Both pass: the parent restores a deleted folder, and Windows guards an entry being read.
-        if isinstance(error, FileNotFoundError) or getattr(error, "winerror", None) == 32:
+        # These pass: the parent restores a deleted folder, a suspended job lets go of the ledger,
+        # and Windows guards an entry only while it is being read.
+        is_sharing_violation = getattr(error, "winerror", None) == 32
+        if isinstance(error, FileNotFoundError | TimeoutError) or is_sharing_violation:
             return
         self._error = _reason(error)
         count(_WRITE_ERROR + self._error)

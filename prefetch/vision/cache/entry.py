@@ -23,6 +23,7 @@ _DTYPES = tuple(map(np.dtype, ("u1", "<u2", ">u2", "<i2", "<i4", "<f4", "<f8", "
 _PREFIX = struct.Struct("<16sQ")  # stamp, checksum of all that follows
 _HEADER = struct.Struct("<16s16sIBB4I2x")  # key, origin's digest, metadata size, dtype, ndim, shape
 _METADATA_START = _PREFIX.size + _HEADER.size
+_FIRST_READ = 4096
 
 
 class Entry(NamedTuple):
@@ -30,10 +31,11 @@ class Entry(NamedTuple):
     metadata: bytes
     path: str
     last_used: int
+    digest: bytes  # of the content that the pixels were decoded from
 
 
-def key_of(origin: Origin, recipe: str) -> bytes:
-    return xxh3_128_digest(b"%d\0%b\0%b" % (FORMAT, recipe.encode(), origin.name))
+def key_of(name: bytes, recipe: str) -> bytes:
+    return xxh3_128_digest(b"%d\0%b\0%b" % (FORMAT, recipe.encode(), name))
 
 
 def _stamp_of(origin: Origin, digest: bytes) -> bytes | None:
@@ -91,7 +93,27 @@ def read(path: str, key: bytes, origin: Origin, owner: int | None) -> Entry | No
                 writable.write(current_stamp)
     pixels = np.ndarray(shape, _DTYPES[dtype], content, start)
     metadata = bytes(view[_METADATA_START : _METADATA_START + metadata_size])
-    return Entry(pixels, metadata, path, status.st_mtime_ns)
+    return Entry(pixels, metadata, path, status.st_mtime_ns, digest)
+
+
+def read_metadata(path: str, key: bytes, origin: Origin, owner: int | None) -> bytes | None:
+    """The metadata alone, which the checksum does not vouch for. It never reads the origin."""
+    descriptor = os.open(path, READ_FLAGS)
+    try:
+        start = os.read(descriptor, _FIRST_READ)
+        status = os.fstat(descriptor)
+        if len(start) < _METADATA_START or owner not in (None, status.st_uid):
+            return None
+        found, digest, size, *_ = _HEADER.unpack_from(start, _PREFIX.size)
+        end = _METADATA_START + size
+        is_current = _stamp_of(origin, digest) == _PREFIX.unpack_from(start)[0]
+        if found != key or not is_current or end > status.st_size:
+            return None
+        if end > len(start):
+            start += os.read(descriptor, end - len(start))
+        return start[_METADATA_START:end]
+    finally:
+        os.close(descriptor)
 
 
 def _read_into(descriptor: int, buffer: memoryview) -> int:

@@ -15,16 +15,24 @@ READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK"
 _CHUNK = 1 << 16
 
 
+def name_of(path: str | bytes | os.PathLike[str]) -> bytes:
+    name = os.fsencode(path)
+    return name if name.startswith(b"/") else os.path.abspath(name)
+
+
 class Origin:
     """An encoded image.
 
     Attributes:
         name: Selects the entry. A file keeps its name when it changes, so the entry is replaced.
         version: If not None, an equal version means equal content, which then need not be read.
+        changed: When the file was last changed, in nanoseconds. 0 for bytes in memory.
     """
 
     name: bytes
+    size: int
     version: bytes | None = None
+    changed: int = 0
 
     @property
     def data(self) -> bytes:
@@ -40,7 +48,7 @@ class Encoded(Origin):
     """Bytes in memory, as from a tar or Arrow file. They are known by their content."""
 
     def __init__(self, data: bytes) -> None:
-        self._data = data
+        self._data, self.size = data, len(data)
         self.name = xxh3_128_digest(data)
 
     @property
@@ -72,29 +80,23 @@ class EncodedFile(Origin):
         status = os.fstat(self._descriptor)
         if not stat.S_ISREG(status.st_mode):
             raise OSError(f"{path!r} is not a regular file")
-        self._size = status.st_size
+        self.size, self.changed = status.st_size, status.st_ctime_ns
         self._lock = threading.Lock()  # one thread must not close it while another reads
-        name = os.fsencode(path)
-        self.name = name if name.startswith(b"/") else os.path.abspath(name)
+        self.name = name_of(path)
         times = status.st_mtime_ns, status.st_ctime_ns
         if _HAS_CHANGE_TIME and times[1] and time.time_ns() - max(times) > SETTLED_NS:
-            self.version = b"%d %d %d %d %d" % (status.st_dev, status.st_ino, self._size, *times)
+            self.version = b"%d %d %d %d %d" % (status.st_dev, status.st_ino, self.size, *times)
 
     @property
     def data(self) -> bytes:
         with self._lock:
             if self._data is None:
-                parts = [self._read(self._size, 0)]
+                parts = [self._read(self.size, 0)]
                 while part := self._read(_CHUNK, sum(map(len, parts))):  # it may have grown
                     parts.append(part)
                 self._data = b"".join(parts)
-                self._close()
+                self.close()
             return self._data
-
-    def start(self, size: int) -> bytes:
-        """The first bytes, without reading the rest."""
-        with self._lock:
-            return self._read(size, 0) if self._data is None else self._data[:size]
 
     def _read(self, size: int, offset: int) -> bytes:
         if hasattr(os, "pread"):  # leaves alone the position, which a duplicate or a fork shares
@@ -102,12 +104,9 @@ class EncodedFile(Origin):
         os.lseek(self._descriptor, offset, os.SEEK_SET)
         return os.read(self._descriptor, size)
 
-    def _close(self) -> None:
+    def close(self) -> None:
         descriptor, self._descriptor = self._descriptor, -1
         if descriptor >= 0:
             os.close(descriptor)
 
-    __del__ = _close
-
-    def __reduce__(self) -> tuple[type, tuple[bytes]]:
-        return Encoded, (self.data,)
+    __del__ = close

@@ -8,9 +8,19 @@ from prefetch.vision.record.patching import Route
 @cache
 def routes(*, strict: bool = False) -> tuple[Route, ...]:
     """The functions to patch. With `strict`, only those that move the normalization."""
-    from prefetch.vision import collate, images  # imports Pillow
-    from prefetch.vision.record import albumentations, compose, floats, transformers, uint8
+    from prefetch.vision import collate  # imports Pillow
+    from prefetch.vision.record import (
+        albumentations,
+        arrays,
+        compose,
+        files,
+        floats,
+        pillow,
+        torchvision,
+        transformers,
+        uint8,
+    )
 
     normalizing = (collate, compose, floats, albumentations, transformers)
-    modules = normalizing if strict else (*normalizing, images, uint8)
+    modules = normalizing if strict else (*normalizing, files, arrays, pillow, torchvision, uint8)
     return tuple(route for module in modules for route in module.ROUTES)

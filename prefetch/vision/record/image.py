@@ -1,12 +1,146 @@
-"""The lazy image."""
+"""The lazy image: an object of Pillow's own class that has a plan in place of its pixels.
 
-from PIL import Image
+All of Pillow reaches an image's pixels through the attribute `_im`. A lazy image lacks it, so the
+first such use finds `_Core` on the class, which runs the plan. From then on the image is ordinary.
+"""
 
-from prefetch.vision import images
-from prefetch.vision.plan import Pixels
+import weakref
+from typing import Any, cast
+
+from PIL import Image, ImageFile
+
+from prefetch.vision.plan import Crop, Flip, Operation, Pixels, Plan, ToRGB
+from prefetch.vision.read.history import History
+from prefetch.vision.run import kernels, reference, runner
+from prefetch.vision.session import Session, active
+
+MODES = ("RGB", "L")
+
+_MAX_HELD_BYTES = 64 << 20  # of sources, before small images let go of theirs
+_LEAST_PIXELS_TO_ADOPT = 4096  # Pillow is done with fewer before they are copied out of it
+_FREE = frozenset((Crop, Flip, ToRGB))
+_NEW_IMAGE = {name: value for name, value in vars(Image.Image()).items() if name != "_im"}
+_copy_info = getattr(Image.Image, "_copy_info", lambda image: image.info.copy())
+
+
+class Recording:
+    """A session's lazy images."""
+
+    def __init__(self) -> None:
+        self.history = History()
+        self.images: list[weakref.ref[Image.Image]] = []
+        self._held_bytes = 0
+
+    def add_source(self, nbytes: int) -> None:
+        """Bound the memory that lazy crops and thumbnails keep alive, by computing them in time."""
+        self._held_bytes += nbytes
+        if self._held_bytes > _MAX_HELD_BYTES:
+            self._held_bytes = nbytes
+            self.images = [image for image in self.images if _is_lazy(image())]
+            for image in filter(None, [image() for image in self.images]):
+                plan = vars(image)["_plan"]
+                if plan.source.nbytes > 2 * plan.size[0] * plan.size[1] * len(plan.mode):
+                    pixels_of(image)
+
+    def end_batch(self) -> None:
+        """Make ordinary the images that the dataset keeps, or that the batch carries."""
+        images, self.images, self._held_bytes = self.images, [], 0
+        for reference_to in images:
+            if (image := reference_to()) is not None:
+                _ = image._im
+                vars(image).pop("_plan", None)  # an image that was closed still has it
+        self.history.end_batch()
+
+
+def recording() -> Recording:
+    """That of the current session, which a handler always has."""
+    session = cast(Session, active.session)
+    if session.images is None:
+        session.images = Recording()
+    return session.images
+
+
+def plan_of(image: Any) -> Plan | None:
+    """The plan of a lazy image. A file that is not loaded yet is loaded, which may make it lazy."""
+    if not isinstance(image, Image.Image):
+        return None
+    state = vars(image)
+    if isinstance(image, ImageFile.ImageFile) and (state.get("tile") or "_plan" not in state):
+        image.load()
+    # Pillow converts and pads an image with a transparent colour in ways of their own.
+    return None if "_im" in state or "transparency" in image.info else state.get("_plan")
+
+
+def plan_for(image: Any, kind: type) -> Plan | None:
+    """As `plan_of`, but copies an ordinary image into a plan if `kind` has a kernel."""
+    plan = plan_of(image)
+    if plan is not None or not isinstance(image, Image.Image) or image.mode not in MODES:
+        return plan
+    if image.width * image.height < _LEAST_PIXELS_TO_ADOPT or "transparency" in image.info:
+        return None
+    if isinstance(kernels.find(kind), str):
+        return None
+    pixels = reference.to_pixels(image)
+    recording().add_source(pixels.nbytes)
+    return Plan.of(pixels)
+
+
+def derive(
+    image: Image.Image, plan: Plan, *operations: Operation, keeps_info: bool = True
+) -> Image.Image:
+    """The lazy result of `operations` on `image`, whose plan is `plan`."""
+    state = vars(image)
+    if plan.operations and "_im" not in state:
+        if state.get("_derived_from") is plan and not _FREE.issuperset(map(type, plan.operations)):
+            plan = Plan.of(pixels_of(image))  # or each of its views would repeat this work
+        state["_derived_from"] = plan
+    for operation in operations:
+        plan = plan.then(operation)
+    return lazy_image(plan, _copy_info(image) if keeps_info and image.info else {})
+
+
+def lazy_image(plan: Plan, info: dict[Any, Any]) -> Image.Image:
+    image = object.__new__(Image.Image)
+    vars(image).update(_NEW_IMAGE, _mode=plan.mode, _size=plan.size, info=info, _plan=plan)
+    recording().images.append(weakref.ref(image))
+    return image
+
+
+def make_lazy(image: Image.Image, plan: Plan) -> None:
+    """Give a file that is not loaded yet a plan in place of its pixels."""
+    recording().add_source(plan.source.nbytes)
+    vars(image)["_plan"] = plan
+    del image._im
+    recording().images.append(weakref.ref(image))
 
 
 def pixels_of(image: Image.Image) -> Pixels:
     """The pixels of an image with 8 bits a channel, which never change. Do not write to them."""
-    pixels = images.pixels_of(image)
-    return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
+    if (plan := plan_of(image)) is None:
+        return reference.to_pixels(image)
+    pixels = runner.run(plan)
+    state = vars(image)
+    state["_plan"], state["_derived_from"] = Plan.of(pixels), None  # which frees the source
+    return pixels
+
+
+def _is_lazy(image: Image.Image | None) -> bool:
+    return image is not None and "_im" not in vars(image)
+
+
+class _Core:
+    """Computes `_im` for an image that lacks it. Other images never get here."""
+
+    def __get__(self, image: Image.Image | None, cls: type | None = None) -> Any:
+        state = {} if image is None else vars(image)
+        if (plan := state.get("_plan")) is not None:
+            # Another thread may get here too, and the first one's pixels may be edited by now.
+            state.setdefault("_im", reference.to_image(runner.run(plan)).im)
+            for name in ("_plan", "_derived_from", "_enhances"):
+                state.pop(name, None)
+        if "_im" not in state:
+            raise AttributeError("_im")
+        return state["_im"]
+
+
+Image.Image._im = _Core()  # type: ignore[assignment]

@@ -5,7 +5,6 @@ import random
 import tarfile
 from functools import partial
 
-import cv2
 import numpy as np
 import torch
 from PIL import Image
@@ -69,12 +68,16 @@ def painted_on(path):
 
 
 def with_opencv(path):
+    import cv2
+
     image = cv2.imread(path)
     image[random.randrange(64)] = 0
     return image, cv2.imread(path, cv2.IMREAD_GRAYSCALE)
 
 
 def with_imdecode(path):
+    import cv2
+
     return cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_COLOR)
 
 
@@ -155,11 +158,13 @@ def epoch(loader, seed=0):
 
 
 class Pair:
-    """A cached loader, and an uncached one of the same dataset."""
+    """A cached loader, and the plain one. For "draft", an uncached `optimize` stands for that."""
 
-    def __init__(self, dataset, cache=True, cache_size=None, fidelity="close", **options):
+    def __init__(self, dataset, cache=True, cache_size=None, fidelity="exact", **options):
         def build(**caching):
             source = DataLoader(dataset, 2, **options)
+            if not caching and fidelity != "draft":
+                return prefetch.PrefetchLoader(source, "cpu")
             return prefetch.optimize(source, "cpu", fidelity=fidelity, **caching)
 
         self.cached = build(cache=cache, cache_size=cache_size)

@@ -71,7 +71,7 @@ def test_an_image_replaced_by_one_of_the_same_size_and_time(request, folder, nam
 def test_a_resize_changed_between_epochs(folder):
     dataset = ImageFolder(folder, validation())
     resize, crop = dataset.transform.transforms[:2]
-    changes = [(resize, "size", 24), (resize, "interpolation", 3), (crop, "size", (12, 12))]
+    changes = [(resize, "size", 24), (resize, "interpolation", 3), (crop, "size", (20, 20))]
     with Pair(dataset) as pair:
         pair.misses()
         for change in changes:
@@ -101,8 +101,8 @@ def test_two_datasets_with_the_same_relative_paths(tmp_path, kept, monkeypatch, 
 @pytest.mark.parametrize(
     ("name", "version"),
     [
-        ("training", "prefetch.vision.images.stored.DECODERS"),
-        ("validation", "prefetch.vision.images.resize.RESIZERS"),
+        ("training", "prefetch.vision.read.cached.DECODERS"),
+        ("validation", "prefetch.vision.read.cached.DECODERS"),
         ("imread", "cv2.__version__"),
         ("torchvision.io", "torchvision.__version__"),
     ],

@@ -1,20 +1,28 @@
 """What the cache serves, through `optimize`."""
 
 import gc
+import io
 import pickle
+import random
+import tempfile
+import time
+from pathlib import Path
 
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
+from torchvision.transforms import v2
 
 import prefetch
-from tests.support import numbered_loader
+from tests.support import assert_same, numbered_loader
 from tests.vision.cache.pipelines import (
     COUNT,
     NORMALIZE,
     PIPELINES,
+    Files,
     Pair,
     epoch,
     training,
@@ -90,6 +98,7 @@ def test_a_full_cache_keeps_its_part_and_decodes_the_rest(folder, kept):
 
 
 def test_draft_stores_a_reduced_copy_and_a_larger_crop_gets_its_own(tmp_path):
+    pytest.importorskip("simplejpeg")
     dataset = ImageFolder(write_images(tmp_path / "images", size=(640, 480)), training(16))
     with Pair(dataset, fidelity="draft") as pair:
         assert [pair.misses(), pair.misses()] == [COUNT, 0]
@@ -124,7 +133,55 @@ def test_cached_validation_images_are_torchvisions(tmp_path, shape, size, crop):
     dataset = ImageFolder(write_images(tmp_path / "images", size=shape), v1.Compose(steps))
     source = DataLoader(dataset, COUNT)
     with prefetch.optimize(source, "cpu", fidelity="exact", cache=True) as loader:
-        torch.testing.assert_close([*loader, *loader], [*source, *source])
+        assert_same([*loader, *loader], [*source, *source])
+
+
+def recompressed(path):
+    file = io.BytesIO()
+    Image.open(path).save(file, "JPEG", quality=random.randrange(10, 90))
+    return training()(Image.open(file))
+
+
+def recompressed_by_opencv(path):
+    import cv2
+
+    quality = [cv2.IMWRITE_JPEG_QUALITY, random.randrange(10, 90)]
+    return cv2.imdecode(cv2.imencode(".jpg", cv2.imread(path), quality)[1], cv2.IMREAD_COLOR)
+
+
+def recompressed_by_torchvision(path):
+    return v2.JPEG((10, 90))(v2.PILToTensor()(Image.open(path)))
+
+
+def resized_at_random(path):
+    return training()(v1.Resize(random.randrange(20, 60))(Image.open(path)))
+
+
+def downloaded(path):
+    with tempfile.NamedTemporaryFile(suffix=".jpg") as download:
+        download.write(Path(path).read_bytes())
+        download.flush()
+        return validation()(Image.open(download.name))
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "load",
+    [
+        recompressed,
+        recompressed_by_opencv,
+        recompressed_by_torchvision,
+        resized_at_random,
+        downloaded,
+    ],
+)
+def test_what_never_comes_again_stays_out(folder, kept, load, workers):
+    with Pair(Files(folder, load), kept, num_workers=workers) as pair:
+        time.sleep(0.02)  # a tick of the file system's clock, which dates the downloads
+        assert [pair.misses() for _ in range(3)] == [COUNT, 0, 0]
+        assert pair.cached.stats.cache.hits == 2 * COUNT
+        assert len(list(kept.rglob("*.pixels"))) == COUNT
 
 
 def test_the_paths_say_when_nothing_is_decoded():

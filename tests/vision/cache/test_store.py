@@ -67,7 +67,7 @@ def test_any_damage_is_a_miss_or_harmless():
     cache, pixels = open_cache(True, None), np.arange(40, dtype=np.uint8)
     cache.save(origin(0), "rgb", pixels, b"notes")
     cache.save(origin(1), "rgb", pixels + 1, b"notes")
-    path, other = (cache.store.path_of(entry.key_of(origin(n), "rgb")) for n in (0, 1))
+    path, other = (cache.store.path_of(entry.key_of(origin(n).name, "rgb")) for n in (0, 1))
     with open(path, "rb") as first, open(other, "rb") as second:
         good, misplaced = first.read(), second.read()
     damaged = [misplaced, good + b"\0", pickle.dumps(pixels)]
@@ -129,7 +129,7 @@ def test_an_open_file_is_read_without_moving_it(tmp_path, monkeypatch, has_pread
     with open(tmp_path / "a", "rb", buffering=0) as opened:
         opened.read(2)
         file = EncodedFile(opened.name, opened.fileno())
-        assert (file.start(4), file.data, opened.read()) == (b"cont", b"content", b"ntent")
+        assert (file.data, opened.read()) == (b"content", b"ntent")
 
 
 def test_threads_share_one_budget(kept):

@@ -1,3 +1,5 @@
+import math
+
 import pytest
 
 from prefetch.vision.cache import open_cache
@@ -5,7 +7,10 @@ from prefetch.vision.cache import open_cache
 
 @pytest.fixture
 def cache(tmp_path):
-    return open_cache(tmp_path / "cache", "1GB")
+    """It takes the files that the test then writes for old ones, and not for downloads."""
+    cache = open_cache(tmp_path / "cache", "1GB")
+    cache._opened = math.inf
+    return cache
 
 
 @pytest.fixture(params=["no cache", "cache"])

@@ -4,9 +4,9 @@ import io
 from contextlib import contextmanager
 
 import numpy as np
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
-from prefetch.vision.images import ROUTES
+from prefetch.vision import loading
 from prefetch.vision.record.patching import patched
 from prefetch.vision.session import Session
 
@@ -14,10 +14,18 @@ FIDELITIES = ("exact", "close", "draft")
 
 
 @contextmanager
-def optimized(fidelity="close", cache=None):
-    session = Session(fidelity=fidelity, cache=cache)
-    with patched(ROUTES, session):
-        yield session.report
+def optimized(fidelity="exact", cache=None, session=None):
+    """Run a block as one batch of a loader."""
+    session = session or Session(fidelity=fidelity, cache=cache)
+    with patched(loading.routes(session), session):
+        try:
+            yield session.report
+        finally:
+            loading.end_batch(session)
+
+
+def is_lazy(image):
+    return "_im" not in vars(image)
 
 
 def photo(width=97, height=75, seed=0, grain=12):
@@ -42,6 +50,13 @@ def exif(orientation):
     return tags
 
 
+def with_late_text(png):
+    """Pillow finds a chunk after the pixels only when it loads them."""
+    chunk = io.BytesIO()
+    PngImagePlugin.putchunk(chunk, b"tEXt", b"date\0today")
+    return png[:-12] + chunk.getvalue() + png[-12:]
+
+
 def odd_files():
     """By name, the content of each kind of file that turns up in a folder of `.jpg` files."""
     image, other = photo(), photo(seed=1)
@@ -61,12 +76,14 @@ def odd_files():
         "trailing-bytes": encode(image) + b"\xff\x00junk\xff\xc4",
         "profile": encode(image, icc_profile=bytes(range(256)) * 300, comment="hi", dpi=(9, 9)),
         **{f"exif-{turn}": encode(image, exif=exif(turn)) for turn in range(1, 9)},
+        "exif-zeros": encode(image, exif=b"Exif\0\0" + bytes(40)),
         "mpo": encode(image, "MPO", save_all=True, append_images=[other]),
         "1x1": encode(photo(1, 1)),
         "wide": encode(photo(900, 2)),
         "tall": encode(photo(3, 700)),
         "png": encode(image, "PNG"),
         "png-exif": encode(image, "PNG", exif=exif(6)),
+        "png-late-text": with_late_text(encode(image, "PNG")),
         "png-gray": encode(image.convert("L"), "PNG"),
         "png-alpha": encode(with_alpha, "PNG"),
         "png-palette": encode(image.quantize(20), "PNG"),

@@ -1,26 +1,37 @@
 """What each reader stores in the cache, and that a hit is what the reader would give."""
 
 import os
+import sys
 
-import cv2
 import numpy as np
 import psutil
 import pytest
 import torch
 import torchvision.transforms as T
-from PIL import Image
+from PIL import Image, ImageFile, ImageOps
 from torchvision.datasets.folder import pil_loader
 from torchvision.io import ImageReadMode, decode_image, decode_jpeg, read_file, read_image
 from torchvision.transforms import v2
 
 from prefetch.vision.cache import EncodedFile, origin
-from tests.vision.images.support import encode, odd_files, optimized, photo
+from prefetch.vision.session import Session
+from tests.vision.images.support import encode, exif, odd_files, optimized, photo
 
 FILES = odd_files()
+
+
+def opencv():
+    import cv2
+
+    return cv2
+
+
 READERS = {
-    "imread": lambda path: cv2.imread(path),
-    "imread unchanged": lambda path: cv2.imread(path, flags=cv2.IMREAD_UNCHANGED),
-    "imdecode": lambda path: cv2.imdecode(np.fromfile(path, np.uint8), cv2.IMREAD_GRAYSCALE),
+    "imread": lambda path: opencv().imread(path),
+    "imread unchanged": lambda path: opencv().imread(path, flags=opencv().IMREAD_UNCHANGED),
+    "imdecode": lambda path: opencv().imdecode(
+        np.fromfile(path, np.uint8), opencv().IMREAD_GRAYSCALE
+    ),
     "read_image": read_image,
     "decode_image": lambda path: decode_image(path, "RGB", apply_exif_orientation=True),
 }
@@ -47,36 +58,78 @@ def test_array_readers_fail_as_they_do_without_the_cache(write, tmp_path, cache)
     path = write(FILES["420"][:300], "broken.jpg")
     for _ in range(2):
         with optimized(cache=cache) as report:
-            assert cv2.imread(path) is None
-            assert cv2.imread(str(tmp_path / "missing.jpg")) is None
+            assert opencv().imread(path) is None
+            assert opencv().imread(str(tmp_path / "missing.jpg")) is None
             assert READERS["imdecode"](path) is None
             with pytest.raises(RuntimeError, match=r"broken\.jpg"):
                 decode_jpeg(read_file(path), ImageReadMode.RGB)
         assert not report.counts["cache hits"]
 
 
+def bytes_read():
+    return psutil.Process().io_counters().read_chars
+
+
 @pytest.mark.parametrize(
     ("steps", "stores_result"),
     [
         ([T.Resize(40), T.CenterCrop(32)], True),
+        ([ImageOps.exif_transpose, T.Resize(40), T.ColorJitter(0.4, 0.4, 0.4, 0.1)], True),
+        ([lambda image: image.resize((30, 30))], True),
         ([v2.Resize(40), v2.RandomCrop(20)], True),
         ([v2.RandomResize(20, 60), v2.CenterCrop(20)], False),
-        ([T.RandomResizedCrop(32)], False),
+        ([T.RandomResizedCrop(32), T.ColorJitter(0.4, 0.4, 0.4, 0.1)], False),
+        ([ImageOps.exif_transpose], False),
         ([T.Resize(700)], False),
     ],
 )
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
-def test_a_hit_does_not_read_the_file(steps, stores_result, format, write, cache, monkeypatch):
+def test_a_hit_reads_none_of_the_file(steps, stores_result, format, write, cache, monkeypatch):
     monkeypatch.setattr(origin, "SETTLED_NS", -1)
-    path = write(encode(photo(300, 200), format))
-    torch.manual_seed(0)
-    with optimized(cache=cache) as report:
-        np.asarray(T.Compose(steps)(pil_loader(path)))
-        monkeypatch.setattr(EncodedFile, "data", property(lambda _: pytest.fail("read the file")))
-        for _ in range(3):
-            np.asarray(T.Compose(steps)(pil_loader(path)))
-    assert (report.counts["cache misses"], report.counts["cache hits"]) == (1, 3)
-    assert (cache.figures({}).size < 300 * 200) == stores_result
+    data = encode(photo(300, 200), format, exif=exif(3))
+    paths = [write(data, f"{number}.jpg") for number in range(6)]
+    session = Session(cache=cache)
+
+    def epoch():
+        torch.manual_seed(0)
+        return [np.asarray(T.Compose(steps)(pil_loader(path))) for path in paths]
+
+    with optimized(session=session):
+        epoch()
+    monkeypatch.setattr(EncodedFile, "data", property(lambda _: pytest.fail("read the file")))
+    with monkeypatch.context() as patch, optimized(session=session) as report:
+        patch.setattr(ImageFile.ImageFile, "__init__", lambda *_: pytest.fail("read the header"))
+        ours = epoch()
+    assert np.array_equal(np.concatenate(ours, None), np.concatenate(epoch(), None))
+    assert (report.counts["cache misses"], report.counts["cache hits"]) == (6, 6)
+    assert (cache.figures({}).size < 6 * 300 * 200) == stores_result
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts the bytes that the process reads")
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "BMP"])
+def test_asking_for_the_size_reads_only_a_header(format, write, any_cache, monkeypatch):
+    monkeypatch.setattr(origin, "SETTLED_NS", -1)
+    path = write(encode(photo(900, 700), format))
+    for _ in range(2):
+        with optimized(cache=any_cache) as report:
+            before = bytes_read()
+            assert Image.open(path).size == (900, 700)
+            assert bytes_read() - before < 20_000 and not report.counts
+            np.asarray(Image.open(path))
+
+
+@pytest.mark.parametrize("has_settled", [False, True])
+def test_a_png_is_decoded_once(write, any_cache, monkeypatch, has_settled):
+    """It makes the calls that imageio does."""
+    monkeypatch.setattr(origin, "SETTLED_NS", -1 if has_settled else 10**12)
+    path, decoders, make = write(FILES["png"]), [], Image._getdecoder
+    monkeypatch.setattr(Image, "_getdecoder", lambda *a: decoders.append(a[1]) or make(*a))
+    for expected in (1, 1 if any_cache else 2):
+        with optimized(cache=any_cache), open(path, "rb") as file:
+            image = Image.open(file)
+            image.seek(0)
+            np.asarray(image), image.getexif(), image.info, image.text, image.n_frames
+        assert decoders.count("zip") == expected
 
 
 @pytest.mark.skipif(os.name != "posix", reason="counts file descriptors")

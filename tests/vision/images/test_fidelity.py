@@ -8,16 +8,17 @@ import pytest
 import torch
 import torchvision.transforms as T
 from PIL import Image, ImageDraw, ImageOps
-from timm.data import create_transform
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from prefetch.vision.images import resize
+from prefetch.vision.read import jpeg
+from prefetch.vision.record import torchvision
 from tests.vision.images.support import (
     FIDELITIES,
     difference,
     encode,
     exif,
+    is_lazy,
     optimized,
     photo,
 )
@@ -35,6 +36,8 @@ def outputs(transform, files=PHOTOS, repeats=4):
 
 
 def pipelines(interpolation):
+    from timm.data import create_transform
+
     filter = T.InterpolationMode(interpolation)
     for library in (T, v2):
         crop = library.RandomResizedCrop(56, interpolation=filter)
@@ -48,32 +51,64 @@ def pipelines(interpolation):
 
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos", "nearest"])
 @pytest.mark.parametrize("fidelity", ["exact", "close"])
-def test_pixels_are_within_the_bounds(fidelity, interpolation):
-    is_fast = fidelity == "close" and interpolation in ("bilinear", "bicubic")
+def test_resizes_have_pillows_bits(fidelity, interpolation):
     for pipeline in pipelines(interpolation):
         plain, plain_state = outputs(pipeline, repeats=2)
-        with optimized(fidelity) as report:
+        with optimized(fidelity):
             ours, state = outputs(pipeline, repeats=2)
-        errors = difference(
-            np.concatenate([*map(np.ravel, ours)]), np.concatenate([*map(np.ravel, plain)])
-        )
         assert torch.equal(state, plain_state)
-        assert bool(report.paths["resize", True, "torch"]) == (is_fast and resize._HAS_KERNELS)
-        assert errors.mean() <= (0.1 if is_fast else 0)
-        assert errors.max() <= 1 or interpolation == "bicubic"
+        assert all(np.array_equal(*pair) for pair in zip(ours, plain, strict=True))
 
 
-def test_a_centre_crop_is_the_centre_of_the_whole_resize():
-    """Also where a size hardly changes, which torch could take for no resize."""
-    image = photo(101, 64)
-    for width in (7, 50, 98, 99, 100, 101, 102, 103, 300):
-        for height in (5, 62, 63, 64, 65, 130):
-            for margin in (1, 2):
-                box = (margin, margin, width - margin, height - margin)
-                with optimized():
-                    ours = image.resize((width, height), Image.BILINEAR).crop(box)
-                plain = image.resize((width, height), Image.BILINEAR).crop(box)
-                assert difference(ours, plain).max() <= 1
+@pytest.mark.parametrize("library", [T, v2])
+def test_only_close_may_change_torchvisions_blur(library):
+    pytest.importorskip("numba")
+    step = library.GaussianBlur((9, 23))
+    plain, _ = outputs(step, repeats=1)
+    for fidelity, levels in (("exact", 0), ("close", 1)):
+        with optimized(fidelity) as report:
+            ours, _ = outputs(step, repeats=1)
+        assert max(difference(*pair).max() for pair in zip(ours, plain, strict=True)) <= levels
+        assert bool(report.paths["kernels", True, ""]) == bool(levels)
+
+
+def test_a_shortcut_that_differs_from_torchvision_is_not_used():
+    calls = []
+
+    @torchvision._probed(lambda: [(1,), (2,)])
+    def shortcut(original, count):
+        calls.append(count)
+        return torch.rand(count).tolist()[0]
+
+    def same(count):
+        return torch.rand(count).tolist()[0]
+
+    def draws_more(count):
+        return torch.rand(1 if count == 1 else 3).tolist()[0]
+
+    for original, expected_calls in ((same, [1, 2, 5]), (draws_more, [1, 2])):
+        calls.clear(), torch.manual_seed(0)
+        with optimized() as report:
+            ours = shortcut(original, 5), torch.rand(1)
+        torch.manual_seed(0)
+        assert ours == (original(5), torch.rand(1)) and calls == expected_calls
+    assert any("draws_more" in reason for _, _, reason in report.paths)
+
+
+def test_torchvisions_own_steps_pass_their_probes():
+    steps = [
+        step
+        for library in (T, v2)
+        for step in (
+            library.RandomResizedCrop(20),
+            library.ColorJitter(0.4, 0.4, 0.4, 0.1),
+            library.Grayscale(3),
+            library.Pad(2),
+        )
+    ]
+    with optimized() as report:
+        image = T.functional.adjust_hue(T.Compose(steps)(Image.open(io.BytesIO(PHOTOS[0]))), 0.1)
+        assert is_lazy(image) and not report.paths
 
 
 @pytest.mark.parametrize(
@@ -95,13 +130,9 @@ def test_random_resized_crop_draws_the_same_boxes(options):
 
 
 def test_draft_decodes_less_but_never_less_than_the_resize_puts_out(monkeypatch):
-    resizes, original = [], resize.resize_with_torch
-    monkeypatch.setattr(resize, "_HAS_KERNELS", True)
-    monkeypatch.setattr(
-        resize,
-        "resize_with_torch",
-        lambda *args: resizes.append(args[1:3]) or original(*args),
-    )
+    pytest.importorskip("simplejpeg")
+    scales, decode = [], jpeg.decode
+    monkeypatch.setattr(jpeg, "decode", lambda *args: scales.append(args[-1]) or decode(*args))
     pipelines = [T.RandomResizedCrop(side) for side in (20, 64, 130, 160)]
     pipelines += [T.Resize(side) for side in (96, 97, 193, 194, 386, 387, (20, 600))]
     for pipeline in pipelines:
@@ -109,11 +140,11 @@ def test_draft_decodes_less_but_never_less_than_the_resize_puts_out(monkeypatch)
         with optimized("draft"):
             ours, _ = outputs(pipeline, [LARGE], 3)
         assert np.mean([difference(*pair).mean() for pair in zip(ours, plain, strict=True)]) < 2
-    assert all(source[0] >= size[0] and source[1] >= size[1] for source, size in resizes)
-    assert [source[1] for source, _ in resizes[-21::3]] == [97, 193, 193, 387, 387, 773, 773]
+    assert scales[-21::3] == [8, 4, 4, 2, 2, 1, 1]
 
 
 def test_draft_follows_exif_rotation():
+    pytest.importorskip("simplejpeg")
     data = encode(photo(1031, 773, grain=2), exif=exif(6))
     pipeline = T.Compose([ImageOps.exif_transpose, T.RandomResizedCrop((30, 50))])
     plain, _ = outputs(pipeline, [data])
@@ -123,6 +154,7 @@ def test_draft_follows_exif_rotation():
 
 
 def test_the_cache_serves_draft_crops_from_the_second_epoch_and_never_too_small(write, cache):
+    pytest.importorskip("simplejpeg")
     path = write(LARGE)
 
     def crops(side, each, count):
@@ -170,4 +202,4 @@ def test_masks_and_boxes_stay_on_their_object(fidelity, mode, write, any_cache):
         plain_image, *plain = sample(seed)
         assert all(np.array_equal(*pair) for pair in zip(ours, plain, strict=True))
         # An edge that moved by half a pixel would differ by 128.
-        assert difference(image, plain_image).max() <= (128 if fidelity == "draft" else 1)
+        assert difference(image, plain_image).max() <= (128 if fidelity == "draft" else 0)

@@ -4,6 +4,7 @@ import io
 import os
 import random
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,12 +13,15 @@ import torchvision.transforms as T
 from PIL import Image, ImageFile, ImageOps
 from torchvision.datasets.folder import pil_loader
 
-from prefetch.vision.images.lazy_image import LazyImage
+from prefetch.vision.cache import origin
+from prefetch.vision.read import jpeg
+from prefetch.vision.session import Session
 from tests.vision.images.support import (
     FIDELITIES,
     assert_same,
     difference,
     encode,
+    is_lazy,
     odd_files,
     optimized,
     photo,
@@ -30,6 +34,12 @@ PIPELINES = (
     T.Compose([T.Resize((40, 40)), T.RandomCrop(20)]),
     T.CenterCrop(128),
 )
+
+
+@pytest.fixture(autouse=True)
+def settled(monkeypatch):
+    """Files count as old at once, so that a cache hit reads nothing of them."""
+    monkeypatch.setattr(origin, "SETTLED_NS", -1)
 
 
 def uses_of(path):
@@ -71,11 +81,13 @@ def test_the_cache_changes_no_pixel(fidelity, write, cache):
 
 @pytest.mark.parametrize("name", ["444", "422", "420", "gray", "restart-rows", "restart-blocks"])
 def test_a_crop_at_any_row_has_pillows_pixels(name):
+    pytest.importorskip("simplejpeg")
     plain = np.asarray(Image.open(io.BytesIO(FILES[name])))
     with optimized():
         for top in range(len(plain)):
             image = Image.open(io.BytesIO(FILES[name]))
-            assert isinstance(image, LazyImage)
+            image.load()
+            assert is_lazy(image)
             assert not difference(image.crop((0, top, 97, top + 1)), plain[top : top + 1]).any()
 
 
@@ -112,6 +124,7 @@ def damaged(data, generator):
     "name", ["420", "444", "gray", "progressive", "restart-rows", "exif-6", "mpo"]
 )
 def test_fuzzed_files_decode_or_fail_as_in_pillow(name, monkeypatch):
+    pytest.importorskip("simplejpeg")
     monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100_000)
     generator = random.Random(name)
     files = [damaged(FILES[name], generator) for _ in range(int(os.getenv("PREFETCH_FUZZ", 400)))]
@@ -186,11 +199,79 @@ def test_a_stream_that_cannot_seek_is_read_once(any_cache):
     assert_same(image, Image.open(io.BytesIO(data)).convert("RGB"))
 
 
-def test_a_file_may_be_replaced_once_it_is_converted(write, any_cache):
+def by_renaming(path, data):
+    Path(f"{path}.new").write_bytes(data)
+    os.replace(f"{path}.new", path)
+
+
+def past_python(path, data):
+    descriptor = os.open(path, os.O_WRONLY | os.O_TRUNC)
+    os.write(descriptor, data)
+    os.close(descriptor)
+
+
+def warm(path, step, session):
     for _ in range(2):
-        path = write(FILES["profile"])
-        plain = pil_loader(path)
-        with optimized(cache=any_cache):
+        with optimized(session=session):
+            np.asarray(step(pil_loader(path)))
+
+
+@pytest.mark.parametrize("replace", [by_renaming, lambda p, data: Path(p).write_bytes(data)])
+@pytest.mark.parametrize("step", [T.RandomCrop(20), T.Resize(20)], ids=["whole", "resized"])
+@pytest.mark.parametrize("name", ["profile", "png"])
+def test_a_file_may_be_replaced_once_it_is_converted(name, step, replace, write, any_cache):
+    path, session = write(FILES[name]), Session(cache=any_cache)
+    plain = pil_loader(path)
+    warm(path, step, session)
+    with optimized(session=session):
+        image = pil_loader(path)
+        replace(path, FILES["gray"])
+        assert_same(image, plain)
+
+
+def test_only_a_loader_that_has_needed_no_file_leaves_one_unread(write, cache):
+    def load_and_overwrite(session):
+        with optimized(session=session):
             image = pil_loader(path)
-            os.replace(write(FILES["gray"], "new.jpg"), path)
-            assert_same(image, plain)
+            past_python(path, FILES["gray"])
+            return image.tobytes()
+
+    path, session = write(FILES["420"]), Session(cache=cache)
+    plain = pil_loader(path).tobytes()
+    warm(path, T.Resize(20), session)
+    assert load_and_overwrite(Session(cache=cache)) == plain
+    warm(path, T.Resize(20), session)
+    with pytest.raises(OSError, match="overwritten after its image was loaded"):
+        load_and_overwrite(session)
+
+
+@pytest.mark.parametrize("step", [T.RandomCrop(20), T.Resize(20)], ids=["whole", "resized"])
+def test_an_image_may_be_saved_over_its_own_file(step, write, any_cache):
+    path, session = write(FILES["420"]), Session(cache=any_cache)
+    expected = encode(pil_loader(path))
+    warm(path, step, session)
+    with optimized(session=session):
+        pil_loader(path).save(path)
+    assert Path(path).read_bytes() == expected
+
+
+def test_a_wrapper_of_open_keeps_the_speed_ups(write, any_cache, monkeypatch):
+    """As `import ultralytics` installs one."""
+    path, pillows = write(FILES["420"]), Image.open
+    monkeypatch.setattr(Image, "open", lambda *args, **kwargs: pillows(*args, **kwargs))
+    for _ in range(2):
+        with optimized(cache=any_cache) as report:
+            image = pil_loader(path)
+            assert is_lazy(image) or (jpeg.simplejpeg is None and any_cache is None)
+            assert_same(image, pillows(io.BytesIO(FILES["420"])).convert("RGB"))
+    assert report.counts["cache hits"] == (any_cache is not None)
+
+
+def test_without_simplejpeg_pillow_decodes(write, any_cache, monkeypatch):
+    monkeypatch.setattr(jpeg, "simplejpeg", None)
+    path = write(FILES["420"])
+    with optimized(cache=any_cache) as report:
+        ours = uses_of(path)
+    for image, expected in zip(ours, uses_of(path), strict=True):
+        assert_same(image, expected)
+    assert report.paths["decode", False, "simplejpeg is not installed, so Pillow decodes"]

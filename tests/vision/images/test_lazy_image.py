@@ -3,7 +3,6 @@
 import copy
 import io
 import pickle
-import random
 import weakref
 
 import numpy as np
@@ -11,47 +10,13 @@ import pytest
 import torchvision.transforms.functional as F
 from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps, JpegImagePlugin
 
-from prefetch.vision.images import jpeg, pixels_of
-from prefetch.vision.images.lazy_image import LazyImage
-from tests.vision.images.support import assert_same, odd_files, optimized, photo
+from prefetch.vision.cache import origin
+from prefetch.vision.record import image as lazy_images
+from prefetch.vision.record.image import pixels_of
+from prefetch.vision.run import runner
+from tests.vision.images.support import assert_same, is_lazy, odd_files, optimized, photo
 
 FILES = odd_files()
-
-
-def random_steps(image, generator):
-    for _ in range(generator.randrange(1, 7)):
-        x, y = (generator.randrange(-3, side) for side in image.size)
-        width, height = generator.randrange(1, 60), generator.randrange(1, 60)
-        match generator.randrange(7):
-            case 0:
-                image = image.crop((x, y + 0.5, x + width + 0.2, y + height + 1))
-            case 1 | 2:
-                image = image.transpose(generator.choice(list(Image.Transpose)))
-            case 3:
-                image = image.resize((width, height), generator.randrange(6))
-            case 4:
-                image = image.convert("RGB")
-            case 5:
-                image = F.center_crop(image, [height, width])
-            case 6:
-                padding = generator.choice((2, [1, 3], (0, 1, 2, 3), [4]))
-                mode = generator.choice(("constant", "constant", "edge", "reflect", "symmetric"))
-                image = F.pad(image, padding, generator.choice((0, 7, (9,))), mode)
-    return image
-
-
-@pytest.mark.parametrize("name", ["420", "gray", "array"])
-def test_any_chain_of_steps_gives_pillows_pixels(name):
-    array = np.asarray(photo(33, 20))
-
-    def run(seed):
-        image = Image.fromarray(array) if name == "array" else Image.open(io.BytesIO(FILES[name]))
-        return random_steps(image, random.Random(seed))
-
-    for seed in range(400):
-        with optimized("exact"):
-            ours = run(seed)
-        assert_same(ours, run(seed))
 
 
 def in_place(edit):
@@ -62,6 +27,17 @@ def saved(image, format="PNG", **options):
     file = io.BytesIO()
     image.save(file, format, **options)
     return file.getvalue()
+
+
+class Annotated(Image.Image):
+    """As fastai changes the class of an image that it has loaded."""
+
+
+def enhanced_after_an_edit(image):
+    image = image.convert("RGB")
+    enhancer = ImageEnhance.Contrast(image)
+    image.paste(0, (0, 0, 30, 30))
+    return enhancer.enhance(0.5)
 
 
 USES = {
@@ -106,6 +82,15 @@ USES = {
         isinstance(image, JpegImagePlugin.JpegImageFile),
         dict(image.getexif()),
     ),
+    "class": lambda image: (type(image), type(image.copy()), type(image.convert("L"))),
+    "another class": lambda image: in_place(lambda i: setattr(i, "__class__", Annotated))(
+        image.copy()
+    ),
+    "text": lambda image: (image.load() and None, getattr(image, "text", None), image.info),
+    "enhancer's parts": lambda image: ImageEnhance.Sharpness(image.convert("RGB")).degenerate,
+    "edit between an enhancer's steps": enhanced_after_an_edit,
+    "blend": lambda image: Image.blend(image.convert("RGB"), image.convert("RGB").rotate(9), 0.3),
+    "next frame after a use": lambda image: (image.copy(), image.seek(1), image.copy())[2],
     "next frame": in_place(lambda image: image.seek(1)),
     "verify": lambda image: image.verify(),
     "closed": lambda image: (image.close(), image.crop((0, 0, 2, 2)).tobytes()),
@@ -124,8 +109,9 @@ def result_of(use, image):
 
 
 @pytest.mark.parametrize("use", USES)
-def test_any_other_use_behaves_as_in_pillow(use, write, any_cache):
-    for name in ("exif-6", "gray", "mpo", "png", "png-palette"):
+def test_any_other_use_behaves_as_in_pillow(use, write, any_cache, monkeypatch):
+    monkeypatch.setattr(origin, "SETTLED_NS", -1)
+    for name in ("exif-6", "gray", "mpo", "png-late-text", "png-palette"):
         path = write(FILES[name], name)
         for derive in (lambda image: image, lambda image: image.crop((1, 2, 50, 60))):
             plain = result_of(USES[use], derive(Image.open(path)))
@@ -144,7 +130,7 @@ def test_an_image_does_not_share_the_arrays_of_its_user():
     array = np.array(photo())
     with optimized():
         image = Image.fromarray(array)
-        assert isinstance(image, LazyImage)
+        assert is_lazy(image)
         array[:] = 0
         assert not np.shares_memory(np.asarray(image), pixels_of(image))
     assert_same(image, photo())
@@ -159,9 +145,10 @@ def test_after_the_read_an_image_is_resized_by_pillow():
 @pytest.fixture
 def decoded(monkeypatch):
     """The arrays that the decoder has returned."""
-    arrays, decode = [], jpeg.simplejpeg.decode_jpeg
+    simplejpeg = pytest.importorskip("simplejpeg")
+    arrays, decode = [], simplejpeg.decode_jpeg
     monkeypatch.setattr(
-        jpeg.simplejpeg,
+        simplejpeg,
         "decode_jpeg",
         lambda *args, **kwargs: arrays.append(decode(*args, **kwargs)) or arrays[-1],
     )
@@ -177,9 +164,37 @@ def test_rows_below_a_crop_are_not_decoded_unless_images_have_several_views(deco
     assert [len(array) for array in decoded[1:]] == [12, 12, 12, 75, 75]
 
 
-def test_a_kept_thumbnail_does_not_keep_the_large_image(decoded):
+def test_a_small_result_does_not_keep_the_large_image(decoded):
     with optimized():
-        thumbnail = Image.open(io.BytesIO(FILES["420"])).convert("RGB").resize((9, 9))
-        pixels_of(thumbnail.crop((0, 0, 4, 4)))
-    large = weakref.ref(decoded.pop())
-    assert large() is None
+        image = Image.open(io.BytesIO(FILES["420"])).convert("RGB").crop((3, 3, 12, 12))
+        crop = pixels_of(image)
+        large = weakref.ref(decoded.pop().base)
+        assert large() is None and crop.shape == (3, 9, 9)
+
+
+def test_small_images_let_go_of_their_sources_in_time(decoded, monkeypatch):
+    monkeypatch.setattr(lazy_images, "_MAX_HELD_BYTES", 5 * 97 * 75 * 3)
+    with optimized():
+        crops = [Image.open(io.BytesIO(FILES["420"])).crop((3, 3, 9, 9)) for _ in range(40)]
+        assert 0 < sum(not isinstance(crop._plan.source, np.ndarray) for crop in crops) <= 5
+    assert_same(crops[0], Image.open(io.BytesIO(FILES["420"])).crop((3, 3, 9, 9)))
+
+
+def test_nothing_lazy_outlives_its_batch(any_cache):
+    with optimized(cache=any_cache):
+        opened = Image.open(io.BytesIO(FILES["420"]))
+        thumbnail, closed = opened.resize((9, 9)), opened.copy()
+        closed.close()
+    for image in (opened, thumbnail, closed):
+        assert not is_lazy(image) and "_plan" not in vars(image)
+
+
+def test_views_share_the_work_before_them(decoded, monkeypatch):
+    operations, apply = [], runner.apply
+    monkeypatch.setattr(runner, "apply", lambda *a: operations.extend(a[1]) or apply(*a))
+    with optimized():
+        image = Image.open(io.BytesIO(FILES["420"])).rotate(9)
+        for view in range(6):
+            pixels_of(image.crop((view, 0, 20, 20)))
+    assert sum(type(operation).__name__ == "Affine" for operation in operations) == 2
+    assert len(decoded) == 1

@@ -1,0 +1,76 @@
+"""What a loader's earlier images tell about the next. It decides what to cache, never a value."""
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+
+from prefetch.vision.cache import Origin
+from prefetch.vision.plan import Resize, Size
+
+_IMAGES_TO_CONFIRM = 4  # that go through the same resize, before it counts as fixed
+_MAX_UNREAD_FILES = 64  # each holds a descriptor
+
+
+class History:
+    """Kept by each process that loads samples.
+
+    Attributes:
+        is_centred: Whether every resize so far was kept whole, or cropped in the centre.
+        encoded_sizes: Of the files that this batch has written itself, as JPEG augmentation does.
+        needs_no_files: Whether the cached results of resizes are all that this loader asks for.
+            None until a first image has shown it.
+    """
+
+    def __init__(self) -> None:
+        self.encoded_sizes: set[int] = set()
+        self.needs_no_files: bool | None = None
+        self._unread: deque[weakref.ref[Origin]] = deque()
+        self._unconfirmed: list[Callable[[], None]] = []
+        self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        self._rules: set[tuple[str, object]] | None = None
+        self._images, self.is_centred = 0, True
+        self.needs_no_files = self.needs_no_files or None
+
+    @property
+    def has_fixed_resize(self) -> bool:
+        """Whether one rule, such as "the shorter side is 256", gave every image so far its size."""
+        return bool(self._rules)
+
+    def observe(self, resize: Resize | None, file_size: Size) -> None:
+        """Note the resize that a whole image starts with. None stands for one to its own size."""
+        if self._rules is not None and not self._rules:
+            return
+        size = file_size if resize is None else resize.size
+        rules: set[tuple[str, object]] = {("both", size), ("short", min(size)), ("long", max(size))}
+        self._rules = rules if self._rules is None else self._rules & rules
+        self._images += 1
+        if resize is not None:
+            left, top, right, bottom = resize.window
+            self.is_centred &= abs(left + right - size[0]) <= 1 and abs(top + bottom - size[1]) <= 1
+
+    def once_confirmed(self, save: Callable[[], None]) -> None:
+        """Call `save` when enough images have been observed, or at the end of the batch."""
+        if self._images < _IMAGES_TO_CONFIRM:
+            self._unconfirmed.append(save)
+        else:
+            save()
+
+    def leave_unread(self, origin: Origin) -> None:
+        """Spare the reading of a file only if the loader is known not to need it."""
+        self._unread.append(weakref.ref(origin))
+        self.read_files(keep=_MAX_UNREAD_FILES if self.needs_no_files else 0)
+
+    def read_files(self, keep: int = 0) -> None:
+        """Read the oldest of the files that were left unread, before something overwrites them."""
+        with suppress(IndexError):  # another thread took the last one
+            while len(self._unread) > keep:
+                if (origin := self._unread.popleft()()) is not None:
+                    _ = origin.data
+
+    def end_batch(self) -> None:
+        self.encoded_sizes.clear()
+        while self._unconfirmed:
+            self._unconfirmed.pop()()
