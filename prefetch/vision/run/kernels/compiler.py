@@ -33,7 +33,9 @@ def main(module: str, output: str, cpu: str, features: str) -> None:
     importlib.import_module(module)
     loops = importlib.import_module("prefetch.vision.run.kernels.loops").LOOPS.get(module, ())
     linked = binding.parse_assembly("")
-    for index, loop in enumerate(loops):
+    for index, (loop, declared) in enumerate(loops):
+        loop.compile(declared)
+        loop.disable_compile()  # A later loop that calls this one converts its arguments.
         (signature,) = loop.signatures
         code = binding.parse_assembly(loop.inspect_llvm(signature))
         entry = _entry(f"loop_{index}", loop.__name__, loop.overloads[signature])
@@ -108,6 +110,8 @@ def _entry(symbol: str, name: str, compiled: Any) -> Any:
         else:
             value, wide = call("PyLong_AsLongLong", SIZE, source), types.int64
         fail_if(cgutils.is_not_null(builder, call("PyErr_Occurred", POINTER)))
+        if kind == types.boolean:
+            return differs(value, 0)
         return context.cast(builder, value, wide, kind)
 
     def array(source: Any, kind: Any) -> Any:

@@ -189,7 +189,7 @@ def _link(module: str, code: bytes) -> None:
     engine = binding.create_mcjit_compiler(binding.parse_assembly(""), machine)
     engine.add_object_file(binding.ObjectFileRef.from_data(code))
     engine.finalize_object()
-    for index, loop in enumerate(loops.LOOPS.get(module, ())):
+    for index, (loop, _) in enumerate(loops.LOOPS.get(module, ())):
         loop.call = _builtin(loop.name, engine.get_function_address(f"loop_{index}"))
     engine.detach()  # The code is never freed, as a thread may still run it when Python exits.
 

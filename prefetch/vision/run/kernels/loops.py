@@ -69,7 +69,8 @@ class Loop:
 
 
 KERNELS: dict[Kind, Kernel] = {}
-LOOPS: dict[str, list[Any]] = {}  # by module: each a `Loop`, or in the compiler Numba's dispatcher
+# For each module, its loops and their signatures. In the compiler, a loop is Numba's dispatcher.
+LOOPS: dict[str, list[tuple[Any, str]]] = {}
 
 
 def loop(signature: str, **options: Any) -> Callable[[Callable[..., Any]], Any]:
@@ -82,10 +83,7 @@ def loop(signature: str, **options: Any) -> Callable[[Callable[..., Any]], Any]:
 
     def decorate(function: Callable[..., Any]) -> Any:
         compiled = _jit(function, **options) if IN_COMPILER else Loop(function.__name__)
-        if IN_COMPILER:
-            compiled.compile(signature)
-            compiled.disable_compile()
-        LOOPS.setdefault(function.__module__, []).append(compiled)
+        LOOPS.setdefault(function.__module__, []).append((compiled, signature))
         return compiled
 
     return decorate

@@ -56,6 +56,14 @@ def pick(builder: Any, first: Any, second: Any, lanes: Iterable[int]) -> Any:
     return builder.shuffle_vector(first, second, ir.VectorType(ir.IntType(32), len(lanes))(lanes))
 
 
+def join(builder: Any, vectors: list[Any]) -> Any:
+    """Emit the concatenation of 1, 2, 4 or 8 vectors."""
+    while len(vectors) > 1:
+        pairs = zip(vectors[::2], vectors[1::2], strict=True)
+        vectors = [pick(builder, a, b, range(2 * a.type.count)) for a, b in pairs]
+    return vectors[0]
+
+
 def _as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Any) -> Any:
     if isinstance(kind, Vector):
         return value
@@ -135,6 +143,57 @@ def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
 
     if vector.dtype == array.dtype:
         return emitting(types.void, (array, index, vector), emit)
+
+
+@intrinsic
+def load_rows(typing: Any, array: Any, y: Any, x: Any, step: Any, count: Any) -> Any:
+    """16 values from column `x` on, of each of `count` rows: `y`, `y + step`, and so on."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+    piece, kinds = Vector(array.dtype, 16), (array, types.UniTuple(types.intp, 2))
+
+    def emit(context: Any, builder: Any, rows: Any, y: Any, x: Any, step: Any, _: Any) -> Any:
+        pieces = []
+        for _ in range(count.literal_value):
+            index = cgutils.pack_array(builder, [y, x])
+            pieces.append(
+                builder.load(_address(context, builder, kinds, rows, index, piece), align=1)
+            )
+            y = builder.add(y, step)
+        return join(builder, pieces)
+
+    result = Vector(array.dtype, 16 * count.literal_value)
+    return emitting(result, (array, types.intp, types.intp, types.intp, count), emit)
+
+
+@intrinsic
+def carve(typing: Any, memory: Any, used: Any, shape: Any, dtype: Any) -> Any:
+    """An array that starts at byte `used` of `memory`, and the aligned offset that follows it.
+
+    The caller checks that the last offset is within `memory`, before it touches any of the arrays.
+    """
+    kind = types.Array(dtype.instance_type, len(shape), "C")
+    result = types.Tuple([kind, types.intp])
+
+    def emit(context: Any, builder: Any, source: Any, used: Any, shape: Any, _: Any) -> Any:
+        lengths = cgutils.unpack_tuple(builder, shape)
+        strides = [used.type(kind.dtype.bitwidth // 8)]
+        for length in reversed(lengths):
+            strides.insert(0, builder.mul(strides[0], length))
+        array = context.make_array(kind)(context, builder)
+        start = builder.gep(context.make_array(memory)(context, builder, source).data, [used])
+        layout = {"shape": lengths, "strides": strides[1:], "itemsize": strides[-1]}
+        context.populate_array(
+            array, data=builder.bitcast(start, array.data.type), meminfo=None, **layout
+        )
+        end = builder.add(builder.add(used, strides[0]), used.type(63))
+        return context.make_tuple(
+            builder, result, [array._getvalue(), builder.and_(end, end.type(-64))]
+        )
+
+    return emitting(
+        result, (memory, types.intp, types.UniTuple(types.intp, len(shape)), dtype), emit
+    )
 
 
 @intrinsic
