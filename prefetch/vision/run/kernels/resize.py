@@ -14,7 +14,15 @@ from prefetch.vision.plan import Pixels, Resize
 from prefetch.vision.run.kernels.copy import copy_pixels
 from prefetch.vision.run.kernels.loops import helper, inline, kernel, loop, scratch
 from prefetch.vision.run.kernels.nearest import find_nearest, sample
-from prefetch.vision.run.kernels.vectors import carve, cast, load, load_rows, shuffle, store, view
+from prefetch.vision.run.kernels.vectors import (
+    carve,
+    cast,
+    load,
+    load_columns,
+    shuffle,
+    store,
+    view,
+)
 from prefetch.vision.run.kernels.weights import (
     BILINEAR,
     BLOCK,
@@ -32,17 +40,7 @@ from prefetch.vision.run.kernels.weights import (
 _PILLOW_13 = int(PIL.__version__.partition(".")[0]) >= 13
 _FILTERS = range(MKS2021 + 1 if _PILLOW_13 else MKS2013)
 _SLACK = 64  # A vector may run this far past the end of the result.
-_PIECES = LANES // 4  # 16-byte pieces in a register
 _BAND = 32  # rows that the vertical pass puts out at a time, when it comes first
-
-
-def _within_pieces(*words: int) -> Any:
-    """A shuffle of each 16 bytes alike. Words 0 to 3 are the first vector's, 4 to 7 the second's."""
-    return shuffle(at + word % 4 + word // 4 * LANES for at in range(0, LANES, 4) for word in words)
-
-
-_low_words, _high_words = _within_pieces(0, 4, 1, 5), _within_pieces(2, 6, 3, 7)
-_low_pairs, _high_pairs = _within_pieces(0, 1, 4, 5), _within_pieces(2, 3, 6, 7)
 _zip = shuffle(half * BLOCK + lane for lane in range(BLOCK) for half in range(2))
 _BLOCK_BYTES = 4 * BLOCK
 
@@ -50,15 +48,9 @@ _BLOCK_BYTES = 4 * BLOCK
 @inline
 def _transpose(source: Any, y: int, x: int, target: Any, row: int, column: int) -> None:
     """Transpose `LANES` rows of four 32-bit words. Both arrays are indexed in bytes."""
-    a = view(load_rows(source, y, x, 4, _PIECES), np.int32)
-    b = view(load_rows(source, y + 1, x, 4, _PIECES), np.int32)
-    c = view(load_rows(source, y + 2, x, 4, _PIECES), np.int32)
-    d = view(load_rows(source, y + 3, x, 4, _PIECES), np.int32)
-    a, b, c, d = _low_words(a, b), _high_words(a, b), _low_words(c, d), _high_words(c, d)
-    store(target, (row, column), view(_low_pairs(a, c), np.uint8))
-    store(target, (row + 1, column), view(_high_pairs(a, c), np.uint8))
-    store(target, (row + 2, column), view(_low_pairs(b, d), np.uint8))
-    store(target, (row + 3, column), view(_high_pairs(b, d), np.uint8))
+    pitch = source.shape[1]
+    for word, words in enumerate(load_columns(source, y * pitch + x, pitch, LANES)):
+        store(target, (row + word, column), view(words, np.uint8))
 
 
 @helper

@@ -146,24 +146,43 @@ def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def load_rows(typing: Any, array: Any, y: Any, x: Any, step: Any, count: Any) -> Any:
-    """16 values from column `x` on, of each of `count` rows: `y`, `y + step`, and so on."""
-    if not isinstance(count, types.IntegerLiteral):
+def load_columns(typing: Any, array: Any, start: Any, rows: Any, lanes: Any) -> Any:
+    """Load four 32-bit words for each lane, and return four int32 vectors: the first words, and so on.
+
+    `rows` says where each lane's words are, in elements from `start`. It is a vector of offsets,
+    or the distance from one lane's to the next's. This is quicker than a processor's gather.
+    """
+    if not isinstance(lanes, types.IntegerLiteral):
         return None
-    piece, kinds = Vector(array.dtype, 16), (array, types.UniTuple(types.intp, 2))
+    count, row = lanes.literal_value, Vector(array.dtype, 128 // array.dtype.bitwidth)
+    result = types.UniTuple(Vector(types.int32, count), 4)
 
-    def emit(context: Any, builder: Any, rows: Any, y: Any, x: Any, step: Any, _: Any) -> Any:
-        pieces = []
-        for _ in range(count.literal_value):
-            index = cgutils.pack_array(builder, [y, x])
-            pieces.append(
-                builder.load(_address(context, builder, kinds, rows, index, piece), align=1)
-            )
-            y = builder.add(y, step)
-        return join(builder, pieces)
+    def emit(context: Any, builder: Any, source: Any, first: Any, offsets: Any, _: Any) -> Any:
+        def words(lane: int) -> Any:
+            if isinstance(rows, Vector):
+                offset = builder.zext(
+                    builder.extract_element(offsets, first.type(lane)), first.type
+                )
+            else:
+                offset = builder.mul(offsets, first.type(lane))
+            index = builder.add(first, offset)
+            pointer = _address(context, builder, (array, types.intp), source, index, row)
+            return builder.bitcast(builder.load(pointer, align=1), ir.VectorType(ir.IntType(32), 4))
 
-    result = Vector(array.dtype, 16 * count.literal_value)
-    return emitting(result, (array, types.intp, types.intp, types.intp, count), emit)
+        def mix(a: Any, b: Any, *order: int) -> Any:
+            picks = (at + i % 4 + i // 4 * count for at in range(0, count, 4) for i in order)
+            return pick(builder, a, b, picks)
+
+        # What remains is a 4 x 4 transposition within each 16 bytes, which is cheap everywhere.
+        a, b, c, d = (join(builder, [*map(words, range(i, count, 4))]) for i in range(4))
+        columns = []
+        for order in ((0, 4, 1, 5), (2, 6, 3, 7)):
+            upper, lower = mix(a, b, *order), mix(c, d, *order)
+            columns += [mix(upper, lower, 0, 1, 4, 5), mix(upper, lower, 2, 3, 6, 7)]
+        return context.make_tuple(builder, result, columns)
+
+    spacing = rows if isinstance(rows, Vector) else types.intp
+    return emitting(result, (array, types.intp, spacing, lanes), emit)
 
 
 @intrinsic
