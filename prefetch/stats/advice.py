@@ -14,6 +14,12 @@ LEAST_GAIN = 0.1  # of the loop's time; a smaller one is not worth advice
 LARGE_PHOTO_SECONDS = 0.015  # to decode about two megapixels
 FULL_CACHE = 0.9  # of its budget
 
+# The entries of `sample_times` that a kernel can shorten.
+OPERATIONS = (
+    *("resizing", "affine", "blur", "sharpness", "grayscale", "point table"),
+    *("brightness", "contrast", "saturation", "hue", "autocontrast", "equalize"),
+)
+
 OPTIMIZE = "prefetch.optimize(loader) in place of PrefetchLoader (optimize=True under a framework)"
 
 
@@ -94,20 +100,38 @@ def _cheaper_samples(paths: FastPaths) -> str:
     if not times:
         return "make each sample cheaper to load, as every core has a worker already"
     largest = max(times, key=times.__getitem__)
+    if largest in OPERATIONS and (advice := _missing_kernels(paths)):
+        return advice
     if largest == "decoding":
         return _less_decoding(paths, times[largest])
     if largest == "resizing":
-        if paths.fidelity == "exact":
-            return 'fidelity="close", for a faster resize'
         return "resize less: store smaller images, or crop before resizing"
+    if largest == "GaussianBlur" and paths.fidelity == "exact":
+        return 'fidelity="close", which runs the GaussianBlur of torchvision within one level'
     if largest == "reading":
+        return "use more workers than cores, as they wait for files, or move those to a faster disk"
+    if largest == "dataset":
         return (
-            "speed up the dataset's own code and file access. If it waits for a disk or the "
-            "network, use more workers than cores"
+            "speed up the dataset's own code. If it waits for a disk or the network, use more "
+            "workers than cores"
+        )
+    if largest == "cache":
+        return (
+            "if this lasts beyond the epoch that fills the cache, put it on a faster disk, or "
+            "choose a cache_size that fits in memory"
         )
     if largest == "collation":
         return "make collate_fn cheaper" + _or_on_the_device(paths)
     return f"make {largest} cheaper, or apply it less often" + _or_on_the_device(paths)
+
+
+def _missing_kernels(paths: FastPaths) -> str | None:
+    state = paths.as_dict().get("kernels", "")
+    if state.startswith("off") and "Numba is not installed" in state:
+        return "pip install numba, for the kernels that resize, blur and change colours faster"
+    if state.startswith("off") and "still compiling" in state:
+        return "nothing yet: the kernels are still compiling, which they do once on each machine"
+    return None
 
 
 def _or_on_the_device(paths: FastPaths) -> str:

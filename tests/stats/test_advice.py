@@ -6,6 +6,7 @@ The costs are sleeps or a driven clock, and dwarf the real work, so a busy machi
 import errno
 import pickle
 import re
+import sys
 import time
 from functools import partial
 
@@ -13,14 +14,17 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 from torchvision import transforms
 
 from prefetch import PrefetchLoader, optimize
 from prefetch.stats import advice
 from prefetch.stats.summary import Figures
+from prefetch.vision import plan
 from prefetch.vision.cache.store import Store
-from prefetch.vision.images import jpeg, resize
+from prefetch.vision.read import jpeg
+from prefetch.vision.run import kernels, reference
 from tests.stats.test_stats import clock  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -172,16 +176,15 @@ def files(tmp_path):
 
 
 def test_optimize(files, monkeypatch):
-    stock = Image.Image.resize
-    slow = lambda *args, **options: time.sleep(0.08) or stock(*args, **options)  # noqa: E731
-    monkeypatch.setattr(Image.Image, "resize", slow)
+    pytest.importorskip("simplejpeg")
+    stock = JpegImageFile.load_read
+    slow = lambda *args: time.sleep(0.08) or stock(*args)  # noqa: E731
+    monkeypatch.setattr(JpegImageFile, "load_read", slow)
     source = DataLoader(Photos(files), **FORKED)
     before, text = run(PrefetchLoader(source, "cpu"))
     assert text.startswith("prefetch.optimize(loader)")
-    exact, text = run(optimize(source, "cpu", fidelity="exact"))
-    assert text.startswith('fidelity="close"')
     after, text = run(optimize(source, "cpu"))
-    assert after < 0.7 * min(before, exact) and "optimize" not in text and "close" not in text
+    assert after < 0.7 * before and "optimize" not in text
 
 
 def test_fewer_bytes(files):
@@ -220,6 +223,7 @@ def test_fewer_bytes_on_a_device(sim):
 @pytest.fixture
 def costs(clock, monkeypatch):  # noqa: F811
     """On the driven clock, a JPEG's decoding costs `costs["decode"]` at full scale."""
+    pytest.importorskip("simplejpeg")
     costs, decode = {"decode": 0.004}, jpeg.decode
 
     def timed_decode(data, frame, rows, scale, *more, **options):
@@ -275,7 +279,7 @@ def test_the_slowest_step_is_named(advised, clock, files):  # noqa: F811
     assert advised(Photos(files))[0] < before / 2
 
 
-def test_a_slow_collate_and_slow_reading_are_named(advised, clock, files):  # noqa: F811
+def test_a_slow_collate_and_a_slow_dataset_are_named(advised, clock, files):  # noqa: F811
     class Remote(Photos):
         def __getitem__(self, index):
             return clock.spend(0.01, super().__getitem__(index))
@@ -325,19 +329,70 @@ def test_a_step_moved_to_the_device(clock, cores, costs, files, sim):  # noqa: F
     assert hosts_seconds(Photos(files), transform=jitter)[0] < before / 2
 
 
-def test_smaller_images_to_resize(advised, clock, files, monkeypatch):  # noqa: F811
-    interpolate = resize._interpolate
+@pytest.fixture
+def without_kernels(clock, monkeypatch):  # noqa: F811
+    """`without_kernels(reason)` leaves all to the reference, which costs 10 µs a value."""
+    apply = reference.apply
 
-    def by_the_pixel(batch, *arguments, **options):
-        return clock.spend(1e-5 * batch.numel(), interpolate(batch, *arguments, **options))
+    def by_the_value(operation, image):
+        return clock.spend(3e-5 * image.width * image.height, apply(operation, image))
 
-    monkeypatch.setattr(resize, "_interpolate", by_the_pixel)
-    monkeypatch.setattr(resize, "_HAS_KERNELS", True)
+    monkeypatch.setattr(reference, "apply", by_the_value)
+    return lambda reason: monkeypatch.setattr(kernels, "find", lambda kind: reason)
+
+
+def test_smaller_images_to_resize(advised, files, without_kernels):
+    without_kernels("there is no kernel for it")
     before, text, _ = advised(Photos(files))
     assert text.startswith("resize less")
     for file in files:
         Image.open(file).resize((32, 32)).save(file)
     assert advised(Photos(files))[0] < before / 2
+
+
+def test_numba_and_waiting_for_the_compiler(advised, files, without_kernels, monkeypatch):
+    pytest.importorskip("numba")
+    assert not kernels.wait(plan.Resize)
+    with_kernels, _, _ = advised(Photos(files))
+    monkeypatch.setitem(sys.modules, "numba", None)
+    without_kernels(kernels.compiling.load("a module that is not loaded yet", False))
+    before, text, _ = advised(Photos(files))
+    assert text.startswith("pip install numba") and with_kernels < before / 2
+    without_kernels(kernels.COMPILING)
+    assert advised(Photos(files))[1].startswith("nothing yet: the kernels are still compiling")
+
+
+def test_close_for_torchvisions_blur(advised, clock, files, monkeypatch):  # noqa: F811
+    pytest.importorskip("numba")
+    assert not kernels.wait(plan.TorchBlur)
+    convolve = transforms._functional_tensor.conv2d
+    slow = lambda *args, **options: clock.spend(0.05, convolve(*args, **options))  # noqa: E731
+    monkeypatch.setattr(transforms._functional_tensor, "conv2d", slow)
+    dataset = Photos(files, transforms.GaussianBlur(5))
+    before, text, _ = advised(dataset)
+    assert text.startswith('fidelity="close"')
+    after, text, _ = advised(dataset, fidelity="close")
+    assert after < before / 2 and "close" not in text
+
+
+@pytest.mark.parametrize(
+    ("stage", "expected"),
+    [
+        ("reading", "use more workers than cores"),
+        ("cache", "if this lasts beyond the epoch that fills the cache"),
+        ("hue", "make hue cheaper"),
+    ],
+)
+def test_other_stages(cores, files, monkeypatch, stage, expected):
+    cores(0)
+    monkeypatch.setattr(kernels, "find", lambda kind: "there is no kernel for it")
+    dataset = Photos(files, transforms.ColorJitter(hue=0.1))
+    list(loader := optimize(DataLoader(dataset), "cpu", cache=files[0].parent / "cache"))
+    times = loader.stats.sample_times
+    times[stage] += 1000
+    monkeypatch.setattr(loader._extension, "sample_times", lambda: times)
+    waiting = Figures(8, read_seconds=1, loader_wait_seconds=1, step_seconds=1)
+    assert advice.advise(waiting, loader.stats._paths).startswith(expected)
 
 
 def test_a_blocked_cache(advised, clock, files, tmp_path, monkeypatch):  # noqa: F811
