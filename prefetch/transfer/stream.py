@@ -1,7 +1,7 @@
 """The side stream, and every wait that makes it safe."""
 
 from collections import defaultdict, deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from operator import attrgetter
 from typing import Any, Self
 
@@ -62,6 +62,9 @@ class SideStream:
         self._copies: deque[tuple[Any, object]] = deque()
         self._steps: deque[Any] = deque()
         self._unguarded: list[Any] = []  # streams that use memory of ours without `record_stream`
+        self._producers: list[Any] = []  # streams whose memory we use without it
+        self._allocator = getattr(module, "get_allocator_backend", lambda: "native")
+        self._ignores_records = False
         self._borrower: Hashable = None
         self._selection: Any = None
         self.caller: Any = None  # the stream that was current before `with`
@@ -80,6 +83,8 @@ class SideStream:
         else:
             side = cls(device)
         side._borrower = borrower
+        # A pluggable allocator, such as RMM's, does nothing for `record_stream`.
+        side._ignores_records = side._allocator() not in ("native", "cudaMallocAsync")
         return side
 
     def give_back(self) -> None:
@@ -97,15 +102,19 @@ class SideStream:
         return self
 
     def __exit__(self, kind: object, error: object, traceback: object) -> None:
+        while self._producers:  # before they allocate what our kernels may still read
+            self._producers.pop().wait_stream(self._stream)
         self._module.set_stream(self.caller)
         if self._selection is not None:
             selection, self._selection = self._selection, None
             selection.__exit__(None, None, None)
 
-    def wait_for(self, stream: Any, inputs: Iterable[Tensor] = ()) -> None:
+    def wait_for(self, stream: Any, inputs: Sequence[Tensor] = ()) -> None:
         """Order what follows after the work of `stream`, which may still be writing `inputs`."""
         self._stream.wait_stream(stream)
         self._guard_memory(inputs, self._stream)
+        if self._ignores_records and inputs:
+            self._producers.append(stream)
 
     def hand_over(self, tensors: Iterable[Tensor], *, has_hidden: bool = False) -> None:
         """Make all that was issued so far safe to use on the caller's current stream.
@@ -115,7 +124,7 @@ class SideStream:
         stream = self.callers_stream()
         stream.wait_stream(self._stream)  # or the step would read a batch that has not arrived
         self._guard_memory(tensors, stream)
-        if has_hidden and stream not in self._unguarded:
+        if (has_hidden or self._ignores_records) and stream not in self._unguarded:
             self._unguarded.append(stream)
 
     def _guard_memory(self, tensors: Iterable[Tensor], user: Any) -> None:

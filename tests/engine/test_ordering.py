@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections import namedtuple
+from collections import defaultdict, namedtuple
 
 import pytest
 import torch
@@ -203,6 +203,33 @@ def test_cuda_gives_wrong_values_without_each_guard(remove, scenario, delay, mon
     assert scenario(device, delay)  # also loads the kernels, which synchronizes
     remove(monkeypatch)
     assert not scenario(device, delay)
+
+
+def resident_input_that_is_dropped(device, delay):
+    """Its memory belongs to the caller's stream, which allocates while the side stream reads."""
+    source = (torch.full(SHAPE, number, dtype=torch.uint8, device=device) for number in range(9))
+    spans = []
+    for batch in PrefetchLoader(source, device, max_value=1):
+        spans.append(span(batch + torch.zeros(SHAPE, dtype=torch.uint8, device=device)))
+    return are_counting(spans)
+
+
+@pytest.fixture
+def pluggable(sim, monkeypatch):
+    sim.pluggable = True
+    monkeypatch.setattr("prefetch.transfer.stream._idle", defaultdict(list))  # they keep the waits
+
+
+@pytest.mark.parametrize("scenario", [*SCENARIOS, resident_input_that_is_dropped])
+def test_no_race_with_a_pluggable_allocator(scenario, pluggable, delay):
+    assert scenario(torch.device("sim:0"), delay)
+
+
+@pytest.mark.parametrize("scenario", [late_step, resident_input_that_is_dropped])
+def test_a_pluggable_allocator_races_if_unnoticed(scenario, pluggable, sim, delay, monkeypatch):
+    monkeypatch.setattr(torch.sim, "get_allocator_backend", lambda: "native")
+    with sim.expect_race("freed memory reused early"):
+        scenario(torch.device("sim:0"), delay)
 
 
 def test_a_resident_input_is_awaited_on_the_stream_that_made_it(accelerator, delay):

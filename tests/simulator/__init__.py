@@ -33,6 +33,7 @@ Races are recorded, never raised, and fail the test at teardown.
     real_time = False             True: waits really sleep, and polls follow the virtual timeline
     copy_ms = 0.0                 virtual duration of each host-to-device copy
     fail_registration = False     True: `cudaHostRegister` returns an error
+    pluggable = False             True: the allocator ignores `record_stream`, as RMM's does
 
 By default a poll succeeds only if the host has already waited. So a block under `record_stream`
 is reused only then, and a host that runs ahead without limit shows as growing `reserved()`.

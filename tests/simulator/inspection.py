@@ -19,6 +19,7 @@ class Simulator:
     real_time = _shared("real_time")
     copy_ms = _shared("copy_ms")
     fail_registration = _shared("fail_registration")
+    pluggable = _shared("pluggable")
 
     copies = _shared("copies")
     syncs = _shared("syncs")

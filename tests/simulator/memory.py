@@ -115,7 +115,7 @@ def _block_of(tensor):
 
 def record_stream(tensor, stream):
     log_call("record_stream")
-    if block := _block_of(tensor):
+    if not state.pluggable and (block := _block_of(tensor)):
         block.recorded.add(queues[stream.stream_id])
 
 

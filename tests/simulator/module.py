@@ -36,6 +36,7 @@ __all__ = [
     "default_stream",
     "device",
     "device_count",
+    "get_allocator_backend",
     "get_device_name",
     "get_rng_state",
     "initial_seed",
@@ -66,3 +67,7 @@ def device_count():
 
 def get_device_name(device=None):
     return "simulated device"
+
+
+def get_allocator_backend():
+    return "pluggable" if state.pluggable else "native"

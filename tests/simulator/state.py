@@ -28,6 +28,7 @@ class State:
     real_time: bool = False
     copy_ms: float = 0.0
     fail_registration: bool = False
+    pluggable: bool = False
 
     races: list = field(default_factory=list)
     copies: list = field(default_factory=list)
