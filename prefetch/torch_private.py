@@ -14,6 +14,8 @@ FETCHES = (
     ("torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch"),
     ("torch.utils.data._utils.fetch", "_IterableDatasetFetcher.fetch"),
 )
+# Every call of a compiled function begins here. Should it go, such a call raises for a lazy tensor.
+COMPILED_CALL = "torch._dynamo.eval_frame", "_callback_from_stance"
 
 
 def collate_table() -> dict[Any, Any]:
@@ -82,6 +84,11 @@ def has_forward_hooks(attributes: dict[str, Any]) -> bool:
 def without_torch_function() -> Any:
     """A context in which no subclass's `__torch_function__` is called."""
     return torch._C.DisableTorchFunctionSubclass()
+
+
+def forbid_reading(tensor: Tensor, message: str) -> None:
+    """Make every access to the tensor's memory raise a `RuntimeError`, also from native code."""
+    torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)
 
 
 def write_count(tensor: Tensor) -> int:

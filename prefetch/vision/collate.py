@@ -1,38 +1,136 @@
-"""From samples with lazy images to a batch with raw ones."""
+"""From samples with lazy tensors to a batch of uint8 pixels and their tables."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
+from torch.utils.data import IterableDataset
 
 from prefetch.batch.fields import is_empty
 from prefetch.batch.tree import Node, Tree
+from prefetch.subclass import like, plain
 from prefetch.torch_private import COLLATE
+from prefetch.transport.collate import batch_memory
 from prefetch.vision.obstacles import Kind, refusal
-from prefetch.vision.record import tensor as lazies
+from prefetch.vision.record import compose, operations, tensor
 from prefetch.vision.record.patching import Route
-from prefetch.vision.record.tensor import LazyTensor, lazy, pending_of, realize
-from prefetch.vision.session import Session, note_obstacle
-from prefetch.vision.tensors.raw import RawImages, pack, unpack
+from prefetch.vision.record.tensor import LazyTensor, floats_of, lazy, note, realize, recording
+from prefetch.vision.session import Session
+from prefetch.vision.table import Floats, Patch, Table, copy_pixels, frames_of, table_of
 
 UINT8 = "uint8 to the device"
 
 
+class Recipe(NamedTuple):
+    """How to make the floats of a `RawImages`.
+
+    Attributes:
+        table: That of all images or, if `is_mixed`, of the first.
+        kind: The class of the result.
+        boxes: The image and the box of each patch.
+        extras: The shapes of the floats that follow the pixels: the patches and, if `is_mixed`,
+            the tables of all images.
+    """
+
+    table: Table
+    kind: type[Tensor]
+    shape: tuple[int, ...]
+    is_interleaved: bool
+    is_mixed: bool
+    boxes: tuple[tuple[int, tuple[slice, ...]], ...]
+    extras: tuple[tuple[int, ...], ...]
+
+    @property
+    def extras_start(self) -> int:
+        return -(-math.prod(self.shape) // 8) * 8
+
+    def split(self, data: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Views of the pixels and of the extras."""
+        if data.ndim > 1:
+            return data, []
+        extras = []
+        if self.extras:
+            values = data[self.extras_start :].view(self.table.dtype)
+            parts = values.split([math.prod(shape) for shape in self.extras])
+            data, extras = data[: math.prod(self.shape)], list(map(Tensor.view, parts, self.extras))
+        if not self.is_interleaved:
+            return data.view(self.shape), extras
+        *outer, channels, height, width = self.shape
+        return data.view(*outer, height, width, channels).movedim(-1, -3), extras
+
+
+class RawImages(Tensor):
+    """The pixels in the batch's shape or, with extras, flat bytes: the pixels, then those."""
+
+    recipe: Recipe
+
+    def pin_memory(self, *arguments: Any) -> Tensor:
+        return like(plain(self).pin_memory(*arguments), self)
+
+
+def _pack(floats: Floats, kind: type[Tensor], *, may_be_flat: bool) -> RawImages | None:
+    """Copy each image once, and into the shared buffer if there is one."""
+    frames, shape, table = floats.frames, floats.shape, floats.frames[0].table
+    boxes = tuple((image, box) for image, frame in enumerate(frames) for box, _ in frame.patches)
+    extras = [values for frame in frames for _, values in frame.patches] if boxes else []
+    if is_mixed := any(frame.table is not table for frame in frames):
+        extras.append(torch.stack([frame.table.values for frame in frames]))
+    if extras and not may_be_flat:
+        return None
+    is_interleaved = shape[-3] > 1 and all(frame.pixels.strides[0] == 1 for frame in frames)
+    shapes = tuple(tuple(values.shape) for values in extras)
+    recipe = Recipe(table, kind, shape, is_interleaved, is_mixed, boxes, shapes)
+    size = recipe.extras_start + sum(v.nbytes for v in extras) if extras else math.prod(shape)
+    data = batch_memory((size,), torch.uint8)
+    pixels, rooms = recipe.split(data)
+    for frame, target in zip(frames, pixels.numpy().reshape(-1, *shape[-3:]), strict=True):
+        copy_pixels(frame.pixels, target)
+    for room, values in zip(rooms, extras, strict=True):
+        room.copy_(values)
+    raw = (data if extras else pixels).as_subclass(RawImages)
+    raw.recipe = recipe
+    return raw
+
+
+def _unpack(raw: RawImages) -> Tensor:
+    recipe = raw.recipe
+    pixels, extras = recipe.split(plain(raw))
+    tables = list(map(table_of, extras.pop())) if recipe.is_mixed else [recipe.table]
+    frames = frames_of(pixels.numpy(), tables)
+    for (image, box), values in zip(recipe.boxes, extras, strict=True):
+        frames[image] = frames[image]._replace(patches=(*frames[image].patches, Patch(box, values)))
+    return lazy(Floats(frames, recipe.shape[:-3]), recipe.kind)
+
+
 def finish(batch: Any, session: Session, count: int | None = None, *, is_last: bool = True) -> Any:
-    """Seal the batch, and note whether its normalization moves."""
-    batch, raws = seal(batch)
-    obstacle = session.obstacles.verdict([not raw.recipe.normalization.is_scaling for raw in raws])
-    is_known = bool(session.obstacles)
-    session.obstacles.clear()
+    """Replace the batch's lazy tensors with raw images, and note whether its floats move."""
+    state, tree = recording(session), Tree(batch)
+    packed: dict[int, Tensor] = {}  # by id, so that a tensor in two places stays one
+    are_normalized = []
+    for leaf in tree.leaves:
+        if isinstance(leaf, LazyTensor) and id(leaf) not in packed:
+            floats = floats_of(leaf)
+            # An object with a `.to()`, such as a TensorDict, may not take a flat tensor.
+            raw = floats and _pack(floats, leaf._kind, may_be_flat=not tree.has_movers)
+            packed[id(leaf)] = realize(leaf, "to") if raw is None else raw
+            if floats and raw is not None:
+                are_normalized.append(floats.is_normalized)
+    state.batch_hides_parts |= tree.hides_parts
+    if tree.hides_parts and not are_normalized:
+        note(Kind.HINT, "no image is found, and the batch holds objects of unknown classes")
+    obstacle, is_known = state.obstacles.verdict(are_normalized), bool(state.obstacles)
+    state.obstacles.clear()
     count = count or count_in(batch)
     if obstacle is None:
         if is_last:
             session.report.paths["normalization", True, UINT8] += count
-    elif session.strict and not is_empty(Tree(batch)):
+    elif session.strict and not is_empty(tree):
         raise ValueError(refusal(obstacle))
     elif is_known:
         session.report.paths["normalization", False, obstacle] += count
-    return batch
+    return _replaced(tree, packed)
 
 
 def count_in(batch: Any) -> int:
@@ -43,43 +141,33 @@ def count_in(batch: Any) -> int:
     return next((len(f) for f in fields if isinstance(f, Tensor) and f.ndim > 3), 1) or 1
 
 
+def begin_batch(session: Session, dataset: Any) -> None:
+    """Called before the samples are loaded, once `session.stopwatch` is set for a timed batch."""
+    # What a stream holds are the samples of later batches, as in a shuffle buffer. And a strict
+    # session would refuse a kept tensor as floats, when the dataset returns it again.
+    recording(session).realizes_kept = not (session.strict or isinstance(dataset, IterableDataset))
+    if session.stopwatch is not None:
+        compose.start_timing(session)
+
+
 def end_batch(session: Session) -> None:
-    """Called once a batch has been loaded or has failed, and its samples are dropped."""
-    session.obstacles.clear()
-
-
-def seal(batch: Any) -> tuple[Any, list[RawImages]]:
-    """The batch with raw images for its lazy ones, and those."""
-    tree = Tree(batch)
-    sealed: dict[int, Tensor] = {}  # by id, so that a tensor in two places stays one
-    for leaf in tree.leaves:
-        if isinstance(leaf, LazyTensor) and id(leaf) not in sealed:
-            pending = pending_of(leaf)
-            # An object with a `.to()`, such as a TensorDict, may not take a flat tensor.
-            if pending is None or (pending.patches and tree.has_movers):
-                sealed[id(leaf)] = realize(leaf, "to")
-            else:
-                sealed[id(leaf)] = pack(pending, leaf._kind)
-    raws = [tensor for tensor in sealed.values() if type(tensor) is RawImages]
-    if tree.hides_parts and not raws:
-        note_obstacle(
-            Kind.HINT, "no image is found, and the batch holds objects of unknown classes"
-        )
-    return _replaced(tree, sealed), raws
+    """Make real the tensors that the dataset keeps, or that the batch hides in its objects."""
+    state = recording(session)
+    compose.stop_timing(state.timed_classes)
+    if state.realizes_kept or state.batch_hides_parts:
+        state.realize_all("keep")
+    state.batch_hides_parts = False
+    state.obstacles.clear()
 
 
 def unseal(batch: Any) -> Any:
-    """The batch with lazy images for its raw ones, for code that goes on to work on it."""
+    """The batch with lazy tensors for its raw images, for the stages that go on to work on it."""
     tree = Tree(batch)
-    raws = (leaf for leaf in tree.leaves if type(leaf) is RawImages)
-    return _replaced(tree, {id(raw): lazy(unpack(raw), raw.recipe.kind) for raw in raws})
+    return _replaced(tree, {id(raw): _unpack(raw) for raw in tree.leaves if type(raw) is RawImages})
 
 
-def realize_hidden(batch: Any, alive: Mapping[int, LazyTensor]) -> None:
-    """For lazy tensors in objects that `seal` cannot look into. A worker's pickling does this."""
-    if alive and Tree(batch).hides_parts:
-        for tensor in list(alive.values()):
-            realize(tensor, "pickle")
+def realize_hidden(batch: Any, alive: Any) -> None:
+    """Does nothing: `end_batch` has taken over its job."""
 
 
 def _replaced(tree: Tree, new: dict[int, Tensor]) -> Any:
@@ -101,16 +189,15 @@ def _replace_in(node: Node, leaves: list[Tensor | None]) -> bool:
     return is_changed
 
 
-def _collate(original: Callable[..., Any], batch: Sequence[Any], **options: Any) -> Any:
+def _collate(original: tensor.Function, batch: Sequence[Any], **options: Any) -> Any:
     """`default_collate` calls this for the samples, and again for each of their fields."""
     if not isinstance(first := batch[0], LazyTensor):
         return original(batch, **options)
     if custom := _custom_entry(options.get("collate_fn_map") or {}, first._kind):
-        note_obstacle(Kind.COMPUTED, f"{custom}, in default_collate_fn_map, is given the images")
-    elif (stacked := lazies.stack(batch)) is not None:
-        return stacked
-    real = [realize(item, "stack") if isinstance(item, LazyTensor) else item for item in batch]
-    return original(real, **options)
+        note(Kind.COMPUTED, f"{custom}, in default_collate_fn_map, is given the images")
+    elif (floats := operations.stack(batch)) is not None:
+        return lazy(floats, operations.kind_of_result(first._kind))
+    return original([realize(item, "stack") for item in batch], **options)
 
 
 def _custom_entry(table: dict[Any, Any], kind: type) -> str | None:
@@ -119,4 +206,4 @@ def _custom_entry(table: dict[Any, Any], kind: type) -> str | None:
     return None if is_stock else getattr(entry, "__name__", type(entry).__name__)
 
 
-ROUTES = (Route(*COLLATE, _collate),)
+ROUTES = (Route(*COLLATE, _collate), *tensor.ROUTES)

@@ -24,7 +24,7 @@ from torch.utils.data import (
 
 from prefetch.engine.checkpoint.generators import GLOBAL, Generators
 from prefetch.vision import loading
-from prefetch.vision.collate import finish
+from prefetch.vision.collate import end_batch, finish
 from prefetch.vision.record import patching
 from prefetch.vision.session import Session
 
@@ -46,7 +46,7 @@ def try_out(loader: DataLoader[Any]) -> None:
             for batch in _batches(loader, dataset, collate):
                 if batch is not _FAILED:
                     finish(batch, session)
-                session.obstacles.clear()
+                end_batch(session)
     except _Unsuitable:
         pass
     finally:

@@ -1,6 +1,7 @@
 """Datasets of random pictures, and the comparison with the unchanged loader."""
 
 import random
+from collections.abc import Mapping
 
 import numpy as np
 import PIL.Image
@@ -54,27 +55,29 @@ def seeded_epoch(loader, seed=0):
     return [to_cpu(batch) for batch in loader]
 
 
-def assert_close(got, expected, atol=2e-6):
+def assert_equal(got, expected):
     assert type(got) is type(expected)
-    if isinstance(expected, dict):
+    if isinstance(expected, Mapping):
         assert list(got) == list(expected)
         got, expected = list(got.values()), list(expected.values())
     if isinstance(expected, list | tuple):
         for ours, theirs in zip(got, expected, strict=True):
-            assert_close(ours, theirs, atol)
+            assert_equal(ours, theirs)
     elif isinstance(expected, torch.Tensor):
-        atol = atol if expected.is_floating_point() else 0
-        torch.testing.assert_close(got, expected, rtol=0, atol=atol)
+        torch.testing.assert_close(got, expected, atol=0, rtol=0)
         assert got.ndim < 4 or got.is_contiguous() == expected.is_contiguous()
     else:
         assert got == expected
 
 
-def assert_offloaded(loader, device="cpu", atol=2e-6):
+def assert_offloaded(loader, device="cpu"):
     """The same batches as the loader's own, and normalized by the wrapper."""
     wrapped = normalize_on_device(loader, device)
     expected = seeded_epoch(loader)
     assert expected
-    assert_close(seeded_epoch(wrapped), expected, atol)
+    assert_equal(seeded_epoch(wrapped), expected)
     assert wrapped.stats.paths["normalization"].startswith("on")
     return wrapped
+
+
+assert_close = assert_equal  # the name that other test files still import

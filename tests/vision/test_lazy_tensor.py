@@ -18,8 +18,9 @@ from torchvision.transforms.v2 import functional
 
 from prefetch.vision import record
 from prefetch.vision.record import patching
-from prefetch.vision.record.tensor import pending_of
+from prefetch.vision.record.tensor import floats_of
 from prefetch.vision.session import Session
+from tests.vision.chains import random_tensor_chain
 from tests.vision.datasets import MEAN, STD, picture, usual
 
 pytestmark = pytest.mark.filterwarnings("ignore:To copy construct from a tensor")
@@ -95,11 +96,25 @@ STAY_LAZY = {
     "erase": erase,
     "erase with noise": lambda image: erase(image, torch.randn(3, 3, 5)),
     "as an Image": lambda image: image.as_subclass(tv_tensors.Image),
+    "arithmetic": lambda image: 1 - (image * 2 + torch.ones(3, 1, 1)).clamp_(min=0),
+    "half": lambda image: image.half(),
+    "views": lambda image: image.unsqueeze(0).squeeze()[1:, ::2, torch.tensor(3) :],
+    "a view of an edit": lambda image: (image[:, 2:], image.mul_(3))[0],
+    "an edit of a view": lambda image: (image[None].mul_(3), image)[1],
+    "an entry by iteration": lambda image: list(torch.stack([image, image.flip(1, 2)]))[1],
+    "cat": lambda image: torch.cat([image.contiguous()[None], -image.contiguous()[None]]),
     "measured": lambda image: (image.shape, image.size(1), len(image), image.dtype, image)[-1],
 }
 
 NEED_VALUES = {
     "arithmetic": lambda image: (2 * image - image.mean()) / image.std(),
+    "constants by column": lambda image: image * torch.arange(14.0) + torch.ones(12, 1),
+    "alpha": lambda image: image.half().add(0.3, alpha=0.7),
+    "zeros of both signs": lambda image: [(image * zero).signbit() for zero in (0.0, -0.0, 0)],
+    "an edit of a part": lambda image: (image[:, 2:].mul_(3), image[:1].neg_(), image),
+    "an edit of a real tensor": lambda image: torch.ones(3, 12, 14).mul_(image),
+    "erased after a slice": lambda image: (image[:, 2:], erase(image)),
+    "NumPy's keywords": lambda image: image[None].squeeze(axis=0),
     "comparison": lambda image: image == image.flip(-1),
     "indexing": lambda image: (image[0], image[..., ::2], image[image > 0], list(image)),
     "as an index": lambda image: torch.arange(9.0)[image.long()],
@@ -158,7 +173,7 @@ def run(source, use, *, is_lazy):
         return use(SOURCES[source](picture(1)))
     with patching.patched(record.routes(strict=True), Session()):
         image = SOURCES[source](picture(1))
-        assert pending_of(image)
+        assert floats_of(image)
         return use(image)
 
 
@@ -177,7 +192,7 @@ def assert_identical(got, expected):
 @pytest.mark.parametrize("name", STAY_LAZY)
 def test_uses_that_need_no_values(source, name):
     got = run(source, STAY_LAZY[name], is_lazy=True)
-    assert pending_of(got)
+    assert floats_of(got)
     assert_identical(got, run(source, STAY_LAZY[name], is_lazy=False))
 
 
@@ -206,6 +221,58 @@ def test_mistakes_raise_what_they_always_did(misuse):
         run("v1", misuse, is_lazy=True)
 
 
+def assigned_as_data(image):
+    other = torch.zeros(3, 12, 14)
+    other.data = image
+    return other.sum()
+
+
+@pytest.mark.parametrize("use", [assigned_as_data, torch.utils.dlpack.to_dlpack])
+def test_reading_the_memory_past_every_hook_is_an_error(use):
+    with pytest.raises(RuntimeError, match=r"Use `image\.data`"):
+        run("v1", use, is_lazy=True)
+    run("v1", lambda image: use(image.data), is_lazy=True)
+
+
+def layout(tensor):
+    return [stride for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_random_chains(source):
+    stayed_lazy = 0
+    for seed in range(150):
+        chain = partial(random_tensor_chain, seed=seed)
+        got, expected = run(source, chain, is_lazy=True), run(source, chain, is_lazy=False)
+        stayed_lazy += floats_of(got[-1]) is not None
+        for ours, theirs in zip(got, expected, strict=True):
+            assert layout(ours) == layout(theirs), seed
+            assert (type(ours), ours.dtype) == (type(theirs), theirs.dtype), seed
+            assert ours.double().numpy().tobytes() == theirs.double().numpy().tobytes(), seed
+    assert stayed_lazy > 50
+
+
+@pytest.mark.parametrize("as_tensor", [False, True])
+def test_v2_steps_on_one_image_draw_and_return_as_usual(as_tensor):
+    steps = [
+        v2.RandomHorizontalFlip(),
+        v2.RandomGrayscale(0.5),
+        v2.RandomCrop(8),
+        v2.ToPureTensor(),
+    ]
+
+    def results():
+        torch.manual_seed(0)
+        image = v2.PILToTensor()(picture(0)) if as_tensor else picture(0)
+        return [np.asarray(step(image)) for step in steps * 8], torch.rand(())
+
+    with patching.patched(record.routes(strict=True), Session()):
+        got = results()
+        with pytest.raises(TypeError, match="does not support PIL"):
+            v2.Normalize(MEAN, STD)(picture(0))
+    assert_identical(got, results())
+
+
 STARTS = [[v1.PILToTensor()], [v2.PILToTensor()], [v2.ToImage()], [v2.ToImage(), v2.Identity()]]
 CASTS = [v1.ConvertImageDtype(torch.float), v2.ConvertImageDtype(), v2.ToDtype(torch.float64)]
 ENDS = [[], [v1.Normalize(MEAN, STD, True)], [v2.Normalize(MEAN, STD)], [v2.ToPureTensor()]]
@@ -217,7 +284,7 @@ def test_every_ending_in_one_go_and_step_by_step(chain):
         transform = chain([*start, cast, *end])
         with patching.patched(record.routes(), Session()):
             got = transform(picture(1))
-        assert pending_of(got)
+        assert floats_of(got)
         expected = transform(picture(1))
         assert_identical(got, expected)
         assert got.stride() == expected.stride()

@@ -9,13 +9,12 @@ import weakref
 from dataclasses import dataclass
 from functools import partial
 
-import numpy as np
-import PIL.Image
 import pytest
 import torch
-from tensordict import TensorDict
-from torch.utils.data import default_collate
+from torch import nn
+from torch.utils.data import IterableDataset, default_collate
 from torchvision import transforms as v1
+from torchvision.transforms import v2
 
 from prefetch import PrefetchLoader, optimize
 from prefetch.vision import loading
@@ -26,7 +25,7 @@ from tests.vision.datasets import (
     MEAN,
     STD,
     Pictures,
-    assert_close,
+    assert_equal,
     loader_of,
     picture,
     seeded_epoch,
@@ -38,7 +37,7 @@ ENDINGS = {
     "lazy": usual(),
     "erased": v1.Compose([usual(), v1.RandomErasing(1.0, value="random")]),
     "scaled": v1.ToTensor(),
-    "computed": v1.Compose([usual(), torch.neg]),
+    "computed": v1.Compose([usual(), torch.tanh]),
     "uint8": v1.PILToTensor(),
 }
 
@@ -71,22 +70,36 @@ def test_options_do_what_they_do_for_the_plain_wrap(ending, options, device):
     layout, values = form(optimize(loader, device, **options))
     expected_layout, expected = form(PrefetchLoader(loader, device, **options))
     assert layout == expected_layout
-    assert_close(values, expected, atol=2e-2 if "channels_last" in options else 1e-5)
+    assert_equal(values, expected)
 
 
 def test_statistics_on_top_of_the_transforms_own_are_warned_of(recwarn):
     loader = loader_of(Pictures(v1.ToTensor()))
     batches = seeded_epoch(optimize(loader, "cpu", mean=MEAN, std=STD))
-    assert_close(batches, seeded_epoch(loader_of(Pictures())))
+    assert_equal(batches, seeded_epoch(PrefetchLoader(loader, "cpu", mean=MEAN, std=STD)))
     assert not recwarn
     list(optimize(loader_of(Pictures()), "cpu", mean=MEAN, std=STD))
     assert sum("already computes" in str(warning.message) for warning in recwarn) == 1
 
 
-def test_a_mask_from_to_tensor_keeps_every_bit(device):
-    levels = np.arange(256, dtype=np.uint8).reshape(16, 16)
-    loader = loader_of(Pictures(v1.ToTensor(), read=lambda index: PIL.Image.fromarray(levels)))
-    assert_close(seeded_epoch(optimize(loader, device)), seeded_epoch(loader), atol=0)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_seeded_run_ends_in_the_same_weights(photo_root, workers):
+    def train(wrap):
+        torch.manual_seed(0)
+        layers = nn.Conv2d(3, 4, 5, stride=5), nn.ReLU(), nn.Flatten(), nn.Linear(256, 2)
+        model = nn.Sequential(*layers)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9)
+        steps = [v1.ColorJitter(0.4, 0.4, 0.4, 0.1), training(v1.RandomErasing())]
+        dataset = folder(photo_root, v1.Compose(steps))
+        loader = wrap(loader_of(dataset, shuffle=True, num_workers=workers))
+        for _ in range(3):
+            for images, labels in loader:
+                optimizer.zero_grad()
+                nn.functional.cross_entropy(model(images), labels).backward()
+                optimizer.step()
+        return model.state_dict()
+
+    assert_equal(train(partial(optimize, device="cpu")), train(lambda loader: loader))
 
 
 @pytest.mark.parametrize("options", [{"shared_buffers": False}, {"shared_buffers": True}])
@@ -94,7 +107,7 @@ def test_a_mask_from_to_tensor_keeps_every_bit(device):
 def test_both_ways_from_the_workers(ending, options, device, arrivals):
     dataset = Pictures(ENDINGS[ending], two_views)
     loader = loader_of(dataset, num_workers=1, pin_memory=device.type == "cuda")
-    assert_close(seeded_epoch(optimize(loader, device, **options)), seeded_epoch(loader))
+    assert_equal(seeded_epoch(optimize(loader, device, **options)), seeded_epoch(loader))
     assert len(arrivals) == 4
 
 
@@ -128,6 +141,8 @@ def beside_an_object(samples):
 
 
 def as_tensordict(samples):
+    from tensordict import TensorDict
+
     return TensorDict({"images": default_collate(samples)[0]}, batch_size=len(samples))
 
 
@@ -153,7 +168,7 @@ def test_the_loop_gets_plain_tensors(collate, images_of, ending, workers):
     loader = loader_of(Pictures(ENDINGS[ending]), collate_fn=collate, num_workers=workers)
     images = first(optimize(loader, "cpu"))
     assert type(images) is torch.Tensor
-    assert_close(images, first(loader))
+    assert_equal(images, first(loader))
 
 
 @pytest.mark.parametrize("batch_size", [4, None])
@@ -166,7 +181,30 @@ def test_a_dataset_that_keeps_its_images(batch_size):
     ours = optimize(loader_of(dataset, batch_size=batch_size), "cpu")
     expected = seeded_epoch(loader_of(Pictures(), batch_size=batch_size))
     for loader in (ours, ours, ours.loader):
-        assert_close([batch[0] + 0 for batch in seeded_epoch(loader)], [b[0] for b in expected])
+        assert_equal([batch[0] + 0 for batch in seeded_epoch(loader)], [b[0] for b in expected])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_what_the_dataset_keeps_is_real_after_its_batch(workers):
+    def sample(dataset, index):
+        is_real = [type(image) is torch.Tensor for image in dataset.kept]
+        dataset.kept.append(dataset.transform(picture(index)))
+        return dataset.kept[-1], sum(is_real)
+
+    dataset = Pictures(sample=sample)
+    dataset.kept = []
+    batches = list(optimize(loader_of(dataset, num_workers=workers), "cpu"))
+    assert [real.tolist() for _, real in batches] == [[0] * 4, [4] * 4]
+
+
+def test_a_streams_buffer_stays_lazy(arrivals):
+    class Buffered(IterableDataset):
+        def __iter__(self):
+            yield from [usual()(picture(index)) for index in range(8)]
+
+    loader = loader_of(Buffered())
+    assert_equal(seeded_epoch(optimize(loader, "cpu")), seeded_epoch(loader))
+    assert len(arrivals) == 2
 
 
 def entry_points():
@@ -223,8 +261,38 @@ def test_sample_times_name_each_step_once(photo_root, workers):
     ours = optimize(loader_of(dataset, num_workers=workers), "cpu")
     list(ours)
     times = ours.stats.sample_times
-    assert {"reading", "decoding", "RandomResizedCrop", "ToTensor", "collation"} < set(times)
+    assert {"dataset", "decoding", "RandomResizedCrop", "ToTensor", "collation"} < set(times)
     assert times["Slow"] >= 0.02 > times.get("Compose", 0)
+
+
+class OwnCompose:
+    def __init__(self, steps):
+        self.steps = steps
+
+    def __call__(self, image):
+        for step in self.steps:
+            image = step(image)
+        return image
+
+
+@pytest.mark.parametrize("library", [v1, v2])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda library, step: library.RandomApply([step], 1),
+        lambda library, step: library.RandomChoice([step]),
+        lambda library, step: nn.Sequential(step),
+        lambda library, step: OwnCompose([step]),
+    ],
+)
+def test_sample_times_name_the_step_inside_a_container(library, wrap):
+    inner = library.Compose([library.RandomApply([Slow()], 1)])
+    transform = OwnCompose([wrap(library, library.ColorJitter(0.4)), inner, v1.ToTensor()])
+    calls = v1.ColorJitter.__call__, v2.ColorJitter.__call__, Slow.__call__
+    ours = optimize(loader_of(Pictures(transform, length=1)), "cpu")
+    list(ours)
+    assert {"ColorJitter", "Slow", "ToTensor"} < set(ours.stats.sample_times)
+    assert calls == (v1.ColorJitter.__call__, v2.ColorJitter.__call__, Slow.__call__)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -240,13 +308,13 @@ def test_sample_times_are_those_of_the_last_epoch(photo_root, workers):
 def test_paths_give_the_share_and_the_obstacle():
     def sample(dataset, index):
         image = dataset.transform(picture(index))
-        return image.flip(0) if index > 11 else image
+        return image.roll(1) if index > 11 else image
 
     ours = optimize(loader_of(Pictures(sample=sample, length=16), num_workers=1), "cpu")
     assert ours.stats.paths["decode"] == "off: not started"
     list(ours)
     paths = ours.stats.paths
-    assert "for 75% of the images" in paths["normalization"] and "`flip`" in paths["normalization"]
+    assert "for 75% of the images" in paths["normalization"] and "`roll`" in paths["normalization"]
     assert paths["cache"] == "off: cache=True is not given" and ours.stats.cache is None
 
 
@@ -275,5 +343,5 @@ def test_erased_frames_of_a_clip(device, arrivals):
         return torch.stack([dataset.transform(picture(index + frame)) for frame in range(2)])
 
     loader = loader_of(Pictures(ENDINGS["erased"], clip))
-    assert_close(seeded_epoch(optimize(loader, device)), seeded_epoch(loader))
+    assert_equal(seeded_epoch(optimize(loader, device)), seeded_epoch(loader))
     assert len(arrivals) == 2

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from prefetch import PrefetchLoader, optimize
 from prefetch.vision import could_help
-from tests.vision.datasets import STD, assert_close, seeded_epoch
+from tests.vision.datasets import assert_equal, seeded_epoch
 from tests.vision.pipelines import PIPELINES, Everything, OwnFiles, training
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
@@ -27,8 +27,8 @@ def test_each_pipeline(name, workers, photo_root, device, arrivals):
     expected = seeded_epoch(loader_for(name, photo_root, workers)[0])
     loader, uint8 = loader_for(name, photo_root, workers)
     assert could_help(loader)
-    ours = optimize(loader, device, fidelity="exact")
-    assert_close(seeded_epoch(ours), expected)
+    ours = optimize(loader, device)
+    assert_equal(seeded_epoch(ours), expected)
     assert arrivals == [(torch.uint8, device)] * uint8 * len(expected)
     assert ours.stats.paths["normalization"].startswith("on: uint8" if uint8 else "off: ")
 
@@ -44,24 +44,16 @@ def test_all_pipelines_in_a_new_interpreter(method, photo_root, arrivals):
         )
 
     loader = build(method)
-    ours = optimize(loader, "cpu", fidelity="exact")
-    assert_close(seeded_epoch(ours), seeded_epoch(build("fork")))
+    ours = optimize(loader, "cpu")
+    assert_equal(seeded_epoch(ours), seeded_epoch(build("fork")))
     assert len(arrivals) == sum(pipeline.uint8 for pipeline in loader.dataset.pipelines.values())
     assert ours.stats.paths["decode"].startswith("on")
-
-
-@pytest.mark.parametrize("name", ["v1 training", "v1 validation", "weights", "hugging face"])
-def test_the_default_fidelity_is_within_one_level(name, photo_root):
-    loader, _ = loader_for(name, photo_root)
-    ours = optimize(loader, "cpu")
-    assert_close(seeded_epoch(ours), seeded_epoch(loader), atol=1.01 / 255 / min(STD))
-    assert ours.stats.paths["resize"].startswith("on")
 
 
 def test_a_transform_in_a_closure(photo_root, arrivals):
     transform = training()
     loader = DataLoader(OwnFiles(photo_root, lambda image: transform(image)), 4)
-    assert_close(seeded_epoch(optimize(loader, "cpu", fidelity="exact")), seeded_epoch(loader))
+    assert_equal(seeded_epoch(optimize(loader, "cpu")), seeded_epoch(loader))
     assert len(arrivals) == 2
 
 
@@ -76,4 +68,4 @@ def test_resume_goes_on_as_the_plain_wrap_does(name, workers, photo_root):
 
     expected = rest_after_a_restart(PrefetchLoader)
     assert len(expected) == 1
-    assert_close(rest_after_a_restart(lambda *a: optimize(*a, fidelity="exact")), expected)
+    assert_equal(rest_after_a_restart(optimize), expected)

@@ -1,101 +1,95 @@
-"""Albumentations' `Normalize` where `ToTensorV2` follows it. All their draws still happen."""
+"""Albumentations' `Normalize` where `ToTensorV2` follows it. All their draws still happen.
+
+`Normalize` passes the uint8 image on, and `ToTensorV2` makes a lazy tensor of it.
+"""
 
 import sys
-from collections.abc import Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from prefetch.vision.obstacles import Kind
+from prefetch.vision.record.compose import time_steps
+from prefetch.vision.record.floats import channels_last
 from prefetch.vision.record.patching import Route
-from prefetch.vision.record.tensor import lazy
-from prefetch.vision.session import current, note_obstacle
-from prefetch.vision.tensors.normalization import Normalization, with_statistics
-from prefetch.vision.tensors.pending import Pending, interleaved
+from prefetch.vision.record.tensor import Function, lazy, note
+from prefetch.vision.table import INTERLEAVED, PLANAR, Floats, Frame, Table, derive, levels
 
-Function = Callable[..., Any]
-
-_UNSCALED = Normalization(torch.float32, 1)
+_STACKS = ("images", "volume", "volumes")  # `ToTensorV2` has other methods for these targets
 
 
-class _Tail:
-    """The last two steps of a running `Compose`, and the images that the first one skipped."""
-
-    def __init__(self, normalize: Any, to_tensor: Any) -> None:
-        self.normalize, self.to_tensor = normalize, to_tensor
-        self.skipped: dict[str, Pending] = {}
+class _Ending(NamedTuple):
+    normalize: Any  # the last but one step of the running `Compose`
+    skipped: dict[int, tuple[Any, Table]]  # the images that it has passed on, by id
 
 
-_tail: ContextVar[_Tail | None] = ContextVar("tail", default=None)
+_ending: ContextVar[_Ending | None] = ContextVar("ending", default=None)
 
 
 def _compose(original: Function, self: Any, *args: Any, **data: Any) -> Any:
-    token = _tail.set(_find_tail(self.transforms))
+    time_steps(self.transforms)
+    ending = _Ending(_last_normalize(self.transforms, data), {})
+    token = _ending.set(ending)
     try:
-        return original(self, *args, **data)
+        result = original(self, *args, **data)
     finally:
-        _tail.reset(token)
+        _ending.reset(token)
+    if ending.skipped:
+        raise RuntimeError(
+            "This version of albumentations does not pass Normalize's result straight to "
+            "ToTensorV2, as prefetch.optimize expects. Put A.NoOp() between the two."
+        )
+    return result
 
 
-def _find_tail(steps: list[Any]) -> _Tail | None:
-    library: Any = sys.modules["albumentations"]
+def _last_normalize(steps: Any, data: dict[str, Any]) -> Any:
     to_tensor = getattr(sys.modules.get("albumentations.pytorch"), "ToTensorV2", None)
-    if [type(step) for step in steps[-2:]] != [library.Normalize, to_tensor]:
+    if [type(step) for step in steps[-2:]] != [sys.modules["albumentations"].Normalize, to_tensor]:
         return None
-    is_sure = steps[-1].p >= 1 and not steps[-1].replay_mode and steps[-2] not in steps[:-2]
-    return _Tail(*steps[-2:]) if is_sure else None
+    normalize, last = steps[-2:]
+    targets, lasts = (getattr(step, "_additional_targets", {}) for step in (normalize, last))
+    is_sure = last.p >= 1 and not last.replay_mode and normalize not in steps[:-2]
+    has_stacks = any(targets.get(name, name) in _STACKS for name in data)
+    return normalize if is_sure and targets == lasts and not has_stacks else None
 
 
-def _step(original: Function, self: Any, *args: Any, **data: Any) -> Any:
-    session: Any = current()
-    with session.time_step(self):
-        return original(self, *args, **data)
+def _normalize(original: Function, self: Any, img: Any, *args: Any, **params: Any) -> Any:
+    ending = _ending.get()
+    if ending is None or self is not ending.normalize:
+        note(Kind.UNKNOWN, "Normalize and ToTensorV2 are not the last two steps")
+        return original(self, img, *args, **params)
+
+    def function(pixels: Tensor) -> Tensor:
+        array = channels_last(pixels)
+        result = original(self, array if img.ndim == 3 else array[..., 0], *args, **params)
+        return torch.from_numpy(np.atleast_3d(result)).permute(2, 0, 1)
+
+    is_image = type(img) is np.ndarray and img.dtype == np.uint8 and img.ndim in (2, 3) and img.size
+    if is_image and getattr(self, "normalization", None) == "standard":
+        table = levels(np.atleast_3d(img).shape[2])
+        settings = [getattr(self, name, None) for name in ("mean_np", "denominator", "clip_range")]
+        derived = derive(table, (self, img.ndim), settings, function)
+        if derived is not None and derived.table.channels == table.channels:
+            copy = img.copy()  # The dataset may write to its array later.
+            ending.skipped[id(copy)] = copy, derived.table
+            return copy
+    note(Kind.UNKNOWN, "Normalize is not the standard one on an image of 8 bits")
+    return original(self, img, *args, **params)
 
 
-def _apply(original: Function, self: Any, params: Any, *args: Any, **data: Any) -> Any:
-    tail = _tail.get()
-    if tail is not None and self is tail.normalize:
-        tail.skipped = _skippable(self, tail.to_tensor, data)
-        results = {name: data[name] for name in tail.skipped}
-    elif tail is not None and self is tail.to_tensor:
-        results = {name: lazy(pending) for name, pending in tail.skipped.items()}
-    else:
-        if type(self).__name__ == "Normalize":
-            note_obstacle(Kind.UNKNOWN, "Normalize and ToTensorV2 are not the last two steps")
-        return original(self, params, *args, **data)
-    others = {name: value for name, value in data.items() if name not in results}
-    return data | original(self, params, *args, **others) | results
-
-
-def _skippable(normalize: Any, to_tensor: Any, data: dict[str, Any]) -> dict[str, Pending]:
-    normalization = None
-    if getattr(normalize, "normalization", None) == "standard" and hasattr(normalize, "mean_np"):
-        std = 1 / normalize.denominator.astype(np.float64)
-        normalization = with_statistics(_UNSCALED, normalize.mean_np.tolist(), std.tolist())
-    skipped = {}
-    for name, image in data.items():
-        if not all(_is_image(step, name) for step in (normalize, to_tensor)):
-            continue
-        if normalization and type(image) is np.ndarray and image.dtype == np.uint8:
-            # A copy, as the dataset may write to its array later.
-            pixels = np.atleast_3d(image).copy().transpose(2, 0, 1) if image.ndim < 4 else image
-            if pixels.ndim == 3 and pixels.size and normalization.channels in (None, len(pixels)):
-                skipped[name] = Pending(
-                    [pixels], pixels.shape, normalization, interleaved(pixels.shape)
-                )
-    if not skipped:
-        note_obstacle(Kind.UNKNOWN, "Normalize is not the standard one on an image of 8 bits")
-    return skipped
-
-
-def _is_image(step: Any, name: str) -> bool:
-    return name == "image" or getattr(step, "_additional_targets", {}).get(name) == "image"
+def _to_tensor(original: Function, self: Any, img: Any, *args: Any, **params: Any) -> Any:
+    ending, result = _ending.get(), original(self, img, *args, **params)
+    if ending is None or id(img) not in ending.skipped:
+        return result
+    frame = Frame(result.numpy(), ending.skipped.pop(id(img))[1])
+    return lazy(Floats([frame], (), PLANAR if result.is_contiguous() else INTERLEAVED))
 
 
 ROUTES = (
     Route("albumentations", "Compose.__call__", _compose),
-    Route("albumentations", "BasicTransform.__call__", _step),
-    Route("albumentations", "BasicTransform.apply_with_params", _apply),
+    Route("albumentations.pytorch", "ToTensorV2.apply", _to_tensor),
+    Route("albumentations", "Normalize.apply", _normalize),
 )

@@ -1,13 +1,9 @@
-"""Torchvision's `Compose`: each step by name, and the usual endings in one go.
-
-The rows in `torchvision.py` give the same results step by step. But a v2 step takes longer to
-look at its input than a cached or a small image takes to load.
-"""
+"""Torchvision's steps: the usual endings in one go, less overhead for v2, and each step's time."""
 
 import sys
-from collections.abc import Callable, Sequence
-from enum import Enum, auto
-from functools import lru_cache
+from collections.abc import Sequence
+from functools import lru_cache, partial, reduce
+from types import FunctionType
 from typing import Any
 
 import PIL.Image
@@ -15,151 +11,156 @@ import torch
 from torch import Tensor
 
 from prefetch.torch_private import has_forward_hooks
-from prefetch.vision.record.floats import MODES, pending_floats, pixels_to_scale
+from prefetch.vision.obstacles import name_of
+from prefetch.vision.record.floats import MODES, channels_last
+from prefetch.vision.record.image import pixels_of
 from prefetch.vision.record.patching import Route
-from prefetch.vision.record.tensor import lazy
-from prefetch.vision.session import Session, current
-from prefetch.vision.tensors.normalization import Normalization, scaling, with_statistics
-from prefetch.vision.tensors.pending import Pending, interleaved
+from prefetch.vision.record.tensor import Function, lazy, recording
+from prefetch.vision.session import Session, active, timed
+from prefetch.vision.table import INTERLEAVED, PLANAR, Floats, Frame, derive, levels
 
+_V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
+_HOMES = (f"{_V1}.", "timm.data.transforms")
 
-class _Role(Enum):
-    TO_TENSOR = auto()
-    TO_UINT8 = auto()
-    TO_IMAGE = auto()
-    CAST = auto()
-    CAST_V2 = auto()
-    NORMALIZE = auto()
-    NORMALIZE_V2 = auto()
-    TO_PURE = auto()
-
-
-_ROLES = {
-    ("timm", "MaybeToTensor"): _Role.TO_TENSOR,
-    ("v1", "ToTensor"): _Role.TO_TENSOR,
-    ("v1", "PILToTensor"): _Role.TO_UINT8,
-    ("v1", "ConvertImageDtype"): _Role.CAST,
-    ("v1", "Normalize"): _Role.NORMALIZE,
-    ("v2", "ToTensor"): _Role.TO_TENSOR,
-    ("v2", "PILToTensor"): _Role.TO_UINT8,
-    ("v2", "ToImage"): _Role.TO_IMAGE,
-    ("v2", "ToDtype"): _Role.CAST_V2,
-    ("v2", "ConvertImageDtype"): _Role.CAST_V2,
-    ("v2", "Normalize"): _Role.NORMALIZE_V2,
-    ("v2", "ToPureTensor"): _Role.TO_PURE,
+# The steps that make a tensor of a PIL image, with the order of its memory.
+_OPENERS = {
+    **dict.fromkeys(("ToTensor", "MaybeToTensor"), PLANAR),
+    **dict.fromkeys(("PILToTensor", "ToImage"), INTERLEAVED),
 }
-_MODULES = {
-    "timm": "timm.data.transforms",
-    "v1": "torchvision.transforms",
-    "v2": "torchvision.transforms.v2",
+# The pointwise steps that may follow, with the attributes that say what each one does.
+_SETTINGS = {
+    "Normalize": ("mean", "std", "inplace"),
+    "ConvertImageDtype": ("dtype",),
+    "ToDtype": ("dtype", "scale"),
+    "ToPureTensor": (),
 }
-_TO_TENSOR, _TO_UINT8, _TO_IMAGE, _CAST, _CAST_V2, _NORMALIZE, _NORMALIZE_V2, _TO_PURE = _Role
 
 
-def _compose(original: Callable[..., Any], self: Any, img: Any) -> Any:
-    session: Any = current()
-    if type(self.transforms) not in (list, tuple):
-        return original(self, img)
-    return _run(session, self.transforms, img)
+def _compose(original: Function, self: Any, img: Any) -> Any:
+    steps = self.transforms
+    return _run(steps, img) if type(steps) in (list, tuple) else original(self, img)
 
 
-def _compose_v2(original: Callable[..., Any], self: Any, *inputs: Any) -> Any:
-    if len(inputs) == 1 and type(self.transforms) in (list, tuple):
+def _compose_v2(original: Function, self: Any, *inputs: Any) -> Any:
+    if len(inputs) == 1:
         return _compose(original, self, *inputs)
-    if len(inputs) < 2:
-        return original(self, *inputs)
-    session: Any = current()
-    for step in self.transforms:
-        inputs = session.run_step(step, *inputs)
-    return inputs
+    time_steps(self.transforms)
+    return original(self, *inputs)
 
 
-def _run(session: Session, steps: Sequence[Any], image: Any) -> Any:
-    position = 0
-    while position < len(steps):
-        step, ending = steps[position], None
-        if _role_of_class(step.__class__):
-            with session.time_step(step):
-                ending = _ending(steps, position, image)
-        image, position = ending or (session.run_step(step, image), position + 1)
+def _run(steps: Sequence[Any], image: Any) -> Any:
+    state, position, is_timed = recording(), 0, time_steps(steps)
+    outer = state.step
+    try:
+        while position < len(steps):
+            step = state.step = steps[position]
+            if is_timed:
+                with timed(name_of(step)):
+                    image, position = _advance(steps, position, image)
+            else:
+                image, position = _advance(steps, position, image)
+    finally:
+        state.step = outer
     return image
 
 
-def _ending(steps: Sequence[Any], position: int, image: Any) -> tuple[Tensor, int] | None:
-    """The result of the known steps from `position` on, and where the others begin."""
-    start = _to_float(steps, position, image)
-    if start is None:
-        return None
-    pending, kind, position = start
-    role = _role(steps, position)
-    if role is _NORMALIZE or role is _NORMALIZE_V2:
-        step = steps[position]
-        normalization = with_statistics(pending.normalization, step.mean, step.std)
-        if normalization is not None and normalization.channels in (None, pending.shape[-3]):
-            pending.normalization = normalization
-            kind, position = Tensor if role is _NORMALIZE else kind, position + 1
-            role = _role(steps, position)
-    if role is _TO_PURE:
-        kind, position = Tensor, position + 1
-    return lazy(pending, kind), position
+def _advance(steps: Sequence[Any], start: int, image: Any) -> tuple[Any, int]:
+    """Run one step, or a whole ending that is pointwise. Returns the result and the next step."""
+    step = steps[start]
+    order = _OPENERS.get(_stock_name(type(step)))
+    if order and isinstance(image, PIL.Image.Image) and image.mode in MODES and _is_stock(step):
+        stop, settings = start + 1, []
+        while stop < len(steps) and (name := _stock_name(type(steps[stop]))) in _SETTINGS:
+            if not _is_stock(steps[stop]):
+                break
+            settings += map(vars(steps[stop]).get, _SETTINGS[name])
+            stop += 1
+        ending, channels = steps[start:stop], len(image.mode)
+        derived = derive(levels(channels), (*map(type, ending),), settings, partial(_end, ending))
+        if derived and derived.table.channels == channels and image.width and image.height:
+            frame = Frame(pixels_of(image), derived.table)
+            return lazy(Floats([frame], (), order if channels > 1 else PLANAR), derived.kind), stop
+    return step(image), start + 1
 
 
-def _to_float(
-    steps: Sequence[Any], position: int, image: Any
-) -> tuple[Pending, type[Tensor], int] | None:
-    role = _role(steps, position)
-    if role is _TO_TENSOR:
-        scaled = scaling(torch.get_default_dtype())
-        if scaled is None or (pixels := pixels_to_scale(image, prefer_planes=True)) is None:
-            return None
-        return Pending([pixels], pixels.shape, scaled), Tensor, position + 1
-    if role is _TO_UINT8 or role is _TO_IMAGE:
-        scaled = _cast(steps, position + 1)
-        if scaled is None or not (isinstance(image, PIL.Image.Image) and image.mode in MODES):
-            return None
-        if (pixels := pixels_to_scale(image)) is None:
-            return None
-        is_image = role is _TO_IMAGE and not scaled.divides
-        kind = sys.modules["torchvision.tv_tensors"].Image if is_image else Tensor
-        shape = pixels.shape
-        return Pending([pixels], shape, scaled, interleaved(shape)), kind, position + 2
-    scaled = _cast(steps, position)
-    if scaled is None or (pending := pending_floats(image, scaled)) is None:
-        return None
-    return pending, Tensor if scaled.divides else type(image), position + 1
-
-
-def _cast(steps: Sequence[Any], position: int) -> Normalization | None:
-    role = _role(steps, position)
-    if (role is not _CAST and role is not _CAST_V2) or isinstance(steps[position].dtype, dict):
-        return None
-    step = steps[position]
-    return scaling(step.dtype, 255 if vars(step).get("scale", True) else 1, role is _CAST)
-
-
-def _role(steps: Sequence[Any], position: int) -> _Role | None:
-    if position >= len(steps):
-        return None
-    role = _role_of_class(steps[position].__class__)
-    return None if role is None or _is_altered(vars(steps[position])) else role
+def _end(steps: Sequence[Any], pixels: Tensor) -> Any:
+    array = channels_last(pixels)
+    image = PIL.Image.fromarray(array[..., 0] if len(pixels) == 1 else array)
+    return reduce(lambda value, step: step(value), steps, image)
 
 
 @lru_cache(maxsize=256)
-def _role_of_class(cls: type) -> _Role | None:
-    """By the exact class, as a subclass may compute anything."""
-    for library, module in _MODULES.items():
-        role = _ROLES.get((library, cls.__name__))
-        if role is not None and getattr(sys.modules.get(module), cls.__name__, None) is cls:
-            return role if cls.__module__.startswith(module) else None
-    return None
+def _stock_name(cls: type) -> str:
+    """Empty for a subclass, as that may compute anything."""
+    return cls.__name__ if cls.__module__.startswith(_HOMES) else ""
 
 
-def _is_altered(attributes: dict[str, Any]) -> bool:
-    """Whether a module has hooks, or methods of its own."""
-    return has_forward_hooks(attributes) or "forward" in attributes or "transform" in attributes
+def _is_stock(step: Any) -> bool:
+    own = vars(step)
+    return not (has_forward_hooks(own) or "forward" in own or "transform" in own)
+
+
+def _forward(original: Function, self: Any, *inputs: Any, by_chance: bool = False) -> Any:
+    """A v2 step on one image, which it would spend most of its time taking apart as a tree."""
+    if len(inputs) != 1 or not isinstance(image := inputs[0], PIL.Image.Image | Tensor):
+        return original(self, *inputs)
+    self.check_inputs([image])
+    if by_chance and torch.rand(1) >= self.p:
+        return image
+    if self._needs_transform_list([image])[0]:
+        return self.transform(image, self.make_params([image]))
+    self.make_params([])  # for its draws and its errors
+    return image
+
+
+def start_timing(session: Session) -> None:
+    """Book each of torchvision's steps under its own name, whoever calls it, for one batch."""
+    classes = [getattr(sys.modules.get(_V2), "Transform", None)]
+    if (module := sys.modules.get(f"{_V1}.transforms")) is not None:
+        classes += [getattr(module, name) for name in module.__all__ if name != "Compose"]
+    for cls in filter(None, classes):
+        _time_class(cls, recording(session).timed_classes)
+
+
+def time_steps(steps: Any) -> bool:
+    """The same for the classes of `steps`, if this batch is timed. Returns whether it is."""
+    if active.session is None or active.session.stopwatch is None:
+        return False
+    if isinstance(steps, list | tuple | torch.nn.ModuleList | torch.nn.Sequential):
+        for step in steps:
+            _time_class(type(step), recording().timed_classes)
+    return True
+
+
+def _time_class(cls: Any, timed_classes: dict[type, Any]) -> None:
+    call = cls.__call__
+    if type(call) is not FunctionType or hasattr(call, "is_timed") or cls.__name__ == "Compose":
+        return
+
+    def timed_call(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            return call(self, *args, **kwargs)
+        is_sequential = isinstance(self, torch.nn.Sequential)
+        time_steps(self if is_sequential else getattr(self, "transforms", None))
+        with timed(name_of(self)):
+            return call(self, *args, **kwargs)
+
+    vars(timed_call).update(is_timed=True, __wrapped__=call)
+    timed_classes[cls], cls.__call__ = vars(cls).get("__call__"), timed_call
+
+
+def stop_timing(timed_classes: dict[Any, Any]) -> None:
+    while timed_classes:
+        cls, call = timed_classes.popitem()
+        if call is None:
+            del cls.__call__
+        else:
+            cls.__call__ = call
 
 
 ROUTES = (
-    Route(_MODULES["v1"], "Compose.__call__", _compose),
-    Route(_MODULES["v2"], "Compose.forward", _compose_v2),
+    Route(_V1, "Compose.__call__", _compose),
+    Route(_V2, "Compose.forward", _compose_v2),
+    Route(_V2, "Transform.forward", _forward),
+    Route(_V2, "_transform._RandomApplyTransform.forward", partial(_forward, by_chance=True)),
 )

@@ -1,10 +1,9 @@
-"""Torchvision's last steps, v1 and v2, which timm's transforms and the presets also end in.
+"""Where lazy tensors come from: torchvision's casts to float, and its `normalize`.
 
 They are met at the functions that compute, so subclasses, hooks and lambdas run as they are.
 """
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -13,145 +12,100 @@ import torch
 from torch import Tensor
 
 from prefetch.subclass import plain
-from prefetch.vision.images import pixels_of
 from prefetch.vision.obstacles import Kind
+from prefetch.vision.record.image import pixels_of
+from prefetch.vision.record.operations import pointwise
 from prefetch.vision.record.patching import Route
-from prefetch.vision.record.tensor import LazyTensor, can_stand_for, lazy, pending_of, realize
-from prefetch.vision.session import note_obstacle
-from prefetch.vision.tensors.normalization import Normalization, scaling, with_statistics
-from prefetch.vision.tensors.pending import Pending, Pixels
+from prefetch.vision.record.tensor import Function, can_stand_for, floats_of, lazy, note
+from prefetch.vision.table import PLANAR, Floats, Frame, copy_pixels, derive, frames_of, levels
 
-Function = Callable[..., Any]
-
-_NOT_8_BITS = "not an image of 8 bits a channel"
 MODES = ("RGB", "L", "RGBA")
-_OTHER_8_BIT_MODES = ("P", "LA", "CMYK", "YCbCr", "HSV")
+_MODES_OF_8_BITS = (*MODES, "P", "LA", "CMYK", "YCbCr", "HSV")
+_NOT_8_BITS = "not an image of 8 bits a channel"
 
 
 def _to_tensor(original: Function, pic: Any) -> Any:
-    pixels, scaled = pixels_to_scale(pic, prefer_planes=True), scaling(torch.get_default_dtype())
-    if pixels is None or scaled is None:
-        note_obstacle(Kind.HINT, f"ToTensor is given {_describe(pic)}, {_NOT_8_BITS}")
-        return original(pic)
-    return lazy(Pending([pixels], pixels.shape, scaled))
+    pixels = None
+    if isinstance(pic, PIL.Image.Image):
+        if pic.mode in _MODES_OF_8_BITS or pic.mode == "1":
+            pixels = pixels_of(pic.convert("L") if pic.mode == "1" else pic)
+    elif type(pic) is np.ndarray and pic.dtype == np.uint8 and pic.ndim in (2, 3):
+        pixels = np.atleast_3d(pic).copy().transpose(2, 0, 1)  # The dataset may refill its array.
+    if pixels is not None and pixels.size:
+        scaled = derive(levels(len(pixels)), original, None, lambda x: original(channels_last(x)))
+        if scaled is not None:
+            return lazy(Floats([Frame(pixels, scaled.table)]))
+    note(Kind.HINT, f"ToTensor is given {_describe(pic)}, {_NOT_8_BITS}")
+    return original(pic)
+
+
+def channels_last(image: Tensor) -> np.ndarray:
+    return image.permute(1, 2, 0).contiguous().numpy()
 
 
 def _pil_to_tensor(original: Function, pic: Any) -> Any:
-    if not (isinstance(pic, PIL.Image.Image) and pic.mode in MODES):
+    """Spares a lazy image the way through Pillow's memory."""
+    if not (isinstance(pic, PIL.Image.Image) and pic.mode in MODES and pic.width and pic.height):
         return original(pic)
-    return torch.from_numpy(_channels_first(np.array(pixels_of(pic), order="C")))
+    pixels = pixels_of(pic)
+    copy = np.empty((*pixels.shape[1:], len(pixels)), np.uint8).transpose(2, 0, 1)
+    copy_pixels(pixels, copy)
+    return torch.from_numpy(copy)
 
 
-def _convert_image_dtype(original: Function, image: Any, dtype: torch.dtype = torch.float) -> Any:
-    floats = _to_float(image, dtype, 255, divides=True)
-    return original(image, dtype) if floats is None else floats
-
-
-def _normalize(
-    original: Function, tensor: Any, mean: Any, std: Any, inplace: bool = False
-) -> Tensor:
-    normalized = _normalized(tensor, mean, std, inplace, is_v2=False)
-    return original(tensor, mean, std, inplace) if normalized is None else normalized
-
-
-def _kernel(original: Function, functional: Function, input_type: type, **options: Any) -> Any:
-    """Every v2 step and function looks up here what to run for its input."""
-    kernel = original(functional, input_type, **options)
-    ours = _KERNELS.get(functional.__name__)
-    if ours is None or not (issubclass(input_type, LazyTensor) or can_stand_for(input_type)):
-        return kernel
-    return partial(ours, kernel)
-
-
-def _to_dtype_v2(
-    kernel: Function, image: Any, dtype: torch.dtype = torch.float, scale: bool = False
-) -> Tensor:
-    floats = _to_float(image, dtype, 255 if scale else 1, divides=False)
-    return kernel(image, dtype=dtype, scale=scale) if floats is None else floats
-
-
-def _normalize_v2(kernel: Function, image: Any, mean: Any, std: Any, inplace: bool = False) -> Any:
-    normalized = _normalized(image, mean, std, inplace, is_v2=True)
-    return kernel(image, mean=mean, std=std, inplace=inplace) if normalized is None else normalized
-
-
-def _to_dtype_by_class(original: Function, self: Any, inpt: Any, params: Any) -> Any:
-    if isinstance(inpt, LazyTensor) and isinstance(self.dtype, dict):  # it looks up `type(inpt)`
-        inpt = realize(inpt, "to")
-    return original(self, inpt, params)
-
-
-def _to_float(image: Any, dtype: torch.dtype, max_value: int, *, divides: bool) -> Tensor | None:
-    if isinstance(image, LazyTensor):
+def from_uint8(image: Any, name: Hashable, constants: Any, function: Function) -> Tensor | None:
+    """`function(image)` as a lazy tensor, if it makes floats of a uint8 one. See `derive`."""
+    if not can_stand_for(type(image)) or image.dtype is not torch.uint8:
         return None
-    scaled = scaling(dtype, max_value, divides)
-    if scaled is None:
-        note_obstacle(Kind.HINT, f"{dtype} is not a float type that the device can normalize to")
-    elif (pending := pending_floats(image, scaled)) is None:
-        note_obstacle(Kind.HINT, f"the cast to float is given {_describe(image)}, {_NOT_8_BITS}")
-    else:
-        return lazy(pending, Tensor if divides else type(image))  # v1 drops the class
-    return None
-
-
-def pending_floats(image: Any, scaled: Normalization) -> Pending | None:
-    """For a uint8 tensor. It is copied, as the dataset may write to it later."""
-    if not can_stand_for(type(image)):
+    kind, image = type(image), plain(image)
+    if not (image.ndim >= 3 and image.numel() and image.is_cpu and image.layout is torch.strided):
         return None
-    image = plain(image)
-    is_image = image.dtype is torch.uint8 and image.ndim >= 3 and image.numel()
-    if not (is_image and image.is_cpu and image.layout is torch.strided):
+    table = levels(image.shape[-3])
+    derived = derive(table, (name, kind), constants, lambda x: function(x.as_subclass(kind)))
+    if derived is None or derived.table.channels != table.channels:
         return None
-    pixels = image.numpy().copy(order="K")
-    images = [pixels] if pixels.ndim == 3 else list(pixels.reshape(-1, *pixels.shape[-3:]))
-    strides = None if pixels.flags.c_contiguous else pixels.strides
-    return Pending(images, pixels.shape, scaled, strides)
-
-
-def _normalized(image: Any, mean: Any, std: Any, inplace: bool, *, is_v2: bool) -> Any:
-    pending = pending_of(image)
-    if pending is None:
-        note_obstacle(Kind.UNKNOWN, "Normalize is given floats that no known step made from 8 bits")
-        return None
-    if not pending.normalization.is_scaling or pending.patches:
-        return None
-    normalization = with_statistics(pending.normalization, mean, std)
-    if normalization is None:
-        note_obstacle(Kind.HINT, "Normalize does not have one mean and std a channel")
-        return None
-    channels, shape = normalization.channels, pending.shape
-    result = pending if inplace else pending.copy()
-    if channels not in (None, shape[-3]):
-        if not is_v2 or inplace or shape[-3] != 1:  # v2 broadcasts gray
+    copy = image.clone()  # The dataset may write to its own. The floats would get these strides.
+    order: tuple[int, ...] = PLANAR
+    if not copy.is_contiguous():
+        outer = copy.ndim - 3
+        order = tuple(sorted(PLANAR, key=lambda dim: -copy.stride(outer + dim)))
+        if not copy.permute(*range(outer), *(outer + dim for dim in order)).is_contiguous():
             return None
-        result.shape = (*shape[:-3], channels, *shape[-2:])
-        result.images = [np.broadcast_to(pixels, result.shape[-3:]) for pixels in result.images]
-        result.strides = None
-    if not result.is_editable:
-        return None
-    result.normalization = normalization
-    kind = image._kind if is_v2 else Tensor
-    return image if inplace and kind is image._kind else lazy(result, kind)
+    frames = frames_of(copy.numpy(), [derived.table])
+    return lazy(Floats(frames, tuple(image.shape[:-3]), order), derived.kind)
 
 
-def pixels_to_scale(pic: Any, *, prefer_planes: bool = False) -> Pixels | None:
-    """What `ToTensor` would scale, in a form that nobody can write to later."""
-    if isinstance(pic, PIL.Image.Image):
-        if pic.mode in MODES:
-            pixels = pixels_of(pic, prefer_planes=prefer_planes)
-        elif pic.mode in _OTHER_8_BIT_MODES or pic.mode == "1":
-            pixels = np.asarray(pic.convert("L") if pic.mode == "1" else pic)
-        else:
-            return None
-    elif type(pic) is np.ndarray and pic.dtype == np.uint8 and pic.ndim in (2, 3):
-        pixels = pic.copy()
-    else:
-        return None
-    return _channels_first(pixels) if pixels.size else None
+def _cast(original: Function, image: Any, *args: Any, **kwargs: Any) -> Any:
+    floats = from_uint8(image, original, (args, kwargs), lambda x: original(x, *args, **kwargs))
+    if floats is not None:
+        return floats
+    if floats_of(image) is None:
+        dtype = kwargs.get("dtype", args[0] if args else torch.float32)
+        given = f"the cast to float is given {_describe(image)}, {_NOT_8_BITS}"
+        is_float = getattr(dtype, "is_floating_point", False)
+        note(Kind.HINT, given if is_float else f"{dtype} is not a float type")
+    return original(image, *args, **kwargs)
 
 
-def _channels_first(pixels: Pixels) -> Pixels:
-    return pixels[None] if pixels.ndim == 2 else pixels.transpose(2, 0, 1)
+def _normalize(original: Function, tensor: Any, mean: Any, std: Any, inplace: bool = False) -> Any:
+    if (floats := floats_of(tensor)) is None:
+        note(Kind.UNKNOWN, "Normalize is given floats that no known step made from 8 bits")
+    elif tensor._kind is Tensor:
+        result = pointwise(
+            tensor,
+            floats,
+            original,
+            (mean, std, inplace),
+            lambda values: original(values, mean, std, inplace),
+            in_place=inplace,
+        )
+        if result is not NotImplemented:
+            return result
+    return original(tensor, mean, std, inplace)
+
+
+def _normalize_v2(original: Function, image: Any, *args: Any, **kwargs: Any) -> Any:
+    return _normalize(original, image, *args, **kwargs)
 
 
 def _describe(value: Any) -> str:
@@ -162,19 +116,13 @@ def _describe(value: Any) -> str:
     return f"a {type(value).__name__}"
 
 
-_KERNELS: dict[str, Function] = {"to_dtype": _to_dtype_v2, "normalize": _normalize_v2}
-
-_V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
+_V1, _V2 = "torchvision.transforms.functional", "torchvision.transforms.v2.functional"
 
 ROUTES = (
-    Route(_V1, "functional.to_tensor", _to_tensor),
-    Route(_V1, "functional.pil_to_tensor", _pil_to_tensor),
-    Route(_V1, "functional.convert_image_dtype", _convert_image_dtype),
-    Route(_V1, "functional.normalize", _normalize),
-    Route(_V2, "ToDtype.transform", _to_dtype_by_class),
-    Route(_V2, "functional.pil_to_tensor", _pil_to_tensor),
-    # Private names. If one goes, its row is skipped, and that step makes floats as it always did.
-    Route(_V2, "functional._type_conversion.pil_to_tensor", _pil_to_tensor),
-    Route(_V2, "functional._misc._get_kernel", _kernel),
-    Route(_V2, "_transform._get_kernel", _kernel),
+    Route(_V1, "to_tensor", _to_tensor),
+    Route(_V1, "pil_to_tensor", _pil_to_tensor),
+    Route(_V1, "convert_image_dtype", _cast),
+    Route(_V1, "normalize", _normalize),
+    Route(_V2, "to_dtype_image", _cast),
+    Route(_V2, "normalize_image", _normalize_v2),
 )

@@ -1,54 +1,103 @@
-"""A normalized image that is computed only if something looks at its values."""
+"""The lazy tensor: a float image that is computed only if something needs its values."""
 
-import math
 import os
 import threading
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from prefetch.torch_private import without_torch_function
-from prefetch.vision.obstacles import Kind, name_of
-from prefetch.vision.session import current, note_obstacle
-from prefetch.vision.tensors import pending as pendings
-from prefetch.vision.tensors.pending import Pending
+from prefetch.torch_private import COMPILED_CALL, forbid_reading, without_torch_function
+from prefetch.vision.obstacles import Kind, Obstacles, name_of
+from prefetch.vision.record.patching import Route
+from prefetch.vision.session import Session, active
+from prefetch.vision.table import Floats
 
-_turning = threading.RLock()  # a dataset's threads may share a tensor, whose class then changes
+Function = Callable[..., Any]
+
+_UNREADABLE = (
+    "Under prefetch.optimize this image is a lazy tensor, which has no memory yet. Use "
+    "`image.data` in place of `image` for `to_dlpack`, for `other.data = ...` or for native code."
+)
+
+_turning = threading.RLock()  # A dataset's threads may share a tensor, whose class then changes.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
         before=_turning.acquire, after_in_parent=_turning.release, after_in_child=_turning.release
     )
 
 
-class LazyTensor(Tensor):
-    """Stands for the float tensor that `_pending` describes, in the code that loads a sample.
+class Recording:
+    """A session's lazy tensors, and what has kept floats in the worker in the current batch."""
 
-    Passing it on, stacking, cloning, erasing a box and casts that change nothing keep it lazy. At
-    any other use it turns, in place, into the real tensor of class `_kind`.
+    def __init__(self) -> None:
+        self.lazy_tensors: dict[int, weakref.ref[LazyTensor]] = {}
+        self.obstacles = Obstacles()
+        self.step: Any = None  # the step of a `Compose` that is running
+        self.timed_classes: dict[type, Any] = {}  # with the `__call__` that each had of its own
+        self.has_compiled_code = self.realizes_kept = self.batch_hides_parts = False
+
+    def realize_all(self, use: str) -> None:
+        while self.lazy_tensors:
+            realize(self.lazy_tensors.popitem()[1](), use)
+
+
+def recording(session: Session | None = None) -> Recording:
+    """That of `session` or of the current one. Without either, one that nobody looks at."""
+    if (session := session or active.session) is None:
+        return Recording()
+    if session.tensors is None:
+        session.tensors = Recording()
+    return session.tensors
+
+
+def note(kind: Kind, obstacle: str) -> None:
+    recording().obstacles.setdefault(kind, obstacle)
+
+
+@dataclass(slots=True)
+class _Memory:
+    """What a lazy tensor shares with its views. It holds real values once any has needed them."""
+
+    content: Floats | Tensor
+
+
+class _EqualToItsKind(type(Tensor)):  # type: ignore[misc]
+    """Makes `options[type(image)]` find the entry for the class that a lazy tensor stands for."""
+
+    def __eq__(cls, other: object) -> bool:
+        return other is cls or other is cls._kind
+
+    def __hash__(cls) -> int:
+        return hash(cls._kind)
+
+
+class LazyTensor(Tensor, metaclass=_EqualToItsKind):
+    """Stands for a float tensor of class `_kind`, in the code that loads a sample.
+
+    The uses in `operations.py` keep it lazy. At any other, it turns in place into the real tensor.
     """
 
     _kind: type[Tensor] = Tensor
-    _pending: Pending | None = None  # None if `as_subclass` gave real values this class
+    _memory: _Memory | None = None  # None if `as_subclass` gave this class to real values
+    _views: tuple[Any, ...] = ()  # the indices that lead from the memory to this tensor
     _real: Tensor | None = None  # what it forwards to, if it could not turn into that
     _registry: Any = None
+    _record: Any = None  # `operations.record`, which needs this class
 
     @classmethod
     def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+        cls, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func is torch.stack:
-            result = _stack(*args, **kwargs)
-        elif func in _LAZY and args and (pending := pending_of(args[0])):
-            result = _LAZY[func](func, args[0], pending, *args[1:], **kwargs)
-        else:
-            result = NotImplemented
-        if result is not NotImplemented:
+        if (result := cls._record(func, args, kwargs)) is not NotImplemented:
             return result
-        name = _name_of(func)
+        name = getattr(func, "__name__", "a torch function")
+        name = func.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
         args, kwargs = _each_lazy(lambda tensor: realize(tensor, name), (args, kwargs))
         return func(*args, **kwargs)
 
@@ -62,8 +111,8 @@ class LazyTensor(Tensor):
 
     def as_subclass(self, cls: Any) -> Any:
         kind = cls._kind if issubclass(cls, LazyTensor) else cls
-        if (pending := pending_of(self)) and can_stand_for(kind):
-            return lazy(pending, kind)
+        if (floats := floats_of(self)) and can_stand_for(kind):
+            return lazy(floats, kind, self._memory, self._views)
         return realize(self, "as_subclass").as_subclass(kind)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -81,101 +130,91 @@ def can_stand_for(kind: type) -> bool:
     return kind is Tensor or (is_torchvisions and kind.__name__ in ("Image", "Video"))
 
 
-def lazy(pending: Pending, kind: type[Tensor] = Tensor) -> LazyTensor:
-    blank = _blank(pending.shape, pending.normalization.dtype)
-    tensor: Any = blank.as_subclass(LazyTensor if kind is Tensor else _lazy_class(kind))
-    tensor._pending = pending
-    if (session := current()) is not None and session.lazy_tensors is not None:
-        tensor._registry = session.lazy_tensors
-        tensor._registry[id(tensor)] = tensor
-    return tensor
+def lazy(floats: Floats, kind: type = Tensor, memory: Any = None, views: Any = ()) -> Tensor:
+    """A new tensor or, given another's `memory`, a view of that."""
+    tensor: Any = _blank(floats.shape, floats.dtype).as_subclass(_lazy_class(kind))
+    tensor._memory, tensor._views = memory or _Memory(floats), views
+    state = recording()
+    tensor._registry = state.lazy_tensors
+    state.lazy_tensors[id(tensor)] = weakref.ref(tensor)
+    return realize(tensor, "torch.compile") if state.has_compiled_code else tensor
 
 
-def pending_of(value: Any) -> Pending | None:
+def floats_of(value: Any) -> Floats | None:
     """None for anything but a tensor that is still lazy."""
-    pending = value._pending if isinstance(value, LazyTensor) else None
-    return pending if pending is not None and pending.is_lazy else None
+    if not isinstance(value, LazyTensor) or value._memory is None or value._real is not None:
+        return None
+    floats: Any = value._memory.content
+    if type(floats) is not Floats:
+        return None
+    for index in value._views:
+        floats = floats and floats.select(index)
+    return floats
 
 
-def realize(tensor: LazyTensor, use: str) -> Tensor:
+def realize(tensor: Any, use: str) -> Any:
     """The real tensor: the same object, unless something holds on to its inside."""
-    with _turning:  # it is real already if it came up twice among the arguments
-        return _turn_real(tensor, use) if isinstance(tensor, LazyTensor) else tensor
-
-
-def _turn_real(tensor: LazyTensor, use: str) -> Tensor:
-    real = _alias(tensor, use)
-    attributes = vars(tensor).items()
-    vars(real).update((name, value) for name, value in attributes if not hasattr(LazyTensor, name))
-    if tensor._registry is not None:
-        tensor._registry.pop(id(tensor), None)
-    try:
-        with without_torch_function():
-            torch.utils.swap_tensors(tensor, real)
-    except RuntimeError:
-        tensor._real = real
-        return real
-    return tensor
-
-
-def stack(tensors: Sequence[Any]) -> LazyTensor | None:
-    """Along a new first dimension. None unless all are lazy and alike."""
-    parts: list[Any] = [pending_of(tensor) for tensor in tensors]
-    first = parts[0]
-    if None in parts:
-        if any(part and not part.normalization.is_scaling for part in parts):
-            note_obstacle(
-                Kind.COMPUTED, "the images are stacked with others that are floats already"
-            )
-        return None
-    if any(part.shape != first.shape for part in parts):
-        return None
-    for part in parts:
-        if not part.normalization.agrees_with(first.normalization):
-            both = f"one image gets {first.normalization}, and another {part.normalization}"
-            note_obstacle(Kind.COMPUTED, f"the statistics disagree: {both}")
-            return None
-    kind = tensors[0]._kind
-    if kind is not Tensor:  # torchvision has a setting for what its classes return
-        kind = type(torch.stack([_blank((1, 1, 1), torch.float32).as_subclass(kind)]))
-    return lazy(pendings.stack(parts), kind)
+    with _turning:
+        if not isinstance(tensor, LazyTensor):
+            return tensor
+        real, own = _alias(tensor, use), vars(tensor).items()
+        vars(real).update((name, value) for name, value in own if not hasattr(LazyTensor, name))
+        if tensor._registry is not None:
+            tensor._registry.pop(id(tensor), None)
+        try:
+            with without_torch_function():
+                torch.utils.swap_tensors(tensor, real)
+        except RuntimeError:
+            tensor._real = real
+            return real
+        return tensor
 
 
 def _alias(tensor: LazyTensor, use: str) -> Tensor:
-    return _values(tensor, use).as_subclass(tensor._kind) if tensor._real is None else tensor._real
+    if tensor._real is not None:
+        return tensor._real
+    values = _values(tensor, use).detach()
+    return values if tensor._kind is Tensor else values.as_subclass(tensor._kind)
 
 
 def _values(tensor: LazyTensor, use: str) -> Tensor:
-    pending = tensor._pending
-    if pending is None:
+    memory = tensor._memory
+    if memory is None:
         with without_torch_function():
             place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
             return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(*place)
-    if pending.is_lazy and (session := current()) is not None:
-        is_scaling = pending.normalization.is_scaling
-        user = "the dataset or collate_fn" if session.step is None else name_of(session.step)
-        what = "the float image" if is_scaling else "the normalized image"
-        note_obstacle(Kind.HINT if is_scaling else Kind.COMPUTED, f"{user} uses {what}, in `{use}`")
-    return pending.compute()
+    with _turning:
+        if isinstance(floats := memory.content, Floats):
+            step, is_normalized = recording().step, floats.is_normalized
+            user = "the dataset or collate_fn" if step is None else name_of(step)
+            kind, what = (Kind.COMPUTED, "normalized") if is_normalized else (Kind.HINT, "float")
+            note(kind, f"{user} uses the {what} image, in `{use}`")
+            memory.content = floats.compute()
+    return viewed(memory.content, tensor)
+
+
+def viewed(values: Any, tensor: LazyTensor) -> Tensor:
+    for index in tensor._views:
+        values = values[index]
+    return values
 
 
 @lru_cache(maxsize=64)
 def _blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Takes no memory. Native code that reads it past every hook finds NaN, and no raw pixels."""
+    """Takes no memory, and raises an error for code that reads it past every hook."""
     with torch.inference_mode(False):
-        return torch.full((), math.nan, dtype=dtype, device="cpu").expand(shape)
+        blank = torch.full((), torch.nan, dtype=dtype, device="cpu").expand(shape)
+    forbid_reading(blank, _UNREADABLE)
+    return blank
 
 
 @cache
 def _lazy_class(kind: type[Tensor]) -> type:
+    if kind is Tensor:
+        return LazyTensor
     # Torchvision's own `shape` and `ndim` would not ask a tensor that forwards to its real one.
     members = {"_kind": kind, "shape": Tensor.shape, "ndim": Tensor.ndim}
-    return type(f"Lazy{kind.__name__}", (LazyTensor, kind), members)
-
-
-def _name_of(func: Any) -> str:
-    name = getattr(func, "__name__", "a torch function")
-    return func.__self__.__name__ if name in ("__get__", "__set__") else name
+    return _EqualToItsKind(f"Lazy{kind.__name__}", (LazyTensor, kind), members)
 
 
 def _each_lazy(change: Callable[[LazyTensor], Tensor], value: Any) -> Any:
@@ -183,7 +222,7 @@ def _each_lazy(change: Callable[[LazyTensor], Tensor], value: Any) -> Any:
         return change(value)
     if isinstance(value, dict):
         return {key: _each_lazy(change, item) for key, item in value.items()}
-    if type(value) is slice or not isinstance(value, list | tuple):
+    if not isinstance(value, list | tuple):
         return value
     items = [_each_lazy(change, item) for item in value]
     if all(new is old for new, old in zip(items, value, strict=True)):
@@ -191,65 +230,12 @@ def _each_lazy(change: Callable[[LazyTensor], Tensor], value: Any) -> Any:
     return items if isinstance(value, list) else tuple(items)
 
 
-# The uses that need no values. Each returns NotImplemented for a form that does.
+def _before_compiled_code(original: Function, callback: Any) -> Any:
+    """`torch.compile` can trace neither a lazy tensor nor the code that makes one."""
+    if callback is not None:
+        recording().has_compiled_code = True
+        recording().realize_all("torch.compile")
+    return original(callback)
 
 
-def _stack(tensors: Any, dim: Any = 0, **others: Any) -> Any:
-    is_plain = type(dim) is int and dim == 0 and all(value is None for value in others.values())
-    stacked = stack(tensors)  # in any case, to note why not
-    return stacked if is_plain and stacked is not None else NotImplemented
-
-
-def _describe(func: Any, tensor: LazyTensor, pending: Pending, *args: Any, **kwargs: Any) -> Any:
-    return func(_blank(pending.shape, pending.normalization.dtype), *args, **kwargs)
-
-
-def _cast(func: Any, tensor: LazyTensor, pending: Pending, *args: Any, **kwargs: Any) -> Any:
-    if "memory_format" in kwargs or any(isinstance(arg, LazyTensor) for arg in args):
-        return NotImplemented
-    probe = _blank((), pending.normalization.dtype).as_subclass(tensor._kind)
-    result = func(probe, *args, **kwargs)
-    if result is probe:
-        return tensor
-    is_alias = isinstance(result, Tensor) and result.is_cpu and result.is_set_to(probe)
-    return lazy(pending, type(result)) if is_alias else NotImplemented
-
-
-def _contiguous(func: Any, tensor: LazyTensor, pending: Pending, *args: Any, **kwargs: Any) -> Any:
-    if args or kwargs or tensor._kind is not Tensor:
-        return NotImplemented
-    if pending.strides is None:
-        return tensor
-    pending = pending.copy()
-    pending.strides = None
-    return lazy(pending)
-
-
-def _clone(func: Any, tensor: LazyTensor, pending: Pending, **kwargs: Any) -> Any:
-    return NotImplemented if kwargs else lazy(pending.copy(), tensor._kind)
-
-
-def _index(func: Any, tensor: LazyTensor, pending: Pending, index: Any) -> Any:
-    length = pending.shape[0]
-    is_entry = type(index) is int and len(pending.shape) > 3 and -length <= index < length
-    if not is_entry or tensor._kind is not Tensor:
-        return NotImplemented
-    return lazy(pending.view(index % length))
-
-
-def _erase(func: Any, tensor: LazyTensor, pending: Pending, index: Any, value: Any) -> Any:
-    return None if pending.erase(index, value) else NotImplemented
-
-
-_PROPERTIES = ("shape", "ndim", "dtype", "device", "layout", "requires_grad")
-_FLAGS = ("is_cpu", "is_cuda", "is_nested", "is_sparse", "is_quantized")
-_LAZY: dict[Any, Callable[..., Any]] = {
-    **{getattr(Tensor, name).__get__: _describe for name in _PROPERTIES + _FLAGS},
-    **dict.fromkeys((Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__), _describe),
-    **dict.fromkeys((Tensor.is_floating_point, torch.is_floating_point, torch.numel), _describe),
-    **dict.fromkeys((Tensor.float, Tensor.half, Tensor.to, Tensor.cpu, Tensor.type), _cast),
-    **dict.fromkeys((Tensor.clone, torch.clone), _clone),
-    Tensor.contiguous: _contiguous,
-    Tensor.__getitem__: _index,
-    Tensor.__setitem__: _erase,
-}
+ROUTES = (Route(*COMPILED_CALL, _before_compiled_code),)

@@ -1,3 +1,71 @@
-"""To be written."""
+"""The rescaling and normalizing of Hugging Face's image processors, in both back ends."""
 
-ROUTES = ()
+import sys
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from prefetch.vision.record.floats import from_uint8
+from prefetch.vision.record.patching import Route
+from prefetch.vision.record.tensor import Function, lazy
+from prefetch.vision.session import timed
+from prefetch.vision.table import Floats, Frame, derive, levels
+
+_BACKENDS = "transformers.image_processing_backends"
+_SETTINGS = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+
+
+def _preprocess(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+    with timed(type(self).__name__):
+        return original(self, *args, **kwargs)
+
+
+def _is_stock(processor: Any, backend: str) -> bool:
+    """A model's own `rescale` or `normalize` need not be pointwise."""
+    base = getattr(sys.modules[_BACKENDS], backend)
+    methods = {name: getattr(processor, name) for name in ("rescale", "normalize")}
+    return all(getattr(m, "__func__", None) is getattr(base, name) for name, m in methods.items())
+
+
+def _with_torchvision(original: Function, self: Any, images: Any, *args: Any, **kwargs: Any) -> Any:
+    def function(pixels: Tensor) -> Any:
+        return original(self, pixels, *args, **kwargs)
+
+    is_stock = _is_stock(self, "TorchvisionBackend")
+    floats = from_uint8(images, original, (args, kwargs), function) if is_stock else None
+    return function(images) if floats is None else floats
+
+
+def _with_pillow(original: Function, self: Any, images: Any, *args: Any, **options: Any) -> Any:
+    """Only a tensor can be lazy, so this needs `return_tensors="pt"`."""
+
+    def function(pixels: Tensor) -> Any:
+        only_floats = options | {"do_resize": False, "do_center_crop": False}
+        return original(self, [pixels.numpy()], **only_floats)["pixel_values"][0]
+
+    is_usual = not args and options.get("return_tensors") == "pt" and not options.get("do_pad")
+    if is_usual and _is_stock(self, "PilBackend") and len(forms := {*map(_form, images)}) == 1:
+        channels, settings = forms.pop(), [options.get(name) for name in _SETTINGS]
+        if channels and (derived := derive(levels(channels), original, settings, function)):
+            as_uint8 = options | {"do_rescale": False, "do_normalize": False}
+            features = original(self, images, **as_uint8 | {"return_tensors": None})
+            arrays = features["pixel_values"]
+            if {*map(_form, arrays)} == {channels} and len({a.shape for a in arrays}) == 1:
+                frames = [Frame(array.copy("K"), derived.table) for array in arrays]
+                features["pixel_values"] = lazy(Floats(frames, (len(frames),)))
+                return features
+    return original(self, images, *args, **options)
+
+
+def _form(image: Any) -> int | None:
+    """The number of channels of a uint8 image."""
+    is_image = type(image) is np.ndarray and image.dtype == np.uint8 and image.ndim == 3
+    return len(image) if is_image and image.size else None
+
+
+ROUTES = (
+    Route("transformers.image_processing_utils", "BaseImageProcessor.preprocess", _preprocess),
+    Route(_BACKENDS, "TorchvisionBackend.rescale_and_normalize", _with_torchvision),
+    Route(_BACKENDS, "PilBackend._preprocess", _with_pillow),
+)

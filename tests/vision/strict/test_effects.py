@@ -13,7 +13,7 @@ from torchvision import transforms as v1
 from prefetch import normalize_on_device
 from tests.vision.datasets import (
     Pictures,
-    assert_close,
+    assert_equal,
     assert_offloaded,
     loader_of,
     picture,
@@ -73,7 +73,7 @@ def test_the_trial_leaves_the_dataset():
     assert (dataset.file, dataset.cache) == (None, {})
     plain = loader_of(Stateful())
     for _ in range(2):
-        assert_close(seeded_epoch(wrapped), seeded_epoch(plain))
+        assert_equal(seeded_epoch(wrapped), seeded_epoch(plain))
 
 
 def test_the_trial_leaves_a_queue_of_work():
@@ -86,7 +86,7 @@ def test_the_trial_leaves_a_queue_of_work():
                 yield self.transform(picture(self.waiting.popleft()))
 
     wrapped = normalize_on_device(loader_of(Queued()), "cpu")
-    assert_close(seeded_epoch(wrapped), seeded_epoch(loader_of(Queued())))
+    assert_equal(seeded_epoch(wrapped), seeded_epoch(loader_of(Queued())))
 
 
 def test_a_registry_of_datasets_keeps_the_users_class():
@@ -108,7 +108,7 @@ def test_the_dataset_still_normalizes_during_an_epoch():
     before, expected = dict(vars(dataset)), dataset[0]
     for _ in normalize_on_device(loader_of(dataset), "cpu"):
         assert vars(dataset) == before
-        assert_close(dataset[0], expected, atol=0)
+        assert_equal(dataset[0], expected)
 
 
 class Growing(Pictures):
@@ -123,7 +123,7 @@ def test_progressive_resizing_is_followed(workers):
     wrapped.set_epoch(2)
     assert next(iter(wrapped))[0].shape == (4, 3, 6, 4)
     dataset.transform.transforms[0].size = (9, 9)
-    assert_close(seeded_epoch(wrapped), seeded_epoch(wrapped.loader))
+    assert_equal(seeded_epoch(wrapped), seeded_epoch(wrapped.loader))
 
 
 def test_without_workers_a_change_is_followed_within_the_epoch():
@@ -146,7 +146,7 @@ def test_without_workers_a_change_is_followed_within_the_epoch():
 def test_other_changes_are_followed(change):
     wrapped = assert_offloaded(loader_of(Pictures()))
     change(wrapped, wrapped.dataset.transform.transforms)
-    assert_close(seeded_epoch(wrapped), seeded_epoch(wrapped.loader))
+    assert_equal(seeded_epoch(wrapped), seeded_epoch(wrapped.loader))
 
 
 def test_a_change_that_keeps_normalization_in_the_workers_raises():
@@ -165,7 +165,7 @@ def test_a_stream_is_not_used_up():
             return map(self.transform, self.source)
 
     wrapped = normalize_on_device(loader_of(Once()), "cpu")
-    assert_close(seeded_epoch(wrapped), seeded_epoch(loader_of(Once())))
+    assert_equal(seeded_epoch(wrapped), seeded_epoch(loader_of(Once())))
 
 
 def test_worker_init_fn_finds_the_dataset():
@@ -187,4 +187,4 @@ def test_resume():
     next(batches)
     state, rest = first.state_dict(), list(batches)
     second.load_state_dict(state)
-    assert_close(list(second), rest, atol=0)
+    assert_equal(list(second), rest)

@@ -30,14 +30,14 @@ def assert_refused(loader, obstacle, error=ValueError):
     assert "PrefetchLoader(loader, mean=" in str(caught.value)
 
 
-class Inverting(v1.Normalize):
+class Squashing(v1.Normalize):
     def forward(self, image):
-        return -super().forward(image)
+        return super().forward(image).tanh()
 
 
-class Backwards(v1.Compose):
+class Rolling(v1.Compose):
     def __call__(self, image):
-        return super().__call__(image).flip(0)
+        return super().__call__(image).roll(1)
 
 
 NORMALIZE = v1.Normalize(MEAN, STD)
@@ -46,16 +46,16 @@ NORMALIZE = v1.Normalize(MEAN, STD)
 @pytest.mark.parametrize(
     ("steps", "obstacle"),
     [
-        ([usual(), NORMALIZE], "Normalize uses the normalized image"),
-        ([usual(), v2.ToDtype(torch.half)], "ToDtype uses the normalized image"),
+        ([usual(), v1.RandomErasing(1), NORMALIZE], "Normalize uses the normalized image"),
+        ([usual(), v2.ToDtype(torch.int16)], "ToDtype uses the normalized image"),
         ([v1.ToTensor(), v1.Resize(8), NORMALIZE], "Resize uses the float image"),
         ([v1.ToTensor(), v1.Resize(8)], "Resize uses the float image"),
         ([v1.PILToTensor(), lambda x: x / 255, NORMALIZE], "Normalize is given floats"),
-        ([v1.ToTensor(), Inverting(MEAN, STD)], "Inverting uses the normalized image, in `neg`"),
-        ([Backwards([usual()])], "Backwards uses the normalized image, in `flip`"),
+        ([v1.ToTensor(), Squashing(MEAN, STD)], "Squashing uses the normalized image, in `tanh`"),
+        ([Rolling([usual()])], "Rolling uses the normalized image, in `roll`"),
         ([v1.PILToTensor()], "no image comes from a step that it knows"),
         ([v2.ToImage(), v2.ToDtype(torch.int16)], "int16 is not a float type"),
-        ([usual(mean=torch.rand(3, 12, 14))], "one mean and std a channel"),
+        ([usual(mean=torch.rand(3, 12, 14))], "Normalize uses the float image"),
     ],
 )
 def test_transforms(steps, obstacle):
@@ -87,7 +87,7 @@ def zero_a_row(image):
 
 
 USES = {
-    "mul": lambda image: image * 2,
+    "mul": lambda image: image * image,
     "__setitem__": zero_a_row,
     "numpy": lambda image: image.numpy(),
     "mean": lambda image: (image.mean(), image)[1],
@@ -123,23 +123,15 @@ def test_a_later_sample_raises_even_where_the_dataset_catches_errors(odd, obstac
         list(wrapped)
 
 
-@pytest.mark.parametrize(
-    ("other", "obstacle"),
-    [
-        (usual(mean=0.5), r"statistics disagree.*0\.485.* 0\.5\)"),
-        (v1.ToTensor(), "statistics disagree"),
-        (v1.PILToTensor(), "no image comes from"),
-    ],
-)
-def test_parts_that_disagree(other, obstacle):
-    parts = ConcatDataset([Pictures(), Pictures(), Pictures(other)])
-    assert_refused(Subset(parts, [0, 9, 20]), obstacle)
+def test_a_part_that_sends_no_floats():
+    parts = ConcatDataset([Pictures(), Pictures(), Pictures(v1.PILToTensor())])
+    assert_refused(Subset(parts, [0, 9, 20]), "no image comes from")
 
 
 def test_a_hook_that_changes_the_result():
     hooked = usual()
-    hooked.transforms[-1].register_forward_hook(lambda module, inputs, output: output + 1e-3)
-    assert_refused(ConcatDataset([Pictures(), Pictures(hooked)]), "Normalize uses .* in `add`")
+    hooked.transforms[-1].register_forward_hook(lambda module, inputs, output: output.sin())
+    assert_refused(ConcatDataset([Pictures(), Pictures(hooked)]), "Normalize uses .* in `sin`")
 
 
 def test_loaders():

@@ -16,7 +16,7 @@ from tests.vision.datasets import (
     MEAN,
     STD,
     Pictures,
-    assert_close,
+    assert_equal,
     assert_offloaded,
     loader_of,
     picture,
@@ -87,14 +87,12 @@ def test_options_reach_the_loader():
     )
     for images, (expected, _) in zip(wrapped, loader, strict=True):
         assert images.is_contiguous(memory_format=torch.channels_last)
-        torch.testing.assert_close(images, -expected.bfloat16())
+        assert torch.equal(images, -expected.bfloat16())
 
 
-@pytest.mark.parametrize(
-    ("dtype", "atol"), [(torch.float64, 1e-14), (torch.float16, 1e-2), (torch.bfloat16, 6e-2)]
-)
-def test_target_dtypes(dtype, atol):
-    assert_offloaded(loader_of(Pictures(modern(dtype))), atol=atol)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float16, torch.bfloat16])
+def test_target_dtypes(dtype):
+    assert_offloaded(loader_of(Pictures(modern(dtype))))
 
 
 @pytest.mark.parametrize("mode", ["1", "L", "P", "LA", "RGBA", "CMYK", "YCbCr"])
@@ -230,7 +228,7 @@ def test_iterable_datasets_keep_their_count_of_epochs():
     plain, loader = (loader_of(ChainDataset([Stream(), Stream()])) for _ in range(2))
     wrapped = normalize_on_device(loader, "cpu")
     for _ in range(2):
-        assert_close(seeded_epoch(wrapped), seeded_epoch(plain))
+        assert_equal(seeded_epoch(wrapped), seeded_epoch(plain))
 
 
 def test_an_empty_dataset_yields_nothing():
@@ -241,4 +239,4 @@ def test_a_pickled_loader_works_with_spawned_workers():
     dataset = Subset(Pictures(), range(6))
     loader = loader_of(dataset, num_workers=1, multiprocessing_context="spawn")
     wrapped = pickle.loads(pickle.dumps(normalize_on_device(loader, "cpu")))
-    assert_close(seeded_epoch(wrapped), seeded_epoch(loader_of(dataset)))
+    assert_equal(seeded_epoch(wrapped), seeded_epoch(loader_of(dataset)))
