@@ -5,6 +5,7 @@ compiles a module when one of its kernels is first asked for, and leaves machine
 folder. Every other process loads that in milliseconds. `loops.py` explains how to write a kernel.
 """
 
+import functools
 import importlib
 import os
 import threading
@@ -56,10 +57,11 @@ def prepare_fork() -> None:
         _settle(kind, compile=False)
 
 
+@functools.cache
 def _declared() -> dict[Kind, loops.Kernel]:
+    compiling.sources()
     for module in MODULES:
-        if os.path.exists(os.path.join(os.path.dirname(__file__), f"{module}.py")):
-            importlib.import_module(f"{__name__}.{module}")
+        importlib.import_module(f"{__name__}.{module}")
     return loops.KERNELS
 
 

@@ -22,6 +22,7 @@ from prefetch.vision.run.kernels.loops import (
 )
 from prefetch.vision.run.kernels.nearest import find_nearest, sample
 from prefetch.vision.run.kernels.vectors import (
+    FEATURES,
     arange,
     bits,
     cast,
@@ -36,7 +37,8 @@ from prefetch.vision.run.kernels.vectors import (
 )
 
 NEAREST, BILINEAR, BICUBIC = 0, 2, 3
-LANES = 8
+LANES = 16 if "avx512f" in FEATURES else 8
+_LEAST_WIDTH = 16  # of the result, for any number of lanes
 _MARGIN = 2  # The bicubic filter reaches this far over an edge.
 _PACKED = 32  # pixels that are packed at once
 _FIXED_LIMIT = 32768.0  # Pillow's 16.16 fixed point holds positions below this.
@@ -244,8 +246,8 @@ def affine(pixels: Pixels, operation: Affine) -> Pixels | None:
         return result
     if filter == NEAREST and not _fits_fixed_point(matrix, width, height):
         return None
-    result = np.empty((channels, height, max(width, LANES)), np.uint8)
+    result = np.empty((channels, height, max(width, _LEAST_WIDTH)), np.uint8)
     words = scratch((old_height + 2 * _MARGIN, pitch), np.int32)
     stage = scratch((channels, 1, pitch), slot=1)
     _transform(pixels, result, filter, numbers, int.from_bytes(fill, "little"), stage, words)
-    return result if width >= LANES else result[:, :, :width].copy()
+    return result if width >= _LEAST_WIDTH else result[:, :, :width].copy()

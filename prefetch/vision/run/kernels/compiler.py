@@ -30,10 +30,13 @@ LAYOUT_FLAGS = {"A": 0x18, "C": 0x38}
 def main(module: str, output: str, cpu: str, features: str) -> None:
     os.nice(0 if module.endswith(".resize") else 10)  # Nearly every sample waits for the resize.
     _skip_package_initializers(module)
+    from prefetch.vision.run.kernels import compiling, loops
+
     importlib.import_module(module)
-    loops = importlib.import_module("prefetch.vision.run.kernels.loops").LOOPS.get(module, ())
+    if compiling.file_name(module) != Path(output).name:
+        raise RuntimeError("its source has changed since the program started")
     linked = binding.parse_assembly("")
-    for index, (loop, declared) in enumerate(loops):
+    for index, (loop, declared) in enumerate(loops.LOOPS.get(module, ())):
         loop.compile(declared)
         loop.disable_compile()  # A later loop that calls this one converts its arguments.
         (signature,) = loop.signatures

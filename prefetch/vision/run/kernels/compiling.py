@@ -5,6 +5,7 @@ compiler's output and also its lock: while it is locked a compiler runs, and if 
 there is no code, that compiler failed.
 """
 
+import contextlib
 import ctypes
 import functools
 import hashlib
@@ -15,7 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ COMPILING = "its kernel is still compiling"
 _RETRY_SECONDS = 600  # After a failure, no process starts another compiler for this long.
 _DIGEST_SIZE = 32  # The code's SHA-256 follows it in the file.
 _HERE = Path(__file__).parent
+_IMPORT = r"(?m)^ *from [\w.]+\.kernels\b(?:[^(\n]*\([^)]*|.*)"
 
 _outcomes: dict[str, str | None] = {}
 _started: set[str] = set()
@@ -35,7 +37,7 @@ def load(module: str, compile: bool) -> str | None:
     if module not in _outcomes:
         try:
             outcome = _load(module, compile)
-        except (ImportError, OSError, RuntimeError) as error:
+        except Exception as error:  # The reference gives the same bits, so training goes on.
             outcome = f"kernels cannot be used here: {error}"
         if outcome == COMPILING:
             return outcome
@@ -86,7 +88,14 @@ def _compile(module: str, path: Path) -> str:
         log.write(b"The compiler was stopped before it finished\n")
         _started.add(module)
         # The shell exits at once, so the compiler is nobody's child. It inherits the lock.
-        command = [sys.executable, "-P", _HERE / "compiler.py", module, path, *_processor()]
+        command = [
+            sys.executable,
+            "-P",
+            str(_HERE / "compiler.py"),
+            module,
+            str(path),
+            *_processor(),
+        ]
         subprocess.run(
             ["/bin/sh", "-c", '"$@" &', "sh", *command],
             stdin=subprocess.DEVNULL,
@@ -131,42 +140,51 @@ def _processor() -> tuple[str, str]:
 
 
 @functools.cache
-def _path(module: str) -> Path:
-    """Where the module's code is kept. The name is a hash of all that the code depends on."""
+def sources() -> dict[str, str]:
+    """This package's files. Call it on importing them, since an upgrade may replace them later."""
+    return {path.stem: path.read_text("utf-8") for path in _HERE.glob("*.py")}
+
+
+def file_name(module: str) -> str:
+    """The name for a module's code, with a hash of all that the code depends on."""
     import llvmlite
 
-    name = module.rpartition(".")[2]
     versions = sys.implementation.cache_tag, sys.platform, llvmlite.__version__, _settings()
     digest = hashlib.sha256(repr(versions).encode())
-    names = [name, "compiler"]
-    for each in names:  # The list grows by the modules of this package that each one imports.
-        source = (_HERE / f"{each}.py").read_bytes()
-        digest.update(source)
-        imports = re.findall(rb"^from [\w.]+\.kernels\b(?:[^(\n]*\([^)]*|.*)", source, re.MULTILINE)
-        words = dict.fromkeys(re.findall(r"\w+", b" ".join(imports).decode()))
-        names += [word for word in words if word not in names and (_HERE / f"{word}.py").exists()]
-    return _folder() / f"{name}-{digest.hexdigest()[:20]}.o"
+    names = [module.rpartition(".")[2], "compiler"]
+    for name in names:  # The list grows by the modules of this package that each one imports.
+        digest.update(sources()[name].encode())
+        words = dict.fromkeys(re.findall(r"\w+", " ".join(re.findall(_IMPORT, sources()[name]))))
+        names += [word for word in words if word in sources() and word not in names]
+    return f"{names[0]}-{digest.hexdigest()[:20]}.o"
+
+
+@functools.cache
+def _path(module: str) -> Path:
+    return _folder() / file_name(module)
 
 
 @functools.cache
 def _folder() -> Path:
-    """A folder that only this user can write to, since its files are run."""
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    for folder in _candidates(Path(cache)):
-        try:
+    """A folder that has file locks, and that only this user can write to, as its files are run."""
+    import fcntl
+
+    for folder in _candidates():
+        with contextlib.suppress(OSError):
             folder.mkdir(0o700, parents=True, exist_ok=True)
             status = folder.lstat()
             if status.st_uid == os.getuid() and not status.st_mode & 0o022:
-                tempfile.TemporaryFile(dir=folder).close()
+                with tempfile.TemporaryFile(dir=folder) as trial:
+                    fcntl.flock(trial, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return folder
-        except OSError:
-            continue
     raise OSError("no private folder can be written. Set XDG_CACHE_HOME")
 
 
-def _candidates(cache: Path) -> list[Path]:
-    temporary = Path(tempfile.gettempdir(), f"prefetch-kernels-{os.getuid()}")
-    return [cache / "prefetch" / "kernels", temporary] if cache.is_absolute() else [temporary]
+def _candidates() -> Iterator[Path]:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
+    if cache.is_absolute():
+        yield cache / "prefetch" / "kernels"
+    yield Path(tempfile.gettempdir(), f"prefetch-kernels-{os.getuid()}")
 
 
 class _MethodDefinition(ctypes.Structure):

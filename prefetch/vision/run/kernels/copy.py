@@ -87,9 +87,10 @@ def _copy(source: Pixels, target: Pixels) -> None:
 
 def _probe() -> bool:
     interleaved = probe_pixels(3)
-    for layout in (interleaved, interleaved.copy(), probe_pixels(1)):
+    planar = interleaved.copy()
+    for layout in (interleaved, planar, probe_pixels(1)):
         for source in (layout, layout[:, :, ::-1]):
-            for target in (np.zeros_like(interleaved), np.zeros(interleaved.shape, np.uint8)):
+            for target in (np.zeros_like(interleaved), np.zeros_like(planar)):
                 copy(source, target)
                 if (source != target).any():
                     return False

@@ -21,6 +21,7 @@ do nothing. Hence these rules:
 - Import only `plan` and this package's modules at the top, or the compiler must import torch.
 - Compiled code cannot allocate, and so counts no references: a view of a row is free. Pass in the
   result and any `scratch`, and write a loop in place of `a[:] = b`.
+- Only a listed module may have a `loop`. Modules can share a `helper`.
 - To use another module's kernel from Python, ask `kernels.find` for it.
 
 `vectors.py` has explicit SIMD. With NUMBA_BOUNDSCHECK=1, an access out of bounds raises.
@@ -161,7 +162,12 @@ def probe_pixels(channels: int, height: int = 37, width: int = 83) -> Pixels:
     return np.frombuffer(noise, np.uint8).reshape(height, width, channels).transpose(2, 0, 1)
 
 
-_thread = threading.local()
+class _Scratch(threading.local):
+    def __init__(self) -> None:
+        self.slots: dict[int, Any] = {}
+
+
+_thread = _Scratch()
 
 
 def scratch(shape: tuple[int, ...], dtype: Any = np.uint8, slot: int = 0) -> Any:
@@ -171,10 +177,10 @@ def scratch(shape: tuple[int, ...], dtype: Any = np.uint8, slot: int = 0) -> Any
     asks for the same `slot`, which any other kernel may do.
     """
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = _thread.__dict__.get(slot)
+    memory = _thread.slots.get(slot)
     if memory is None or len(memory) < size:
         memory = np.empty(size + size // 2 + 64, np.uint8)
         memory = memory[-memory.ctypes.data % 64 :]
         if size <= _MAX_KEPT_SCRATCH:
-            _thread.__dict__[slot] = memory
+            _thread.slots[slot] = memory
     return np.ndarray(shape, dtype, memory)

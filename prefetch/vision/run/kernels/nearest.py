@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from prefetch.vision.plan import Pixels
+from prefetch.vision.run.kernels.copy import copy_pixels
 from prefetch.vision.run.kernels.loops import helper, inline
 
 
@@ -23,19 +24,30 @@ def find_nearest(offset: float, scale: float, skip: int, length: int, sources: A
 
 @inline
 def sample(pixels: Pixels, rows: Any, columns: Any, fill: Any, result: Pixels) -> None:
-    """Set `result[:, y, x]` to `pixels[:, rows[y], columns[x]]`, or to `fill` for an index of -1."""
+    """Set `result[:, y, x]` to `pixels[:, rows[y], columns[x]]`, or `fill` for an index of -1."""
     left, right = 0, len(columns)
     while left < right and columns[left] < 0:
         left += 1
     while left < right and columns[right - 1] < 0:
         right -= 1
     inside = columns[left:right]
+    steps = 0
+    for x in range(1, len(inside)):
+        steps += inside[x] == inside[x - 1] + 1
     for y in range(len(rows)):
-        for channel in range(len(pixels)):
-            target = result[channel, y]
-            if rows[y] < 0 or len(inside) < len(columns):
-                target[:] = fill[channel]
-            if rows[y] >= 0:
-                source, target = pixels[channel, rows[y]], target[left:right]
-                for x in range(len(inside)):
-                    target[x] = source[np.uint32(inside[x])]
+        if rows[y] < 0 or len(inside) < len(columns):
+            for channel in range(len(pixels)):
+                result[channel, y] = fill[channel]
+        if rows[y] < 0:
+            continue
+        source, target = pixels[:, rows[y] : rows[y] + 1], result[:, y : y + 1, left:right]
+        if steps == len(inside) - 1:  # The columns are only shifted.
+            copy_pixels(source[:, :, inside[0] : inside[-1] + 1], target)
+        elif len(pixels) == 3:
+            for x in range(len(inside)):
+                column = np.uint32(inside[x])
+                colour = source[0, 0, column], source[1, 0, column], source[2, 0, column]
+                target[0, 0, x], target[1, 0, x], target[2, 0, x] = colour
+        else:
+            for x in range(len(inside)):
+                target[0, 0, x] = source[0, 0, np.uint32(inside[x])]

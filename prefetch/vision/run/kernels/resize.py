@@ -76,7 +76,7 @@ def _across(pixels: Pixels, axis: Axis, stage: Any, strip: Any, columns: Any, re
 
 
 @helper
-def _down(quads: Any, first_quad: int, axis: Axis, band: Any, width: int, result: Any) -> None:
+def _down(quads: Any, first_quad: Any, axis: Axis, band: Any, width: int, result: Any) -> None:
     """The vertical pass for one channel, for the outputs in `band`. `result` is flat.
 
     A row's last vector runs over into the next row, which is written after it.
@@ -215,10 +215,10 @@ def resize(pixels: Pixels, operation: Resize) -> Pixels | None:
         return None
     if not _PILLOW_13 and old_height > max(100 * old_width, height):
         return None  # Some releases of Pillow 12 swap the passes for so tall an image.
-    down_first = _PILLOW_13 and old_height - height > max(2 * (old_width - width), 0)
+    down_first = _PILLOW_13 and bool(old_height - height > max(2 * (old_width - width), 0))
     shape = channels, bottom - top, right - left
     flat = np.empty(channels * shape[1] * shape[2] + _SLACK, np.uint8)
     numbers = down_first, filter, width, height, left, top, right, bottom, x0, y0, x1, y1
-    needed = _resize.call(pixels, flat, *numbers, b"")
-    _resize.call(pixels, flat, *numbers, scratch((needed,)))
+    needed = _resize(pixels, flat, *numbers, b"")
+    _resize(pixels, flat, *numbers, scratch((needed,)))
     return np.ndarray(shape, np.uint8, flat)

@@ -126,9 +126,8 @@ def load(typing: Any, array: Any, index: Any, lanes: Any) -> Any:
     vector = Vector(array.dtype, lanes.literal_value)
 
     def emit(context: Any, builder: Any, *values: Any) -> Any:
-        return builder.load(
-            _address(context, builder, (array, index), *values[:2], vector), align=1
-        )
+        pointer = _address(context, builder, (array, index), values[0], values[1], vector)
+        return builder.load(pointer, align=1)
 
     return emitting(vector, (array, index, lanes), emit)
 
@@ -138,7 +137,7 @@ def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
     """The opposite of `load`."""
 
     def emit(context: Any, builder: Any, *values: Any) -> Any:
-        pointer = _address(context, builder, (array, index), *values[:2], vector)
+        pointer = _address(context, builder, (array, index), values[0], values[1], vector)
         builder.store(values[2], pointer, align=1)
 
     if vector.dtype == array.dtype:
@@ -147,7 +146,7 @@ def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
 
 @intrinsic
 def load_columns(typing: Any, array: Any, start: Any, rows: Any, lanes: Any) -> Any:
-    """Load four 32-bit words for each lane, and return four int32 vectors: the first words, and so on.
+    """Load four 32-bit words for each lane, as four int32 vectors: the first words, and so on.
 
     `rows` says where each lane's words are, in elements from `start`. It is a vector of offsets,
     or the distance from one lane's to the next's. This is quicker than a processor's gather.
@@ -277,7 +276,7 @@ def shuffle(lanes: Iterable[int]) -> Any:
     def shuffled(typing: Any, first: Any, second: Any) -> Any:
         result = Vector(first.dtype, len(lanes))
         return emitting(
-            result, (first, second), lambda _, builder, *pair: pick(builder, *pair, lanes)
+            result, (first, second), lambda _, builder, a, b: pick(builder, a, b, lanes)
         )
 
     return shuffled

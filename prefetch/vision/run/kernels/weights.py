@@ -68,7 +68,7 @@ class Axis(NamedTuple):
 
 @helper
 def lay_out(
-    filter: int, length: int, low: Any, high: Any, size: int, window: Any, memory: Any, used: int
+    filter: int, length: int, low: Any, high: Any, size: int, window: Any, memory: Any, used: Any
 ) -> tuple[Axis, int]:
     """Plan to resize `low:high` of `length` pixels to `size`. `memory` is not touched yet."""
     first, outputs = window[0], window[1] - window[0]
@@ -190,6 +190,10 @@ def _sine(angle: Any) -> Any:
     return total * angle
 
 
+def _registers(builder: Any, block: Any) -> list[Any]:
+    return [pick(builder, block, block, range(at, at + LANES)) for at in range(0, BLOCK, LANES)]
+
+
 def _x86(name: str, lane_bits: int) -> Any:
     """An instruction that takes a tuple of long vectors, and runs on them register by register.
 
@@ -207,9 +211,8 @@ def _x86(name: str, lane_bits: int) -> Any:
         def emit(context: Any, builder: Any, values: Any) -> Any:
             vectors = [builder.extract_value(values, i) for i in range(len(operands))]
             results = []
-            for at in range(0, BLOCK, LANES):
-                parts = [pick(builder, each, each, range(at, at + LANES)) for each in vectors]
-                parts = [builder.bitcast(part, operand) for part in parts]
+            for registers in zip(*(_registers(builder, each) for each in vectors), strict=True):
+                parts = [builder.bitcast(register, operand) for register in registers]
                 value = call(builder, f"llvm.x86.{name}", result, *parts)
                 results.append(builder.bitcast(value, words))
             return join(builder, results)
@@ -245,14 +248,32 @@ if _VNNI:
             a, b, c, d = (a + 128) >> 8, (b + 128) >> 8, (c + 128) >> 8, (d + 128) >> 8
 
     @inline
+    def _add_piece(total: Any, quads: Any, piece: int) -> Any:
+        return _add_byte_quads((total, quads, full(BLOCK, piece, np.int32)))
+
+    @inline
+    def _sum_few(rows: Any, row: int, x: int, count: int, weights: Any) -> Any:
+        """With a constant `count`, the quads stay in registers and one sum serves all pieces."""
+        total = full(BLOCK, 0, np.int32)
+        for piece in (2, 1, 0):
+            total = full(BLOCK, _HALF >> 16, np.int32) if piece == 2 else total << 8
+            for quad in range(count):
+                total = _add_piece(total, _quads(rows, row + quad, x), weights[quad, piece])
+        return total
+
+    @inline
     def _sum(rows: Any, row: int, x: int, count: int, weights: Any) -> Any:
+        if count == 1:
+            return _sum_few(rows, row, x, 1, weights)
+        if count == 2:
+            return _sum_few(rows, row, x, 2, weights)
         low = full(BLOCK, _HALF, np.int32)
         middle = high = full(BLOCK, 0, np.int32)
         for quad in range(count):
             quads = _quads(rows, row + quad, x)
-            low = _add_byte_quads((low, quads, full(BLOCK, weights[quad, 0], np.int32)))
-            middle = _add_byte_quads((middle, quads, full(BLOCK, weights[quad, 1], np.int32)))
-            high = _add_byte_quads((high, quads, full(BLOCK, weights[quad, 2], np.int32)))
+            low = _add_piece(low, quads, weights[quad, 0])
+            middle = _add_piece(middle, quads, weights[quad, 1])
+            high = _add_piece(high, quads, weights[quad, 2])
         return low + (middle << 8) + (high << 16)
 
 elif LANES > 4:
@@ -295,10 +316,42 @@ else:
         return total
 
 
+if LANES > 4:
+
+    @intrinsic
+    def _saturate(typing: Any, vector: Any) -> Any:
+        """Clip to bytes in four instructions, where LLVM would use eleven."""
+        from llvmlite import ir
+        from numba import types
+
+        from prefetch.vision.run.kernels.vectors import Vector
+
+        name = "llvm.x86.avx512.{}.512" if LANES == 16 else "llvm.x86.avx2.{}"
+        shorts, octets = (ir.VectorType(ir.IntType(n), 32 * LANES // n) for n in (16, 8))
+
+        def emit(context: Any, builder: Any, values: Any) -> Any:
+            a, b, c, d = _registers(builder, values)
+            halves = [
+                call(builder, name.format("packssdw"), shorts, *two) for two in ((a, b), (c, d))
+            ]
+            words = builder.bitcast(call(builder, name.format("packuswb"), octets, *halves), a.type)
+            # Packing takes four lanes from each register in turn, which this puts back in order.
+            order = (at + register for register in range(4) for at in range(0, LANES, 4))
+            return builder.bitcast(pick(builder, words, words, order), octets)
+
+        return emitting(Vector(types.uint8, BLOCK), (vector,), emit)
+
+else:
+
+    @inline
+    def _saturate(values: Any) -> Any:
+        return cast(minimum(maximum(values, 0), 255), np.uint8)
+
+
 @inline
 def convolve(axis: Axis, output: int, rows: Any, first_row: int, x: int) -> Any:
     """A block of one output's pixels, from lane `x` on. `rows` starts at quad `first_row`."""
     index = np.uint64(output)
     weights = axis.weights[index // np.uint64(_BATCH), :, :, index % np.uint64(_BATCH)]
     total = _sum(rows, axis.spans[0, index] - first_row, x, axis.spans[1, index], weights)
-    return cast(minimum(maximum(total >> _PRECISION, 0), 255), np.uint8)
+    return _saturate(total >> _PRECISION)
