@@ -99,8 +99,8 @@ class Engine:
         """Assign to the wrapped loader, with the effect that it has on the plain one."""
         self.source.set_attribute(name, value)
 
-    def state_dict(self, *, without_last: bool = False) -> dict[str, Any]:
-        """With `without_last`, the last batch yielded counts as still to come."""
+    def state_dict(self, *, without_last: int = 0) -> dict[str, Any]:
+        """The last `without_last` batches that were yielded count as still to come."""
         saved = saving.save(self._progress, is_warm=self.source.is_warm, without_last=without_last)
         return format.encode(saved, rank_and_world_size()[0])
 

@@ -27,6 +27,9 @@ _Callback: Any = type("_Callback", tuple(_CALLBACKS), {})
 
 from lightning_utilities import apply_to_collection  # noqa: E402
 
+# Of the training loaders' states: in the fit loop's state, and at the top of a checkpoint.
+_LIGHTNINGS_KEY, _OUR_KEY = "combined_loader", "prefetch_loaders"
+
 
 class PrefetchCallback(_Callback):
     """Has a Trainer prefetch from all its loaders.
@@ -60,11 +63,18 @@ class PrefetchCallback(_Callback):
         # The one hook that sees each loader after the distributed sampler has been put in.
         trainer.strategy.process_dataloader = partial(self._wrap, trainer)
 
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        # Where Lightning has put the states, a Trainer without this callback would raise.
+        if states := _fit_loop_state(checkpoint).pop(_LIGHTNINGS_KEY, None):
+            checkpoint[_OUR_KEY] = states
+
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        fit_loop = _fit_loop_state(checkpoint)
+        if _OUR_KEY in checkpoint:
+            fit_loop[_LIGHTNINGS_KEY] = checkpoint[_OUR_KEY]
         # Lightning itself drops these at the end of an epoch, where they still hold the shuffles
         # to come, and whenever `estimated_stepping_batches` has made the loaders early.
-        fit_loop = checkpoint.get("loops", {}).get("fit_loop", {})
-        self._states = list(fit_loop.get("state_dict", {}).get("combined_loader", ()))
+        self._states = list(fit_loop.get(_LIGHTNINGS_KEY, ()))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str | None) -> None:
         vars(trainer.strategy).pop("process_dataloader", None)
@@ -91,6 +101,10 @@ class PrefetchCallback(_Callback):
             loader.load_state_dict(self._states.pop(0))
         self._loaders.append(weakref.ref(loader))
         return loader
+
+
+def _fit_loop_state(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    return checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
 
 
 def _is_making_training_loaders(trainer: Any) -> bool:
@@ -120,14 +134,14 @@ class _Loader(PrefetchLoader[Any]):
 
     def state_dict(self) -> dict[str, Any]:
         """The positions of all ranks, as only rank 0's dict is saved. Every rank must call this."""
-        states = all_gather_object(self._engine.state_dict(without_last=self._is_last_unused()))
+        states = all_gather_object(self._engine.state_dict(without_last=self._unused_batches()))
         return {key: value for state in states for key, value in state.items()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, strict: bool = True) -> None:
         super().load_state_dict(state_dict, strict=strict and self._is_strict)
 
-    def _is_last_unused(self) -> bool:
-        return False
+    def _unused_batches(self) -> int:
+        return 0
 
     def _tell_samplers_the_epoch(self) -> None:
         """As Lightning does, but by a count that stays right across a checkpoint."""
@@ -216,8 +230,17 @@ class _TrainingLoader(_TrainersLoader):
         trainer = self._trainer
         return math.isfinite(trainer.num_training_batches) and trainer.fit_loop.batch_idx < 0
 
-    def _is_last_unused(self) -> bool:
-        """Where the Trainer cannot count the batches, it reads one ahead to know the last."""
-        step = inspect.signature(self._trainer.lightning_module.training_step)
-        is_unsized = math.isinf(self._trainer.num_training_batches)
-        return is_unsized and "dataloader_iter" not in step.parameters
+    def _unused_batches(self) -> int:
+        """How many of the batches that were yielded the model has not been trained on."""
+        trainer, loop = self._trainer, self._trainer.fit_loop
+        if (
+            "dataloader_iter"
+            in inspect.signature(trainer.lightning_module.training_step).parameters
+        ):
+            return 0
+        # Where the Trainer cannot count the batches, it reads one ahead to know the last.
+        ahead = math.isinf(trainer.num_training_batches)
+        fetcher = loop._data_fetcher
+        taken = 0 if fetcher is None else fetcher.fetched - len(fetcher.batches)
+        is_step_unfinished = taken > loop.epoch_loop.batch_progress.current.processed
+        return int(ahead + is_step_unfinished)

@@ -14,7 +14,7 @@ import lightning
 import pytest
 import pytorch_lightning
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
 from torch.utils.data import SequentialSampler
@@ -259,6 +259,43 @@ def case_trainer_resumes_a_checkpoint_that_has_no_position_as_it_would_alone(fol
         for on in (False, True)
     )
     assert ours == plain
+
+
+def case_trainer_trains_on_the_batch_of_a_step_that_crashed(folder):
+    class Crashing(Model):
+        def training_step(self, batch):
+            if len(self.ids) == self.good_steps:
+                raise ArithmeticError
+            return super().training_step(batch)
+
+    def stream():
+        return loader_of(Stream(LENGTH, RANK, WORLD), num_workers=0)
+
+    def rest_after(good_steps, make_loader):
+        torch.manual_seed(0)
+        (model := Crashing(prefetched=True)).good_steps = good_steps
+        name = f"{make_loader.__name__}{good_steps}"
+        callbacks = PrefetchCallback(**STATISTICS), OnExceptionCheckpoint(folder, name)
+        trainer = trainer_of(*callbacks, enable_checkpointing=True, default_root_dir=folder)
+        with pytest.raises(ArithmeticError):
+            trainer.fit(model, make_loader())
+        return fit(make_loader, {"prefetched": True}, folder / f"{name}.ckpt", 1).ids
+
+    cases = [(steps, without_workers) for steps in (0, 1, 3, 4)] + [(1, stream)]
+    wholes = {make: fit(make, {"prefetched": True}).ids for make in (without_workers, stream)}
+    rests = [rest_after(*case) for case in cases]
+    assert rests == [wholes[make][steps:] for steps, make in cases]
+
+
+def case_a_checkpoint_loads_without_the_callback_and_as_607bfb9_laid_it_out(folder):
+    whole = fit(without_workers, {"prefetched": True, "saves_in": folder}).ids
+    plain = fit(without_workers, {"prefetched": False}, folder / "step2")
+    checkpoint = torch.load(folder / "step2")
+    states = checkpoint.pop("prefetch_loaders")
+    checkpoint["loops"]["fit_loop"]["state_dict"]["combined_loader"] = states
+    torch.save(checkpoint, folder / f"old{RANK}")
+    ours = fit(without_workers, {"prefetched": True}, folder / f"old{RANK}", 1)
+    assert len(plain.ids) == 2 * STEPS - 2 and ours.ids == whole[2:]
 
 
 def case_trainer_warns_of_a_position_that_does_not_fit(folder):

@@ -20,7 +20,7 @@ class Position:
     at_iter: Snapshot = field(default_factory=dict)
     at_first_read: Snapshot = field(default_factory=dict)  # unless `iter()` has read the sampler
     source_state: Any = None  # a stateful source's own, or a stream's `Marks`
-    previous_source_state: Any = None
+    earlier_source_states: tuple[Any, Any] = (None, None)  # one and two batches ago
     log: DrawLog = field(default_factory=DrawLog)
     is_tapped: bool = False  # `log` is being written
     is_open: bool = True  # its iterator is alive

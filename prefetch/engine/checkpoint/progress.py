@@ -90,7 +90,7 @@ class Progress:
             position.at_first_read = self.snapshots.take(whole=False)
         if self.watches_rngs(position):
             by_iter = _consumed(position.at_iter, after_iter) if after_iter else self.shuffling_rngs
-            before = position.at_first_read or self.snapshots.rngs()
+            before = self.snapshots.rngs() | position.at_first_read  # a saved one lacks some
             self._before_first_batch = position, by_iter, before
 
     def watches_rngs(self, position: Position) -> bool:
@@ -100,7 +100,7 @@ class Progress:
 
     def advance(self, position: Position, item: Item) -> None:
         position.batches += 1
-        position.previous_source_state = position.source_state
+        position.earlier_source_states = position.source_state, position.earlier_source_states[0]
         position.source_state = item.source_state
         self.current = position
         if self._before_first_batch is not None:

@@ -16,15 +16,15 @@ from prefetch.source import traits
 _SAMPLER_PATIENCE_SECONDS = 1.0  # a sampler on the reader thread may be waiting for the loop
 
 
-def save(progress: Progress, *, is_warm: bool, without_last: bool) -> Checkpoint:
-    """With `without_last`, the last batch yielded counts as still to come."""
+def save(progress: Progress, *, is_warm: bool, without_last: int) -> Checkpoint:
+    """The last `without_last` batches that were yielded, at most two, count as still to come."""
     pending, position = progress.pending, _position(progress)
     if pending is not None and pending.has_begun:
         saved = replace(pending, now=pending.now | progress.snapshots.rngs())
         if progress.next_epoch != pending.epoch:
             saved.next_epoch = progress.next_epoch
     elif position is not None:
-        saved = _in_an_epoch(progress, position, without_last and position.batches > 0)
+        saved = _in_an_epoch(progress, position, min(without_last, position.batches))
     else:
         saved = _between_epochs(progress, pending.warm if pending else is_warm)
     return _trimmed(saved, progress)
@@ -70,7 +70,7 @@ def _between_epochs(progress: Progress, is_warm: bool) -> Checkpoint:
     return saved
 
 
-def _in_an_epoch(progress: Progress, position: Position, without_last: bool) -> Checkpoint:
+def _in_an_epoch(progress: Progress, position: Position, without_last: int) -> Checkpoint:
     loader, log = progress.loader, position.log
     is_locked = log.lock.acquire(timeout=_SAMPLER_PATIENCE_SECONDS)
     try:
@@ -80,7 +80,7 @@ def _in_an_epoch(progress: Progress, position: Position, without_last: bool) -> 
         if is_locked:
             log.lock.release()
     batches = position.batches - without_last
-    state = position.previous_source_state if without_last else position.source_state
+    state = (position.source_state, *position.earlier_source_states)[without_last]
     if traits.is_fixed(loader):
         numbers = sorted({1, batches}) if 0 < batches <= len(loader) else []
         state = tuple((number, fingerprint(loader[number - 1])) for number in numbers)
