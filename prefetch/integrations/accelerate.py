@@ -63,6 +63,12 @@ def report_stats(loader: Any, report: Callable[[Stats], None] | None) -> None:
     loader.base_dataloader.report = report
 
 
+def close_after_each_epoch(loader: Any) -> None:
+    """Have a prefetching loader give up its buffers between epochs, unless its workers persist."""
+    feed = loader.base_dataloader
+    feed.closes = not traits.is_persistent(feed.source)
+
+
 def is_prefetching(loader: Any) -> bool:
     return isinstance(getattr(loader, "base_dataloader", None), _Feed)
 
@@ -103,7 +109,8 @@ class _Feed:
         self.options = options
         self.skipped = skipped
         self.report: Callable[[Stats], None] | None = None
-        self._resumed_at = 0
+        self.closes = False
+        self._resumed_at = self._open_iterators = 0
         self._prepared = prepared
         is_dispatcher = isinstance(prepared, data_loader.DataLoaderDispatcher)
         self._broadcasts = is_dispatcher and prepared.state.num_processes > 1
@@ -121,7 +128,18 @@ class _Feed:
             return iter(self.source)  # never read, but its start draws from the loop's generator
         batches = self._loader.start(self._prepared.iteration, self.skipped + self._resumed_at)
         self._resumed_at = 0
+        if self.closes:
+            batches = self._then_close(batches)
         return map(_contiguous, batches) if self._broadcasts else batches
+
+    def _then_close(self, batches: Iterator[Any]) -> Iterator[Any]:
+        self._open_iterators += 1
+        try:
+            yield from batches
+        finally:
+            self._open_iterators -= 1
+            if not self._open_iterators:
+                self._loader.close()
 
     def __len__(self) -> int:
         return len(self.source)

@@ -40,7 +40,9 @@ def prepare(
     # On the object, so that it serves every subclass and comes after whatever that overrides.
     for stage, chosen in (("train", training), ("eval", evaluation), ("test", evaluation)):
         name, report = f"get_{stage}_dataloader", partial(stats.__setitem__, stage)
-        vars(trainer)[name] = partial(_get_loader, trainer, getattr(trainer, name), chosen, report)
+        vars(trainer)[name] = partial(
+            _get_loader, trainer, getattr(trainer, name), chosen, report, stage != "train"
+        )
     resume = "get_resumed_dataloader"
     if not hasattr(Trainer, resume):
         vars(trainer)["train"] = partial(_train_with_our_skipping, trainer.train)
@@ -64,6 +66,7 @@ def _get_loader(
     make: Callable[..., Any],
     options: dict[str, Any],
     report: Callable[[Any], None],
+    is_for_one_epoch: bool,
     /,
     *args: Any,
     **named: Any,
@@ -78,4 +81,6 @@ def _get_loader(
         )
     loader = accelerate.prepare(trainer.accelerator, loader, **options)
     accelerate.report_stats(loader, report)
+    if is_for_one_epoch:  # the Accelerator keeps every loader that it has ever prepared
+        accelerate.close_after_each_epoch(loader)
     return loader

@@ -1,5 +1,7 @@
 """transformers' Trainer, in however many processes were launched."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from transformers import Trainer, TrainingArguments
 
 from prefetch.integrations.transformers import prepare
 from tests.integrations.photos import Photos, assert_optimized, optimizing
+from tests.support import eventually, resources
 from tests.training import (
     BATCH,
     DEVICE,
@@ -142,6 +145,18 @@ def case_train_transform_is_for_training(folder):
     trainer.train()
     trainer.evaluate()
     assert calls == ["train"] * 5 + ["other"] * (4 // WORLD)
+
+
+def case_evaluation_leaves_no_shared_buffers_behind(folder):
+    trainer = trainer_of(folder, {})
+    gc.collect()
+    before = resources()["arenas"]
+    for _ in range(2):
+        trainer.evaluate()
+        trainer.predict(trainer.eval_dataset)
+    for stage in ("eval", "test"):
+        assert trainer.prefetch_stats[stage].paths["shared_buffers"].startswith("on")
+    assert eventually(lambda: resources()["arenas"] <= before)
 
 
 def case_misuse_is_refused(folder):
