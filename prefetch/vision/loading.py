@@ -59,6 +59,7 @@ class Collate:
             batch = finish(self.__wrapped__(samples), session, count, is_last=self.is_last)
         if session.stopwatch is not None:
             session.report.add(Report(seconds=session.stopwatch.stop(), timed_samples=count))
+            session.report.seconds.pop("", None)  # what threads have spent waiting for each other
             session.stopwatch = None
         if get_worker_info() is None:
             return batch
@@ -91,6 +92,7 @@ def _fetch(original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
         session.begin_epoch()
     if number % _TIMED_EVERY == 0:
         session.stopwatch = Stopwatch(rest="dataset")
+    collate.begin_batch(session, fetcher.dataset)
     session.is_fetching = True
     try:
         return original(fetcher, indices)

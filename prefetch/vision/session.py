@@ -8,9 +8,7 @@ import threading
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
-from weakref import WeakValueDictionary
 
-from prefetch.vision.obstacles import Kind, Obstacles, name_of
 from prefetch.vision.report import Report, Stopwatch
 
 Fidelity = Literal["exact", "close", "draft"]
@@ -23,10 +21,8 @@ class Session:
     Attributes:
         cache: The loader's image cache, or None.
         strict: Only normalization moves, and an obstacle to that is an error.
+        threads: How many may run its plans, the loading one included.
         stopwatch: Set while the current batch is one of those that are timed.
-        obstacles: What has kept normalization in the worker, in the current batch.
-        lazy_tensors: Those alive, by id. Only without workers, where no pickling makes them real.
-        step: The step of a `Compose` that is running.
         is_fetching: Whether a batch is being loaded.
         tensors, images: What the recording of each keeps, made at first use.
     """
@@ -34,11 +30,9 @@ class Session:
     fidelity: Fidelity = "exact"
     cache: Any = None
     strict: bool = False
+    threads: int = 1
     report: Report = field(default_factory=Report)
     stopwatch: Stopwatch | None = None
-    obstacles: Obstacles = field(default_factory=Obstacles)
-    lazy_tensors: WeakValueDictionary[int, Any] | None = None
-    step: Any = None
     is_fetching: bool = False
     tensors: Any = None
     images: Any = None
@@ -47,19 +41,6 @@ class Session:
         """Forget what the last epoch's images had in common, as the transform may have changed."""
         if self.images is not None:
             self.images.history.begin_epoch()
-
-    def run_step(self, step: Any, *inputs: Any) -> Any:
-        outer, self.step = self.step, step
-        try:
-            if self.stopwatch is None:
-                return step(*inputs)
-            with self.time_step(step):
-                return step(*inputs)
-        finally:
-            self.step = outer
-
-    def time_step(self, step: Any) -> AbstractContextManager[None]:
-        return _UNTIMED if self.stopwatch is None else self.stopwatch.span(name_of(step))
 
 
 class _Active(threading.local):
@@ -107,12 +88,6 @@ def note_off(path: str, obstacle: str) -> None:
     """One image missed the fast path. Keep file names out of `obstacle`: equal texts add up."""
     if (session := active.session) is not None:
         session.report.paths[path, False, obstacle] += 1
-
-
-def note_obstacle(kind: Kind, text: str) -> None:
-    """Something keeps an image's normalization in the worker."""
-    if (session := active.session) is not None:
-        session.obstacles.setdefault(kind, text)
 
 
 def count(name: str, amount: int = 1) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from prefetch.vision.cache import entry
-from prefetch.vision.cache.entry import FORMAT, Entry
+from prefetch.vision.cache.entry import FORMAT, Entry, Head
 from prefetch.vision.cache.lifetime import Lease
 from prefetch.vision.cache.machine import (
     USER_ID,
@@ -143,9 +143,8 @@ class Cache:
         """As `load`, but an entry that a run only peeks at may be evicted before the next."""
         return self._read(entry.read, origin, recipe)
 
-    def peek_metadata(self, origin: Origin, recipe: str) -> bytes | None:
-        """An entry's metadata, which may be damaged. It reads neither the pixels nor the origin."""
-        return self._read(entry.read_metadata, origin, recipe)
+    def peek_head(self, origin: Origin, recipe: str) -> Head | None:
+        return self._read(entry.read_head, origin, recipe)
 
     def _read(self, read: Callable[..., Any], origin: Origin, recipe: str) -> Any:
         if not self._is_trusted:

@@ -34,6 +34,13 @@ class Entry(NamedTuple):
     digest: bytes  # of the content that the pixels were decoded from
 
 
+class Head(NamedTuple):
+    """An entry without its pixels."""
+
+    metadata: bytes
+    digest: bytes
+
+
 def key_of(name: bytes, recipe: str) -> bytes:
     return xxh3_128_digest(b"%d\0%b\0%b" % (FORMAT, recipe.encode(), name))
 
@@ -96,8 +103,8 @@ def read(path: str, key: bytes, origin: Origin, owner: int | None) -> Entry | No
     return Entry(pixels, metadata, path, status.st_mtime_ns, digest)
 
 
-def read_metadata(path: str, key: bytes, origin: Origin, owner: int | None) -> bytes | None:
-    """The metadata alone, which the checksum does not vouch for. It never reads the origin."""
+def read_head(path: str, key: bytes, origin: Origin, owner: int | None) -> Head | None:
+    """As `read`, but the checksum does not vouch for the metadata, and the origin is never read."""
     descriptor = os.open(path, READ_FLAGS)
     try:
         start = os.read(descriptor, _FIRST_READ)
@@ -111,7 +118,7 @@ def read_metadata(path: str, key: bytes, origin: Origin, owner: int | None) -> b
             return None
         if end > len(start):
             start += os.read(descriptor, end - len(start))
-        return start[_METADATA_START:end]
+        return Head(start[_METADATA_START:end], digest)
     finally:
         os.close(descriptor)
 

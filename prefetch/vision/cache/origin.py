@@ -4,6 +4,7 @@ import os
 import stat
 import threading
 import time
+from functools import cached_property
 
 from xxhash import xxh3_128_digest
 
@@ -49,7 +50,10 @@ class Encoded(Origin):
 
     def __init__(self, data: bytes) -> None:
         self._data, self.size = data, len(data)
-        self.name = xxh3_128_digest(data)
+
+    @cached_property
+    def name(self) -> bytes:  # type: ignore[override]
+        return xxh3_128_digest(self._data)
 
     @property
     def data(self) -> bytes:

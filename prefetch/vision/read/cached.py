@@ -6,31 +6,28 @@ the result of a fixed resize. So most images take one lookup. Other pixels get e
 
 import ast
 import json
-import math
 import pickle
 from collections.abc import Callable
 from functools import cached_property
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import PIL
 from PIL import ImageFile, features
 from xxhash import xxh3_64_digest
 
-from prefetch.vision.cache import Cache, EncodedFile, Origin
-from prefetch.vision.cache.entry import Entry
+from prefetch.vision.cache import Cache, Origin
+from prefetch.vision.cache.entry import Entry, Head
 from prefetch.vision.plan import Box, Flip, Pixels, Resize, Size, ToGray, ToRGB, cut
 from prefetch.vision.read import jpeg, pillow_state
 from prefetch.vision.read.encoded import EncodedImage, Operations
-from prefetch.vision.read.history import History
 from prefetch.vision.run import runner
-from prefetch.vision.session import note_off, note_on, timed, using
+from prefetch.vision.session import Session, note_off, note_on, timed, using
 
 _LIBRARIES = [str(features.version(name)) for name in ("libjpeg_turbo", "jpg", "webp")]
 DECODERS = f"Pillow {PIL.__version__} {' '.join(_LIBRARIES)}, {jpeg.DECODER}"
 
 _WHOLE = "1/1"  # the recipe of the image at its full scale
-_MAX_GROWTH = 4  # of a resize's result over the decoded image, for it to be cached instead
 
 
 def main_key(version: str = " v2") -> str:
@@ -73,35 +70,36 @@ class Notes(NamedTuple):
         return cls((width, height), mode, is_plain_jpeg, b"", loaded, recipe)
 
 
-def reopen(cache: Cache, file: IO[bytes], filename: str | bytes) -> ImageFile.ImageFile | None:
-    """What `PIL.Image.open` would return, if the cache knows that."""
-    try:
-        origin = EncodedFile(file.name, file.fileno())
-        metadata = origin.version and cache.peek_metadata(origin, main_key())
-        notes = Notes.unpack(metadata) if metadata else None
-        return pillow_state.reopen(notes.opened, file, filename) if notes and notes.opened else None
-    except (OSError, pickle.UnpicklingError):
-        return None
-
-
 class CachedImage(EncodedImage):
-    """A plan's source. Its pixels never depend on what the cache holds."""
+    """A plan's source. Its pixels never depend on what the cache holds.
 
-    def __init__(
-        self, origin: Origin, notes: Notes, cache: Cache, history: History, *, is_draft: bool
-    ) -> None:
+    Attributes:
+        notes: Those of its main entry. Their recipe is empty while there is none.
+    """
+
+    def __init__(self, origin: Origin, notes: Notes, session: Session) -> None:
         self.size, self.mode, self.notes = notes.size, notes.mode, notes
-        self.is_draft, self._decoded = is_draft and notes.is_plain_jpeg, {}
-        self._origin, self._cache, self._history = origin, cache, history
+        self.is_draft = session.fidelity == "draft" and notes.is_plain_jpeg
+        self._decoded, self.has_views = {}, False
+        self._origin, self._cache, self._history = origin, session.cache, session.images.history
         self._key = main_key()
-        self._main: Entry | None = None  # as it was found
+        self._head: Head | Entry | None = None  # of the main entry, as it was found
         self._cached: dict[str, tuple[Box | None, np.ndarray]] = {}  # windows and pixels, by recipe
         self._is_counted = False
 
     @classmethod
-    def find(
-        cls, origin: Origin, cache: Cache, history: History, *, is_draft: bool
-    ) -> "CachedImage | None":
+    def without_pixels(cls, origin: Origin, session: Session) -> "CachedImage | None":
+        """The cached image, found without reading the file or the entry's pixels."""
+        head = origin.version and session.cache.peek_head(origin, main_key())
+        if not head or (notes := Notes.unpack(head.metadata)) is None:
+            return None
+        image = cls(origin, notes, session)
+        image._head = head
+        return image
+
+    @classmethod
+    def find(cls, origin: Origin, session: Session) -> "CachedImage | None":
+        cache: Cache = session.cache
         with timed("cache"):
             if (entry := cache.peek(origin, key := main_key())) is not None:
                 notes = Notes.unpack(entry.metadata)
@@ -109,19 +107,13 @@ class CachedImage(EncodedImage):
                 notes = Notes.from_first_version(entry.metadata)
         if entry is None or notes is None:
             return None
-        image = cls(origin, notes, cache, history, is_draft=is_draft)
-        image._key, image._main = key, entry
+        image = cls(origin, notes, session)
+        image._key, image._head = key, entry
         image._cached[notes.recipe] = notes.window, entry.pixels
-        if notes.recipe != _WHOLE or image.is_draft:
-            history.leave_unread(origin)
-        elif isinstance(origin, EncodedFile):
-            origin.close()
         return image
 
     @classmethod
-    def from_file(
-        cls, origin: Origin, cache: Cache, history: History, *, is_draft: bool
-    ) -> "CachedImage":
+    def from_file(cls, origin: Origin, session: Session) -> "CachedImage":
         """Raises unless the file is known to decode. Only decoding tells that of most formats."""
         try:
             frame = jpeg.check(origin.data)
@@ -131,13 +123,27 @@ class CachedImage(EncodedImage):
                 decoded = pillow_state.open_bytes(origin.data)
                 notes = Notes(decoded.size, decoded.mode, False, b"", pillow_state.load(decoded))
                 pillow_state.loads(notes.loaded)
-                image = cls(origin, notes, cache, history, is_draft=False)
+                image = cls(origin, notes, session)
                 image._by_pillow = _raw_pixels(decoded)
             return image
         notes = Notes((frame.width, frame.height), frame.mode, True)
-        image = cls(origin, notes, cache, history, is_draft=is_draft)
+        image = cls(origin, notes, session)
         image._frame = frame
         return image
+
+    @property
+    def held_bytes(self) -> int:
+        return self._origin.size + sum(pixels.nbytes for _, pixels in self._cached.values())
+
+    def secure(self) -> None:
+        """Make sure of the pixels now, when Pillow would read the file, in case it changes later.
+
+        A loader that has needed no file so far leaves it unread, but open.
+        """
+        if self._history.needs_no_files or self.is_draft or self.notes.recipe != _WHOLE:
+            self._history.leave_unread(self._origin)
+        elif self._find(_WHOLE) is None:
+            _ = self._data
 
     def raw(self) -> np.ndarray:
         """The whole image, as Pillow's `tobytes` gives it. For the modes that plans lack."""
@@ -150,46 +156,44 @@ class CachedImage(EncodedImage):
 
     def start(self, operations: Operations) -> tuple[Pixels, Operations]:
         length, resize = _leading_resize(operations)
-        self._history.observe(resize, self.size)
+        history, rest = self._history, operations[length:]
+        history.observe(resize, self.size)
         scale, likely_scales, drafted = self.draft(operations)
-        recipe, decoded = "", f"1/{scale}"
-        if resize is not None and decoded not in self._cached:
-            recipe = f"{operations[: length - 1]} {resize.size} {resize.filter} {decoded}"
+        recipe = resize and f"{operations[: length - 1]} {resize.size} {resize.filter} 1/{scale}"
+        if resize and recipe and (history.has_fixed_resize or self.notes.recipe != _WHOLE):
             window, pixels = self._find(recipe) or (None, None)
             if window and pixels is not None and (box := _part_of(window, resize.window)):
                 self._count(hit=True)
-                return cut(pixels, box), operations[length:]
-        if (found := self._find(decoded)) is not None:
-            self._count(hit=True)
-            return self._channels_first(found[1], scale), drafted
-        self._count(hit=False)
-        if resize is not None and self._history.has_fixed_resize:
-            window = resize.window if self._history.is_centred else (0, 0, *resize.size)
-            area = (window[2] - window[0]) * (window[3] - window[1])
-            if area <= _MAX_GROWTH * math.prod(self.size):
-                before = drafted[: len(drafted) - len(operations) + length - 1]
-                steps = (*before, resize._replace(window=window))
-                pixels = runner.apply(self.decode(scale, steps), steps)
-                self._cached[recipe] = window, pixels
-                self._history.once_confirmed(self._saver(recipe, scale))
-                return cut(pixels, _part_of(window, resize.window) or window), operations[length:]
-        for each in sorted({scale, *likely_scales}, reverse=True):  # later crops would miss those
-            self._save_decoded(each)
+                return cut(pixels, box), rest
+        found = self._find(f"1/{scale}")
+        self._count(hit=found is not None)
+        window = resize and history.window_to_cache(resize, self.size)
+        if resize and recipe and window and (found is None or history.is_confirmed):
+            steps = (*drafted[: len(drafted) - len(rest) - 1], resize._replace(window=window))
+            pixels = runner.apply(self.decode(scale, steps), steps)
+            self._cached[recipe] = window, pixels
+            history.once_confirmed(self._saver(recipe, scale))
+            return cut(pixels, _part_of(window, resize.window)), rest
+        if found is None:
+            for each in sorted({scale, *likely_scales}, reverse=True):  # for later crops
+                self._save_decoded(each)
         return self.decode(scale, drafted), drafted
 
     def decode(self, scale: int, operations: Operations = ()) -> Pixels:
-        if self.notes.is_plain_jpeg:
+        found = self._cached.get(f"1/{scale}")
+        if found is None and self.notes.is_plain_jpeg:
             return super().decode(scale, operations)
-        return self._channels_first(self._by_pillow, 1)
+        rows = self._by_pillow if found is None else found[1]
+        return rows.reshape(-(-self.size[1] // scale), -1, len(self.mode)).transpose(2, 0, 1)
 
     @cached_property
     def _data(self) -> bytes:  # type: ignore[override]
-        if self._main is not None:
+        if self._head is not None:
             self._history.needs_no_files = False
-            if self._origin.digest != self._main.digest:
+            if self._origin.digest != self._head.digest:
                 raise OSError(
                     f"{self._origin.name!r} was overwritten after its image was loaded, and the "
-                    "cache has only a resized copy. Replace files by renaming, or use cache=False."
+                    "cache lacks these pixels. Replace files by renaming, or use cache=False."
                 )
         return self._origin.data
 
@@ -202,18 +206,22 @@ class CachedImage(EncodedImage):
         with timed("decoding"):
             return _raw_pixels(pillow_state.open_bytes(self._data))
 
-    def _channels_first(self, pixels: np.ndarray, scale: int) -> Pixels:
-        return pixels.reshape(-(-self.size[1] // scale), -1, len(self.mode)).transpose(2, 0, 1)
-
     def _find(self, recipe: str) -> tuple[Box | None, np.ndarray] | None:
-        if self._main is not None and recipe == self.notes.recipe:
-            self._cache.mark_used(self._main)
+        head, is_main = self._head, recipe == self.notes.recipe
+        if is_main and type(head) is Entry:
+            self._cache.mark_used(head)
         elif self.notes.recipe and recipe not in self._cached:
             with timed("cache"):
-                entry = self._cache.load(self._origin, f"{self._key} {recipe}")
+                key = self._key if is_main else f"{self._key} {recipe}"
+                entry = self._cache.load(self._origin, key)
             if entry is not None:
-                notes = Notes.unpack(entry.metadata)
-                self._cached[recipe] = notes and notes.window, entry.pixels
+                is_known = head is not None and entry.metadata == head.metadata
+                notes = self.notes if is_known else Notes.unpack(entry.metadata)
+                # The first version's further entries have no notes.
+                self._cached[notes.recipe if notes else recipe] = (
+                    notes and notes.window,
+                    entry.pixels,
+                )
         return self._cached.get(recipe)
 
     def _saver(self, recipe: str, scale: int) -> Callable[[], None]:
@@ -263,7 +271,7 @@ class CachedImage(EncodedImage):
                 self._served_without_the_file()
 
     def _served_without_the_file(self) -> None:
-        if self._history.needs_no_files is None and (self.notes.recipe != _WHOLE or self.is_draft):
+        if self._history.needs_no_files is None:
             self._history.needs_no_files = True
 
 

@@ -1,7 +1,6 @@
 """An image file that is known to decode, and how little of it a plan needs decoded."""
 
 import math
-from typing import ClassVar
 
 from PIL.Image import Resampling
 
@@ -21,20 +20,24 @@ class EncodedImage:
 
     Attributes:
         is_draft: Whether it may be decoded at a reduced scale before a resize.
+        has_views: Whether several plans will read it, so that all rows are decoded at once.
     """
-
-    # Decoding twice costs more than decoding all rows, so after an image with several views, the
-    # next one is decoded whole.
-    _expects_views: ClassVar[bool] = False
 
     def __init__(self, data: bytes, frame: jpeg.Frame, *, is_draft: bool) -> None:
         self.size, self.mode, self.is_draft = (frame.width, frame.height), frame.mode, is_draft
         self._data, self._frame = data, frame
         self._decoded: dict[int, tuple[int, Pixels]] = {}  # valid rows and pixels, by scale
+        self.has_views = False
 
     @property
     def nbytes(self) -> int:
+        """The memory that it takes once it is decoded."""
         return self.size[0] * self.size[1] * len(self.mode)
+
+    @property
+    def held_bytes(self) -> int:
+        """The memory that it takes before it is decoded."""
+        return len(self._data)
 
     def start(self, operations: Operations) -> tuple[Pixels, Operations]:
         """Pixels, and the operations that turn them into the result of `operations`."""
@@ -45,12 +48,9 @@ class EncodedImage:
         """The image at 1/`scale` of its size, valid in the rows that `operations` read."""
         height = -(-self.size[1] // scale)
         rows = _rows_read(operations, height)
-        is_first_view = not self._decoded
-        takes_all = EncodedImage._expects_views or not is_first_view
-        EncodedImage._expects_views = not is_first_view
         valid_rows, pixels = self._decoded.get(scale, (0, None))
         if pixels is None or valid_rows < rows:
-            rows = height if takes_all else rows
+            rows = height if self.has_views or self._decoded else rows
             note_on("decode", "libjpeg-turbo")
             with timed("decoding"):
                 pixels = jpeg.decode(self._data, self._frame, rows, scale)

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from prefetch.vision.cache import Origin
-from prefetch.vision.plan import Resize, Size
+from prefetch.vision.plan import Box, Resize, Size
 
 _IMAGES_TO_CONFIRM = 4  # that go through the same resize, before it counts as fixed
+_MAX_GROWTH = 4  # of a resize's result over the decoded image, for it to be cached instead
 _MAX_UNREAD_FILES = 64  # each holds a descriptor
 
 
@@ -18,7 +19,7 @@ class History:
     Attributes:
         is_centred: Whether every resize so far was kept whole, or cropped in the centre.
         encoded_sizes: Of the files that this batch has written itself, as JPEG augmentation does.
-        needs_no_files: Whether the cached results of resizes are all that this loader asks for.
+        needs_no_files: Whether the cache has had all the pixels that this loader asked for.
             None until a first image has shown it.
     """
 
@@ -51,12 +52,23 @@ class History:
             left, top, right, bottom = resize.window
             self.is_centred &= abs(left + right - size[0]) <= 1 and abs(top + bottom - size[1]) <= 1
 
+    @property
+    def is_confirmed(self) -> bool:
+        return self._images >= _IMAGES_TO_CONFIRM
+
+    def window_to_cache(self, resize: Resize, file_size: Size) -> Box | None:
+        """The part of a resize's result that later epochs will ask for, if that is known."""
+        window = resize.window if self.is_centred else (0, 0, *resize.size)
+        area = (window[2] - window[0]) * (window[3] - window[1])
+        is_small = area <= _MAX_GROWTH * file_size[0] * file_size[1]
+        return window if self.has_fixed_resize and is_small else None
+
     def once_confirmed(self, save: Callable[[], None]) -> None:
         """Call `save` when enough images have been observed, or at the end of the batch."""
-        if self._images < _IMAGES_TO_CONFIRM:
-            self._unconfirmed.append(save)
-        else:
+        if self.is_confirmed:
             save()
+        else:
+            self._unconfirmed.append(save)
 
     def leave_unread(self, origin: Origin) -> None:
         """Spare the reading of a file only if the loader is known not to need it."""

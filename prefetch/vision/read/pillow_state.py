@@ -32,6 +32,7 @@ _PLAIN_CLASSES = {
     ("PIL.ImageFile", "_Tile"),
     ("PIL.ImagePalette", "ImagePalette"),
     ("PIL.PngImagePlugin", "PngStream"),
+    ("PIL.PngImagePlugin", "_RewindState"),
     ("PIL.PngImagePlugin", "iTXt"),
     ("PIL.TiffImagePlugin", "IFDRational"),
     ("fractions", "Fraction"),

@@ -5,6 +5,8 @@ So the file is read when Pillow would read it, and a bad one raises from the sam
 
 import io
 import os
+import pickle
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
@@ -27,12 +29,11 @@ PATH = str | bytes | os.PathLike
 
 
 def _open(original: Function, fp: Any, mode: str = "r", formats: Any = None) -> Any:
-    cache = cast(Session, current()).cache
+    session = cast(Session, current())
     with timed("reading"):
-        if cache is not None and mode == "r" and formats is None:
-            image = _reopen(cache, fp)
-            if image is not None:
-                return image
+        is_usual = session.cache is not None and mode == "r" and formats is None
+        if is_usual and (image := _open_from_cache(fp, session)) is not None:
+            return image
         try:
             return original(fp, mode, formats)
         except Exception as error:
@@ -40,17 +41,19 @@ def _open(original: Function, fp: Any, mode: str = "r", formats: Any = None) -> 
             raise
 
 
-def _reopen(cache: Cache, fp: Any) -> ImageFile.ImageFile | None:
-    """The image, without a read of its header, if the cache has that."""
-    filename = os.fspath(fp) if isinstance(fp, PATH) else ""
-    if filename and cache.has_entry(name_of(filename), cached.main_key()):
-        try:
+def _open_from_cache(fp: Any, session: Session) -> ImageFile.ImageFile | None:
+    """What Pillow would return, without a read of the file, if the cache knows that."""
+    images, filename = recording().images, os.fspath(fp) if isinstance(fp, PATH) else ""
+    with suppress(OSError, pickle.UnpicklingError):
+        if filename and session.cache.has_entry(name_of(filename), cached.main_key()):
             fp = open(filename, "rb")  # noqa: SIM115 (the image closes it)
-        except OSError:
-            return None
-    image = cached.reopen(cache, fp, filename) if _is_file_on_disk(fp) else None
-    if image is not None and not is_too_large(*image.size):
-        return image
+        origin = EncodedFile(fp.name, fp.fileno()) if _is_file_on_disk(fp) else None
+        source = origin and CachedImage.without_pixels(origin, session)
+        if source and source.notes.opened and not is_too_large(*source.size):
+            image = pillow_state.reopen(source.notes.opened, fp, filename)
+            vars(image)["_source"] = source
+            images.append(weakref.ref(image))
+            return image
     if filename and not isinstance(fp, PATH):
         fp.close()
     return None
@@ -76,8 +79,7 @@ def _load_file(original: Function, self: ImageFile.ImageFile) -> Any:
 def _put_off_decoding(image: ImageFile.ImageFile) -> bool:
     """Give a file that is not loaded yet a plan, or its cached pixels. Returns whether it did."""
     session = cast(Session, current())
-    is_jpeg, is_draft = type(image) in pillow_state.JPEG_CLASSES, session.fidelity == "draft"
-    if not is_jpeg and session.cache is None:
+    if type(image) not in pillow_state.JPEG_CLASSES and session.cache is None:
         note_off("decode", jpeg.NOT_JPEG)
         return False
     if not _is_as_opened(image):
@@ -86,7 +88,7 @@ def _put_off_decoding(image: ImageFile.ImageFile) -> bool:
             note_off("cache", f"it does not hold this {image.format} file")
         return False
     try:
-        source = _source_of(image, session.cache, is_draft)
+        source = _source_of(image, session)
     except jpeg.Unsupported as obstacle:
         note_off("decode", str(obstacle))
         return False
@@ -103,22 +105,27 @@ def _put_off_decoding(image: ImageFile.ImageFile) -> bool:
     return True
 
 
-def _source_of(image: ImageFile.ImageFile, cache: Cache | None, is_draft: bool) -> EncodedImage:
+def _source_of(image: ImageFile.ImageFile, session: Session) -> EncodedImage:
     file: Any = image.fp
-    history = recording().history
-    with timed("reading"):
-        if cache is not None and _is_file_on_disk(file):
-            origin: Origin = cache.identify(
-                EncodedFile(file.name, file.fileno()), cached.main_key()
-            )
-        else:
-            file.seek(0)
-            origin = Encoded(file.read())
-    if cache is not None and origin.size not in history.encoded_sizes:
-        found = CachedImage.find(origin, cache, history, is_draft=is_draft)
-        return found or CachedImage.from_file(origin, cache, history, is_draft=is_draft)
-    with timed("decoding"):
-        return EncodedImage(origin.data, jpeg.check(origin.data), is_draft=is_draft)
+    if (source := vars(image).pop("_source", None)) is None or file.closed:
+        cache, history = session.cache, recording().history
+        with timed("reading"):
+            origin = _origin_of(file, cache)
+        if cache is None or origin.size in history.encoded_sizes:
+            with timed("decoding"):
+                frame = jpeg.check(origin.data)
+            return EncodedImage(origin.data, frame, is_draft=session.fidelity == "draft")
+        if (source := CachedImage.find(origin, session)) is None:
+            return CachedImage.from_file(origin, session)
+    source.secure()
+    return source
+
+
+def _origin_of(file: Any, cache: Cache | None) -> Origin:
+    if cache is not None and _is_file_on_disk(file):
+        return cache.identify(EncodedFile(file.name, file.fileno()), cached.main_key())
+    file.seek(0)
+    return Encoded(file.read())
 
 
 def _is_as_opened(image: ImageFile.ImageFile) -> bool:

@@ -7,18 +7,20 @@ first such use finds `_Core` on the class, which runs the plan. From then on the
 import weakref
 from typing import Any, cast
 
+import numpy as np
 from PIL import Image, ImageFile
 
-from prefetch.vision.plan import Crop, Flip, Operation, Pixels, Plan, ToRGB
+from prefetch.vision.plan import Crop, Flip, Operation, Pad, Pixels, Plan, ToRGB
 from prefetch.vision.read.history import History
 from prefetch.vision.run import kernels, reference, runner
+from prefetch.vision.run.jobs import Job, Jobs
 from prefetch.vision.session import Session, active
 
 MODES = ("RGB", "L")
 
 _MAX_HELD_BYTES = 64 << 20  # of sources, before small images let go of theirs
 _LEAST_PIXELS_TO_ADOPT = 4096  # Pillow is done with fewer before they are copied out of it
-_FREE = frozenset((Crop, Flip, ToRGB))
+_CHEAP = frozenset((Crop, Flip, Pad, ToRGB))
 _NEW_IMAGE = {name: value for name, value in vars(Image.Image()).items() if name != "_im"}
 _copy_info = getattr(Image.Image, "_copy_info", lambda image: image.info.copy())
 
@@ -26,8 +28,8 @@ _copy_info = getattr(Image.Image, "_copy_info", lambda image: image.info.copy())
 class Recording:
     """A session's lazy images."""
 
-    def __init__(self) -> None:
-        self.history = History()
+    def __init__(self, session: Session) -> None:
+        self.history, self.jobs = History(), Jobs(session)
         self.images: list[weakref.ref[Image.Image]] = []
         self._held_bytes = 0
 
@@ -36,19 +38,20 @@ class Recording:
         self._held_bytes += nbytes
         if self._held_bytes > _MAX_HELD_BYTES:
             self._held_bytes = nbytes
-            self.images = [image for image in self.images if _is_lazy(image())]
+            self.images = [image for image in self.images if image() is not None]
             for image in filter(None, [image() for image in self.images]):
-                plan = vars(image)["_plan"]
-                if plan.source.nbytes > 2 * plan.size[0] * plan.size[1] * len(plan.mode):
+                plan = None if "_im" in vars(image) else vars(image)["_plan"]
+                if plan and plan.source.nbytes > 2 * plan.size[0] * plan.size[1] * len(plan.mode):
                     pixels_of(image)
 
     def end_batch(self) -> None:
         """Make ordinary the images that the dataset keeps, or that the batch carries."""
+        self.jobs.finish()
         images, self.images, self._held_bytes = self.images, [], 0
         for reference_to in images:
             if (image := reference_to()) is not None:
                 _ = image._im
-                vars(image).pop("_plan", None)  # an image that was closed still has it
+                _forget(image)  # one that was closed, or never loaded, still holds its source
         self.history.end_batch()
 
 
@@ -56,7 +59,7 @@ def recording() -> Recording:
     """That of the current session, which a handler always has."""
     session = cast(Session, active.session)
     if session.images is None:
-        session.images = Recording()
+        session.images = Recording(session)
     return session.images
 
 
@@ -89,11 +92,7 @@ def derive(
     image: Image.Image, plan: Plan, *operations: Operation, keeps_info: bool = True
 ) -> Image.Image:
     """The lazy result of `operations` on `image`, whose plan is `plan`."""
-    state = vars(image)
-    if plan.operations and "_im" not in state:
-        if state.get("_derived_from") is plan and not _FREE.issuperset(map(type, plan.operations)):
-            plan = Plan.of(pixels_of(image))  # or each of its views would repeat this work
-        state["_derived_from"] = plan
+    plan = _shared(image, plan)
     for operation in operations:
         plan = plan.then(operation)
     return lazy_image(plan, _copy_info(image) if keeps_info and image.info else {})
@@ -120,12 +119,35 @@ def pixels_of(image: Image.Image) -> Pixels:
         return reference.to_pixels(image)
     pixels = runner.run(plan)
     state = vars(image)
-    state["_plan"], state["_derived_from"] = Plan.of(pixels), None  # which frees the source
+    state["_plan"], state["_used"] = Plan.of(pixels), None  # which frees the source
     return pixels
 
 
-def _is_lazy(image: Image.Image | None) -> bool:
-    return image is not None and "_im" not in vars(image)
+def later_pixels_of(image: Image.Image) -> Pixels | Job:
+    """As `pixels_of`, but a plan that takes time is only queued."""
+    plan = plan_of(image)
+    if plan is None or (type(plan.source) is np.ndarray and _is_cheap(plan)):
+        return pixels_of(image)
+    return recording().jobs.add(_shared(image, plan))
+
+
+def _is_cheap(plan: Plan) -> bool:
+    return _CHEAP.issuperset(map(type, plan.operations))
+
+
+def _shared(image: Image.Image, plan: Plan) -> Plan:
+    """The plan for one more use of an image. From the second on, its work is done only once."""
+    state = vars(image)
+    if plan.operations and "_im" not in state:
+        if state.get("_used") is plan and not _is_cheap(plan):
+            return Plan.of(pixels_of(image))
+        state["_used"] = plan
+    return plan
+
+
+def _forget(image: Any) -> None:
+    for name in ("_plan", "_source", "_used", "_enhances"):
+        vars(image).pop(name, None)
 
 
 class _Core:
@@ -136,8 +158,7 @@ class _Core:
         if (plan := state.get("_plan")) is not None:
             # Another thread may get here too, and the first one's pixels may be edited by now.
             state.setdefault("_im", reference.to_image(runner.run(plan)).im)
-            for name in ("_plan", "_derived_from", "_enhances"):
-                state.pop(name, None)
+            _forget(image)
         if "_im" not in state:
             raise AttributeError("_im")
         return state["_im"]

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFilter
+from PIL import Image, ImageFile, ImageFilter
 from PIL.Image import Resampling
 
 from prefetch.vision import plan as operations
@@ -117,9 +117,11 @@ def _transform(
     """`rotate` ends here too."""
     is_affine = isinstance(method, int) and method == Image.Transform.AFFINE
     is_usual = isinstance(resample, int) and resample in _AFFINE_FILTERS and _is_size(size)
+    if isinstance(self, ImageFile.ImageFile) and self.format != "JPEG":
+        is_usual = False  # Pillow copies `info` before it loads the file, which may add to it
     if is_affine and is_usual and are_numbers(data, 6) and (plan := plan_for(self, Affine)):
         size, matrix = (int(size[0]), int(size[1])), tuple(map(float, data))
-        colour = colour_of(plan.mode, fillcolor)
+        colour = _colour_of(plan.mode, fillcolor)
         return derive(self, plan, Affine(size, matrix, int(resample), colour))
     return original(self, size, method, data, resample, fill, fillcolor)
 
@@ -179,7 +181,7 @@ def _blend(original: Function, im1: Any, im2: Any, alpha: Any) -> Any:
     return blended
 
 
-def colour_of(mode: str, colour: Any) -> tuple[int, ...]:
+def _colour_of(mode: str, colour: Any) -> tuple[int, ...]:
     """A value for each channel. It raises what Pillow raises for a bad colour."""
     if colour is None:
         return (0,) * len(mode)

@@ -240,7 +240,7 @@ def test_only_a_loader_that_has_needed_no_file_leaves_one_unread(write, cache):
     plain = pil_loader(path).tobytes()
     warm(path, T.Resize(20), session)
     assert load_and_overwrite(Session(cache=cache)) == plain
-    warm(path, T.Resize(20), session)
+    warm(path := write(FILES["444"], "other.jpg"), T.Resize(20), session)
     with pytest.raises(OSError, match="overwritten after its image was loaded"):
         load_and_overwrite(session)
 
@@ -263,7 +263,7 @@ def test_a_wrapper_of_open_keeps_the_speed_ups(write, any_cache, monkeypatch):
         with optimized(cache=any_cache) as report:
             image = pil_loader(path)
             assert is_lazy(image) or (jpeg.simplejpeg is None and any_cache is None)
-            assert_same(image, pillows(io.BytesIO(FILES["420"])).convert("RGB"))
+        assert_same(image, pil_loader(path))
     assert report.counts["cache hits"] == (any_cache is not None)
 
 

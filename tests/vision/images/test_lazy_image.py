@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps, JpegImage
 
 from prefetch.vision.cache import origin
 from prefetch.vision.record import image as lazy_images
-from prefetch.vision.record.image import pixels_of
+from prefetch.vision.record.image import later_pixels_of, pixels_of
 from prefetch.vision.run import runner
 from tests.vision.images.support import assert_same, is_lazy, odd_files, optimized, photo
 
@@ -157,11 +157,11 @@ def decoded(monkeypatch):
 
 def test_rows_below_a_crop_are_not_decoded_unless_images_have_several_views(decoded):
     with optimized():
-        for views in (1, 1, 1, 5, 5):
+        for views in (1, 5, 1):
             image = Image.open(io.BytesIO(FILES["420"])).convert("RGB")
             for view in range(views):
-                pixels_of(image.crop((0, 0, 9, 10 + 10 * view)))
-    assert [len(array) for array in decoded[1:]] == [12, 12, 12, 75, 75]
+                later_pixels_of(image.crop((0, 0, 9, 10 + 10 * view)))
+    assert [len(array) for array in decoded] == [12, 75, 12]
 
 
 def test_a_small_result_does_not_keep_the_large_image(decoded):
