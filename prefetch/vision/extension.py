@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from typing import Any
-from weakref import WeakValueDictionary
 
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -15,6 +14,7 @@ from prefetch.vision.device import NormalizeRaw
 from prefetch.vision.obstacles import NOTHING_FOUND
 from prefetch.vision.record import patching
 from prefetch.vision.report import Totals
+from prefetch.vision.run import kernels
 from prefetch.vision.session import Fidelity, Session
 
 _NEVER_MET = {
@@ -79,15 +79,11 @@ class Vision(Extension):
             # Forked workers inherit what is imported and loaded here, and need not each do it.
             loading.routes(session)
             if self._totals.state_of("kernels") is not None:
-                from prefetch.vision.run import kernels
-
                 kernels.prepare_fork()
             changes["worker_init_fn"] = loading.StartWorker(loader.worker_init_fn, session)
         self._loads_here = has_stages or not loader.num_workers
         if self._loads_here:
-            if self._session is None:
-                self._session = self._new_session()
-                self._session.lazy_tensors = WeakValueDictionary()
+            self._session = self._session or self._new_session()
             self._session.begin_epoch()
         return changes
 
@@ -130,7 +126,6 @@ class Vision(Extension):
                     loading.end_batch(session)
         finally:
             self._totals.add(loading.take_report(session))
-        collate.realize_hidden(batch, session.lazy_tensors or {})
         return batch
 
     def _new_session(self) -> Session:
@@ -157,7 +152,7 @@ class _Step:
 
     @property
     def path(self) -> str | None:
-        return self._timm.normalize.path or self._raw.path
+        return self._timm.lookup.path or self._raw.path
 
     def __call__(self, leaves: list[Tensor], staged: Staged) -> None:
         self._raw(leaves, staged)

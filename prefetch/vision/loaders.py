@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -13,11 +12,13 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from prefetch.normalize import Normalize
+from prefetch.device import device_module, has_streams
 from prefetch.source.copying import private_copy
 from prefetch.source.setup import WorkerSetup
+from prefetch.torch_private import write_count
 from prefetch.transport.collate import stack
 from prefetch.vision.collate import unseal
+from prefetch.vision.lookup import Lookup
 
 _TIMM = "timm.data.loader"
 
@@ -50,20 +51,22 @@ def _is_like(image: Any, first: Any) -> bool:
 
 
 class TimmStep:
-    """Normalizes with the loader's statistics and dtype, then runs its own random erasing."""
+    """Normalizes to the values that timm's loader gives, then runs its own random erasing."""
 
     def __init__(self, *, channels_last: bool) -> None:
+        self.lookup = Lookup()
         self._channels_last = channels_last
-        self._settings: tuple[Any, ...] = (None, None, None)
-        self.normalize = Normalize()
+        self._table: tuple[Any, ...] = (None,)  # its key, its values, and what the key's ids name
 
     def __call__(self, loader: Any, images: Tensor) -> Tensor:
-        mean, std, dtype = settings = loader.mean, loader.std, loader.img_dtype
-        if any(map(operator.is_not, settings, self._settings)):  # the user may assign to them
-            options: dict[str, Any] = {"dtype": dtype, "channels_last": self._channels_last}
-            self.normalize = Normalize(mean.flatten(), std.flatten(), max_value=1, **options)
-            self._settings = settings
-        images = self.normalize(images)
+        mean, std = loader.mean, loader.std
+        is_per_channel = images.ndim == 4 and mean.shape == std.shape == (1, images.shape[1], 1, 1)
+        if is_per_channel and images.dtype is torch.uint8:
+            images = self.lookup(images, self._table_of(loader), channels_last=self._channels_last)
+        else:
+            images = _normalize_as_timm(loader, images)
+            if self._channels_last and images.ndim == 4:
+                images = images.contiguous(memory_format=torch.channels_last)
         erase = loader.random_erasing
         if erase is None:
             return images
@@ -71,6 +74,25 @@ class TimmStep:
             erase = copy.copy(erase)
             erase.device = images.device
         return erase(images)
+
+    def _table_of(self, loader: Any) -> Tensor:
+        """Made anew whenever the user has assigned to the loader's settings, or written to them."""
+        statistics = loader.mean, loader.std
+        key = [(id(t), t.is_inference() or write_count(t)) for t in statistics], loader.img_dtype
+        if key != self._table[0]:
+            device = loader.mean.device  # where timm computes
+            if has_streams(device):
+                device_module(device).synchronize(device)  # another stream may be writing them
+            levels = torch.arange(256, dtype=torch.uint8, device="cpu")
+            levels = levels.repeat(1, loader.mean.numel(), 1, 1).to(device)
+            self._table = key, _normalize_as_timm(loader, levels)[0, :, 0].cpu(), statistics
+        return self._table[1]
+
+
+def _normalize_as_timm(loader: Any, images: Tensor) -> Tensor:
+    """Each of the two operations rounds to `img_dtype`."""
+    floats = images.to(loader.img_dtype, copy=True, memory_format=torch.contiguous_format)
+    return floats.sub_(loader.mean.to(images.device)).div_(loader.std.to(images.device))
 
 
 def is_web_loader(loader: Any) -> bool:

@@ -11,11 +11,23 @@ from torchvision.transforms import CenterCrop
 
 from prefetch import optimize
 from prefetch.vision import could_help
-from tests.vision.datasets import Pictures, assert_close, seeded_epoch, usual
+from tests.vision.datasets import Pictures, seeded_epoch, usual
 from tests.vision.pipelines import folder, shards, training
 
 CPU = torch.device("cpu")
 RECIPE = {"is_training": True, "auto_augment": "rand-m9-mstd0.5", "re_prob": 0.6}
+
+
+def assert_equal(got, expected):
+    assert type(got) is type(expected)
+    if isinstance(expected, torch.Tensor):
+        assert (got.dtype, got.is_contiguous()) == (expected.dtype, expected.is_contiguous())
+        assert torch.equal(got, expected)
+    elif isinstance(expected, list | tuple):
+        for ours, theirs in zip(got, expected, strict=True):
+            assert_equal(ours, theirs)
+    else:
+        assert got == expected
 
 
 def timm_loader(root, workers=0, mixup=None, splits=0, device=CPU, **options):
@@ -49,18 +61,41 @@ def timm_loader(root, workers=0, mixup=None, splits=0, device=CPU, **options):
 )
 def test_timms_loader(photo_root, workers, options):
     theirs = timm_loader(photo_root, workers, **options)
-    ours = optimize(timm_loader(photo_root, workers, **options), "cpu", fidelity="exact")
+    ours = optimize(timm_loader(photo_root, workers, **options), "cpu")
     for seed in range(3):
-        assert_close(seeded_epoch(ours, seed), seeded_epoch(theirs, seed))
+        assert_equal(seeded_epoch(ours, seed), seeded_epoch(theirs, seed))
     assert ours.stats.paths["normalization"].startswith("on: uint8")
     is_copied = "use_multi_epochs_loader" not in options
     assert ours.stats.paths["decode"].startswith("on") == is_copied == could_help(theirs)
 
 
 def test_timms_loader_on_each_device(photo_root, device):
-    ours = optimize(timm_loader(photo_root, 1, "batch", **RECIPE), device, fidelity="exact")
-    assert_close(seeded_epoch(ours), seeded_epoch(timm_loader(photo_root, 1, "batch", **RECIPE)))
+    ours = optimize(timm_loader(photo_root, 1, "batch", **RECIPE), device)
+    assert_equal(seeded_epoch(ours), seeded_epoch(timm_loader(photo_root, 1, "batch", **RECIPE)))
     assert next(iter(ours))[0].device == device
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_timms_values_on_its_own_device(photo_root, device, dtype):
+    options = {"img_dtype": dtype, "device": device}
+    ours = optimize(timm_loader(photo_root, **options))
+    assert_equal(seeded_epoch(ours), seeded_epoch(timm_loader(photo_root, **options)))
+
+
+@pytest.mark.parametrize("change", ["floats", "one mean", "a mean for each pixel"])
+def test_timms_loader_with_what_no_table_can_hold(photo_root, change):
+    def build():
+        loader = timm_loader(photo_root)
+        if change == "floats":
+            collate = loader.loader.collate_fn
+            loader.loader.collate_fn = lambda samples: (collate(samples)[0] / 3, torch.zeros(1))
+        elif change == "one mean":
+            loader.mean = torch.tensor(9.5)
+        else:
+            loader.mean = torch.arange(4800.0).view(3, 40, 40)
+        return loader
+
+    assert_equal(seeded_epoch(optimize(build())), seeded_epoch(build()))
 
 
 def test_timms_device_and_dtype_are_the_default(photo_root, device):
@@ -73,14 +108,17 @@ def test_timms_device_and_dtype_are_the_default(photo_root, device):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_writes_to_timms_loader_are_followed(photo_root, workers):
     theirs, ours = (timm_loader(photo_root, workers, "batch", **RECIPE) for _ in range(2))
-    ours = optimize(ours, "cpu", fidelity="exact")
+    ours = optimize(ours, "cpu")
     for loader in (ours, theirs):
         seeded_epoch(loader)
         assert loader.mixup_enabled
         loader.mixup_enabled, loader.mean, loader.random_erasing = False, loader.mean * 0, None
     batches = seeded_epoch(ours)
-    assert_close(batches, seeded_epoch(theirs))
+    assert_equal(batches, seeded_epoch(theirs))
     assert not ours.mixup_enabled and all(targets.amax(1).min() > 0.9 for _, targets in batches)
+    for loader in (ours, theirs):
+        loader.std.mul_(2)
+    assert_equal(seeded_epoch(ours), seeded_epoch(theirs))
 
 
 def web_loader(*arguments, **options):
@@ -94,7 +132,9 @@ WEB_LOADERS = {
         WEB_LOADERS["batches"](data, **options).unbatched().shuffle(4, seed=1).batched(2)
     ),
     "with an epoch": lambda data, **options: WEB_LOADERS["batches"](data, **options).with_epoch(3),
-    "mapped": lambda data, **options: WEB_LOADERS["batches"](data, **options).map_tuple(abs),
+    "mapped": lambda data, **options: WEB_LOADERS["batches"](data, **options).map_tuple(
+        lambda images: images.cumsum(-1)
+    ),
 }
 
 
@@ -103,9 +143,9 @@ WEB_LOADERS = {
 def test_web_loader(photo_root, name, workers, device, arrivals):
     theirs, loader = (WEB_LOADERS[name](shards(photo_root), num_workers=workers) for _ in range(2))
     stages = list(loader.pipeline)
-    ours = optimize(loader, device, fidelity="exact")
+    ours = optimize(loader, device)
     expected = seeded_epoch(theirs)
-    assert_close([batch[0] for batch in seeded_epoch(ours)], [batch[0] for batch in expected])
+    assert_equal([batch[0] for batch in seeded_epoch(ours)], [batch[0] for batch in expected])
     assert len(arrivals) == (0 if name == "mapped" else len(expected))
     assert ours.stats.paths["normalization"].startswith("off" if name == "mapped" else "on")
     assert loader.pipeline == stages and could_help(loader)
@@ -133,8 +173,8 @@ def test_subclasses_that_iterate_as_torch_does(photo_root, kind, workers, arriva
     def build():
         return kind(folder(photo_root, training()), 4, num_workers=workers)
 
-    ours = optimize(build(), "cpu", fidelity="exact")
-    assert_close(seeded_epoch(ours), seeded_epoch(build()))
+    ours = optimize(build(), "cpu")
+    assert_equal(seeded_epoch(ours), seeded_epoch(build()))
     assert len(arrivals) == 2
     assert ours.stats.paths["shared_buffers"].startswith("on" if workers else "off")
 
@@ -153,7 +193,7 @@ def test_a_stateful_loader_resumes(photo_root, workers):
     state, rest = first.state_dict(), list(batches)
     second.load_state_dict(state)
     assert len(rest) == 3
-    assert_close(list(second), rest, atol=0)
+    assert_equal(list(second), rest)
 
 
 class Doubling(DataLoader):
@@ -173,7 +213,7 @@ class Doubling(DataLoader):
 )
 def test_anything_else_is_prefetched(loader):
     ours = pickle.loads(pickle.dumps(optimize(loader, "cpu")))
-    assert_close(seeded_epoch(ours), seeded_epoch(loader), atol=0)
-    for name in ("decode", "resize", "normalization", "cache"):
+    assert_equal(seeded_epoch(ours), seeded_epoch(loader))
+    for name in ("decode", "resize", "kernels", "normalization", "cache"):
         assert ours.stats.paths[name].startswith("off: ")
     assert not could_help(loader)
