@@ -134,24 +134,31 @@ class Plan(NamedTuple):
 
     def then(self, operation: Operation) -> "Plan":
         source, operations, size, mode = self
-        match operation:
-            case Crop((left, top, right, bottom) as box):
-                if (cropped := (right - left, bottom - top)) == size:
-                    return self
-                return Plan(source, _with_crop(operations, box, size), cropped, mode)
-            case Resize() | Affine():
-                size = operation.size
-            case Flip(swap=True):
-                size = size[1], size[0]
-            case Pad((left, top, right, bottom)):
-                size = left + size[0] + right, top + size[1] + bottom
-            case ToGray() | ToRGB():
-                mode = "L" if type(operation) is ToGray else "RGB"
-            case Point(table) if len(table) == 256 and operations and type(operations[-1]) is Point:
-                operations, operation = (
-                    operations[:-1],
-                    Point(operations[-1].table.translate(table)),
-                )
+        step: Any = operation
+        if (kind := type(operation)) is Crop:
+            left, top, right, bottom = box = step.box
+            if (cropped := (right - left, bottom - top)) == size:
+                return self
+            return Plan(source, _with_crop(operations, box, size), cropped, mode)
+        if kind is Resize or kind is Affine:
+            size = step.size
+        elif kind is Flip and step.swap:
+            size = size[1], size[0]
+        elif kind is Pad:
+            left, top, right, bottom = step.margins
+            size = left + size[0] + right, top + size[1] + bottom
+        elif kind is ToGray or kind is ToRGB:
+            mode = "L" if kind is ToGray else "RGB"
+        elif (
+            kind is Point
+            and len(step.table) == 256
+            and operations
+            and type(operations[-1]) is Point
+        ):
+            operations, operation = (
+                operations[:-1],
+                Point(operations[-1].table.translate(step.table)),
+            )
         return Plan(source, (*operations, operation), size, mode)
 
 

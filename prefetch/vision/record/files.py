@@ -25,7 +25,7 @@ from prefetch.vision.record.pillow import is_too_large
 from prefetch.vision.session import Session, current, note_off, timed
 
 Function = Callable[..., Any]
-PATH = str | bytes | os.PathLike
+PATH = str, bytes, os.PathLike
 
 
 def _open(original: Function, fp: Any, mode: str = "r", formats: Any = None) -> Any:

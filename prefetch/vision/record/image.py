@@ -5,10 +5,10 @@ first such use finds `_Core` on the class, which runs the plan. From then on the
 """
 
 import weakref
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
-from PIL import Image, ImageFile
+from PIL import Image
 
 from prefetch.vision.plan import Crop, Flip, Operation, Pad, Pixels, Plan, ToRGB
 from prefetch.vision.read.history import History
@@ -22,7 +22,6 @@ _MAX_HELD_BYTES = 64 << 20  # of sources, before small images let go of theirs
 _LEAST_PIXELS_TO_ADOPT = 4096  # Pillow is done with fewer before they are copied out of it
 _CHEAP = frozenset((Crop, Flip, Pad, ToRGB))
 _NEW_IMAGE = {name: value for name, value in vars(Image.Image()).items() if name != "_im"}
-_copy_info = getattr(Image.Image, "_copy_info", lambda image: image.info.copy())
 
 
 class Recording:
@@ -57,35 +56,45 @@ class Recording:
 
 def recording() -> Recording:
     """That of the current session, which a handler always has."""
-    session = cast(Session, active.session)
+    session: Any = active.session
     if session.images is None:
         session.images = Recording(session)
     return session.images
 
 
-def plan_of(image: Any) -> Plan | None:
-    """The plan of a lazy image. A file that is not loaded yet is loaded, which may make it lazy."""
-    if not isinstance(image, Image.Image):
-        return None
-    state = vars(image)
-    if isinstance(image, ImageFile.ImageFile) and (state.get("tile") or "_plan" not in state):
-        image.load()
+def plan_of(image: Any, *, may_load: bool = True) -> Plan | None:
+    """The plan of a lazy image. A file that is not loaded yet is loaded, which may make it lazy.
+
+    Loading may raise, so pass `may_load=False` where the library would not load it at this point.
+    """
+    if type(image) is not Image.Image:
+        if not isinstance(image, Image.Image):
+            return None
+        if _is_unloaded(image):
+            if not may_load:
+                return None
+            image.load()
+    state = image.__dict__
     # Pillow converts and pads an image with a transparent colour in ways of their own.
     return None if "_im" in state or "transparency" in image.info else state.get("_plan")
 
 
-def plan_for(image: Any, kind: type) -> Plan | None:
+def plan_for(image: Any, kind: type, *, may_load: bool = True) -> Plan | None:
     """As `plan_of`, but copies an ordinary image into a plan if `kind` has a kernel."""
-    plan = plan_of(image)
+    plan = plan_of(image, may_load=may_load)
     if plan is not None or not isinstance(image, Image.Image) or image.mode not in MODES:
         return plan
     if image.width * image.height < _LEAST_PIXELS_TO_ADOPT or "transparency" in image.info:
         return None
-    if isinstance(kernels.find(kind), str):
+    if _is_unloaded(image) or isinstance(kernels.find(kind), str):
         return None
     pixels = reference.to_pixels(image)
     recording().add_source(pixels.nbytes)
     return Plan.of(pixels)
+
+
+def _is_unloaded(image: Any) -> bool:
+    return bool(getattr(image, "tile", None)) or vars(image).get("_im", image) is None
 
 
 def derive(
@@ -95,12 +104,13 @@ def derive(
     plan = _shared(image, plan)
     for operation in operations:
         plan = plan.then(operation)
-    return lazy_image(plan, _copy_info(image) if keeps_info and image.info else {})
+    return lazy_image(plan, image.info.copy() if keeps_info else {})
 
 
 def lazy_image(plan: Plan, info: dict[Any, Any]) -> Image.Image:
     image = object.__new__(Image.Image)
-    vars(image).update(_NEW_IMAGE, _mode=plan.mode, _size=plan.size, info=info, _plan=plan)
+    image.__dict__ = state = _NEW_IMAGE.copy()
+    state["_mode"], state["_size"], state["info"], state["_plan"] = plan.mode, plan.size, info, plan
     recording().images.append(weakref.ref(image))
     return image
 
@@ -137,8 +147,7 @@ def _is_cheap(plan: Plan) -> bool:
 
 def _shared(image: Image.Image, plan: Plan) -> Plan:
     """The plan for one more use of an image. From the second on, its work is done only once."""
-    state = vars(image)
-    if plan.operations and "_im" not in state:
+    if plan.operations and "_im" not in (state := image.__dict__):
         if state.get("_used") is plan and not _is_cheap(plan):
             return Plan.of(pixels_of(image))
         state["_used"] = plan

@@ -32,6 +32,8 @@ _BLURS = {
     ImageFilter.BoxBlur: operations.BoxBlur,
 }
 _MAX_RADIUS = 10_000
+_WHOLE = int, np.integer
+_REAL = *_WHOLE, float, np.floating
 
 
 def _fromarray(original: Function, obj: Any, mode: str | None = None) -> Any:
@@ -90,7 +92,7 @@ def _resize(
     reducing_gap: Any = None,
 ) -> Any:
     filter = Resampling.BICUBIC if resample is None else resample
-    is_usual = isinstance(filter, int) and filter in _FILTERS and _is_size(size)
+    is_usual = isinstance(filter, int) and filter in _FILTERS and is_size(size)
     if is_usual and reducing_gap is None and (box is None or _is_box_in(box, self.size)):
         plan = plan_of(self) if filter == Resampling.NEAREST else plan_for(self, Resize)
         if plan is not None:
@@ -116,7 +118,7 @@ def _transform(
 ) -> Any:
     """`rotate` ends here too."""
     is_affine = isinstance(method, int) and method == Image.Transform.AFFINE
-    is_usual = isinstance(resample, int) and resample in _AFFINE_FILTERS and _is_size(size)
+    is_usual = isinstance(resample, int) and resample in _AFFINE_FILTERS and is_size(size)
     if isinstance(self, ImageFile.ImageFile) and self.format != "JPEG":
         is_usual = False  # Pillow copies `info` before it loads the file, which may add to it
     if is_affine and is_usual and are_numbers(data, 6) and (plan := plan_for(self, Affine)):
@@ -160,7 +162,7 @@ def _by_histogram(kind: type, original: Function, image: Any, *args: Any, **kwar
 
 def _enhancer(kind: type, original: Function, self: Any, image: Any) -> None:
     """An enhancer blends its image with a degenerate one, which is the result for a factor of 0."""
-    plan = plan_of(image)
+    plan = plan_of(image, may_load=False)
     if plan is None or (kind is operations.Saturation and plan.mode == "L"):
         return original(self, image)
     keeps_info = kind in (operations.Saturation, operations.Sharpness)
@@ -193,21 +195,20 @@ def are_numbers(values: Any, count: int) -> bool:
     """Whether `values` is a tuple or list of `count` finite numbers of ordinary size."""
     if type(values) not in (tuple, list) or len(values) != count:
         return False
-    for value in values:
-        if not (isinstance(value, int | float | np.integer | np.floating) and abs(value) < 2**30):
-            return False
-    return True
+    return all(isinstance(value, _REAL) and abs(value) < 2**30 for value in values)
 
 
 def is_too_large(width: int, height: int) -> bool:
     return width * height > (Image.MAX_IMAGE_PIXELS or math.inf)
 
 
-def _is_size(size: Any) -> bool:
+def is_size(size: Any) -> bool:
+    """Whether `size` is two whole numbers that Pillow takes for an image's sides."""
     if type(size) not in (tuple, list) or len(size) != 2:
         return False
-    are_whole = isinstance(size[0], int | np.integer) and isinstance(size[1], int | np.integer)
-    return are_whole and min(size) > 0 and not is_too_large(int(size[0]), int(size[1]))
+    width, height = size
+    are_whole = isinstance(width, _WHOLE) and isinstance(height, _WHOLE)
+    return are_whole and width > 0 and height > 0 and not is_too_large(int(width), int(height))
 
 
 def _is_box_in(box: Any, size: tuple[int, int]) -> bool:

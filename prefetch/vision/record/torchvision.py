@@ -13,22 +13,41 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from prefetch.vision import plan as operations
-from prefetch.vision.plan import Hue, Operation, Pad, Plan, ToGray, TorchBlur, ToRGB
-from prefetch.vision.record.image import derive, lazy_image, plan_for, plan_of
+from prefetch.vision.plan import (
+    Crop,
+    Flip,
+    Hue,
+    Operation,
+    Pad,
+    Plan,
+    Resize,
+    ToGray,
+    TorchBlur,
+    ToRGB,
+)
+from prefetch.vision.record import image as images
+from prefetch.vision.record.image import derive, lazy_image
 from prefetch.vision.record.patching import Route
-from prefetch.vision.record.pillow import are_numbers, is_too_large
+from prefetch.vision.record.pillow import are_numbers, is_size, is_too_large
 from prefetch.vision.session import Session, current, note_off, using
 
 Function = Callable[..., Any]
 
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
+_FILTERS = {
+    name: Image.Resampling[name.upper()].value for name in ("bilinear", "bicubic", "lanczos")
+}
 _ATTEMPTS = 10  # of RandomResizedCrop
 _JITTERS = operations.Brightness, operations.Contrast, operations.Saturation
 _STRENGTHS = (0.4, 0.4, 0.4, 0.1), (0, 0, 0.5, 0)  # of the jitters that the probe tries
 _PADDING_MODES = "constant", "edge", "reflect", "symmetric"
+
+# Torchvision draws before it loads a file, so a bad file must not raise ahead of the draws.
+plan_of = functools.partial(images.plan_of, may_load=False)
+plan_for = functools.partial(images.plan_for, may_load=False)
 
 
 def _probed(examples: Callable[[], Iterable[tuple[Any, ...]]]) -> Callable[[Function], Function]:
@@ -110,11 +129,89 @@ def _crop_examples() -> list[Image.Image]:
     return [_noise(50, 37), _noise(37, 50), _noise(90, 1)]
 
 
-@_probed(lambda: [(image, (0.08, 1.0), (0.75, 1.5)) for image in _crop_examples()])
-def _random_box(original: Function, img: Any, scale: Any, ratio: Any) -> Any:
-    if not (isinstance(img, Image.Image) and _draws_float32() and len(ratio) == 2):
-        return original(img, scale, ratio)
-    return _draw_box(img.size, scale, ratio, _logarithms(*ratio))
+def _examples(name: str, *arguments: Any) -> Callable[[], list[tuple[Any, ...]]]:
+    return lambda: [(getattr(sys.modules[_V1], name)(*arguments), x) for x in _crop_examples()]
+
+
+def _filter_of(step: Any) -> int | None:
+    """Pillow's filter for a resizing step. None for the rarer ones, and if the step would warn."""
+    return _FILTERS.get(getattr(step.interpolation, "value", "")) if step.antialias else None
+
+
+@_probed(_examples("RandomResizedCrop", (6, 9)))
+def _random_resized_crop(original: Function, self: Any, img: Any) -> Any:
+    is_stock = self.get_params is sys.modules[_V1].RandomResizedCrop.get_params
+    is_usual = is_stock and _draws_float32() and len(self.ratio) == 2 and len(self.size) == 2
+    size = is_usual and (self.size[1], self.size[0])
+    if not (size and (filter := _filter_of(self)) and is_size(size) and (plan := plan_of(img))):
+        return original(self, img)
+    top, left, rows, columns = _draw_box(
+        plan.size, self.scale, self.ratio, _logarithms(*self.ratio)
+    )
+    if not rows or not columns:
+        return img.crop((left, top, left + columns, top + rows)).resize(size, filter)
+    crop = Crop((left, top, left + columns, top + rows))
+    if (columns, rows) == size:
+        return derive(img, plan, crop)
+    return derive(img, plan, crop, Resize(size, filter, None, (0, 0, *size)))
+
+
+@_probed(_examples("Resize", 7))
+def _resize(original: Function, self: Any, img: Any) -> Any:
+    if (filter := _filter_of(self)) and self.max_size is None and (plan := plan_of(img)):
+        (width, height), size = plan.size, self.size
+        if type(size) is int:  # the shorter side
+            longer = int(size * max(width, height) / min(width, height))
+            size = (longer, size) if width <= height else (size, longer)
+        if is_size(size) and (size := (size[1], size[0])) != plan.size:
+            return derive(img, plan, Resize(size, filter, None, (0, 0, *size)))
+    return original(self, img)
+
+
+@_probed(_examples("CenterCrop", (1, 8)))
+def _centre_crop(original: Function, self: Any, img: Any) -> Any:
+    if is_size(self.size) and (plan := plan_of(img)) is not None:
+        (width, height), (rows, columns) = plan.size, self.size
+        if columns <= width and rows <= height:
+            left, top = round((width - columns) / 2), round((height - rows) / 2)
+            return derive(img, plan, Crop((left, top, left + columns, top + rows)))
+    return original(self, img)
+
+
+def _is_chance(step: Any) -> bool:
+    return type(step.p) in (int, float) and _draws_float32()
+
+
+@functools.lru_cache(maxsize=64)
+def _in_float32(probability: float) -> float:
+    """Torch compares its draw with the probability at this precision."""
+    return float(np.float32(probability))
+
+
+@_probed(_examples("RandomHorizontalFlip"))
+def _random_flip(original: Function, self: Any, img: Any) -> Any:
+    if not _is_chance(self) or (plan := plan_of(img)) is None:
+        return original(self, img)
+    is_flipped = _cells.real.uniform_().item() < _in_float32(self.p)
+    return derive(img, plan, Flip(True, False, False)) if is_flipped else img
+
+
+@_probed(_examples("RandomGrayscale", 0.5))
+def _random_grayscale(original: Function, self: Any, img: Any) -> Any:
+    if not _is_chance(self) or (plan := plan_of(img)) is None or plan.mode != "RGB":
+        return original(self, img)
+    is_gray = _cells.real.uniform_().item() < _in_float32(self.p)
+    return derive(img, plan, ToGray(), ToRGB(), keeps_info=False) if is_gray else img
+
+
+@_probed(_examples("RandomApply", [ImageOps.flip]))
+def _random_apply(original: Function, self: Any, img: Any) -> Any:
+    if not _is_chance(self):
+        return original(self, img)
+    if _cells.real.uniform_().item() <= _in_float32(self.p):
+        for step in self.transforms:
+            img = step(img)
+    return img
 
 
 @_probed(lambda: [(sys.modules[_V2].RandomResizedCrop(4), [image]) for image in _crop_examples()])
@@ -138,7 +235,7 @@ def _jitter(image: Image.Image, plan: Plan, order: list[int], factors: list[Any]
 
 def _plan_to_jitter(step: Any, image: Any) -> Plan | None:
     is_usual = isinstance(image, Image.Image) and image.mode == "RGB" and _draws_float32()
-    if not is_usual or max(map(abs, step.hue or (0,))) > 0.5:
+    if not is_usual or (step.hue and not -0.5 <= min(step.hue) <= max(step.hue) <= 0.5):
         return None
     return plan_for(image, Hue)
 
@@ -223,7 +320,12 @@ def _blur_arguments(img: Any = None, kernel_size: Any = None, sigma: Any = None,
 
 
 ROUTES = (
-    Route(_V1, "RandomResizedCrop.get_params", _random_box),
+    Route(_V1, "RandomResizedCrop.forward", _random_resized_crop),
+    Route(_V1, "Resize.forward", _resize),
+    Route(_V1, "CenterCrop.forward", _centre_crop),
+    Route(_V1, "RandomHorizontalFlip.forward", _random_flip),
+    Route(_V1, "RandomGrayscale.forward", _random_grayscale),
+    Route(_V1, "RandomApply.forward", _random_apply),
     Route(_V2, "RandomResizedCrop.make_params", _random_box_v2),
     Route(_V1, "ColorJitter.forward", _colour_jitter),
     Route(_V2, "ColorJitter.transform", _colour_jitter_v2),

@@ -10,7 +10,7 @@ from PIL import Image
 from prefetch.vision import plan
 from prefetch.vision.plan import Box, Operation, Pixels, Plan, cut
 from prefetch.vision.run import kernels, reference
-from prefetch.vision.session import note_off, note_on, timed
+from prefetch.vision.session import active, note_off, note_on, timed
 
 _MAX_SIDE_TO_GATHER = 80  # beyond it, np.pad is faster
 _LEAST_BYTES_FOR_KERNEL = 16 << 10  # NumPy copies less in any layout quickly enough
@@ -35,20 +35,33 @@ def run(image: Plan) -> Pixels:
 
 def apply(pixels: Pixels, operations: Sequence[Operation]) -> Pixels:
     image: Any = pixels  # Pillow's, for as long as the reference does the work
+    is_timed = active.session is not None and active.session.stopwatch is not None
     for operation in operations:
         kind = type(operation)
-        if kind in _ON_ARRAYS and isinstance(image, np.ndarray):
+        if kind in _ON_ARRAYS and type(image) is np.ndarray:
             image = _ON_ARRAYS[kind](image, *operation)
-            continue
-        with timed(_NAMES.get(kind) or kind.__name__.lower()):
-            result = None if kind in _ON_ARRAYS else _by_kernel(image, operation)
-            if result is None:
-                is_array = isinstance(image, np.ndarray)
-                result = reference.apply(
-                    operation, reference.to_image(image) if is_array else image
-                )
-            image = result
+        elif is_timed:
+            with timed(_NAMES.get(kind) or kind.__name__.lower()):
+                image = _compute(image, operation)
+        else:
+            image = _compute(image, operation)
     return _as_pixels(image)
+
+
+def _compute(image: Any, operation: Operation) -> Pixels | Image.Image:
+    kind = type(operation)
+    if kind not in _ON_ARRAYS:
+        kernel = kernels.find(kind)
+        result = None if isinstance(kernel, str) else kernel(_as_pixels(image), operation)
+        for path in ("kernels", "resize") if kind is plan.Resize else ("kernels",):
+            if result is not None:
+                note_on(path)
+            else:
+                note_off(path, kernel if isinstance(kernel, str) else "its arguments are unusual")
+        if result is not None:
+            return result
+    is_array = type(image) is np.ndarray
+    return reference.apply(operation, reference.to_image(image) if is_array else image)
 
 
 def interleaved(pixels: Pixels) -> np.ndarray:
@@ -58,17 +71,6 @@ def interleaved(pixels: Pixels) -> np.ndarray:
         rows = np.empty(rows.shape, np.uint8)
         _copy(pixels, rows.transpose(2, 0, 1))
     return rows
-
-
-def _by_kernel(image: Pixels | Image.Image, operation: Operation) -> Pixels | None:
-    kernel = kernels.find(type(operation))
-    result = None if isinstance(kernel, str) else kernel(_as_pixels(image), operation)
-    for path in ("kernels", "resize") if type(operation) is plan.Resize else ("kernels",):
-        if result is not None:
-            note_on(path)
-        else:
-            note_off(path, kernel if isinstance(kernel, str) else "its arguments are unusual")
-    return result
 
 
 def _as_pixels(image: Pixels | Image.Image) -> Pixels:

@@ -102,6 +102,10 @@ def test_torchvisions_own_steps_pass_their_probes():
         for step in (
             library.RandomResizedCrop(20),
             library.ColorJitter(0.4, 0.4, 0.4, 0.1),
+            library.Resize(30),
+            library.CenterCrop(20),
+            library.RandomHorizontalFlip(),
+            library.RandomApply([library.RandomGrayscale()], 1),
             library.Grayscale(3),
             library.Pad(2),
         )
@@ -114,15 +118,15 @@ def test_torchvisions_own_steps_pass_their_probes():
 @pytest.mark.parametrize(
     "options", [{}, {"scale": (0.9, 1)}, {"ratio": (1, 1)}, {"ratio": [2, 3.5]}]
 )
-def test_random_resized_crop_draws_the_same_boxes(options):
-    step = T.RandomResizedCrop(8, **options)
-    sizes = [(375, 500), (4000, 3000), (1, 1), (2, 90), (90, 2)]
-    arrays = [np.zeros((*size, 3), np.uint8) for size in sizes]
+@pytest.mark.parametrize("library", [T, v2])
+def test_random_resized_crop_draws_the_same_boxes(library, options):
+    step = library.RandomResizedCrop(8, **options)
+    arrays = [np.asarray(photo(*size)) for size in [(75, 100), (8, 8), (1, 1), (2, 90), (90, 2)]]
 
     def boxes():
         torch.manual_seed(0)
         images = [Image.fromarray(array) for array in arrays] * 100
-        return [step.get_params(image, step.scale, step.ratio) for image in images]
+        return [step(image).tobytes() for image in images]
 
     with optimized():
         ours = boxes()

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision.transforms as T
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageEnhance, ImageFile, ImageOps
 from torchvision.datasets.folder import pil_loader
 
 from prefetch.vision.cache import origin
@@ -147,6 +147,32 @@ def test_a_truncated_file_raises_at_the_same_line_with_its_name(name, kept, writ
             assert outcome(path) == plain
             with pytest.raises(plain[1], match=r"broken\.jpg"):
                 pil_loader(path)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        T.RandomResizedCrop(8),
+        T.RandomHorizontalFlip(),
+        T.RandomGrayscale(0.5),
+        T.ColorJitter(0.4, 0.4, 0.4, 0.1),
+        lambda image: ImageEnhance.Brightness(image).enhance(torch.rand(()).item()),
+    ],
+)
+def test_a_bad_file_raises_after_the_same_draws(step):
+    def errors_and_draws():
+        torch.manual_seed(0)
+        errors = 0
+        for _ in range(6):
+            try:
+                step(Image.open(io.BytesIO(FILES["420"][:-400])))
+            except OSError:
+                errors += 1
+        return errors, torch.rand(())
+
+    with optimized():
+        ours = errors_and_draws()
+    assert ours == errors_and_draws() and ours[0]
 
 
 def test_a_missing_file_and_a_folder_raise_as_in_pillow(tmp_path, any_cache):
