@@ -49,15 +49,21 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--budget", type=_seconds, default=60.0, metavar="SECONDS", help="(default: 60)"
     )
 
-    check = command("check", "Test that PrefetchLoader gives right batches on this machine.")
+    check = command("check", "Test that optimize and PrefetchLoader give right batches here.")
     check.add_argument("--loader", metavar="MODULE:FUNCTION", help=LOADER_HELP)
     check.add_argument(
         "--batches", type=_from(1), default=8, help="how many of --loader to compare (default: 8)"
     )
 
-    summary = "Show what a kept image cache holds, or empty it."
+    summary = "Show what an image cache holds, or empty it."
     cache = commands.add_parser("cache", help=summary, description=summary)
-    cache.add_argument("folder", type=Path, metavar="FOLDER", help="as passed to `optimize`")
+    cache.add_argument(
+        "folder",
+        type=Path,
+        nargs="?",
+        metavar="FOLDER",
+        help="as passed to `optimize` (default: that of cache=True)",
+    )
     cache.add_argument("--clear", action="store_true", help="delete its entries, and nothing else")
     cache.add_argument("--json", action="store_true", help="print JSON, not a table")
     return parser.parse_args(argv)
@@ -70,6 +76,11 @@ def _add_workload(flags: argparse.ArgumentParser) -> None:
     )
     data.add_argument("--data", type=Path, metavar="DIR", help="a folder of images")
     data.add_argument("--loader", metavar="MODULE:FUNCTION", help=LOADER_HELP)
+    flags.add_argument(
+        "--recipe",
+        choices=("basic", "randaugment", "multi-crop"),
+        help="how image files are augmented (default: basic, a random resized crop and a flip)",
+    )
     flags.add_argument(
         "--model",
         help="a torchvision classifier to train, or none (default: resnet18 on a GPU, else none)",

@@ -46,6 +46,11 @@ def photos_with_a_late_step():
     return _photos(transforms.Normalize(0.5, 0.25), torch.tanh)
 
 
+def photos_with_an_rng_of_their_own():
+    random = np.random.default_rng()
+    return _photos(lambda image: image * random.random())
+
+
 def a_long_epoch_of_photos():
     return _photos(copies=1000)
 
@@ -69,6 +74,10 @@ def refilled():
 
 def unrepeatable():
     return [torch.full((4,), next(_calls)) for _ in range(3)]
+
+
+def alternating():
+    return [torch.full((4,), next(_calls) % 2)]
 
 
 class _Slow(Dataset):

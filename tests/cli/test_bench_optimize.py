@@ -6,12 +6,14 @@ import tempfile
 import pytest
 import torch
 from PIL import Image
+from torch import nn
 
 from prefetch.cli import bench
 from prefetch.cli.bench import optimized, text
 from prefetch.cli.data import photos
 from prefetch.cli.measure.workload import Workload
 from prefetch.vision.cache import cache
+from prefetch.vision.run import kernels
 from tests.cli import loaders
 from tests.cli.test_bench import BENCH, LOADERS, SMALL, measured, statuses
 
@@ -43,6 +45,32 @@ def test_the_default_on_the_cpu_feeds_photos_to_no_model(prefetch, monkeypatch, 
         )
     assert rows["optimize"]["cache"] is None and rows["cached"]["cache"]["hit_rate"] == 1
     assert shown(document, capsys).startswith("This machine feeds ")
+
+
+@pytest.mark.parametrize("recipe", ["randaugment", "multi-crop"])
+def test_a_recipe_feeds_a_model(prefetch, monkeypatch, capsys, recipe):
+    model, sides = nn.Sequential(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()), set()
+    model.register_forward_pre_hook(lambda _, inputs: sides.add(inputs[0].shape[::3]))
+    monkeypatch.setattr("torchvision.models.get_model", lambda name: model)
+    result = prefetch(f"{CPU} {SMALL} --workers 0 --model resnet18 --recipe {recipe}")
+    assert measured(result) == [*LOADERS, "cached", "ceiling"]
+    assert sides == ({(4, 32), (16, 13)} if recipe == "multi-crop" else {(2, 32)})
+    assert [result.document["workload"][key] for key in ("recipe", "batch_size")] == [recipe, 2]
+    assert f"{recipe} recipe" in shown(result.document, capsys)
+
+
+@pytest.mark.parametrize("command", [CPU, "tune --device cpu --budget 1"])
+def test_nothing_is_timed_before_the_kernels_are_ready(prefetch, monkeypatch, command):
+    events = []
+
+    def step(self, batch):
+        events.append("step")
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(kernels, "wait", lambda: events.append("wait"))
+    monkeypatch.setattr(Workload, "step", step)
+    prefetch(f"{command} {SMALL} --workers 0")
+    assert events == ["wait", "step"]
 
 
 def test_the_default_on_a_gpu_feeds_and_then_trains(prefetch, sim, tiny_model, capsys, tmp_path):
@@ -97,10 +125,10 @@ def test_of_a_long_epoch_only_the_cached_start_is_timed(prefetch, monkeypatch, c
     "spoil",
     [
         lambda images, labels: (torch.cat([images[:1].flip(-1), images[1:]]), labels),
-        lambda images, labels: (images * 1.1, labels),
+        lambda images, labels: (images + 1 / 255, labels),
         lambda images, labels: (images, labels + 1),
     ],
-    ids=["one image flipped", "other statistics", "other labels"],
+    ids=["one image flipped", "a little brighter", "other labels"],
 )
 def test_wrong_batches_from_optimize_fail_the_run(prefetch, monkeypatch, capsys, spoil):
     real = Workload.optimized

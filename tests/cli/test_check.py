@@ -1,19 +1,24 @@
 from collections import OrderedDict, defaultdict
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from prefetch import Normalize, PrefetchLoader
-from prefetch.cli.check import controls, streams, values
+from prefetch.cli.check import controls, optimized, streams, values
 from prefetch.cli.check.outcome import Failed
 from prefetch.cli.data.equality import difference
+from prefetch.cli.data.sources import Source
 from prefetch.transfer.stream import SideStream
 from tests import dry_cuda
 from tests.cli import loaders
 
 RACES = ["race: late side stream", "race: late consumer"]
 NEED_STREAMS = [*RACES, "copy bandwidth"]
+OF_OPTIMIZE = ["image kernels", "table lookup", "optimize", "cache"]
+YOURS = ["your loader", "your loader, optimized", "your loader, cached"]
 GUARDS = [("hand_over", streams.late_side_stream), ("_guard_memory", streams.late_consumer)]
 
 
@@ -36,6 +41,13 @@ def _less_work_for_tritons_interpreter(monkeypatch):
         monkeypatch.setattr(values, "SHAPES", [(1, 3, 16, 16)])
 
 
+@pytest.fixture
+def without_recipes(monkeypatch):
+    """They take a few seconds, and test_check_optimize.py is about them."""
+    for check in ("own_recipes", "own_recipes_cached"):
+        monkeypatch.setattr(optimized, check, lambda *arguments: "left out")
+
+
 def having(status, result):
     return [name for name, check in result.named("checks").items() if check["status"] == status]
 
@@ -43,8 +55,10 @@ def having(status, result):
 def test_what_needs_a_gpu_is_skipped_on_the_cpu(prefetch):
     result = prefetch("check --json --device cpu")
     assert result.status == 0
-    assert having("passed", result) == ["loader with workers", "normalization"]
-    assert having("skipped", result) == ["Triton kernel", *NEED_STREAMS, "your loader"]
+    assert having("passed", result) == ["loader with workers", "normalization", *OF_OPTIMIZE]
+    assert having("skipped", result) == ["Triton kernel", *NEED_STREAMS, *YOURS]
+    for path in ("decode", "resize", "kernels", "cache"):
+        assert result.document["paths"][path].startswith("on"), path
     assert result.document["paths"]["side_stream"].startswith("off")
     assert result.document["copy_gigabytes_per_second"] == {}
 
@@ -57,12 +71,14 @@ def test_an_accelerator_passes(prefetch, accelerator, monkeypatch):
     assert result.status == 0, result.output
     assert having("inconclusive", result) == (RACES if dry_cuda.active() else [])
     assert all("unguarded control" in result.named("checks")[race]["detail"] for race in RACES)
-    assert having("skipped", result) == ([] if accelerator.type == "cuda" else ["Triton kernel"])
+    skipped = [] if accelerator.type == "cuda" else ["Triton kernel"]
+    assert having("skipped", result) == [*skipped, "your loader, cached"]
     assert result.document["paths"]["side_stream"] == "on"
     if accelerator.type == "sim":  # a megabyte in a virtual second
         assert 0.0005 < result.document["copy_gigabytes_per_second"]["pinned"] < 0.0011
 
 
+@pytest.mark.usefixtures("without_recipes")
 @pytest.mark.parametrize("fault", [lambda x: x * 1.00001, lambda x: x * torch.nan, lambda x: 1 / 0])
 def test_wrong_normalization_fails(prefetch, monkeypatch, fault):
     normalize = Normalize.__call__
@@ -72,19 +88,37 @@ def test_wrong_normalization_fails(prefetch, monkeypatch, fault):
     assert having("failed", result) == ["loader with workers", "normalization"]
 
 
+@pytest.mark.usefixtures("without_recipes")
 @pytest.mark.parametrize(
-    ("loader", "status"),
+    ("loader", "passed"),
     [
-        (loaders.with_its_own_generator, "passed"),
-        (loaders.refilled, "passed"),
-        (loaders.unrepeatable, "skipped"),
+        (loaders.photos, YOURS),
+        (loaders.photos_with_a_late_step, YOURS),
+        (loaders.with_its_own_generator, YOURS[:2]),
+        (loaders.refilled, YOURS[:2]),
+        (loaders.unrepeatable, []),
+        (loaders.photos_with_an_rng_of_their_own, []),
     ],
 )
-def test_the_users_loader(prefetch, loader, status):
+def test_the_users_loader(prefetch, loader, passed):
     result = prefetch(f"check --json --device cpu {loaders.option(loader)}")
-    assert (result.status, result.named("checks")["your loader"]["status"]) == (0, status)
+    statuses = [result.named("checks")[name]["status"] for name in YOURS]
+    assert statuses == ["passed" if name in passed else "skipped" for name in YOURS]
+    assert result.status == 0
 
 
+@pytest.mark.usefixtures("without_recipes")
+def test_a_loader_that_only_sometimes_repeats_itself_raises_no_alarm(prefetch):
+    assert prefetch(f"check --device cpu {loaders.option(loaders.alternating)}").status == 0
+
+
+def test_batches_in_the_order_of_arrival_never_count_as_repeated():
+    for in_order in (True, False):
+        source = Source("", partial(DataLoader, range(4), in_order=in_order), is_users=True)
+        assert source.repeats(source.first(4), 4) == in_order
+
+
+@pytest.mark.usefixtures("without_recipes")
 @pytest.mark.parametrize(
     ("fault", "detail"),
     [(lambda batches: batches[::-1], "batch 0.0 has other values"), (lambda b: b[:2], "2 batches")],

@@ -15,6 +15,7 @@ from prefetch.cli.errors import describe
 from prefetch.cli.machine import Document
 from prefetch.cli.measure.timing import room_for_workers, short_collections
 from prefetch.cli.measure.workload import Workload
+from prefetch.vision.run import kernels
 
 __all__ = ["exit_status", "run", "show"]
 
@@ -28,6 +29,8 @@ def run(options: Namespace) -> Document:
     with display.progress() as announce:
         announce("preparing the data and the model", 0)
         work = Workload(options)
+        announce("compiling the kernels, which is done once", 0)
+        kernels.wait()
         with room_for_workers(work.device, work.source.workers):
             document = _measure(work, options, announce)
     if options.plot:

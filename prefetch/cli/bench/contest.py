@@ -95,7 +95,7 @@ class Contest:
         memory = PeakMemory(self._work.device)
         with running(setup.start()) as batches:
             if entry.name != "ceiling":
-                self.reference.check(batches, is_exact=setup.is_exact)
+                self.reference.check(batches)
             memory.restart()
             self._time(entry, setup, batches, self._seconds / 4, memory.sample_if_due)
             memory.sample()

@@ -17,7 +17,7 @@ FILL_SECONDS = 6.0  # about what a timed round then replays in 1.5 s
 
 def optimize(hand: ByHand) -> list[Setup]:
     runs = _Runs(hand.work)
-    return [Setup("prefetch.optimize(plain loader)", runs.start, False, details=runs.details)]
+    return [Setup("prefetch.optimize(plain loader)", runs.start, details=runs.details)]
 
 
 def cached(hand: ByHand) -> list[Setup]:
@@ -27,7 +27,7 @@ def cached(hand: ByHand) -> list[Setup]:
     runs = _Runs(hand.work, cache=True)
     limit = runs.fill_cache()
     what = "the same with cache=True, from the second epoch on"
-    return [Setup(what, runs.start, False, limit, runs.details)]
+    return [Setup(what, runs.start, limit, runs.details)]
 
 
 class _Runs:

@@ -8,10 +8,7 @@ import torch
 from torch import Tensor
 
 from prefetch.batch.tree import Tree
-from prefetch.cli.data.equality import difference
 from prefetch.cli.measure.workload import KEPT_BATCHES, Workload, normalized_in_float64
-
-CLOSE = 0.005  # of the range of values: just over one level of 255, on average over an image
 
 
 class WrongOutput(Exception):
@@ -23,11 +20,11 @@ class Reference:
         self._work = work
         self._batches = [self._expect(batch) for batch in work.first_batches]
         # Where the source does not repeat itself, only the form of a batch can be checked.
-        self.has_values = not work.source.is_users or not difference(
-            work.first_batches, work.source.first(KEPT_BATCHES)
+        self.has_values = not work.source.is_users or work.source.repeats(
+            work.first_batches, KEPT_BATCHES
         )
 
-    def check(self, batches: Iterator[Any], *, is_exact: bool) -> None:
+    def check(self, batches: Iterator[Any]) -> None:
         # Copied after each step and compared at the end, as a wait in between would hide a race.
         seen = []
         for batch in islice(batches, len(self._batches)):
@@ -37,7 +34,7 @@ class Reference:
             tree = Tree(batch)
             seen.append(([leaf.clone() for leaf in tree.leaves], self._images(tree)))
         for number, ((leaves, images), wanted) in enumerate(zip(seen, self._batches, strict=True)):
-            if problem := self._problem(leaves, images, wanted, is_exact):
+            if problem := self._problem(leaves, images, wanted):
                 raise WrongOutput(f"batch {number} {problem}")
 
     def _images(self, tree: Tree) -> list[int]:
@@ -50,9 +47,7 @@ class Reference:
             leaves[position] = normalized_in_float64(leaves[position]).to(self._work.dtype)
         return leaves
 
-    def _problem(
-        self, leaves: list[Tensor], images: list[int], wanted: list[Tensor], is_exact: bool
-    ) -> str | None:
+    def _problem(self, leaves: list[Tensor], images: list[int], wanted: list[Tensor]) -> str | None:
         work = self._work
         if any(leaf.device != work.device for leaf in leaves):
             return f"is not all on {work.device}"
@@ -66,10 +61,7 @@ class Reference:
         for position, (leaf, expected) in enumerate(zip(leaves, wanted, strict=True)):
             # Room for a rival that rounds its constants and each of its passes.
             tolerance = 8 * torch.finfo(work.dtype).eps + 2e-6 if position in images else 0.0
-            expected = expected.to(work.device)
-            if not (
-                _is_equal(leaf, expected, tolerance) or (not is_exact and _is_close(leaf, expected))
-            ):
+            if not _is_equal(leaf, expected.to(work.device), tolerance):
                 return f"differs from the source's in tensor {position}"
         return None
 
@@ -80,13 +72,3 @@ def _is_equal(got: Tensor, wanted: Tensor, tolerance: float) -> bool:
     except AssertionError:
         return False
     return True
-
-
-def _is_close(got: Tensor, wanted: Tensor) -> bool:
-    """Whether each sample is as near as another resize leaves it, in what may be images."""
-    may_be_pixels = wanted.dim() > 1 and (wanted.is_floating_point() or wanted.dtype == torch.uint8)
-    if not may_be_pixels or (got.shape, got.dtype) != (wanted.shape, wanted.dtype):
-        return False
-    got, wanted = got.float(), wanted.float()
-    errors = (got - wanted).abs().flatten(1).mean(1)
-    return bool(errors.max() <= CLOSE * (wanted.max() - wanted.min()))

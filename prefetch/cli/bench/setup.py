@@ -14,14 +14,12 @@ class Setup(NamedTuple):
 
     Attributes:
         start: Gives endless batches with the work done. It may take DataLoader settings.
-        is_exact: False if its pixels may differ as `optimize`'s default fidelity allows.
         limit: How many batches after each start may be timed.
         details: More fields for the row's JSON, asked for after the last round.
     """
 
     description: str
     start: Callable[..., Batches]
-    is_exact: bool = True
     limit: float = math.inf
     details: Callable[[], Document] = dict
 

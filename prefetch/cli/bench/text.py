@@ -17,7 +17,7 @@ _WAYS = {
     "optimize": "with optimize",
     "cached": "with its cache",
 }
-_SPEED_UPS = ("decode", "resize", "normalization", "shared_buffers")
+_SPEED_UPS = ("decode", "resize", "kernels", "normalization", "shared_buffers")
 _COLUMNS = [
     ("spread", "spread", "{:.0%}", 1),
     ("CPU ms/batch", "cpu_seconds_per_batch", "{:,.1f}", 1e3),
@@ -112,7 +112,7 @@ def _note(row: Document) -> display.Cell:
 def _show_speed_ups(rows: dict[str, Document], *, is_users: bool) -> None:
     paths, cached = rows["optimize"]["paths"], rows.get("cached")
     if is_users:
-        states = [(name.replace("_", " "), paths[name]) for name in _SPEED_UPS]
+        states = [(name.replace("_", " "), paths[name]) for name in _SPEED_UPS if name in paths]
         display.table(["speed-up", "under optimize"], states)
         display.say()
     if times := rows["optimize"]["sample_seconds"]:

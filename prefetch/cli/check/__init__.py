@@ -1,4 +1,4 @@
-"""`prefetch check`: does PrefetchLoader give right batches on this machine?"""
+"""`prefetch check`: do PrefetchLoader and `optimize` give right batches on this machine?"""
 
 from argparse import Namespace
 from collections import Counter
@@ -8,7 +8,7 @@ from functools import partial
 from rich.text import Text
 
 from prefetch.cli import display, machine
-from prefetch.cli.check import controls, streams, values
+from prefetch.cli.check import controls, optimized, streams, values
 from prefetch.cli.check.outcome import Failed, Inconclusive, Skipped
 from prefetch.cli.data import sources
 from prefetch.cli.errors import anonymous, describe
@@ -22,9 +22,10 @@ def run(options: Namespace) -> Document:
     device = machine.choose_device(options.device)
     source = sources.users_source(options.loader) if options.loader else None
     wanted = source.first(options.batches) if source else []
+    users = device, source, wanted, options.batches
     paths: dict[str, str] = {}
     bandwidth: dict[str, float] = {}
-    checks = {
+    checks: dict[str, Callable[[], str]] = {
         "loader with workers": partial(values.loader_with_workers, device, paths),
         "normalization": partial(values.normalization, device),
         "Triton kernel": partial(values.triton_kernel, device),
@@ -35,7 +36,13 @@ def run(options: Namespace) -> Document:
             controls.controlled, streams.late_consumer, controls.without_record_stream, device
         ),
         "copy bandwidth": partial(streams.copy_bandwidth, device, bandwidth),
-        "your loader": partial(values.users_loader, device, source, wanted, options.batches),
+        "image kernels": optimized.image_kernels,
+        "table lookup": partial(optimized.table_lookup, device),
+        "optimize": partial(optimized.own_recipes, device, paths),
+        "cache": partial(optimized.own_recipes_cached, device, paths),
+        "your loader": partial(values.users_loader, *users),
+        "your loader, optimized": partial(optimized.users_loader, *users),
+        "your loader, cached": partial(optimized.users_loader_cached, *users),
     }
     # First, as a fault on the device can make every later call fail.
     document = machine.header("prefetch-check", VERSION, device)

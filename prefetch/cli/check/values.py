@@ -33,12 +33,16 @@ def loader_with_workers(device: torch.device, paths: dict[str, str]) -> str:
     return f"{len(batches)} batches arrived in order, normalized"
 
 
-def normalization(device: torch.device) -> str:
+def cases() -> list[tuple[tuple[int, ...], torch.memory_format, torch.memory_format, torch.dtype]]:
+    """Each shape, from each layout to each, in each dtype."""
     layouts = (torch.contiguous_format, torch.channels_last)
     dtypes = (torch.float32, torch.float16, torch.bfloat16)
-    cases = list(itertools.product(SHAPES, layouts, layouts, dtypes))
+    return list(itertools.product(SHAPES, layouts, layouts, dtypes))
+
+
+def normalization(device: torch.device) -> str:
     random, paths = torch.Generator().manual_seed(0), set()
-    for shape, source, target, dtype in cases:
+    for shape, source, target, dtype in cases():
         raw = torch.randint(256, shape, dtype=torch.uint8, generator=random)
         normalize = Normalize(MEAN, STD, dtype=dtype, channels_last=target == torch.channels_last)
         result = normalize(raw.contiguous(memory_format=source).to(device))
@@ -48,7 +52,7 @@ def normalization(device: torch.device) -> str:
         if not (error := _error(result, raw)) <= 1:
             raise Failed(f"{error:.3g} times the error of rounding for {case}")
         paths.add(str(normalize.path))
-    return f"{len(cases)} cases match float64 to rounding, by {' and '.join(sorted(paths))}"
+    return f"{len(cases())} cases match float64 to rounding, by {' and '.join(sorted(paths))}"
 
 
 def _error(result: torch.Tensor, raw: torch.Tensor) -> float:
@@ -73,13 +77,22 @@ def users_loader(device: torch.device, source: Source | None, wanted: list[Any],
         raise Skipped("name it with --loader")
     with PrefetchLoader(source.open(), device) as loader:
         found = list(itertools.islice(loader, count))
+    require_equal(found, wanted, source, count, "wrapped")
+    return f"{len(wanted)} batches of {source.name} are equal, wrapped and unwrapped"
+
+
+def require_equal(
+    found: list[Any], wanted: list[Any], source: Source, count: int, how: str
+) -> None:
+    """Fail unless `found` equals `wanted`, which is up to `count` batches of the plain source."""
     problems = (
         difference(got, batch, f"batch {number}")
         for number, (got, batch) in enumerate(zip(found, wanted, strict=False))
     )
     problem = next(filter(None, problems), None)
     if problem is None and len(found) == len(wanted):
-        return f"{len(wanted)} batches of {source.name} are equal, wrapped and unwrapped"
-    if difference(source.first(count), wanted):
+        return
+    if source.is_users and not source.repeats(wanted, count, tries=3):
         raise Skipped("even unwrapped and under one seed, it gives different batches each time")
-    raise Failed(problem or f"{len(found)} batches arrived, not {len(wanted)}")
+    problem = problem or f"{len(found)} batches arrived, not {len(wanted)}"
+    raise Failed(f"{how}, {problem}")

@@ -6,6 +6,7 @@ Each gives uint8 images. Its `normalized()` is the same data as an ordinary scri
 import copy
 import os
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -29,27 +30,29 @@ class Images(Dataset[tuple[Tensor, Any]]):
         from torchvision import transforms  # takes a second, which not every command needs
 
         other = copy.copy(self)
-        steps = [*self._steps_to_float(transforms), transforms.Normalize(MEAN, STD)]
-        other.transform = transforms.Compose(steps)
+        other.transform = self._transform(transforms, transforms.Normalize(MEAN, STD))
         return other
 
-    def _steps_to_float(self, transforms: Any) -> list[Any]:
-        return [transforms.ToTensor()]
+    def _transform(self, transforms: Any, normalize: Any) -> Any:
+        """The whole transform of an ordinary script, which ends in `normalize`."""
+        return transforms.Compose([transforms.ToTensor(), normalize])
 
 
 class Folder(Images):
-    """Every image below `root`, randomly cropped and flipped. Its top subfolder is its class.
+    """Every image below `root`, augmented by a recipe. Its top subfolder is its class.
 
     Torchvision's ImageFolder needs class folders, and takes hidden files for images.
     """
 
-    def __init__(self, root: Path, size: int) -> None:
+    def __init__(self, root: Path, size: int, recipe: str = "basic") -> None:
         from torchvision import transforms
+
+        from prefetch.cli.data.recipes import RECIPES
 
         if not root.is_dir():
             raise BadInput(f"--data {root} is not a folder.")
-        self._augment = [transforms.RandomResizedCrop(size), transforms.RandomHorizontalFlip()]
-        self.transform = transforms.Compose([*self._augment, transforms.PILToTensor()])
+        self.recipe, self._ending_in = recipe, partial(RECIPES[recipe], size)
+        self.transform = self._ending_in([transforms.PILToTensor()])
         self.files = sorted(_images_below(root))
         if not self.files:
             raise BadInput(f"--data {root} holds no images ({' '.join(EXTENSIONS)}).")
@@ -69,8 +72,8 @@ class Folder(Images):
             raise BadInput(f"cannot read the image {self.files[index]}: {error}") from None
         return self.transform(rgb), self.labels[index]
 
-    def _steps_to_float(self, transforms: Any) -> list[Any]:
-        return [*self._augment, transforms.ToTensor()]
+    def _transform(self, transforms: Any, normalize: Any) -> Any:
+        return self._ending_in([transforms.ToTensor(), normalize])
 
 
 def _images_below(root: Path) -> list[Path]:
@@ -133,8 +136,9 @@ class Detection(Images):
         image, target = self.samples[index]
         return self.transform(image), {name: torch.tensor(value) for name, value in target.items()}
 
-    def _steps_to_float(self, transforms: Any) -> list[Any]:
-        return [torch.from_numpy, transforms.ConvertImageDtype(torch.float32)]
+    def _transform(self, transforms: Any, normalize: Any) -> Any:
+        to_float = transforms.ConvertImageDtype(torch.float32)
+        return transforms.Compose([torch.from_numpy, to_float, normalize])
 
 
 def collate_lists(samples: list[Any]) -> list[list[Any]]:

@@ -3,6 +3,7 @@
 import os
 import uuid
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -27,6 +28,22 @@ def generated_jpegs() -> Path:
             f"cannot write images to {root}: {error.strerror}. Set XDG_CACHE_HOME."
         ) from error
     return root
+
+
+def assorted_jpegs(folder: Path, count: int) -> Path:
+    """Fill a new folder with JPEGs of odd sizes, in the encodings that are common."""
+    encodings: list[tuple[str, dict[str, Any]]] = [
+        ("RGB", {"subsampling": "4:2:0"}),
+        ("RGB", {"subsampling": "4:4:4"}),
+        ("RGB", {"subsampling": "4:2:2", "progressive": True}),
+        ("L", {}),
+    ]
+    folder.mkdir()
+    for index in range(count):
+        mode, options = encodings[index % len(encodings)]
+        picture = _picture(index).crop((0, 0, 333 - 31 * (index % 8), 101 + 29 * (index % 8)))
+        picture.convert(mode).save(folder / f"{index}.jpg", quality=90, **options)
+    return folder
 
 
 def _picture(seed: int) -> Image.Image:

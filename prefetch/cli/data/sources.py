@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader, RandomSampler
 from prefetch import PrefetchLoader
 from prefetch.cli import machine
 from prefetch.cli.data import datasets, photos
+from prefetch.cli.data.equality import difference
 from prefetch.cli.errors import BadInput, describe, releasing_workers
 from prefetch.device import has_streams
 from prefetch.source import traits
@@ -46,6 +47,7 @@ class Source:
         # None where the settings are out of our reach.
         self.loader: Any = loader if traits.is_stock(loader) else None
         self._inner_workers: int = getattr(data_loader_in(loader), "num_workers", 0)
+        self._is_in_order: bool = getattr(data_loader_in(loader), "in_order", True)
         self._generators = [(g, g.get_state()) for g in traits.own_generators(self.loader)]
 
     @property
@@ -79,6 +81,12 @@ class Source:
         if not batches:
             raise BadInput(f"--loader {self.name} yields no batches.")
         return batches
+
+    def repeats(self, batches: list[Any], count: int, tries: int = 1) -> bool:
+        """Whether `first(count)` gives these batches every time."""
+        if not self._is_in_order:
+            return False  # The order then depends on timing, and may repeat by chance.
+        return not any(difference(self.first(count), batches) for _ in range(tries))
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
@@ -134,7 +142,12 @@ def epochs_then_close(loader: PrefetchLoader) -> Batches:
 
 def choose_source(options: Namespace, device: torch.device, size: int) -> Source:
     if options.loader:
-        for flag, value in (("--batch-size", options.batch_size), ("--size", options.size)):
+        flags = {
+            "--batch-size": options.batch_size,
+            "--size": options.size,
+            "--recipe": options.recipe,
+        }
+        for flag, value in flags.items():
             if value is not None:
                 raise BadInput(f"{flag} cannot change --loader. Set it in your function.")
         source = users_source(options.loader)
@@ -146,7 +159,10 @@ def choose_source(options: Namespace, device: torch.device, size: int) -> Source
     name = "folder" if options.data else options.source or "jpeg"
     dataset: Any
     if name in ("folder", "jpeg"):
-        dataset = datasets.Folder(options.data or photos.generated_jpegs(), size)
+        folder = options.data or photos.generated_jpegs()
+        dataset = datasets.Folder(folder, size, options.recipe or "basic")
+    elif options.recipe:
+        raise BadInput(f"--recipe needs image files, and --source {name} has none. Leave one out.")
     else:
         dataset = datasets.Decoded(size) if name == "decoded" else datasets.Detection(size)
     workers = options.workers

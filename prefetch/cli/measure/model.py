@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import itertools
 from collections.abc import Callable
 
 import torch
@@ -35,13 +36,18 @@ def training_step(
     def step(images: list[Tensor]) -> None:
         if images[0].dim() == 3:
             images = [functional.interpolate(image[None], (size, size)) for image in images]
-        inputs = images[0] if len(images) == 1 else torch.cat(images)
         is_mixed = dtype != torch.float32
         with torch.autocast(device.type, dtype) if is_mixed else contextlib.nullcontext():
-            scores = model(inputs)
+            # Views of one size share a forward pass, as in multi-crop training.
+            sizes = itertools.groupby(images, key=lambda image: image.shape[1:])
+            scores = _joined([model(_joined(list(views))) for _, views in sizes])
         # Cross-entropy for class 0, which suits any loader whatever its labels are.
         scores.float().log_softmax(1)[:, 0].mean().neg().backward()
         optimizer.step()
         optimizer.zero_grad()
 
     return step
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

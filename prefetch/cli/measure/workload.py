@@ -111,6 +111,7 @@ class Workload:
     def as_dict(self) -> machine.Document:
         return {
             "source": self.source.name,
+            "recipe": self.source.loader.dataset.recipe if self.source.reads_files else None,
             "model": self.model,
             "batch_size": self.batch_size,
             "size": None if self.source.is_users else self._size,
@@ -147,9 +148,10 @@ class Workload:
 
 def label(workload: machine.Document) -> str:
     size = f" of {workload['size']} px" if workload["size"] else ""
-    source = workload["source"]
+    source, recipe = workload["source"], workload.get("recipe")
     parts = (
         "generated photos" if source == "jpeg" else f"{source} data",
+        recipe not in (None, "basic") and f"{recipe} recipe",
         workload["batch_size"] and f"batch {workload['batch_size']}{size}",
         f"{workload['workers']} worker{'' if workload['workers'] == 1 else 's'}",
         workload["model"] or "no model",

@@ -12,6 +12,7 @@ from prefetch.cli.measure import timing, workload
 from prefetch.cli.measure.workload import Workload
 from prefetch.cli.tune.search import WORTH_IT, Search, Settings
 from prefetch.stats.report import sample_breakdown
+from prefetch.vision.run import kernels
 
 VERSION = 1
 
@@ -20,6 +21,8 @@ def run(options: Namespace) -> Document:
     with display.progress() as announce:
         announce("preparing the data and the model", 0)
         work = Workload(options)
+        announce("compiling the kernels, which is done once", 0)
+        kernels.wait()
         search = Search(work, perf_counter() + options.budget, announce)
         with timing.short_collections():
             is_complete = search.run()

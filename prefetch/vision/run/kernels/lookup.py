@@ -160,7 +160,7 @@ def _row(
 ) -> None:
     count, width = len(source), len(planes)
     head = x = 0
-    address = np.int64(target.ctypes.data)
+    address: Any = np.int64(target.ctypes.data)
     if target.strides[0] == width and address % width == 0:
         head = x = min(-address % LINE // width, count)
         if _PERMUTES:  # noqa: SIM102 (Numba drops a branch only if its whole condition is constant.)
@@ -202,9 +202,10 @@ _LOOPS = {
 def _probe() -> bool:
     interleaved = probe_pixels(3)[None]
     layouts = interleaved, interleaved.copy(), interleaved[..., ::-1]
-    for pixels, dtype in itertools.product(layouts, (np.uint16, np.uint32)):
-        table = np.random.default_rng(0).integers(np.iinfo(dtype).max, size=(3, 256), dtype=dtype)
-        out = np.zeros(pixels.shape, dtype)
+    for pixels, width in itertools.product(layouts, _LOOPS):
+        noise = np.random.default_rng(0).bytes(3 * 256 * width)
+        table = np.frombuffer(noise, f"u{width}").reshape(3, 256)
+        out = np.zeros(pixels.shape, table.dtype)
         look_up(pixels, table, out)
         if (out != table[np.arange(3)[:, None, None], pixels]).any():
             return False
