@@ -22,6 +22,7 @@ class Session:
         cache: The loader's image cache, or None.
         strict: Only normalization moves, and an obstacle to that is an error.
         threads: How many may run its plans, the loading one included.
+        skip_unreadable: How many files may fail to read or decode.
         stopwatch: Set while the current batch is one of those that are timed.
         is_fetching: Whether a batch is being loaded.
         tensors, images: What the recording of each keeps, made at first use.
@@ -31,6 +32,7 @@ class Session:
     cache: Any = None
     strict: bool = False
     threads: int = 1
+    skip_unreadable: int = 0
     report: Report = field(default_factory=Report)
     stopwatch: Stopwatch | None = None
     is_fetching: bool = False
