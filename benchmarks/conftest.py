@@ -6,6 +6,8 @@ import time
 import pytest
 import torch
 
+from prefetch.vision.run import kernels
+
 WITHOUT_GPU_TARGETS = ("test_against_pinned_workers", "test_jpeg_folder")
 
 
@@ -39,9 +41,11 @@ class Race:
         self._benchmark.extra_info["median_seconds"] = medians
         return medians
 
-    def report(self, name, value, *, at_least=None, at_most=None):
-        """Record a figure, and whether it meets its target if it has one."""
+    def report(self, name, value, *, at_least=None, at_most=None, aim=None):
+        """Record a figure, and whether it meets its target. An `aim` is only shown."""
         figure = {"name": name, "value": value}
+        if aim is not None:
+            figure["aim"] = aim
         if at_least is not None:
             figure |= {"at_least": at_least, "met": bool(value >= at_least)}
         if at_most is not None:
@@ -52,6 +56,7 @@ class Race:
 
 @pytest.fixture
 def race(benchmark, record_property):
+    kernels.wait()  # A compiler that is still running would take a core.
     return Race(benchmark, record_property)
 
 
@@ -76,4 +81,6 @@ def pytest_terminal_summary(terminalreporter):
                 if bound in figure:
                     verdict = "met" if figure["met"] else "MISSED"
                     line += f"  [{bound.replace('_', ' ')} {figure[bound]:.3g}: {verdict}]"
+            if "aim" in figure:
+                line += f"  [aim {figure['aim']:.3g}]"
             terminalreporter.line(line)

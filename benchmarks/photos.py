@@ -10,18 +10,22 @@ from pathlib import Path
 
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Subset
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 
+from prefetch import optimize
+from prefetch.cli.data import recipes
 from prefetch.cli.data.photos import generated_jpegs
 
 WORKERS, BATCH = 2, 32
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 TO_FLOATS = v1.ToTensor(), v1.Normalize(MEAN, STD)
-TRAINING = v1.Compose([v1.RandomResizedCrop(224), v1.RandomHorizontalFlip(), *TO_FLOATS])
-VALIDATION = v1.Compose([v1.Resize(256), v1.CenterCrop(224), *TO_FLOATS])
+TRAINING = recipes.basic(224, TO_FLOATS)
+VALIDATION = recipes.validation(224, TO_FLOATS)
 TRANSFORMS = {"training": TRAINING, "validation": VALIDATION}
+# How far a normalized value may be from the plain loader's. "draft" has no such bound.
+TOLERANCES = {"exact": 0, "close": 1.001 / 255 / min(STD)}
 
 
 class OwnFiles(Dataset):
@@ -57,6 +61,11 @@ def camera_folder(scratch):
     return scratch, "camera-sized mosaics"
 
 
+def spread(dataset, count):
+    """`count` samples, spread evenly over the dataset."""
+    return Subset(dataset, [index * len(dataset) // count for index in range(count)])
+
+
 def source(dataset, device="cpu", **options):
     options = {"batch_size": BATCH, "shuffle": True, "persistent_workers": True} | options
     return DataLoader(dataset, num_workers=WORKERS, pin_memory=device == "cuda", **options)
@@ -64,5 +73,26 @@ def source(dataset, device="cpu", **options):
 
 def epoch(loader, device="cpu"):
     for images, labels in loader:
-        images.to(device, non_blocking=True), labels.to(device, non_blocking=True)
+        for tensor in (*views_in(images), labels):
+            tensor.to(device, non_blocking=True)
     torch.get_device_module(device).synchronize()
+
+
+def views_in(images):
+    return images if isinstance(images, list) else [images]
+
+
+def check_a_seeded_batch(dataset, device, fidelity="exact", **options):
+    """Assert that `optimize` gives the plain loader's batch, and return its statistics."""
+
+    def first(loader):
+        torch.manual_seed(0)
+        ((images, labels),) = loader
+        return [tensor.cpu() for tensor in (*views_in(images), labels)]
+
+    plain = DataLoader(Subset(dataset, range(BATCH)), BATCH, num_workers=1)
+    with optimize(plain, device, fidelity=fidelity, **options) as ours:
+        found = first(ours)
+    if fidelity in TOLERANCES:
+        torch.testing.assert_close(found, first(plain), rtol=0, atol=TOLERANCES[fidelity])
+    return ours.stats

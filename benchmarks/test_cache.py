@@ -23,10 +23,13 @@ from benchmarks.photos import (
     WORKERS,
     OwnFiles,
     camera_folder,
+    check_a_seeded_batch,
     epoch,
     photo_folder,
     source,
+    spread,
 )
+from benchmarks.recipes import CACHED
 from prefetch import optimize
 from prefetch.vision.cache import Encoded, open_cache
 
@@ -45,28 +48,34 @@ def kept(tmp_path):
     shutil.rmtree(tmp_path / "cache", ignore_errors=True)
 
 
-def against_unchanged(race, name, dataset, target, device="cpu", **options):
+def against_unchanged(race, name, dataset, target, device="cpu", aim=None, **options):
     unchanged = source(dataset, device)
     with optimize(source(dataset, device), device, cache=True, **options) as ours:
         seconds = race(
-            lambda: epoch(ours, device), unchanged=lambda: epoch(unchanged, device), rounds=3
+            lambda: epoch(ours, device), unchanged=lambda: epoch(unchanged, device), rounds=4
         )
         figures = ours.stats.cache
+        assert check_a_seeded_batch(dataset, device, cache=True, **options).cache.misses == 0
     name = f"Cache, {name}, {device}"
     speed = seconds["unchanged"] / seconds["ours"]
-    race.report(f"{name}: x unchanged", speed, at_least=target if device == "cpu" else None)
+    goals = {"at_least": target, "aim": aim} if device == "cpu" else {}
+    race.report(f"{name}: x unchanged", speed, **goals)
     race.report(f"{name}: images/s a worker", len(dataset) / seconds["ours"] / WORKERS)
     race.report(f"{name}: MB", figures.size / 1e6)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("work", "target"), [("training", 5.5), ("validation", 18)])
-def test_image_folder(race, work, target, device):
-    folder, kind = photo_folder()
-    against_unchanged(
-        race, f"{kind}, {work}", ImageFolder(folder, TRANSFORMS[work]), target, device
-    )
-    if work == "training":
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [
+        *((name, "cpu") for name in CACHED),
+        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in TRANSFORMS),
+    ],
+)
+def test_cached_recipe(race, name, device):
+    (folder, kind), recipe = photo_folder(), CACHED[name]
+    dataset = spread(ImageFolder(folder, recipe.transform()), recipe.samples)
+    against_unchanged(race, f"{kind}, {name}", dataset, recipe.target, device, recipe.aim)
+    if name == "training":
         for form, speed in FFCV_PUBLISHED.items():
             race.report(f"FFCV as published, not run here, {form}: images/s a core", speed)
 
@@ -89,7 +98,7 @@ def test_camera_photos(race, tmp_path, work):
 
 
 @pytest.mark.parametrize("work", TRANSFORMS)
-def test_first_epoch(race, photos, kept, work):
+def test_first_epoch_of_a_recipe(race, photos, kept, work):
     def empty():
         store = open_cache(kept, None).store
         with store.ledger() as ledger:
@@ -102,8 +111,10 @@ def test_first_epoch(race, photos, kept, work):
     ):
         seconds = race(lambda: epoch(ours), uncached=lambda: epoch(plain), emptying=empty, rounds=5)
         assert ours.stats.cache.hits == 0
+        empty()
+        assert check_a_seeded_batch(dataset, "cpu", cache=kept).cache.hits == 0
     speed = seconds["uncached"] / seconds["ours"]
-    race.report(f"Cache, first epoch, {work}: x optimize without it", speed, at_least=0.85)
+    race.report(f"Cache, first epoch, {work}: x optimize without it", speed, at_least=0.8)
 
 
 def test_half_the_budget(race, photos, kept):

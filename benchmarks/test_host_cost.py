@@ -3,16 +3,18 @@
 On dry CUDA, run it with DRY_CUDA_VALUES=0. The driver's own time is then left out, for all rivals.
 """
 
-import statistics
 import time
 from collections import deque
 
+import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader
+from torchvision import transforms
 
 from benchmarks.test_transfer import repeated, targets
-from prefetch import PrefetchLoader, to_device
+from prefetch import PrefetchLoader, optimize, to_device
 from tests import dry_cuda
 
 pytestmark = pytest.mark.gpu
@@ -63,7 +65,7 @@ def calls_a_batch(loader):
     deque(loader, maxlen=0)
     with dry_cuda.calls() as log:
         deque(loader, maxlen=0)
-    return len(log) / BATCHES
+    return len(log) / len(loader)
 
 
 class Pairs(torch.utils.data.Dataset):
@@ -77,29 +79,58 @@ class Pairs(torch.utils.data.Dataset):
         return self.image, index
 
 
-def test_from_workers(race):
-    """CPU time of the loop's thread, which leaves out its waits for the workers."""
-    spent = {"ours": [], "timm": []}
+def from_workers(dataset, batch_size, **options):
+    return DataLoader(dataset, batch_size, num_workers=2, persistent_workers=True, **options)
 
-    def source(**options):
-        return DataLoader(Pairs(), 128, num_workers=2, persistent_workers=True, **options)
+
+def report_cpu_time(race, title, ours, timm):
+    """CPU time leaves out the waits for the workers."""
+    spent = {"ours": [], "timm": []}
 
     def timed(name, loader):
         def run():
-            start = time.thread_time()
+            start = np.array([time.thread_time(), time.process_time()])
             deque(loader, maxlen=0)
-            spent[name].append(1e6 * (time.thread_time() - start) / len(loader))
+            seconds = np.array([time.thread_time(), time.process_time()]) - start
+            spent[name].append(1e6 * seconds / len(loader))
             torch.cuda.synchronize()
 
         return run
 
-    race(
-        timed("ours", PrefetchLoader(source(), "cuda", **STATISTICS)),
-        timm=timed("timm", timms(source(pin_memory=True))),
+    race(timed("ours", ours), timm=timed("timm", timm))
+    (loop, process), (timms_loop, timms_process) = (
+        np.median(times[1:] or times, axis=0).tolist() for times in spent.values()
     )
-    ours, timm = (statistics.median(spent[name][1:]) for name in spent)
-    race.report("Host, from workers: timm's µs a batch on the loop's thread", timm)
-    race.report("Host, from workers: µs a batch on the loop's thread", ours, at_most=timm)
+    race.report(f"Host, {title}: timm's µs a batch on the loop's thread", timms_loop)
+    race.report(f"Host, {title}: µs a batch on the loop's thread", loop, at_most=timms_loop)
+    race.report(f"Host, {title}: timm's µs a batch on all threads", timms_process)
+    race.report(f"Host, {title}: µs a batch on all threads", process)
+
+
+def test_from_workers(race):
+    ours = PrefetchLoader(from_workers(Pairs(), 128), "cuda", **STATISTICS)
+    report_cpu_time(race, "from workers", ours, timms(from_workers(Pairs(), 128, pin_memory=True)))
+
+
+class Pictures(torch.utils.data.Dataset):
+    def __init__(self, *steps):
+        self.pixels, self.transform = np.zeros((64, 64, 3), np.uint8), transforms.Compose(steps)
+
+    def __len__(self):
+        return 16 * BATCHES // 2
+
+    def __getitem__(self, index):
+        return self.transform(Image.fromarray(self.pixels)), index
+
+
+def test_under_optimize(race):
+    floats = Pictures(transforms.ToTensor(), transforms.Normalize(**STATISTICS))
+    timm = timms(from_workers(Pictures(transforms.PILToTensor()), 16, pin_memory=True))
+    with optimize(from_workers(floats, 16), "cuda") as ours:
+        report_cpu_time(race, "optimize", ours, timm)
+        assert ours.stats.paths["normalization"].startswith("on")
+        if dry_cuda.active():
+            race.report("CUDA calls a batch under optimize", calls_a_batch(ours))
 
 
 def test_detection_dicts(race):

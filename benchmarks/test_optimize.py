@@ -5,7 +5,7 @@ import psutil
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import Dataset, Subset
+from torch.utils.data import Dataset
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 
@@ -18,10 +18,14 @@ from benchmarks.photos import (
     WORKERS,
     OwnFiles,
     camera_folder,
+    check_a_seeded_batch,
     epoch,
     photo_folder,
     source,
+    spread,
 )
+from benchmarks.recipes import RECIPES
+from benchmarks.view_rivals import VIEW_RIVALS, VIEWS
 from prefetch import optimize
 
 # Short epochs in more rounds suffer less from a machine whose speed drifts.
@@ -43,40 +47,54 @@ class Cifar(Dataset):
         return self.transform(Image.fromarray(self.data[index])), index % 10
 
 
-def spread(dataset, count=SAMPLES):
-    """`count` samples, spread evenly over the dataset."""
-    return Subset(dataset, [index * len(dataset) // count for index in range(count)])
-
-
-def against_unchanged(race, name, dataset, target, device="cpu", rounds=ROUNDS, **options):
+def against_unchanged(
+    race, name, dataset, target, device="cpu", rounds=ROUNDS, aim=None, **options
+):
+    check_a_seeded_batch(dataset, device, **options)
     unchanged = source(dataset, device)
     with optimize(source(dataset, device), device, **options) as ours:
         seconds = race(
             lambda: epoch(ours, device), unchanged=lambda: epoch(unchanged, device), rounds=rounds
         )
     name, speed = f"optimize, {name}, {device}", seconds["unchanged"] / seconds["ours"]
-    race.report(f"{name}: x unchanged", speed, at_least=target if device == "cpu" else None)
+    goals = {"at_least": target, "aim": aim} if device == "cpu" else {}
+    race.report(f"{name}: x unchanged", speed, **goals)
     race.report(f"{name}: images/s", len(dataset) / seconds["ours"])
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("work", "target"), [("training", 1.8), ("validation", 2.0)])
-def test_image_folder(race, work, target, device):
-    folder, kind = photo_folder()
+@pytest.mark.parametrize(
+    ("name", "device"),
+    [
+        *((name, "cpu") for name in RECIPES),
+        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in (*TRANSFORMS, "DINO")),
+    ],
+)
+def test_recipe(race, name, device):
+    (folder, kind), recipe = photo_folder(), RECIPES[name]
+    dataset = spread(ImageFolder(folder, recipe.transform()), recipe.samples)
+    title = f"{kind}, {name}" + (f", {recipe.fidelity}" if recipe.fidelity != "exact" else "")
     against_unchanged(
-        race, f"{kind}, {work}", spread(ImageFolder(folder, TRANSFORMS[work])), target, device
+        race, title, dataset, recipe.target, device, aim=recipe.aim, fidelity=recipe.fidelity
     )
 
 
-def test_exact_fidelity(race):
-    folder, kind = photo_folder()
-    dataset = spread(ImageFolder(folder, TRAINING))
-    against_unchanged(race, f"{kind}, training, exact", dataset, None, fidelity="exact")
+@pytest.mark.parametrize("rival", VIEW_RIVALS)
+@pytest.mark.parametrize("name", VIEWS)
+def test_rewritten_for_a_rival(race, name, rival):
+    (folder, kind), recipe = photo_folder(), RECIPES[name]
+    photos = ImageFolder(folder, recipe.transform())
+    dataset = spread(photos, recipe.samples)
+    theirs = VIEW_RIVALS[rival]([photos.samples[index] for index in dataset.indices], VIEWS[name])
+    with optimize(source(dataset), "cpu") as ours:
+        seconds = race(lambda: epoch(ours), theirs=theirs, rounds=ROUNDS)
+    race.report(f"optimize, {kind}, {name}: x {rival}", seconds["theirs"] / seconds["ours"], aim=1)
+    race.report(f"{rival}, {kind}, {name}: images/s", len(dataset) / seconds["theirs"])
 
 
 def test_own_files(race):
     folder, kind = photo_folder()
-    against_unchanged(race, f"a dataset that opens its own {kind}", spread(OwnFiles(folder)), 1.4)
+    dataset = spread(OwnFiles(folder), SAMPLES)
+    against_unchanged(race, f"a dataset that opens its own {kind}", dataset, 1.4)
 
 
 @pytest.mark.parametrize(("work", "target"), [("training", 3.5), ("validation", 4.5)])
@@ -95,7 +113,7 @@ def test_cifar_arrays(race, padding):
 def test_against_a_library(race, rival, target):
     folder, kind = photo_folder()
     dataset, copy = ImageFolder(folder, TRAINING), ImageFolder(folder)
-    dataset.samples = copy.samples = [dataset.samples[i] for i in spread(dataset).indices]
+    dataset.samples = copy.samples = [dataset.samples[i] for i in spread(dataset, SAMPLES).indices]
     theirs = RIVALS[rival](copy)
     with optimize(source(dataset), "cpu") as ours:
         seconds = race(lambda: epoch(ours), theirs=theirs, rounds=ROUNDS)

@@ -1,0 +1,127 @@
+"""What `optimize` costs where it has little to gain: memory, tiny samples, and the first batch."""
+
+import os
+import re
+import subprocess
+import sys
+from collections import deque
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms as v1
+from torchvision.datasets import ImageFolder
+
+from benchmarks.photos import TO_FLOATS, spread
+from prefetch import optimize
+
+ALLOWED_MB = 100  # beyond 1.25 times the plain worker's peak
+
+
+@pytest.fixture(scope="module")
+def large_photos(tmp_path_factory):
+    """12 megapixels each. They are smooth, so that they decode quickly."""
+    root = tmp_path_factory.mktemp("large")
+    (root / "class").mkdir()
+    for number, colours in enumerate(np.random.default_rng(0).integers(256, size=(8, 6, 8, 3))):
+        picture = Image.fromarray(colours.astype(np.uint8))
+        picture.resize((4000, 3000), Image.Resampling.BILINEAR).save(root / f"class/{number}.jpg")
+    return root
+
+
+def peak_of_worker(loader):
+    """The most MB that the loader's one persistent worker had resident during an epoch."""
+    others = psutil.Process().children()
+    deque(loader, maxlen=0)
+    started = set(psutil.Process().children()) - set(others)
+    (worker,) = (child for child in started if "--multiprocessing-fork" in child.cmdline())
+    status = Path(f"/proc/{worker.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s*(\d+)", status)[1]) * 1024 / 1e6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("batch_size", [32, 320])
+def test_memory_of_a_worker(race, large_photos, batch_size):
+    photos = ImageFolder(large_photos, v1.Compose([v1.RandomCrop(224), *TO_FLOATS]))
+
+    def loader():
+        # A forked worker would count this process's memory, which depends on earlier benchmarks.
+        options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": "spawn"}
+        return DataLoader(spread(photos, batch_size), batch_size, **options)
+
+    name, plain = f"Crops of 12 MP photos, batch {batch_size}", peak_of_worker(loader())
+    race.report(f"{name}: a plain worker's peak MB", plain)
+    for how, cache in [("optimize", False), ("the cache", True)]:
+        with optimize(loader(), "cpu", cache=cache) as ours:
+            peak = peak_of_worker(ours)
+        race.report(f"{name}: with {how}", peak, at_most=1.25 * plain + ALLOWED_MB)
+
+
+class Digits(Dataset):
+    """Does with its tensor what torchvision's MNIST does."""
+
+    def __init__(self):
+        self.data = torch.randint(256, (2048, 28, 28), dtype=torch.uint8)
+        self.transform = v1.Compose([v1.ToTensor(), v1.Normalize((0.1307,), (0.3081,))])
+
+    def __len__(self):
+        return len(self.data)
+
+    def __getitem__(self, index):
+        return self.transform(Image.fromarray(self.data[index].numpy())), index % 10
+
+
+@pytest.mark.parametrize(("batch_size", "target"), [(1, 3), (32, 1.1)])
+def test_tiny_samples_without_workers(race, batch_size, target):
+    plain = DataLoader(Digits(), batch_size)
+    with optimize(plain, "cpu") as ours:
+        assert torch.equal(next(iter(ours))[0], next(iter(plain))[0])
+        seconds = race(lambda: deque(ours, maxlen=0), plain=lambda: deque(plain, maxlen=0))
+    name = f"MNIST-sized samples, no workers, batch {batch_size}"
+    race.report(f"{name}: µs a sample", 1e6 * seconds["ours"] / len(plain.dataset))
+    race.report(f"{name}: time over plain", seconds["ours"] / seconds["plain"], at_most=target)
+
+
+FIRST_BATCH = """
+import sys, time
+from torchvision.datasets import ImageFolder
+from benchmarks.photos import photo_folder, source
+from benchmarks.recipes import moco_v2
+from prefetch import optimize
+from prefetch.vision.run import kernels
+
+loader = source(ImageFolder(photo_folder()[0], moco_v2()))
+start = time.perf_counter()
+if sys.argv[1] == "optimize":
+    loader = optimize(loader, "cpu")
+next(iter(loader))
+print(time.perf_counter() - start)
+if sys.argv[1] == "optimize":
+    loader.close()
+    kernels.wait()  # Otherwise the compilers would go on during the next benchmark.
+print(time.perf_counter() - start)
+"""
+
+
+def test_the_first_batch(race, tmp_path):
+    """In a new process, with the MoCo recipe, which needs most of the kernels."""
+
+    def seconds(how):
+        done = subprocess.run(
+            [sys.executable, "-c", FIRST_BATCH, how],
+            cwd=Path(__file__).parents[1],
+            env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)},
+            stdout=subprocess.PIPE,
+            check=True,
+        )
+        return [float(line) for line in done.stdout.split()]
+
+    (plain, _), (empty, compiled), (kept, _) = map(seconds, ["plain", "optimize", "optimize"])
+    race.report("First batch: seconds, plain", plain)
+    race.report("First batch: seconds with an empty compile cache", empty, at_most=plain + 1)
+    race.report("First batch: seconds with compiled kernels", kept)
+    race.report("Seconds until every kernel is compiled", compiled)
