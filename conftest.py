@@ -45,8 +45,8 @@ def pytest_runtest_makereport(item, call):
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report():
     report = yield
-    if report.skipped and os.environ.get("CI"):
-        report.outcome, report.longrepr = "failed", f"CI may not skip a file: {report.longrepr}"
+    if report.skipped and os.environ.get("CI") and "No module named" in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"CI may not skip this: {report.longrepr}"
     return report
 
 

@@ -270,7 +270,7 @@ class PrefetchLoader(Generic[Batch]):
             "function": self._extension.function,
             "loader": self._wrapped,
             "device": self.device,
-            "options": self._options | self._extension.arguments,
+            "options": {**self._options, **self._extension.arguments},
         }
         attributes = {name: value for name, value in vars(self).items() if name not in _OWN}
         return attributes | {_ARGUMENTS: arguments}

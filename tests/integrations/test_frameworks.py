@@ -31,8 +31,9 @@ def launch(request, tmp_path_factory):
 
 @pytest.mark.parametrize(("framework", "case"), CASES)
 def test_case(launch, framework, case):
-    if not find_spec(framework) or ("stateful" in case and not find_spec("torchdata")):
-        pytest.skip("needs a package that is not installed")
+    for library in [framework, *["torchdata"] * ("stateful" in case)]:
+        if not find_spec(library):  # an import takes seconds, and only the launch needs it
+            pytest.importorskip(library)
     launch.check(MODULES[framework], case)
 
 

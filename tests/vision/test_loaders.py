@@ -11,6 +11,7 @@ from torchvision.transforms import CenterCrop
 
 from prefetch import optimize
 from prefetch.vision import could_help
+from tests.support import run_python
 from tests.vision.datasets import Pictures, seeded_epoch, usual
 from tests.vision.pipelines import folder, shards, training
 
@@ -217,3 +218,25 @@ def test_anything_else_is_prefetched(loader):
     for name in ("decode", "resize", "kernels", "normalization", "cache"):
         assert ours.stats.paths[name].startswith("off: ")
     assert not could_help(loader)
+
+
+def test_without_the_optional_libraries(photo_root):
+    code = """
+import sys
+from pathlib import Path
+sys.modules.update(dict.fromkeys("simplejpeg numba tensordict webdataset torchdata".split()))
+import torch
+from torch.utils.data import DataLoader
+from prefetch import optimize
+from tests.vision.datasets import seeded_epoch
+from tests.vision.pipelines import folder, training
+
+plain = DataLoader(folder(Path(sys.argv[1]), training()), 4)
+ours = optimize(plain, "cpu")
+for (got, _), (expected, _) in zip(seeded_epoch(ours), seeded_epoch(plain), strict=True):
+    assert torch.equal(got, expected)
+print(ours.stats.paths["decode"], ours.stats.paths["kernels"], sep="\\n")
+"""
+    decode, kernels = run_python(code, str(photo_root)).splitlines()
+    assert decode.startswith("off: simplejpeg is not installed")
+    assert kernels.startswith("off: ")
