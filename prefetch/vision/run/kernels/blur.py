@@ -143,7 +143,7 @@ def _box_across(pixels: Pixels, result: Pixels, strips: Any, radius: float, pass
                 for left in range(start, start + rows * pitch, pitch):
                     store(source, left - offset, load(source, left, 1))
                     store(source, left + width - 1 + offset, load(source, left + width - 1, 1))
-            _box_pass(source, target, start, rows * pitch, np.intp(1), box)
+            _box_pass(source, target, start, rows * pitch, 1, box)
             source, target = target, source
         _copy_rows(source, (start, pitch), result, (top * width, width), rows, width)
 
@@ -152,7 +152,7 @@ def _box_across(pixels: Pixels, result: Pixels, strips: Any, radius: float, pass
 def _box_down(pixels: Pixels, result: Pixels, strips: Any, radius: float, passes: int) -> None:
     box = _box(radius)
     channels, height, width = pixels.shape
-    reach, columns, pitch = box[0], min(width, LANES), np.int64(LANES)
+    reach, columns, pitch = box[0], min(width, LANES), LANES
     start, last = reach * pitch, (reach + height - 1) * pitch
     for channel in range(channels):
         for left in range(0, width, LANES):
@@ -293,9 +293,7 @@ def _separable(
                     store(second, right + offset, load(second, right - offset, 1))
             for at in range(0, rows * pitch, _WIDE):
                 store(first, at, _convolve(second, margin + at, 1, across, 0) + 64 >> 7)
-            _copy_rows(
-                first, (np.int64(0), pitch), result, (plane + top * width, width), rows, width
-            )
+            _copy_rows(first, (0, pitch), result, (plane + top * width, width), rows, width)
 
 
 def _run_separable(pixels: Pixels, result: Pixels, reaches: list[int], sigma: Any) -> None:

@@ -12,7 +12,15 @@ import numpy as np
 from prefetch.vision import plan
 from prefetch.vision.plan import Pixels
 from prefetch.vision.run.kernels.hue import pillow_hue, torch_hue
-from prefetch.vision.run.kernels.loops import helper, inline, kernel, loop, matches, probe_pixels
+from prefetch.vision.run.kernels.loops import (
+    KERNELS,
+    helper,
+    inline,
+    kernel,
+    loop,
+    matches,
+    probe_pixels,
+)
 from prefetch.vision.run.kernels.planes import (
     LANES,
     contiguous,
@@ -276,18 +284,18 @@ def point(pixels: Pixels, operation: plan.Point) -> Pixels | None:
     return _run(_point, pixels, operation.table)
 
 
-def _probe_histogram(function: Any, operation: Any) -> bool:
+def _probe_histogram(operation: Any) -> bool:
     """Plain noise has the full range and a flat histogram, so this is dimmed and skewed."""
     skewed = (probe_pixels(3) / 255) ** 2 * np.reshape([99, 170, 201], (3, 1, 1)) + 23
-    return matches(function, skewed.astype(np.uint8), operation)
+    return matches(KERNELS[type(operation)].function, skewed.astype(np.uint8), operation)
 
 
-@kernel(plan.Autocontrast, probe=lambda: _probe_histogram(autocontrast, plan.Autocontrast()))
+@kernel(plan.Autocontrast, probe=lambda: _probe_histogram(plan.Autocontrast()))
 def autocontrast(pixels: Pixels, operation: plan.Autocontrast) -> Pixels:
     return _run(_autocontrast, pixels, np.empty(256, np.uint8))
 
 
-@kernel(plan.Equalize, probe=lambda: _probe_histogram(equalize, plan.Equalize()))
+@kernel(plan.Equalize, probe=lambda: _probe_histogram(plan.Equalize()))
 def equalize(pixels: Pixels, operation: plan.Equalize) -> Pixels:
     counts = np.zeros((len(pixels), COUNTERS, 256), np.int64)
     return _run(_equalize, pixels, np.empty(256, np.uint8), counts)
