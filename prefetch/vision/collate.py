@@ -166,10 +166,6 @@ def unseal(batch: Any) -> Any:
     return _replaced(tree, {id(raw): _unpack(raw) for raw in tree.leaves if type(raw) is RawImages})
 
 
-def realize_hidden(batch: Any, alive: Any) -> None:
-    """Does nothing: `end_batch` has taken over its job."""
-
-
 def _replaced(tree: Tree, new: dict[int, Tensor]) -> Any:
     """Unlike `Tree.build`, leaves alone the arrays, and the containers with nothing to replace."""
     if new:

@@ -66,21 +66,21 @@ def levels(channels: int) -> Table:
     return _interned(torch.uint8, bytes(range(256)) * channels)
 
 
-def key_of(value: Any) -> Hashable:
+def _key_of(value: Any) -> Any:
     """Equal only for constants that compute the same. Raises `TypeError` for anything else."""
     kind = type(value)
     if kind is float:
         return value or repr(value)  # 0.0 and -0.0 are equal, and give different bits
     if kind is list or kind is tuple:
-        return tuple(map(key_of, value))
+        return tuple(map(_key_of, value))
     if kind is dict:
-        return kind, *((name, key_of(item)) for name, item in value.items())
+        return kind, *((name, _key_of(item)) for name, item in value.items())
     if kind in (int, bool, str, torch.dtype) or value is None:
         return kind, value
     is_tensor = kind is Tensor and value.is_cpu and not value.requires_grad
     is_array = kind is np.ndarray or isinstance(value, np.generic)
     if (is_tensor or is_array) and math.prod(value.shape) <= _MAX_CONSTANTS:
-        return kind, value.dtype, key_of(value.tolist())
+        return kind, value.dtype, _key_of(value.tolist())
     raise TypeError(f"a {kind.__name__} is not a small constant")
 
 
@@ -93,7 +93,7 @@ _derived: dict[Hashable, Derived | None] = {}
 
 
 def derive(
-    table: Table, name: Hashable, constants: Any, function: Callable[[Tensor], Any]
+    table: Table, name: Any, constants: Any, function: Callable[[Tensor], Any]
 ) -> Derived | None:
     """The table after `function`, which maps a (C, H, W) tensor to floats, pixel by pixel.
 
@@ -101,7 +101,7 @@ def derive(
     None means that the caller has to run it on the real image, also to get its error.
     """
     try:
-        key = table, name, key_of(constants), torch.get_default_dtype()
+        key = table, name, _key_of(constants), torch.get_default_dtype()
         return _derived[key]
     except TypeError:
         return None
@@ -170,7 +170,7 @@ class Floats(NamedTuple):
     def is_normalized(self) -> bool:
         return self.frames[0].table.scale is None
 
-    def map(self, name: Hashable, constants: Any, function: Callable[..., Any]) -> "Floats | None":
+    def map(self, name: Any, constants: Any, function: Callable[..., Any]) -> "Floats | None":
         """The result of a pointwise function. See `derive`."""
         frames, source, derived = [], None, None
         for frame in self.frames:

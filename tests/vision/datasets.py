@@ -78,6 +78,3 @@ def assert_offloaded(loader, device="cpu"):
     assert_equal(seeded_epoch(wrapped), expected)
     assert wrapped.stats.paths["normalization"].startswith("on")
     return wrapped
-
-
-assert_close = assert_equal  # the name that other test files still import

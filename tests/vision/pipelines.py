@@ -48,7 +48,7 @@ def files(root):
 
 
 def folder(root, transform):
-    return ImageFolder(root / "folder", transform)
+    return ImageFolder(Path(root, "folder"), transform)
 
 
 def training(*last, size=40):

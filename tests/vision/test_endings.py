@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ConcatDataset
+from torch.utils.data import ConcatDataset, IterableDataset
 from torchvision import transforms as v1
 from torchvision import tv_tensors
 from torchvision.transforms import functional, v2
@@ -30,7 +30,17 @@ pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threade
 
 CHANNEL_MEAN, CHANNEL_STD = (torch.tensor(values).view(3, 1, 1) for values in (MEAN, STD))
 
+
+def with_operators(x):
+    x *= 2
+    x -= CHANNEL_MEAN
+    x /= 3
+    x += 1
+    return abs(-x)
+
+
 ENDINGS = {
+    "operators": with_operators,
     "to -1..1": lambda x: x * 2 - 1,
     "by halves": lambda x: (x - 0.5) / 0.5,
     "reflected": lambda x: 1 - CHANNEL_STD * (2.0 * x),
@@ -62,6 +72,15 @@ def test_endings(name, device, arrivals):
     assert_sent_as_uint8(loader_of(dataset), arrivals, device)
 
 
+@pytest.mark.parametrize("shape", [(70, 5, 3), (2, 3, 3, 4, 5), (1, 1, 1)])
+def test_uint8_tensors_of_other_shapes(shape, device, arrivals):
+    def read(index):
+        return torch.randint(256, shape, dtype=torch.uint8)
+
+    dataset = Pictures(v2.ToDtype(torch.float32, scale=True), read=read)
+    assert_sent_as_uint8(loader_of(dataset), arrivals, device)
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_the_collate_function_of_diffusers(workers, device, arrivals):
     def collate(samples):
@@ -84,6 +103,19 @@ def test_images_with_different_tables_in_one_batch(workers, device, arrivals):
     for (got, _), (expected, _) in zip(seeded_epoch(ours), seeded_epoch(loader), strict=True):
         assert torch.equal(got, expected.half())
     assert next(iter(ours))[0].is_contiguous(memory_format=torch.channels_last)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_web_loaders_stage_gets_different_tables_and_erased_boxes(workers, arrivals):
+    import webdataset
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            ending = ENDINGS["a random scalar, erased"]
+            return ((ending(v1.ToTensor()(picture(index))), index) for index in range(8))
+
+    loader = webdataset.WebLoader(Stream(), batch_size=4, num_workers=workers)
+    assert_sent_as_uint8(loader.unbatched().batched(2).map(lambda batch: batch[0]), arrivals)
 
 
 def test_random_scalars_do_not_pile_up_tables():

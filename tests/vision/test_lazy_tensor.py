@@ -101,7 +101,7 @@ STAY_LAZY = {
     "views": lambda image: image.unsqueeze(0).squeeze()[1:, ::2, torch.tensor(3) :],
     "a view of an edit": lambda image: (image[:, 2:], image.mul_(3))[0],
     "an edit of a view": lambda image: (image[None].mul_(3), image)[1],
-    "an entry by iteration": lambda image: list(torch.stack([image, image.flip(1, 2)]))[1],
+    "an entry by iteration": lambda image: list(torch.stack([image, image.clone()]))[1],
     "cat": lambda image: torch.cat([image.contiguous()[None], -image.contiguous()[None]]),
     "measured": lambda image: (image.shape, image.size(1), len(image), image.dtype, image)[-1],
 }
@@ -271,6 +271,15 @@ def test_v2_steps_on_one_image_draw_and_return_as_usual(as_tensor):
         with pytest.raises(TypeError, match="does not support PIL"):
             v2.Normalize(MEAN, STD)(picture(0))
     assert_identical(got, results())
+
+
+def test_a_chance_is_rounded_as_torch_rounds_it():
+    torch.manual_seed(0)
+    step, image = v2.RandomHorizontalFlip(torch.rand(1).item() + 1e-12), picture(0)
+    for routes in (), record.routes(strict=True):
+        torch.manual_seed(0)
+        with patching.patched(routes, Session()):
+            assert step(image) is image
 
 
 STARTS = [[v1.PILToTensor()], [v2.PILToTensor()], [v2.ToImage()], [v2.ToImage(), v2.Identity()]]

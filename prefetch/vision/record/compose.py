@@ -6,6 +6,7 @@ from functools import lru_cache, partial, reduce
 from types import FunctionType
 from typing import Any
 
+import numpy as np
 import PIL.Image
 import torch
 from torch import Tensor
@@ -67,10 +68,11 @@ def _run(steps: Sequence[Any], image: Any) -> Any:
 def _advance(steps: Sequence[Any], start: int, image: Any) -> tuple[Any, int]:
     """Run one step, or a whole ending that is pointwise. Returns the result and the next step."""
     step = steps[start]
-    order = _OPENERS.get(_stock_name(type(step)))
+    order = _OPENERS.get(_stock_name(step.__class__))
     if order and isinstance(image, PIL.Image.Image) and image.mode in MODES and _is_stock(step):
-        stop, settings = start + 1, []
-        while stop < len(steps) and (name := _stock_name(type(steps[stop]))) in _SETTINGS:
+        stop = start + 1
+        settings: list[Any] = []
+        while stop < len(steps) and (name := _stock_name(steps[stop].__class__)) in _SETTINGS:
             if not _is_stock(steps[stop]):
                 break
             settings += map(vars(steps[stop]).get, _SETTINGS[name])
@@ -105,12 +107,19 @@ def _forward(original: Function, self: Any, *inputs: Any, by_chance: bool = Fals
     if len(inputs) != 1 or not isinstance(image := inputs[0], PIL.Image.Image | Tensor):
         return original(self, *inputs)
     self.check_inputs([image])
-    if by_chance and torch.rand(1) >= self.p:
+    if by_chance and _is_skipped(self.p):
         return image
     if self._needs_transform_list([image])[0]:
         return self.transform(image, self.make_params([image]))
     self.make_params([])  # for its draws and its errors
     return image
+
+
+def _is_skipped(p: Any) -> Any:
+    """`torch.rand(1) >= p` without a second tensor. Torch rounds `p` to the draw's dtype."""
+    draw = torch.rand(1)
+    is_usual = type(p) is float and draw.dtype is torch.float32
+    return draw.item() >= float(np.float32(p)) if is_usual else draw >= p
 
 
 def start_timing(session: Session) -> None:

@@ -3,7 +3,6 @@
 They are met at the functions that compute, so subclasses, hooks and lambdas run as they are.
 """
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -53,7 +52,7 @@ def _pil_to_tensor(original: Function, pic: Any) -> Any:
     return torch.from_numpy(copy)
 
 
-def from_uint8(image: Any, name: Hashable, constants: Any, function: Function) -> Tensor | None:
+def from_uint8(image: Any, name: Any, constants: Any, function: Function) -> Tensor | None:
     """`function(image)` as a lazy tensor, if it makes floats of a uint8 one. See `derive`."""
     if not can_stand_for(type(image)) or image.dtype is not torch.uint8:
         return None

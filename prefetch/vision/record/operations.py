@@ -21,11 +21,13 @@ _ALL = slice(None)
 
 
 def _record(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
-    tensor = args[0] if args else None
+    tensor: Any = args[0] if args else None
     if func in _DESCRIBING and tensor is not None and tensor._real is None:
         with without_torch_function():
             return func(*args, **kwargs)
-    if (handler := _RECORDED.get(func)) is None:
+    name = getattr(func, "__name__", "")
+    handler = _RECORDED.get(name)
+    if handler is None or func not in (getattr(Tensor, name, None), getattr(torch, name, None)):
         return NotImplemented
     if handler is _join and type(tensor) in (list, tuple):
         tensor, args = tensor[0], (None, *args)
@@ -39,7 +41,7 @@ def _record(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         return NotImplemented
     if tensor._kind is Tensor or result is NotImplemented or result is None:
         return result
-    kind = tensor._kind if func in _KEEP_THE_CLASS else kind_of_result(tensor._kind)
+    kind = tensor._kind if name in _KEEP_THE_CLASS else kind_of_result(tensor._kind)
     if type(result) is tuple:
         return tuple(part.as_subclass(kind) for part in result)
     return result if getattr(result, "_kind", type(result)) is kind else result.as_subclass(kind)
@@ -88,11 +90,11 @@ def _arithmetic(func: Any, tensor: Any, floats: Floats, *args: Any, **kwargs: An
         return result.view(result.shape[len(outer) :])
 
     name, constants = (func, len(outer)), (args, kwargs) if kwargs else args
-    return pointwise(tensor, floats, name, constants, function, in_place=func in _IN_PLACE)
+    return pointwise(tensor, floats, name, constants, function, in_place=func.__name__ in _IN_PLACE)
 
 
 def _reflected(func: Any, tensor: Any, floats: Floats, first: Any, **kwargs: Any) -> Any:
-    if kwargs or func in _IN_PLACE:
+    if kwargs or func.__name__ in _IN_PLACE:
         return NotImplemented
     return _arithmetic(_swapped(func), tensor, floats, first)
 
@@ -240,34 +242,31 @@ def stack(tensors: Sequence[Any]) -> Floats | None:
     return Floats(frames, (len(parts), *parts[0].outer))
 
 
-def _named(names: str) -> list[Any]:
-    """The tensor methods and the torch functions of these names."""
-    found = [getattr(owner, name, None) for owner in (Tensor, torch) for name in names.split()]
-    return [function for function in found if callable(function)]
-
-
 # IEEE 754 defines the result of each of these exactly, so it cannot depend on the image's size.
 _EXACT = "add sub mul div true_divide neg abs clamp clip clamp_min clamp_max"
-_IN_PLACE = {*_named(_EXACT.replace(" ", "_ ") + "_ __iadd__ __isub__ __imul__ __itruediv__")}
-_OPERATORS = "__add__ __sub__ __mul__ __truediv__ __radd__ __rsub__ __rmul__ __neg__ __abs__"
-_KEEP_THE_CLASS = {Tensor.clone, Tensor.to, Tensor.requires_grad_}
+_IN_PLACE = {f"{name}_" for name in _EXACT.split()}
+_KEEP_THE_CLASS = ("clone", "to", "requires_grad_")
 _PROPERTIES = "shape ndim dtype device layout requires_grad is_cpu is_cuda is_nested is_sparse"
 _DESCRIBING = {
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES.split()),
-    *_named("size dim ndimension numel __len__ is_floating_point"),
+    *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.__len__, Tensor.is_floating_point),
+    *(torch.numel, torch.is_floating_point),
 }
-_RECORDED: dict[Any, Function] = {
-    **dict.fromkeys([*_named(_EXACT), *_named(_OPERATORS), *_IN_PLACE], _arithmetic),
-    **dict.fromkeys(_named("to type cpu float double half bfloat16 requires_grad_"), _cast),
-    **dict.fromkeys(_named("clone"), _clone),
-    **dict.fromkeys(_named("unsqueeze"), _unsqueeze),
-    **dict.fromkeys(_named("squeeze"), _squeeze),
-    **dict.fromkeys(_named("unbind"), _unbind),
-    **dict.fromkeys(_named("flip"), _flip),
-    **dict.fromkeys(_named("stack cat"), _join),
-    Tensor.contiguous: _contiguous,
-    Tensor.__getitem__: _view,
-    Tensor.__setitem__: _erase,
+# By name, as libraries for other accelerators replace methods such as `Tensor.to`.
+_RECORDED: dict[str, Function] = {
+    **dict.fromkeys([*_EXACT.split(), *_IN_PLACE, "__rsub__"], _arithmetic),
+    **dict.fromkeys(("to", "type", "cpu", "requires_grad_"), _cast),
+    **dict.fromkeys(("float", "double", "half", "bfloat16"), _cast),
+    "clone": _clone,
+    "contiguous": _contiguous,
+    "__getitem__": _view,
+    "__setitem__": _erase,
+    "unsqueeze": _unsqueeze,
+    "squeeze": _squeeze,
+    "unbind": _unbind,
+    "flip": _flip,
+    "stack": _join,
+    "cat": _join,
 }
 
 LazyTensor._record = staticmethod(_record)
