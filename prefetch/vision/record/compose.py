@@ -22,6 +22,7 @@ from prefetch.vision.table import INTERLEAVED, PLANAR, Floats, Frame, derive, le
 
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
 _HOMES = (f"{_V1}.", "timm.data.transforms")
+_IMAGES = PIL.Image.Image, Tensor
 
 # The steps that make a tensor of a PIL image, with the order of its memory.
 _OPENERS = {
@@ -104,7 +105,7 @@ def _is_stock(step: Any) -> bool:
 
 def _forward(original: Function, self: Any, *inputs: Any, by_chance: bool = False) -> Any:
     """A v2 step on one image, which it would spend most of its time taking apart as a tree."""
-    if len(inputs) != 1 or not isinstance(image := inputs[0], PIL.Image.Image | Tensor):
+    if len(inputs) != 1 or not isinstance(image := inputs[0], _IMAGES):
         return original(self, *inputs)
     self.check_inputs([image])
     if by_chance and _is_skipped(self.p):
