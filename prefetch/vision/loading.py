@@ -3,9 +3,12 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from torch.utils.data import get_worker_info
+import numpy as np
+from torch import Tensor
+from torch.utils.data import IterableDataset, get_worker_info
 
 from prefetch.torch_private import FETCHES
 from prefetch.vision import collate, record
@@ -13,7 +16,7 @@ from prefetch.vision.collate import count_in, finish
 from prefetch.vision.record import patching
 from prefetch.vision.record.patching import Route
 from prefetch.vision.report import Delivery, Report, Stopwatch
-from prefetch.vision.session import Session, current, timed, use_in_process
+from prefetch.vision.session import Session, current, note_off, timed, use_in_process
 
 _TIMED_EVERY = 8  # batches
 
@@ -75,6 +78,13 @@ def end_batch(session: Session) -> None:
             session.images.end_batch()
 
 
+def close(session: Session) -> None:
+    """Stop the session's threads. It starts new ones if it loads again."""
+    if session.images is not None:
+        session.images.history.ahead.stop()
+        session.images.jobs.close()
+
+
 def take_report(session: Session) -> Report:
     report, session.report = session.report, Report()
     return report
@@ -95,10 +105,31 @@ def _fetch(original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
     collate.begin_batch(session, fetcher.dataset)
     session.is_fetching = True
     try:
-        return original(fetcher, indices)
+        if session.strict:
+            return original(fetcher, indices)
+        if isinstance(fetcher.dataset, IterableDataset):
+            note_off("read_ahead", "an iterable dataset has no indices")
+            return original(fetcher, indices)
+        return _fetch_by_index(original, fetcher, indices, session)
     finally:
         session.is_fetching, session.stopwatch = False, None
         end_batch(session)
+
+
+def _fetch_by_index(
+    original: Callable[..., Any], fetcher: Any, indices: Any, session: Session
+) -> Any:
+    from prefetch.vision.record import files, image  # These import Pillow.
+
+    history = image.recording().history
+    listed = indices if fetcher.auto_collation else [indices]
+    # A batch sampler may yield an iterator, which only the fetcher may use up.
+    known = listed if type(listed) in (list, tuple, range, np.ndarray, Tensor) else ()
+    history.ahead.begin_batch(fetcher.dataset, known, partial(files.is_cached, session))
+    try:
+        return original(fetcher, indices)
+    finally:
+        history.ahead.end_batch()
 
 
 _FETCH_ROUTES = tuple(Route(*place, _fetch) for place in FETCHES)

@@ -22,7 +22,7 @@ from prefetch.vision.cache.machine import (
 )
 from prefetch.vision.cache.origin import Encoded, Origin
 from prefetch.vision.cache.store import Store
-from prefetch.vision.session import count, note_off, note_on
+from prefetch.vision.session import count, note_off, note_on, using
 
 FOLDER_PREFIX = "prefetch-cache-v"
 
@@ -141,18 +141,19 @@ class Cache:
 
     def peek(self, origin: Origin, recipe: str) -> Entry | None:
         """As `load`, but an entry that a run only peeks at may be evicted before the next."""
-        return self._read(entry.read, origin, recipe)
+        return self._read(entry.read, origin.name, recipe, origin)
 
-    def peek_head(self, origin: Origin, recipe: str) -> Head | None:
-        return self._read(entry.read_head, origin, recipe)
+    def peek_head(self, name: bytes, recipe: str) -> Head | None:
+        """The head of the entry for the origin of that name, be it out of date."""
+        return self._read(entry.read_head, name, recipe)
 
-    def _read(self, read: Callable[..., Any], origin: Origin, recipe: str) -> Any:
+    def _read(self, read: Callable[..., Any], name: bytes, recipe: str, *origin: Origin) -> Any:
         if not self._is_trusted:
             return None
-        key = entry.key_of(origin.name, recipe)
+        key = entry.key_of(name, recipe)
         owner = USER_ID if self._folder is None else None
         try:
-            return read(self.store.path_of(key), key, origin, owner)
+            return read(self.store.path_of(key), key, *origin, owner)
         except OSError:
             return None
 
@@ -161,13 +162,9 @@ class Cache:
 
         A file that has appeared since the cache was opened is probably a download.
         """
-        if origin.changed <= self._opened or self.has_entry(origin.name, recipe):
+        if origin.changed <= self._opened or self.peek_head(origin.name, recipe):
             return origin
         return Encoded(origin.data)
-
-    def has_entry(self, name: bytes, recipe: str) -> bool:
-        """Whether there is an entry for the origin of that name, be it out of date."""
-        return os.access(self.store.path_of(entry.key_of(name, recipe)), os.F_OK)
 
     def mark_used(self, found: Entry) -> None:
         if found.last_used < self._run_start:
@@ -193,7 +190,9 @@ class Cache:
         file = None
         try:
             self._was_full = True
-            if (file := self.store.create(key, size, self.budget)) is not None:
+            with using(None):  # Replacing an entry is no change to the dataset's files.
+                file = self.store.create(key, size, self.budget)
+            if file is not None:
                 self._was_full = False
                 with file:
                     entry.write(file, key, origin, pixels, metadata)

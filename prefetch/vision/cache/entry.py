@@ -5,6 +5,7 @@ an entry that a killed writer, a power loss or anything else has damaged is just
 read and not mapped, as a mapped file that is cut short kills its reader with SIGBUS.
 """
 
+import io
 import math
 import os
 import struct
@@ -39,6 +40,11 @@ class Head(NamedTuple):
 
     metadata: bytes
     digest: bytes
+    stamp: bytes
+
+    def is_of(self, origin: Origin) -> bool:
+        """Whether the entry is known to be of this version of the origin, which is not read."""
+        return _stamp_of(origin, self.digest) == self.stamp
 
 
 def key_of(name: bytes, recipe: str) -> bytes:
@@ -96,29 +102,28 @@ def read(path: str, key: bytes, origin: Origin, owner: int | None) -> Entry | No
         if origin.digest != digest:
             return None
         if current_stamp is not None:  # spare the next lookup the reading of the origin
-            with suppress(OSError), open(path, "r+b") as writable:
+            with suppress(OSError), io.FileIO(path, "r+") as writable:
                 writable.write(current_stamp)
     pixels = np.ndarray(shape, _DTYPES[dtype], content, start)
     metadata = bytes(view[_METADATA_START : _METADATA_START + metadata_size])
     return Entry(pixels, metadata, path, status.st_mtime_ns, digest)
 
 
-def read_head(path: str, key: bytes, origin: Origin, owner: int | None) -> Head | None:
-    """As `read`, but the checksum does not vouch for the metadata, and the origin is never read."""
+def read_head(path: str, key: bytes, owner: int | None) -> Head | None:
+    """As `read`, but the checksum does not vouch for the metadata, and it may be out of date."""
     descriptor = os.open(path, READ_FLAGS)
     try:
         start = os.read(descriptor, _FIRST_READ)
         status = os.fstat(descriptor)
         if len(start) < _METADATA_START or owner not in (None, status.st_uid):
             return None
-        found, digest, size, *_ = _HEADER.unpack_from(start, _PREFIX.size)
+        found, digest, size = _HEADER.unpack_from(start, _PREFIX.size)[:3]
         end = _METADATA_START + size
-        is_current = _stamp_of(origin, digest) == _PREFIX.unpack_from(start)[0]
-        if found != key or not is_current or end > status.st_size:
+        if found != key or end > status.st_size:
             return None
         if end > len(start):
             start += os.read(descriptor, end - len(start))
-        return Head(start[_METADATA_START:end], digest)
+        return Head(start[_METADATA_START:end], digest, start[:16])
     finally:
         os.close(descriptor)
 

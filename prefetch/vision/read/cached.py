@@ -6,6 +6,7 @@ the result of a fixed resize. So most images take one lookup. Other pixels get e
 
 import ast
 import json
+import marshal
 import pickle
 from collections.abc import Callable
 from functools import cached_property
@@ -30,7 +31,7 @@ DECODERS = f"Pillow {PIL.__version__} {' '.join(_LIBRARIES)}, {jpeg.DECODER}"
 _WHOLE = "1/1"  # the recipe of the image at its full scale
 
 
-def main_key(version: str = " v2") -> str:
+def main_key(version: str = " v3") -> str:
     return f"{DECODERS}, truncated {bool(ImageFile.LOAD_TRUNCATED_IMAGES)}{version}"
 
 
@@ -53,13 +54,19 @@ class Notes(NamedTuple):
     window: Box | None = None
 
     def pack(self) -> bytes:
-        fields = pickle.dumps(tuple(self), 4)
+        window = self.window and tuple(map(int, self.window))
+        fields = marshal.dumps((*self[:-1], window), 4)
         return xxh3_64_digest(fields) + fields  # as `Image.open` reads these without the pixels
 
     @classmethod
     def unpack(cls, metadata: bytes) -> "Notes | None":
         fields = metadata[8:]
-        return cls(*pillow_state.loads(fields)) if xxh3_64_digest(fields) == metadata[:8] else None
+        return cls(*marshal.loads(fields)) if xxh3_64_digest(fields) == metadata[:8] else None
+
+    @classmethod
+    def to_open(cls, origin: Origin, head: Head) -> "Notes | None":
+        notes = cls.unpack(head.metadata) if head.is_of(origin) else None
+        return notes if notes and notes.opened else None
 
     @classmethod
     def from_first_version(cls, metadata: bytes) -> "Notes":
@@ -88,10 +95,9 @@ class CachedImage(EncodedImage):
         self._is_counted = False
 
     @classmethod
-    def without_pixels(cls, origin: Origin, session: Session) -> "CachedImage | None":
-        """The cached image, found without reading the file or the entry's pixels."""
-        head = origin.version and session.cache.peek_head(origin, main_key())
-        if not head or (notes := Notes.unpack(head.metadata)) is None:
+    def without_pixels(cls, origin: Origin, head: Head, session: Session) -> "CachedImage | None":
+        """The image of a main entry, if that is current and has Pillow's state."""
+        if (notes := Notes.to_open(origin, head)) is None:
             return None
         image = cls(origin, notes, session)
         image._head = head
@@ -138,7 +144,7 @@ class CachedImage(EncodedImage):
     def secure(self) -> None:
         """Make sure of the pixels now, when Pillow would read the file, in case it changes later.
 
-        A loader that has needed no file so far leaves it unread, but open.
+        A loader that has needed no file so far leaves it unread.
         """
         if self._history.needs_no_files or self.is_draft or self.notes.recipe != _WHOLE:
             self._history.leave_unread(self._origin)
@@ -193,7 +199,7 @@ class CachedImage(EncodedImage):
             if self._origin.digest != self._head.digest:
                 raise OSError(
                     f"{self._origin.name!r} was overwritten after its image was loaded, and the "
-                    "cache lacks these pixels. Replace files by renaming, or use cache=False."
+                    "cache lacks these pixels. Use cache=False for files that change meanwhile."
                 )
         return self._origin.data
 

@@ -1,16 +1,17 @@
 """What a loader's earlier images tell about the next. It decides what to cache, never a value."""
 
 import weakref
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 
 from prefetch.vision.cache import Origin
 from prefetch.vision.plan import Box, Resize, Size
+from prefetch.vision.read.ahead import ReadAhead
+from prefetch.vision.read.unopened import UnopenedFile
 
 _IMAGES_TO_CONFIRM = 4  # that go through the same resize, before it counts as fixed
 _MAX_GROWTH = 4  # of a resize's result over the decoded image, for it to be cached instead
-_MAX_UNREAD_FILES = 64  # each holds a descriptor
+_MAX_UNREAD_FILES = 64  # that hold a descriptor
 
 
 class History:
@@ -19,6 +20,8 @@ class History:
     Attributes:
         is_centred: Whether every resize so far was kept whole, or cropped in the centre.
         encoded_sizes: Of the files that this batch has written itself, as JPEG augmentation does.
+        unopened: What `open` has returned in this batch for files whose images are cached.
+        file_recipes: Those under which this loader has looked files up in the cache.
         needs_no_files: Whether the cache has had all the pixels that this loader asked for.
             None until a first image has shown it.
     """
@@ -26,7 +29,10 @@ class History:
     def __init__(self) -> None:
         self.encoded_sizes: set[int] = set()
         self.needs_no_files: bool | None = None
-        self._unread: deque[weakref.ref[Origin]] = deque()
+        self.ahead = ReadAhead()
+        self.unopened: list[weakref.ref[UnopenedFile]] = []
+        self.file_recipes: set[str] = set()
+        self._unread: weakref.WeakSet[Origin] = weakref.WeakSet()
         self._unconfirmed: list[Callable[[], None]] = []
         self.begin_epoch()
 
@@ -34,6 +40,7 @@ class History:
         self._rules: set[tuple[str, object]] | None = None
         self._images, self.is_centred = 0, True
         self.needs_no_files = self.needs_no_files or None
+        self.ahead.begin_epoch()
 
     @property
     def has_fixed_resize(self) -> bool:
@@ -72,17 +79,28 @@ class History:
 
     def leave_unread(self, origin: Origin) -> None:
         """Spare the reading of a file only if the loader is known not to need it."""
-        self._unread.append(weakref.ref(origin))
-        self.read_files(keep=_MAX_UNREAD_FILES if self.needs_no_files else 0)
+        if self.needs_no_files and not (origin.is_open and len(self._unread) >= _MAX_UNREAD_FILES):
+            self._unread.add(origin)
+        else:
+            _ = origin.data
 
-    def read_files(self, keep: int = 0) -> None:
-        """Read the oldest of the files that were left unread, before something overwrites them."""
-        with suppress(IndexError):  # another thread took the last one
-            while len(self._unread) > keep:
-                if (origin := self._unread.popleft()()) is not None:
-                    _ = origin.data
+    def read_files(self) -> None:
+        """Get hold of the files that were left alone, before something changes or removes them."""
+        self._open_files()
+        with suppress(KeyError):  # None is left.
+            while True:
+                with suppress(OSError):  # It raises again if a plan needs it.
+                    _ = self._unread.pop().data
+
+    def _open_files(self) -> None:
+        files, self.unopened = self.unopened, []
+        for reference in files:
+            if (file := reference()) is not None and not file.closed:
+                with suppress(OSError):  # It raises again if it is read.
+                    file.fileno()
 
     def end_batch(self) -> None:
+        self._open_files()  # The dataset has kept them.
         self.encoded_sizes.clear()
         while self._unconfirmed:
             self._unconfirmed.pop()()

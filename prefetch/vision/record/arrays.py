@@ -1,9 +1,13 @@
 """Readers that return arrays: OpenCV's and torchvision's. They decode, and the cache keeps that."""
 
+import io
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
 from typing import Any, cast
 
 import numpy as np
@@ -14,7 +18,7 @@ from prefetch.vision.cache.entry import Entry
 from prefetch.vision.record.files import add_name, note_encoded
 from prefetch.vision.record.image import recording
 from prefetch.vision.record.patching import Route
-from prefetch.vision.session import Session, current, note_off, timed
+from prefetch.vision.session import Session, current, note_off, timed, using
 
 Function = Callable[..., Any]
 
@@ -48,24 +52,54 @@ def _opencv_recipe(reader: str, args: tuple, kwargs: dict[str, Any]) -> str | No
     return f"OpenCV {sys.modules['cv2'].__version__} {reader} {flags}"
 
 
-def _file_at(filename: Any) -> EncodedFile | None:
+def _file_at(path: Any, recipe: str | None = None) -> EncodedFile | None:
+    """The file if it was read ahead, or if it is to be looked up in the cache under `recipe`."""
+    if not isinstance(path, str | os.PathLike):
+        return None
+    history = recording().history
     with suppress(OSError, ValueError), timed("reading"):
-        return EncodedFile(filename) if isinstance(filename, str | os.PathLike) else None
+        if recipe is None:
+            return history.ahead.take(path)
+        history.file_recipes.add(recipe)
+        return history.ahead.take(path) or EncodedFile(path)
     return None
+
+
+def _origin_at(file: EncodedFile | None, cache: Cache | None, recipe: str | None) -> Origin | None:
+    """What to look the file up by. None if the cache is not for it."""
+    if file and cache and recipe and _may_come_again(file.size):
+        with suppress(OSError):  # The reader meets the error again.
+            return cache.identify(file, recipe)
+    return None
+
+
+@contextmanager
+def _local_copy(data: bytes) -> Iterator[str]:
+    """The path of a file with this content, in memory where the system allows that."""
+    if hasattr(os, "memfd_create"):
+        with io.BufferedWriter(io.FileIO(os.memfd_create("image"), "w")) as file:
+            file.write(data)
+            file.flush()
+            yield f"/proc/self/fd/{file.fileno()}"
+    else:
+        with using(None), tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder, "image")).write_bytes(data)
+            yield str(path)
 
 
 def _imread(original: Function, filename: Any, *args: Any, **kwargs: Any) -> Any:
     cache, recipe = _cache_for("OpenCV"), _opencv_recipe("imread", args, kwargs)
-    file = _file_at(filename) if cache and recipe else None
-    if cache is None or recipe is None or file is None or not _may_come_again(file.size):
-        return _decode(original, filename, *args, **kwargs)
-    origin = cache.identify(file, recipe)
-    if (entry := _lookup(cache, origin, recipe)) is not None:
+    file = _file_at(filename, recipe if cache else None)
+    origin, pixels = _origin_at(file, cache, recipe), None
+    if cache and origin and recipe and (entry := _lookup(cache, origin, recipe)) is not None:
         return entry.pixels
-    # imdecode treats damaged files differently, so imread reads the file again, between two checks.
-    before = origin.data
-    pixels, after = _decode(original, filename, *args, **kwargs), _file_at(filename)
-    if pixels is not None and after is not None and after.data == before:
+    if file is not None and recipe is not None and (origin or file.is_open):
+        # imdecode treats damaged files differently, and imread would open the file twice more.
+        with suppress(OSError), timed("reading"), _local_copy(file.data) as copy:
+            pixels = _decode(original, copy, *args, **kwargs)
+    if pixels is None:
+        return _decode(original, filename, *args, **kwargs)
+    if cache and origin and recipe:
         cache.save(origin, recipe, pixels)
     return pixels
 
@@ -100,25 +134,61 @@ def _imwrite(original: Function, filename: Any, *args: Any, **kwargs: Any) -> An
 
 def _read_file(original: Function, path: str) -> Any:
     with timed("reading"):
-        data = original(path)
+        data: Any = _tensor_of(_file_at(path))
+        if data is None:
+            data = original(path)
     data.file_name = path  # for the decoder's errors
     return data
 
 
+def _tensor_of(file: EncodedFile | None) -> torch.Tensor | None:
+    with suppress(OSError):  # The reader meets the error again, and it refuses an empty file.
+        if file is not None and file.data:
+            return torch.from_numpy(np.frombuffer(file.data, np.uint8).copy())
+    return None
+
+
+def _decode_path(original: Function, *args: Any, **kwargs: Any) -> Any:
+    """A file that is looked up by its path need not be opened for a hit."""
+    cache = cast(Session, current()).cache
+    if cache is None or not args or not isinstance(path := args[0], str | Path):
+        return original(*args, **kwargs)
+    recipe = f"torchvision {sys.modules['torchvision'].__version__} path {args[1:]} {kwargs}"
+    file = _file_at(path, recipe)
+    if (origin := _origin_at(file, cache, recipe)) is None:
+        return original(*args, **kwargs)
+
+    def decode() -> torch.Tensor:
+        with timed("reading"):
+            data = _tensor_of(file)
+        with using(None):
+            if data is None:
+                return original(*args, **kwargs)
+            return sys.modules["torchvision.io.image"].decode_image(data, *args[1:], **kwargs)
+
+    return _cached_tensor(decode, origin, recipe, path)
+
+
 def _decode_tensor(original: Function, data: torch.Tensor, *options: Any) -> Any:
-    cache, origin = _cache_for("torchvision.io"), None
+    cache, origin = cast(Session, current()).cache, None
     is_bytes = data.dtype == torch.uint8 and data.ndim == 1 and data.is_cpu and data.is_contiguous()
     recipe = f"torchvision {sys.modules['torchvision'].__version__} {original} {options}"
     if cache is not None and is_bytes and _may_come_again(len(data)):
         origin = Encoded(data.numpy().tobytes())
-        if (entry := _lookup(cache, origin, recipe)) is not None:
-            return torch.from_numpy(entry.pixels).permute(*entry.metadata)
+    path = getattr(data, "file_name", "")
+    return _cached_tensor(partial(original, data, *options), origin, recipe, path)
+
+
+def _cached_tensor(decode: Function, origin: Origin | None, recipe: str, path: Any) -> Any:
+    cache = _cache_for("torchvision.io")
+    if cache and origin and (entry := _lookup(cache, origin, recipe)) is not None:
+        return torch.from_numpy(entry.pixels).permute(*entry.metadata)
     try:
-        image = _decode(original, data, *options)
+        image = _decode(decode)
     except RuntimeError as error:
-        add_name(error, getattr(data, "file_name", ""))
+        add_name(error, path)
         raise
-    if cache is not None and origin is not None:
+    if cache and origin:
         order = image.dim_order()  # a hit must have the same strides
         back = bytes(map(order.index, range(image.ndim)))
         cache.save(origin, recipe, image.permute(order).numpy(), back)
@@ -131,12 +201,14 @@ def _encode_tensor(original: Function, *args: Any) -> Any:
     return data
 
 
-# All of torchvision's readers end in these operators.
 ROUTES = (
     Route("cv2", "imread", _imread),
     Route("cv2", "imdecode", _imdecode),
     Route("cv2", "imencode", _imencode),
     Route("cv2", "imwrite", _imwrite),
+    Route("torchvision.io.image", "read_image", _decode_path),
+    Route("torchvision.io.image", "decode_image", _decode_path),
+    # All of torchvision's readers end in these operators.
     Route("torchvision.io.image", "torch.ops.image.read_file", _read_file),
     *(
         Route("torchvision.io.image", f"torch.ops.image.decode_{format}", _decode_tensor)

@@ -19,6 +19,7 @@ from prefetch.vision.plan import Plan
 from prefetch.vision.read import cached, jpeg, pillow_state
 from prefetch.vision.read.cached import CachedImage
 from prefetch.vision.read.encoded import EncodedImage
+from prefetch.vision.read.unopened import UnopenedFile
 from prefetch.vision.record.image import MODES, make_lazy, recording
 from prefetch.vision.record.patching import Route
 from prefetch.vision.record.pillow import is_too_large
@@ -42,21 +43,55 @@ def _open(original: Function, fp: Any, mode: str = "r", formats: Any = None) -> 
 
 
 def _open_from_cache(fp: Any, session: Session) -> ImageFile.ImageFile | None:
-    """What Pillow would return, without a read of the file, if the cache knows that."""
-    images, filename = recording().images, os.fspath(fp) if isinstance(fp, PATH) else ""
-    with suppress(OSError, pickle.UnpicklingError):
-        if filename and session.cache.has_entry(name_of(filename), cached.main_key()):
-            fp = open(filename, "rb")  # noqa: SIM115 (the image closes it)
-        origin = EncodedFile(fp.name, fp.fileno()) if _is_file_on_disk(fp) else None
-        source = origin and CachedImage.without_pixels(origin, session)
-        if source and source.notes.opened and not is_too_large(*source.size):
-            image = pillow_state.reopen(source.notes.opened, fp, filename)
-            vars(image)["_source"] = source
-            images.append(weakref.ref(image))
-            return image
-    if filename and not isinstance(fp, PATH):
-        fp.close()
-    return None
+    """What Pillow would return, without opening the file, if the cache knows that."""
+    history = recording().history
+    filename: str | bytes = ""
+    if type(fp) is not io.BufferedReader:
+        if not isinstance(fp, PATH):
+            return None
+        ahead, filename = history.ahead, os.fspath(fp)
+        file = ahead.take(filename)
+        if (fp := _unopened(filename, file, session)) is None:
+            ahead.put_back(filename, file)  # Pillow is about to open it.
+            return None
+    raw = fp.raw
+    if type(raw) is not UnopenedFile or raw.source is None or raw.is_header_known or raw.opened:
+        return None
+    if is_too_large(*raw.source.size):
+        return None
+    try:
+        image = pillow_state.reopen(raw.source.notes.opened, fp, filename)
+    except pickle.UnpicklingError:
+        return None
+    raw.is_header_known = True
+    history.file_recipes.add(cached.main_key())
+    return image
+
+
+def _unopened(path: Any, file: EncodedFile | None, session: Session) -> Any:
+    """In place of `open(path, "rb")`, if the cache has the image that the file holds now."""
+    try:
+        name = name_of(path)
+        if (head := session.cache.peek_head(name, cached.main_key())) is None:
+            return None
+        file = file or EncodedFile(path)
+    except (OSError, ValueError):
+        return None
+    if (source := CachedImage.without_pixels(file, head, session)) is None:
+        return None
+    raw = UnopenedFile(path, file, source)
+    recording().history.unopened.append(weakref.ref(raw))
+    return io.BufferedReader(raw)
+
+
+def is_cached(session: Session, file: EncodedFile) -> bool:
+    """Whether this loader is likely to get the file's image without opening it."""
+    history = session.images.history
+    if session.cache is not None and history.needs_no_files is not False:
+        for recipe in tuple(history.file_recipes):
+            if (head := session.cache.peek_head(file.name, recipe)) and head.is_of(file):
+                return recipe != cached.main_key() or bool(cached.Notes.to_open(file, head))
+    return False
 
 
 def _load_file(original: Function, self: ImageFile.ImageFile) -> Any:
@@ -107,7 +142,10 @@ def _put_off_decoding(image: ImageFile.ImageFile) -> bool:
 
 def _source_of(image: ImageFile.ImageFile, session: Session) -> EncodedImage:
     file: Any = image.fp
-    if (source := vars(image).pop("_source", None)) is None or file.closed:
+    raw = file.raw if type(file) is io.BufferedReader else None
+    if type(raw) is UnopenedFile and raw.is_header_known and raw.source and not raw.opened:
+        source, raw.source = raw.source, None
+    else:
         cache, history = session.cache, recording().history
         with timed("reading"):
             origin = _origin_of(file, cache)
@@ -123,6 +161,7 @@ def _source_of(image: ImageFile.ImageFile, session: Session) -> EncodedImage:
 
 def _origin_of(file: Any, cache: Cache | None) -> Origin:
     if cache is not None and _is_file_on_disk(file):
+        recording().history.file_recipes.add(cached.main_key())
         return cache.identify(EncodedFile(file.name, file.fileno()), cached.main_key())
     file.seek(0)
     return Encoded(file.read())
@@ -180,10 +219,29 @@ def note_encoded(size: int) -> None:
 
 
 def _open_file(original: Function, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
-    if mode not in ("r", "rb"):  # it may be about to overwrite a file that a plan still needs
-        recording().history.read_files()
+    session = cast(Session, current())
     with timed("reading"):
+        if type(file) is not str and not isinstance(file, PATH):
+            return original(file, mode, *args, **kwargs)
+        if mode not in ("r", "rt", "rb"):
+            if os.path.exists(file) and "a" not in str(mode):
+                recording().history.read_files()  # It may overwrite one that a plan still needs.
+            return original(file, mode, *args, **kwargs)
+        if len(args) > 4 or "opener" in kwargs:
+            return original(file, mode, *args, **kwargs)
+        path = os.fspath(file)
+        found = recording().history.ahead.take(path)
+        is_plain = mode == "rb" and not kwargs and args in ((), (-1, None, None, None))
+        if is_plain and session.cache is not None and (stream := _unopened(path, found, session)):
+            return stream
+        if found is not None and found.is_open:
+            kwargs["opener"] = lambda *_: found.detach()
         return original(file, mode, *args, **kwargs)
+
+
+def _move_or_remove(original: Function, *args: Any, **kwargs: Any) -> Any:
+    recording().history.read_files()  # A plan may still need the file.
+    return original(*args, **kwargs)
 
 
 def _read_bytes(original: Function, self: Any) -> Any:
@@ -203,6 +261,8 @@ def add_name(error: BaseException, file: Any) -> None:
 ROUTES = (
     Route("builtins", "open", _open_file),
     Route("io", "open", _open_file),
+    *(Route("os", name, _move_or_remove) for name in ("remove", "unlink", "rename", "replace")),
+    Route("os", "truncate", _move_or_remove),
     Route("pathlib", "Path.read_bytes", _read_bytes),
     Route("PIL.Image", "open", _open),
     Route("PIL.Image", "Image.load", _load_image),

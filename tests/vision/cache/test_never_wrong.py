@@ -65,7 +65,7 @@ def test_an_image_replaced_by_one_of_the_same_size_and_time(request, folder, nam
         first.write_bytes(other.read_bytes().ljust(9000, b"\0"))
         os.utime(first, ns=(before.st_atime_ns, before.st_mtime_ns))
         assert [pair.misses(), pair.misses()] == [decodings, 0]
-        assert pair.cached.stats.cache.size == size or name == "torchvision.io"
+        assert pair.cached.stats.cache.size == size
 
 
 def test_a_resize_changed_between_epochs(folder):

@@ -99,12 +99,10 @@ def test_an_old_file_is_not_read_and_a_young_one_is(tmp_path, monkeypatch):
 
 
 def test_a_change_within_one_tick_of_the_clock_is_noticed(tmp_path, monkeypatch):
-    path, cache, fstat = tmp_path / "a", open_cache(True, None), os.fstat
+    path, cache = tmp_path / "a", open_cache(True, None)
     path.write_bytes(b"one")
     first = path.stat()
-    monkeypatch.setattr(
-        os, "fstat", lambda d: first if fstat(d).st_ino == first.st_ino else fstat(d)
-    )
+    monkeypatch.setattr("prefetch.vision.cache.origin._current_status", lambda _: first)
     cache.save(EncodedFile(path), "rgb", np.zeros(3))
     path.write_bytes(b"two")
     assert cache.load(EncodedFile(path), "rgb") is None

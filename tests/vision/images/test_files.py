@@ -4,6 +4,7 @@ import io
 import os
 import random
 import warnings
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -225,11 +226,6 @@ def test_a_stream_that_cannot_seek_is_read_once(any_cache):
     assert_same(image, Image.open(io.BytesIO(data)).convert("RGB"))
 
 
-def by_renaming(path, data):
-    Path(f"{path}.new").write_bytes(data)
-    os.replace(f"{path}.new", path)
-
-
 def past_python(path, data):
     descriptor = os.open(path, os.O_WRONLY | os.O_TRUNC)
     os.write(descriptor, data)
@@ -242,17 +238,60 @@ def warm(path, step, session):
             np.asarray(step(pil_loader(path)))
 
 
-@pytest.mark.parametrize("replace", [by_renaming, lambda p, data: Path(p).write_bytes(data)])
+CHANGES = {
+    "replaced": lambda path, other: os.replace(other, path),
+    "overwritten": lambda path, other: Path(path).write_bytes(Path(other).read_bytes()),
+    "renamed": lambda path, other: os.rename(path, other),
+    "removed": lambda path, other: os.remove(path),
+    "unlinked": lambda path, other: Path(path).unlink(),
+    "cut short": lambda path, other: os.truncate(path, 10),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 @pytest.mark.parametrize("step", [T.RandomCrop(20), T.Resize(20)], ids=["whole", "resized"])
 @pytest.mark.parametrize("name", ["profile", "png"])
-def test_a_file_may_be_replaced_once_it_is_converted(name, step, replace, write, any_cache):
-    path, session = write(FILES[name]), Session(cache=any_cache)
+def test_a_file_may_change_once_it_is_converted(name, step, change, write, any_cache):
+    path, other = write(FILES[name]), write(FILES["gray"], "other.jpg")
+    session = Session(cache=any_cache)
     plain = pil_loader(path)
     warm(path, step, session)
     with optimized(session=session):
         image = pil_loader(path)
-        replace(path, FILES["gray"])
+        change(path, other)
         assert_same(image, plain)
+
+
+def test_the_open_file_of_a_cached_image_reads_as_any_other(write, cache):
+    path, session = write(data := FILES["420"]), Session(cache=cache)
+    warm(path, T.Resize(20), session)
+    with ExitStack() as files:
+        with optimized(session=session):
+            early = files.enter_context(open(path, "rb"))
+            kept = files.enter_context(open(path, "rb"))
+            assert (type(early), early.name, early.mode) == (io.BufferedReader, path, "rb")
+            assert (early.read(3), early.seek(-2, 2), early.tell()) == (
+                data[:3],
+                *[len(data) - 2] * 2,
+            )
+            assert np.fromfile(path, np.uint8).tobytes() == data
+        os.rename(path, f"{path}.old")
+        assert kept.read() == data
+        os.rename(f"{path}.old", path)
+        warm(path, T.Resize(20), session)
+        with optimized(session=session), open(path, "rb") as removed:
+            os.remove(path)
+            assert removed.read() == data
+
+
+def test_a_cached_header_is_not_used_for_another_file(write, cache):
+    path, session = write(FILES["420"]), Session(cache=cache)
+    warm(path, T.Resize(20), session)
+    with optimized(session=session), Image.open(path) as image:
+        past_python(path, FILES["444"])
+        image.draft("RGB", (20, 20))
+        with pytest.raises(OSError, match="has changed since its image was opened"):
+            image.load()
 
 
 def test_only_a_loader_that_has_needed_no_file_leaves_one_unread(write, cache):

@@ -1,0 +1,188 @@
+"""Opens and reads a batch's files concurrently, where storage is slow.
+
+What a thread reads stays in the system's page cache, and the dataset gets the open file. So the
+values never depend on a guess.
+"""
+
+import os
+import threading
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from time import perf_counter
+from typing import Any
+
+from prefetch.vision.cache import EncodedFile
+from prefetch.vision.read.guessing import Guesser, Rule
+from prefetch.vision.session import note_off, note_on
+
+SLOW_SECONDS = 0.0005  # to open a file and read its start
+QUICK, MISSED = "files are read quickly", "their paths cannot be guessed from the indices"
+
+_THREADS = 16
+_AHEAD, _BEHIND = 48, 16  # files around the latest one asked for. Each holds a descriptor.
+_PROBED_BYTES, _MAX_BYTES = 256 << 10, 16 << 20  # of one file
+_PROBED_EVERY = 4  # batches, while storage is slow, as no other file is read during a probe
+_MAX_FAILURES = 16  # searches for a rule, and rules, that come to nothing in one epoch
+
+
+class ReadAhead:
+    """Kept by each process that loads samples. Its threads last no longer than a batch."""
+
+    def __init__(self) -> None:
+        self._were_slow: deque[bool] = deque(maxlen=8)  # the latest probes
+        self._rules: list[Rule] = []
+        self._batches = 0
+        self._thread: int | None = None  # that is loading a batch
+        self._pool: ThreadPoolExecutor | None = None
+        self._forget_batch()
+        self.begin_epoch()
+
+    def begin_epoch(self) -> None:
+        self._guesser: Guesser | None = None  # the dataset may have made new lists
+        self._made: Counter[Rule] = Counter()  # guesses, and those that the dataset asked for
+        self._used: Counter[Rule] = Counter()
+        self._failures = 0
+
+    def begin_batch(
+        self, dataset: Any, indices: Sequence[Any], is_cached: Callable[[EncodedFile], bool]
+    ) -> None:
+        self._dataset, self._indices, self._is_cached = dataset, indices, is_cached
+        self._thread = threading.get_ident()
+        self._batches += 1
+        is_probed = not self._is_slow or not self._were_slow[-1]
+        self._probes = int(is_probed or self._batches % _PROBED_EVERY == 0)
+
+    def take(self, path: Any) -> EncodedFile | None:
+        """The file at `path` as it is now, if a thread or a probe has been there."""
+        if self._thread != threading.get_ident():
+            return None
+        path = os.fsdecode(path)
+        returned, self._returned = self._returned, {}
+        if path in returned:
+            return returned[path]
+        if self._probes:
+            return self._probe(path)
+        if not self._is_slow:
+            note_off("read_ahead", QUICK)
+            return None
+        if self._guesses is None:
+            self._guess()
+        if path not in self._positions and not self._learn(path):
+            note_off("read_ahead", MISSED)
+            return None
+        position = self._positions[path]
+        self._asked.add(path)
+        self._start(range(position, position + _AHEAD))
+        for passed in [p for p in self._files if self._positions[p] < position - _BEHIND]:
+            self._files.pop(passed).cancel()
+        note_on("read_ahead")
+        file = self._files.pop(path).result() if path in self._files else None
+        return file if file is not None and file.is_unchanged() else None
+
+    def put_back(self, path: Any, file: EncodedFile | None) -> None:
+        """Give what `take` gave once more, to the call that follows at once."""
+        if self._thread == threading.get_ident():
+            self._returned = {os.fsdecode(path): file}
+
+    def end_batch(self) -> None:
+        if self._guesses:
+            guesses = set(self._guesses)
+            self._made.update(rule for _, rule in guesses)
+            self._used.update(rule for path, rule in guesses if path in self._asked)
+            wrong = {rule for rule in self._rules if self._is_wrong(rule)}
+            self._failures += len(wrong)
+            self._rules = [rule for rule in self._rules if rule not in wrong]
+        self.stop()
+        self._forget_batch()
+
+    def stop(self) -> None:
+        pool, self._pool = self._pool, None
+        if pool is not None:
+            pool.shutdown()
+
+    def _forget_batch(self) -> None:
+        self._thread = self._dataset = self._is_cached = None  # type: ignore[assignment]
+        self._guesses: list[tuple[str, Rule]] | None = None  # in the order of the samples
+        self._positions: dict[str, int] = {}
+        self._files: dict[str, Future[EncodedFile | None]] = {}
+        self._returned: dict[str, EncodedFile | None] = {}
+        self._started: set[str] = set()
+        self._asked: set[str] = set()
+
+    @property
+    def _is_slow(self) -> bool:
+        return sum(self._were_slow) > 1  # one slow probe may be the scheduler's doing
+
+    def _is_wrong(self, rule: Rule) -> bool:
+        """The path that a rule was learnt from is a hit for certain, so it does not count."""
+        return self._made[rule] > 8 and self._used[rule] - 1 < self._made[rule] / 8
+
+    def _probe(self, path: str) -> EncodedFile | None:
+        start = perf_counter()
+        file = self._fetch(path, _PROBED_BYTES)
+        self._were_slow.append(is_slow := perf_counter() - start > SLOW_SECONDS)
+        # A sample may begin with a quick file, and a first slow one wants confirming.
+        is_last = self._is_slow or (self._probes > 1 and not is_slow)
+        self._probes = 0 if is_last else self._probes + 1
+        self._started.add(path)
+        self._asked.add(path)
+        if is_last and not self._is_slow:
+            note_off("read_ahead", QUICK)
+        return file
+
+    def _fetch(self, path: str, nbytes: int) -> EncodedFile | None:
+        with suppress(OSError, ValueError):  # The dataset's own call meets the error again.
+            file = EncodedFile(path)
+            if not self._is_cached(file):
+                file.preload(nbytes)
+            return file
+        return None
+
+    def _guess(self) -> None:
+        guesser = self._guesser = self._guesser or Guesser(self._dataset)
+        guesses = ((guesser.path(rule, i), rule) for i in self._indices for rule in self._rules)
+        self._guesses = [(path, rule) for path, rule in guesses if path is not None]
+        for position, (path, _) in reversed(list(enumerate(self._guesses))):
+            self._positions[path] = position
+
+    def _learn(self, path: str) -> bool:
+        if self._failures >= _MAX_FAILURES or self._guesser is None:
+            return False
+        for rule in self._guesser.rules_for(path, self._indices):
+            if rule not in self._rules and not self._is_wrong(rule):
+                self._rules.append(rule)
+                self._guess()
+                return path in self._positions
+        self._failures += 1
+        return False
+
+    def _start(self, positions: range) -> None:
+        for path, _ in (self._guesses or ())[positions.start : positions.stop]:
+            if path not in self._started:
+                self._started.add(path)
+                with _forking, suppress(RuntimeError):  # No thread can start.
+                    if self._pool is None:
+                        self._pool = ThreadPoolExecutor(_THREADS, "prefetch-files")
+                        _with_pools.add(self)
+                    future = self._pool.submit(self._fetch, path, _MAX_BYTES)
+                    self._files[path] = future
+
+
+_with_pools: "weakref.WeakSet[ReadAhead]" = weakref.WeakSet()
+_forking = threading.RLock()
+
+
+def _stop_pools() -> None:
+    """A thread that is alive at a fork may hold a lock, which the child then waits for for ever."""
+    _forking.acquire()
+    for reader in list(_with_pools):
+        reader.stop()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_stop_pools, after_in_parent=_forking.release, after_in_child=_forking.release
+    )

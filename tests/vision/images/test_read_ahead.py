@@ -1,0 +1,296 @@
+"""Reading ahead: which datasets it sees through, and that it changes no value."""
+
+import io
+import os
+import random
+import sys
+import threading
+from collections import Counter
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, Subset
+from torchvision import transforms as T
+from torchvision.datasets import ImageFolder
+from torchvision.datasets.folder import pil_loader
+from torchvision.io import decode_image, decode_jpeg, read_file, read_image
+
+from prefetch.vision.cache import origin
+from prefetch.vision.read import ahead
+from prefetch.vision.record import arrays
+from prefetch.vision.session import Session
+from tests.support import assert_same
+from tests.vision.images.support import encode, optimized, photo
+
+COUNT, BATCH = 24, 12
+NAMES = [f"{number * 7:04}" for number in range(COUNT)]
+pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
+
+
+@pytest.fixture(autouse=True)
+def slow(monkeypatch):
+    """Every read counts as slow, and every file as old."""
+    monkeypatch.setattr(ahead, "SLOW_SECONDS", -1)
+    monkeypatch.setattr(origin, "SETTLED_NS", -1)
+
+
+@pytest.fixture
+def root(tmp_path):
+    for folder, ending in (("images/a", ".jpg"), ("masks/a", "_mask.png")):
+        (tmp_path / folder).mkdir(parents=True)
+        for seed, name in enumerate(NAMES):
+            photo(16, 16, seed).save(tmp_path / folder / f"{name}{ending}")
+    return str(tmp_path)
+
+
+def pixels(path):
+    return np.array(Image.open(path))
+
+
+class Files(Dataset):
+    """`load` gets the dataset and the index. The other arguments become attributes."""
+
+    def __init__(self, load, **attributes):
+        vars(self).update(attributes, load=load)
+
+    def __len__(self):
+        return COUNT
+
+    def __getitem__(self, index):
+        return self.load(self, index)
+
+
+def paths_in(root):
+    return [f"{root}/images/a/{name}.jpg" for name in NAMES]
+
+
+def listed(root, read=pixels):
+    return Files(lambda self, i: read(self.paths[i]), paths=paths_in(root))
+
+
+def by_stem(root, names, pick=lambda names, i: names[i]):
+    return Files(lambda self, i: pixels(f"{root}/images/a/{pick(self.names, i)}.jpg"), names=names)
+
+
+def in_frame(root):
+    frame = pytest.importorskip("pandas").DataFrame({"label": range(COUNT), "id": NAMES})
+    return by_stem(root, frame.sample(frac=1, random_state=0), lambda f, i: f.iloc[i]["id"])
+
+
+def with_masks(root):
+    def read(path):
+        return pixels(path), pixels(path.replace("images", "masks").replace(".jpg", "_mask.png"))
+
+    return listed(root, read)
+
+
+def hugging_face(root):
+    datasets = pytest.importorskip("datasets")
+    dataset = datasets.Dataset.from_dict({"image": paths_in(root)})
+    dataset = dataset.cast_column("image", datasets.Image()).shuffle(seed=0)
+    return dataset.with_transform(lambda rows: {"x": list(map(np.array, rows["image"]))})
+
+
+def folder(root):
+    return ImageFolder(f"{root}/images", np.array)
+
+
+DATASETS = {
+    "ImageFolder": folder,
+    "Paths": lambda root: Files(lambda s, i: pixels(s.p[i]), p=list(map(Path, paths_in(root)))),
+    "array of stems": lambda root: by_stem(root, np.array(NAMES)),
+    "numbers": lambda root: by_stem(root, list(map(int, NAMES)), lambda n, i: f"{n[i]:04}"),
+    "records": lambda root: by_stem(root, [{"id": n} for n in NAMES], lambda n, i: n[i]["id"]),
+    "an inner object": lambda root: by_stem(root, SimpleNamespace(n=NAMES), lambda o, i: o.n[i]),
+    "DataFrame": in_frame,
+    "Subset": lambda root: Subset(folder(root), torch.arange(COUNT).flip(0)),
+    "ConcatDataset": lambda root: ConcatDataset(
+        [Subset(folder(root), range(10)), Subset(ImageFolder(f"{root}/masks", np.array), range(14))]
+    ),
+    "masks": with_masks,
+    "datasets": hugging_face,
+}
+
+
+def opencv():
+    import cv2
+
+    return cv2
+
+
+READERS = {
+    "Pillow": pixels,
+    "Pillow, open": lambda path: np.array(T.Resize(8)(pil_loader(path))),
+    "imread": lambda path: opencv().imread(path),
+    "read_image": read_image,
+    "decode_image": lambda path: decode_image(path, "GRAY"),
+    "read_file": lambda path: decode_jpeg(read_file(path)),
+    "fromfile": lambda path: opencv().imdecode(np.fromfile(path, np.uint8), 1),
+    "read_bytes": lambda path: pixels(io.BytesIO(Path(path).read_bytes())),
+}
+
+
+def epoch(dataset, session=None):
+    """The batches, and how many files were read ahead or not, by the reason."""
+    torch.manual_seed(0)
+    random.seed(0)
+    loader = DataLoader(dataset, BATCH, shuffle=True)
+    if session is None:
+        return list(loader)
+    session.report.paths.clear()
+    with optimized(session=session) as report:
+        batches = list(loader)
+    return batches, Counter({k[2] or "on": n for k, n in report.paths.items() if "read_ahead" in k})
+
+
+_opens = []
+
+
+def note_open(event, arguments):
+    if _opens and event == "open" and str(arguments[0]).rstrip("'").endswith((".jpg", ".png")):
+        # With an opener, `open` announces a file that it does not open.
+        has_opener = arguments[1] and "opener" in sys._getframe(1).f_locals.get("kwargs", ())
+        _opens[0][threading.current_thread().name.partition("_")[0]] += not has_opener
+
+
+sys.addaudithook(note_open)
+
+
+@contextmanager
+def opens():
+    """Counts the images that Python opens, by the thread's name."""
+    _opens.append(Counter())
+    try:
+        yield _opens[0]
+    finally:
+        _opens.clear()
+
+
+@pytest.mark.parametrize("name", DATASETS)
+def test_it_finds_the_files_of_a_dataset(name, root):
+    dataset, session = DATASETS[name](root), Session()
+    with opens() as threads:
+        batches, states = epoch(dataset, session)
+    assert_same(batches, epoch(dataset))
+    files = COUNT * (2 if name == "masks" else 1)
+    assert states == {"on": files - 2}  # The first two are timed.
+    assert threads == {"MainThread": 2, "prefetch-files": files - 2}
+    assert not [thread for thread in threading.enumerate() if "prefetch-files" in thread.name]
+
+
+@pytest.mark.parametrize("name", READERS)
+def test_each_reader_opens_a_file_once_and_a_hit_not_at_all(name, root, any_cache):
+    dataset, session = listed(root, READERS[name]), Session(cache=any_cache)
+    plain, is_by_path = epoch(dataset), name not in ("read_file", "fromfile", "read_bytes")
+    for expected in (COUNT, 0 if any_cache and is_by_path else COUNT):
+        with opens() as threads:
+            batches, states = epoch(dataset, session)
+        assert_same(batches, plain)
+        assert threads.total() == expected and threads["MainThread"] <= 2
+        assert states["on"] >= COUNT - 2
+
+
+@pytest.mark.parametrize("has_memfd", [True, False])
+def test_opencv_is_given_a_copy_and_not_the_slow_file(root, cache, monkeypatch, has_memfd):
+    if not has_memfd:
+        monkeypatch.delattr(os, "memfd_create", raising=False)
+    path, given, decode = paths_in(root)[0], [], arrays._decode
+    monkeypatch.setattr(arrays, "_decode", lambda f, p: given.append(p) or decode(f, p))
+    with optimized(cache=cache):
+        ours = opencv().imread(path)
+    assert np.array_equal(ours, opencv().imread(path))
+    assert len(given) == 1 and given != [path]
+
+
+def test_it_runs_none_of_the_datasets_code(root):
+    calls = []
+
+    class Spy(list):
+        def __getitem__(self, index):
+            calls.append(index)
+
+        def __getattribute__(self, name):
+            calls.append(name)
+
+    dataset = listed(root)
+    dataset.spy, dataset.spies = Spy(NAMES), [Spy(NAMES)] * COUNT
+    assert epoch(dataset, Session())[1]["on"] and not calls
+
+
+def test_it_is_off_where_reads_are_quick(root, monkeypatch):
+    session, dataset = Session(), listed(root)
+    epoch(dataset, session)
+    monkeypatch.setattr(ahead, "SLOW_SECONDS", 1000)
+    for _ in range(6):
+        with opens() as threads:
+            _, states = epoch(dataset, session)
+    assert set(states) == {ahead.QUICK} and threads == {"MainThread": COUNT}
+
+
+def test_it_stops_guessing_when_guesses_miss(root):
+    dataset, session = listed(root), Session()
+    epoch(dataset, session)
+    photo(16, 16).save(f"{root}/other.png")
+    dataset.load = lambda self, i: pixels(f"{root}/other.png")
+    plain = epoch(dataset)
+    for _ in range(3):
+        with opens() as threads:
+            batches, states = epoch(dataset, session)
+        assert_same(batches, plain)
+    assert set(states) == {ahead.MISSED} and threads == {"MainThread": COUNT}
+
+
+def by_renaming(path, data):
+    Path(f"{path}.new").write_bytes(data)
+    os.replace(f"{path}.new", path)
+
+
+@pytest.mark.parametrize("write", [by_renaming, lambda path, data: Path(path).write_bytes(data)])
+@pytest.mark.parametrize("name", ["Pillow", "imread", "read_image"])
+def test_a_file_that_has_changed_since_is_read_again(name, write, root, any_cache):
+    def read(path):
+        if session.images is not None:
+            session.images.history.ahead.stop()  # The threads have read the old file by now.
+        write(path, encode(photo(16, 16, random.randrange(100, 10**6))))
+        return READERS[name](path)
+
+    dataset, session = listed(root, read), Session(cache=any_cache)
+    epoch(listed(root, READERS[name]), session)
+    batches, states = epoch(dataset, session)
+    assert_same(batches, epoch(dataset))
+    assert states["on"] > COUNT / 2
+
+
+def test_a_missing_file_raises_in_its_turn(root):
+    loaded = []
+    dataset = listed(root, lambda path: loaded.append(path) or pixels(path))
+    os.remove(dataset.paths[7])
+    with optimized(), pytest.raises(FileNotFoundError, match=NAMES[7]):
+        list(DataLoader(dataset, BATCH))
+    assert loaded == dataset.paths[:8]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="counts file descriptors, and forks")
+def test_descriptors_are_bounded_and_no_thread_meets_a_fork(tmp_path, monkeypatch):
+    def read(self, index):
+        if index == 100:
+            if (child := os.fork()) == 0:
+                os._exit(0)
+            os.waitpid(child, 0)
+            assert not [t for t in threading.enumerate() if "prefetch-files" in t.name]
+            assert before + 16 < psutil.Process().num_fds() < before + 70
+        return int((tmp_path / f"{index}.txt").read_text())
+
+    for index in range(300):
+        (tmp_path / f"{index}.txt").write_text(str(index))
+    before = psutil.Process().num_fds()
+    with optimized():
+        (batch,) = DataLoader(Files(read), batch_sampler=[list(range(300))])
+    assert batch.tolist() == list(range(300))
+    assert psutil.Process().num_fds() <= before
