@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from prefetch.limits import cores as cores
 from prefetch.torch_private import cuda_index_getter, cuda_stream_handle_getter, has_cuda_context
 
 DeviceLike = torch.device | str | int | None
@@ -95,10 +96,6 @@ def stream_getter(device: torch.device) -> Callable[[], Any]:
         return known[1]
 
     return current_stream
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def rank_and_world_size() -> tuple[int, int]:

@@ -11,7 +11,8 @@ import torch
 
 from prefetch import __version__
 from prefetch.cli.errors import BadInput
-from prefetch.device import cores, device_module, has_streams, resolve_device
+from prefetch.device import device_module, has_streams, resolve_device
+from prefetch.limits import cores
 
 Document = dict[str, Any]
 

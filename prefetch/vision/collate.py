@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset
@@ -17,8 +18,9 @@ from prefetch.vision.obstacles import Kind, refusal
 from prefetch.vision.record import compose, operations, tensor
 from prefetch.vision.record.patching import Route
 from prefetch.vision.record.tensor import LazyTensor, floats_of, lazy, note, realize, recording
+from prefetch.vision.run.runner import copy_pixels
 from prefetch.vision.session import Session
-from prefetch.vision.table import Floats, Patch, Table, copy_pixels, frames_of, table_of
+from prefetch.vision.table import Floats, Patch, Table, frames_of, table_of
 
 UINT8 = "uint8 to the device"
 
@@ -79,14 +81,15 @@ def _pack(floats: Floats, kind: type[Tensor], *, may_be_flat: bool) -> RawImages
         extras.append(torch.stack([frame.table.values for frame in frames]))
     if extras and not may_be_flat:
         return None
-    is_interleaved = shape[-3] > 1 and all(frame.pixels.strides[0] == 1 for frame in frames)
+    images = [np.asarray(frame.pixels) for frame in frames]
+    is_interleaved = shape[-3] > 1 and all(image.strides[0] == 1 for image in images)
     shapes = tuple(tuple(values.shape) for values in extras)
     recipe = Recipe(table, kind, shape, is_interleaved, is_mixed, boxes, shapes)
     size = recipe.extras_start + sum(v.nbytes for v in extras) if extras else math.prod(shape)
     data = batch_memory((size,), torch.uint8)
     pixels, rooms = recipe.split(data)
-    for frame, target in zip(frames, pixels.numpy().reshape(-1, *shape[-3:]), strict=True):
-        copy_pixels(frame.pixels, target)
+    for image, target in zip(images, pixels.numpy().reshape(-1, *shape[-3:]), strict=True):
+        copy_pixels(image, target)
     for room, values in zip(rooms, extras, strict=True):
         room.copy_(values)
     raw = (data if extras else pixels).as_subclass(RawImages)

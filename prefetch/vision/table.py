@@ -15,7 +15,7 @@ from torch import Tensor
 from prefetch.subclass import plain
 from prefetch.vision import lookup
 from prefetch.vision.plan import Pixels
-from prefetch.vision.run import kernels
+from prefetch.vision.run.jobs import Later
 from prefetch.vision.session import using
 
 PLANAR, INTERLEAVED = (0, 1, 2), (1, 2, 0)  # the order of C, H and W in memory
@@ -23,7 +23,6 @@ PLANAR, INTERLEAVED = (0, 1, 2), (1, 2, 0)  # the order of C, H and W in memory
 _FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 _MAX_TABLES = 512  # A scalar that is drawn for each sample makes new ones without end.
 _MAX_CONSTANTS = 64
-_WORTH_A_KERNEL = 2**14  # values in an image
 
 
 class Table:
@@ -142,7 +141,7 @@ class Patch(NamedTuple):
 class Frame(NamedTuple):
     """One float image. Its `pixels` have the shape (C, H, W) and any strides, and never change."""
 
-    pixels: Pixels
+    pixels: Pixels | Later
     table: Table
     patches: tuple[Patch, ...] = ()
 
@@ -182,7 +181,9 @@ class Floats(NamedTuple):
             if len(pixels) != derived.table.channels:  # Three means make three channels of gray.
                 if self.order != PLANAR:
                     return None
-                pixels = np.broadcast_to(pixels, (derived.table.channels, *pixels.shape[1:]))
+                pixels = np.broadcast_to(
+                    np.asarray(pixels), (derived.table.channels, *pixels.shape[1:])
+                )
             frames.append(Frame(pixels, derived.table))
         return Floats(frames, self.outer, self.order)
 
@@ -213,7 +214,7 @@ class Floats(NamedTuple):
             values = self.empty("cpu")
         for position, (pixels, table, patches) in enumerate(self.frames):
             image = image_at(values, position)
-            lookup.on_cpu(pixels, table.values, image)
+            lookup.on_cpu(np.asarray(pixels), table.values, image)
             for box, patch in patches:
                 image[box] = patch
         return values
@@ -235,12 +236,3 @@ def image_at(values: Tensor, position: int) -> Tensor:
     if values.ndim < 5:
         return values if values.ndim == 3 else values[position]
     return values[tuple(map(int, np.unravel_index(position, values.shape[:-3])))]
-
-
-def copy_pixels(source: Pixels, target: Pixels) -> None:
-    """NumPy is slow to mirror a row, and to separate or interleave channels."""
-    if source.size >= _WORTH_A_KERNEL and source.strides[2] != target.strides[2]:
-        kernel = kernels.find("copy")
-        if not isinstance(kernel, str):
-            return kernel(source, target)
-    target[...] = source

@@ -17,6 +17,7 @@ from torchvision.transforms import v2
 
 from prefetch import optimize, to_cpu
 from prefetch.vision.cache import origin
+from tests.vision.chains import random_tensor_chain
 from tests.vision.images.support import odd_files
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -174,6 +175,8 @@ class Programs:
         if draw.random() < 0.2:
             return image
         image = self.augment(to_tensor(draw)(image), draw, steps, draw.choice((0, 0, 1)))
+        if image.is_floating_point() and draw.random() < 0.7:
+            return random_tensor_chain(image, draw.random())[-1]
         return image
 
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from prefetch.torch_private import has_forward_hooks
 from prefetch.vision.obstacles import name_of
 from prefetch.vision.record.floats import MODES, channels_last
-from prefetch.vision.record.image import pixels_of
+from prefetch.vision.record.image import later_pixels_of
 from prefetch.vision.record.patching import Route
 from prefetch.vision.record.tensor import Function, lazy, recording
 from prefetch.vision.session import Session, active, timed
@@ -81,7 +81,7 @@ def _advance(steps: Sequence[Any], start: int, image: Any) -> tuple[Any, int]:
         ending, channels = steps[start:stop], len(image.mode)
         derived = derive(levels(channels), (*map(type, ending),), settings, partial(_end, ending))
         if derived and derived.table.channels == channels and image.width and image.height:
-            frame = Frame(pixels_of(image), derived.table)
+            frame = Frame(later_pixels_of(image), derived.table)
             return lazy(Floats([frame], (), order if channels > 1 else PLANAR), derived.kind), stop
     return step(image), start + 1
 

@@ -12,11 +12,12 @@ from torch import Tensor
 
 from prefetch.subclass import plain
 from prefetch.vision.obstacles import Kind
-from prefetch.vision.record.image import pixels_of
+from prefetch.vision.record.image import later_pixels_of, pixels_of
 from prefetch.vision.record.operations import pointwise
 from prefetch.vision.record.patching import Route
 from prefetch.vision.record.tensor import Function, can_stand_for, floats_of, lazy, note
-from prefetch.vision.table import PLANAR, Floats, Frame, copy_pixels, derive, frames_of, levels
+from prefetch.vision.run.runner import copy_pixels
+from prefetch.vision.table import PLANAR, Floats, Frame, derive, frames_of, levels
 
 MODES = ("RGB", "L", "RGBA")
 _MODES_OF_8_BITS = (*MODES, "P", "LA", "CMYK", "YCbCr", "HSV")
@@ -24,10 +25,10 @@ _NOT_8_BITS = "not an image of 8 bits a channel"
 
 
 def _to_tensor(original: Function, pic: Any) -> Any:
-    pixels = None
+    pixels: Any = None
     if isinstance(pic, PIL.Image.Image):
         if pic.mode in _MODES_OF_8_BITS or pic.mode == "1":
-            pixels = pixels_of(pic.convert("L") if pic.mode == "1" else pic)
+            pixels = later_pixels_of(pic.convert("L") if pic.mode == "1" else pic)
     elif type(pic) is np.ndarray and pic.dtype == np.uint8 and pic.ndim in (2, 3):
         pixels = np.atleast_3d(pic).copy().transpose(2, 0, 1)  # The dataset may refill its array.
     if pixels is not None and pixels.size:

@@ -13,7 +13,7 @@ from PIL import Image
 from prefetch.vision.plan import Crop, Flip, Operation, Pad, Pixels, Plan, ToRGB
 from prefetch.vision.read.history import History
 from prefetch.vision.run import kernels, reference, runner
-from prefetch.vision.run.jobs import Job, Jobs
+from prefetch.vision.run.jobs import Jobs, Later
 from prefetch.vision.session import Session, active
 
 MODES = ("RGB", "L")
@@ -133,7 +133,7 @@ def pixels_of(image: Image.Image) -> Pixels:
     return pixels
 
 
-def later_pixels_of(image: Image.Image) -> Pixels | Job:
+def later_pixels_of(image: Image.Image) -> Pixels | Later:
     """As `pixels_of`, but a plan that takes time is only queued."""
     plan = plan_of(image)
     if plan is None or (type(plan.source) is np.ndarray and _is_cheap(plan)):

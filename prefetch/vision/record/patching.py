@@ -66,19 +66,18 @@ class _Patch:
         names = tuple(name if each == "_patch" else each for each in code.co_names)
         return code.replace(co_names=names, co_name=function.__name__)
 
-    def _is(self, value: Any) -> bool:
-        if self._name == "__code__":
-            return self._owner.__code__ is value
-        return vars(self._owner).get(self._name, _ABSENT) is value
-
     def apply(self) -> None:
-        if self._is(self._old):
+        if self._name == "__code__":
+            self._owner.__code__ = self._new
+        elif vars(self._owner).get(self._name, _ABSENT) is self._old:
             setattr(self._owner, self._name, self._new)
 
     def undo(self) -> None:
-        if not self._is(self._new):
-            return  # somebody has patched over ours, which does nothing without a session
-        if self._old is _ABSENT:
+        if self._name == "__code__":
+            self._owner.__code__ = self._old
+        elif vars(self._owner).get(self._name) is not self._new:
+            pass  # Somebody has patched over ours, which does nothing without a session.
+        elif self._old is _ABSENT:
             delattr(self._owner, self._name)
         else:
             setattr(self._owner, self._name, self._old)
@@ -109,8 +108,10 @@ def _copy(function: FunctionType) -> FunctionType:
 
 
 _lock = threading.RLock()
-_patches: dict[Route, _Patch] = {}  # kept, as a loader without workers applies them for each batch
-_applied: dict[Route, _Patch | None] = {}
+# A loader without workers patches for each batch, so nothing is looked up twice.
+_patches: dict[Route, _Patch] = {}
+_found: dict[tuple[Route, ...], tuple[int, list[_Patch]]] = {}  # with the number of modules
+_applied: dict[_Patch, None] = {}
 _readers = 0
 
 
@@ -124,11 +125,15 @@ def install(routes: Sequence[Route]) -> None:
 def catch_up(routes: Sequence[Route]) -> None:
     """Patch the modules that have been imported since `install`, or since `patched` began."""
     with _lock:
-        for route in routes:
-            if route.module in sys.modules and route not in _applied:
-                patch = _applied[route] = _patches.get(route) or _find(route)
-                if patch is not None:
-                    patch.apply()
+        modules, patches = _found.get(routes := tuple(routes), (0, []))
+        if modules != len(sys.modules):
+            found = (_patches.get(r) or _find(r) for r in routes if r.module in sys.modules)
+            patches = [patch for patch in found if patch is not None]
+            _found[routes] = len(sys.modules), patches
+        for patch in patches:
+            if patch not in _applied:
+                _applied[patch] = None
+                patch.apply()
 
 
 class patched:
@@ -140,8 +145,8 @@ class patched:
     def __enter__(self) -> None:
         global _readers
         with _lock:
-            _readers += 1
             catch_up(self._routes)
+            _readers += 1
         self._before, active.session = active.session, self._session
 
     def __exit__(self, *exception: object) -> None:
@@ -150,7 +155,7 @@ class patched:
         with _lock:
             _readers -= 1
             if not _readers:
-                for patch in filter(None, _applied.values()):
+                for patch in _applied:
                     patch.undo()
                 _applied.clear()
 
@@ -177,8 +182,8 @@ def _find(route: Route) -> _Patch | None:
 
 def _reduce_builtin(function: Any) -> Any:
     """Pickle refuses a function whose name now stands for another object, as after our patch."""
-    for patch in list(_applied.values()):
-        if patch is not None and patch.original is function:
+    for patch in list(_applied):
+        if patch.original is function:
             return pkgutil.resolve_name, (patch.reference,)
     return function.__reduce__()
 

@@ -4,51 +4,72 @@ Even without a pool this is quicker than running each plan at once: the user's c
 batch then runs back to back, from the CPU's caches.
 """
 
+import math
 import os
 import threading
 import weakref
 from collections import deque
+from collections.abc import Callable
 from concurrent import futures
 from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from prefetch.limits import cores_for_this_rank
 from prefetch.vision.plan import Pixels, Plan
 from prefetch.vision.report import Report, Stopwatch
 from prefetch.vision.run import runner
 from prefetch.vision.session import Session, timed, using
 
+_MAX_THREADS = 8  # by default, as more would mostly wait for the GIL
 _MAX_WAITING_BYTES = 64 << 20  # that the sources of plans hold until those are run
 _MAX_WAITING_SOURCES = 48  # each may hold a descriptor
 
 
-class Job:
-    """The pixels of a plan. It knows their shape, and any other use waits for them."""
+def default_threads(workers: int) -> int:
+    """A loading process's share of the cores."""
+    return min(max(cores_for_this_rank() // max(workers, 1), 1), _MAX_THREADS)
 
-    __slots__ = ("_error", "_jobs", "_pixels", "plan", "shape", "size")
 
-    def __init__(self, plan: Plan, jobs: "Jobs") -> None:
-        self.plan: Any = plan
-        self.shape = len(plan.mode), plan.size[1], plan.size[0]
-        self.size = self.shape[0] * self.shape[1] * self.shape[2]
-        self._jobs = jobs
-        self._pixels: Pixels | None = None
-        self._error: Exception | None = None
+class Later:
+    """Stands for pixels that may not be computed yet. `np.asarray` waits for them."""
+
+    __slots__ = ("_compute", "shape")
+
+    def __init__(self, shape: tuple[int, ...], compute: Callable[[], Pixels]) -> None:
+        self.shape, self._compute = shape, compute
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, index: Any) -> Pixels:
-        return self.__array__()[index]
+    def __getitem__(self, box: tuple[slice, ...]) -> "Later":
+        shape = tuple(len(range(size)[part]) for size, part in zip(self.shape, box, strict=True))
+        return Later(shape, lambda: self._compute()[box])
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Pixels:
+        return self._compute()
+
+
+class _Job:
+    __slots__ = ("_error", "_jobs", "_pixels", "plan")
+
+    def __init__(self, plan: Plan, jobs: "Jobs") -> None:
+        self.plan: Plan | None = plan
+        self._jobs = jobs
+        self._pixels: Any = None
+        self._error: Exception | None = None
+
+    def result(self) -> Pixels:
         if self.plan is not None:
             self._jobs.finish()
-        if self.plan is not None:  # Ctrl-C, a fork, or another thread took it from the queue
-            self.run()
-        if self._pixels is None:
-            raise self._error or RuntimeError("The image was not computed.")
+            self.run()  # Ctrl-C or another thread may have taken it from the queue.
+        if self._error is not None:
+            raise self._error
         return self._pixels
 
     def run(self) -> None:
@@ -66,15 +87,15 @@ class Jobs:
     def __init__(self, session: Session) -> None:
         self._session = weakref.proxy(session)  # which holds this object
         self._threads = session.threads
-        self._group: list[Job] = []  # of the latest source, to which more views may come
-        self._groups: deque[list[Job]] = deque()
+        self._group: list[_Job] = []  # of the latest source, to which more views may come
+        self._groups: deque[list[_Job]] = deque()
         self._waiting_bytes = self._waiting_sources = 0
         # The first image runs alone, as it tells whether the cache makes reading files needless.
         self._limit = 1
         self._helpers: list[futures.Future[Report]] = []
         self._pool: futures.ThreadPoolExecutor | None = None
 
-    def add(self, plan: Plan) -> Job:
+    def add(self, plan: Plan) -> Later:
         source = plan.source
         if self._group and (first := self._group[0].plan) and first.source is source:
             if not isinstance(source, np.ndarray):
@@ -88,8 +109,8 @@ class Jobs:
                 self.finish()
             self._waiting_bytes += getattr(source, "held_bytes", source.nbytes)
             self._waiting_sources += 1
-        self._group.append(job := Job(plan, self))
-        return job
+        self._group.append(job := _Job(plan, self))
+        return Later((len(plan.mode), plan.size[1], plan.size[0]), job.result)
 
     def finish(self) -> None:
         """Run all that waits, and wait for the threads that help."""

@@ -13,7 +13,7 @@ from prefetch.vision.run import kernels, reference
 from prefetch.vision.session import active, note_off, note_on, timed
 
 _MAX_SIDE_TO_GATHER = 80  # beyond it, np.pad is faster
-_LEAST_BYTES_FOR_KERNEL = 16 << 10  # NumPy copies less in any layout quickly enough
+_LEAST_VALUES_FOR_KERNEL = 16 << 10  # NumPy copies less in any layout quickly enough
 _NAMES = {  # in `stats.sample_times`. Others go by their class's name in lower case.
     plan.Resize: "resizing",
     plan.Point: "point table",
@@ -29,7 +29,7 @@ def run(image: Plan) -> Pixels:
         source, operations = source.start(operations)
     pixels = apply(source, operations)
     if isinstance(pixels.base, np.ndarray) and pixels.base.nbytes > 4 * pixels.nbytes:
-        return _copy(pixels, np.empty(pixels.shape, np.uint8))
+        return copy_pixels(pixels, np.empty(pixels.shape, np.uint8))
     return pixels
 
 
@@ -69,7 +69,7 @@ def interleaved(pixels: Pixels) -> np.ndarray:
     rows = pixels.transpose(1, 2, 0)
     if not rows.flags.c_contiguous:
         rows = np.empty(rows.shape, np.uint8)
-        _copy(pixels, rows.transpose(2, 0, 1))
+        copy_pixels(pixels, rows.transpose(2, 0, 1))
     return rows
 
 
@@ -77,12 +77,18 @@ def _as_pixels(image: Pixels | Image.Image) -> Pixels:
     return image if isinstance(image, np.ndarray) else reference.to_pixels(image)
 
 
-def _copy(source: Pixels, target: Pixels) -> Pixels:
-    if source.nbytes < _LEAST_BYTES_FOR_KERNEL or isinstance(kernel := kernels.find("copy"), str):
-        for channel, plane in enumerate(source):  # NumPy is slow if its inner loop is over these
+def copy_pixels(source: Pixels, target: Pixels) -> Pixels:
+    """Fill `target`, and return it. NumPy is slow to mirror rows, and to reorder channels."""
+    is_reordered = (
+        source.size >= _LEAST_VALUES_FOR_KERNEL and source.strides[2] != target.strides[2]
+    )
+    if is_reordered and not isinstance(kernel := kernels.find("copy"), str):
+        kernel(source, target)
+    elif is_reordered:
+        for channel, plane in enumerate(source):
             target[channel] = plane
     else:
-        kernel(source, target)
+        target[...] = source
     return target
 
 
@@ -98,7 +104,7 @@ def _pad(pixels: Pixels, margins: Box, mode: Any, fill: tuple[int, ...]) -> Pixe
         padded = np.empty((channels, rows, columns), np.uint8)
         for plane, value in zip(padded, fill, strict=True):
             plane.fill(value)
-        _copy(pixels, padded[:, top : top + height, left : left + width])
+        copy_pixels(pixels, padded[:, top : top + height, left : left + width])
         return padded
     if max(rows, columns) > _MAX_SIDE_TO_GATHER:
         return np.pad(pixels, ((0, 0), (top, bottom), (left, right)), mode)

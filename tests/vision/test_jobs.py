@@ -1,0 +1,110 @@
+"""Plans that run later, and on other threads."""
+
+import io
+import multiprocessing
+import threading
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
+
+from prefetch import optimize
+from prefetch.vision.record.image import later_pixels_of
+from prefetch.vision.run import jobs, runner
+from prefetch.vision.session import Session
+from tests.vision.datasets import assert_equal, seeded_epoch
+from tests.vision.images.support import encode, optimized, photo
+from tests.vision.pipelines import OwnFiles, Views, folder, training
+
+PHOTO = encode(photo())
+
+
+def pool_threads():
+    return [thread for thread in threading.enumerate() if "prefetch-images" in thread.name]
+
+
+def queue_one():
+    return later_pixels_of(Image.open(io.BytesIO(PHOTO)).resize((9, 9)))
+
+
+@pytest.fixture
+def ran_on(monkeypatch):
+    """The thread of each plan that has run."""
+    threads, run = [], runner.run
+    monkeypatch.setattr(
+        runner, "run", lambda plan: threads.append(threading.get_ident()) or run(plan)
+    )
+    return threads
+
+
+@pytest.mark.parametrize("cache", [False, True])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_threads_change_no_bit_and_no_count(photo_root, workers, cache, device):
+    loader = DataLoader(folder(photo_root, Views()), 8, True, num_workers=workers)
+    with optimize(loader, device, threads=4, cache=cache) as ours:
+        for seed in range(2):
+            assert_equal(seeded_epoch(ours, seed), seeded_epoch(loader, seed))
+        assert not cache or (ours.stats.cache.hits, ours.stats.cache.misses) == (8, 8)
+        assert "" not in ours.stats.sample_times and "resizing" in ours.stats.sample_times
+
+
+def test_the_dataset_stays_on_the_loops_thread_and_close_ends_the_pool(photo_root):
+    callers, transform = set(), training()
+
+    def augment(image):
+        callers.add(threading.get_ident())
+        return transform(image)
+
+    before = pool_threads()
+    with optimize(DataLoader(OwnFiles(photo_root, augment), 8), "cpu", threads=3) as ours:
+        list(ours)
+        assert callers == {threading.get_ident()} and set(pool_threads()) - set(before)
+    assert not set(pool_threads()) - set(before)
+
+
+def test_the_pool_works_while_the_caller_goes_on(ran_on):
+    with optimized(session=(session := Session(threads=2))):
+        waiting = [queue_one() for _ in range(4)]
+        session.images.jobs.close()  # which waits for the pool alone
+        assert len(ran_on) == 3 and set(ran_on) - {threading.get_ident()}
+    assert all(np.array_equal(pixels, waiting[0]) for pixels in waiting)
+
+
+def test_no_thread_is_alive_at_a_fork():
+    with optimized(session=Session(threads=2)):
+        waiting = [queue_one() for _ in range(4)]
+        assert pool_threads()
+        child = multiprocessing.get_context("fork").Process(target=np.asarray, args=waiting[-1:])
+        child.start()
+        assert not pool_threads()
+        child.join(30)
+    assert child.exitcode == 0
+
+
+def test_waiting_plans_are_bounded_in_bytes(ran_on, monkeypatch):
+    pytest.importorskip("simplejpeg")
+    monkeypatch.setattr(jobs, "_MAX_WAITING_BYTES", 3 * len(PHOTO))
+    with optimized():
+        for count in range(1, 30):
+            queue_one()
+            assert 0 < count - len(ran_on) <= 4
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_an_error_keeps_its_turn(photo_root, monkeypatch, threads):
+    def run(plan):
+        if getattr(plan.source, "size", None) == (67, 56):  # the sixth photo
+            raise MemoryError("in a plan")
+        return original(plan)
+
+    pytest.importorskip("simplejpeg")
+    original, loader = runner.run, DataLoader(OwnFiles(photo_root), 2)
+    monkeypatch.setattr(runner, "run", run)
+    torch.manual_seed(0)
+    batches = iter(optimize(loader, "cpu", threads=threads))
+    next(batches), next(batches)
+    with pytest.raises(MemoryError, match="in a plan"):
+        next(batches)
+    assert len(list(batches)) == 1
