@@ -61,9 +61,9 @@ class Suite(Stage):
 # start workers and warm up).
 PARTS = {
     1: [  # a wrong batch is the worst fault
-        Check("check", 30),
-        Suite("kernel", 140, "tests/normalize"),
-        Suite("ordering", 120, "tests/engine tests/transfer"),
+        Check("check", 80),  # on a fresh machine, it compiles the image kernels
+        Suite("kernel", 120, "tests/normalize tests/vision/test_lookup.py"),
+        Suite("ordering", 110, "tests/engine tests/transfer"),
         Suite("page-locking", 50, "tests/transport tests/test_jpeg_folder.py"),
     ],
     2: [  # speed beside timm
@@ -73,9 +73,9 @@ PARTS = {
         Scenario("decoded", 75, "none", "--source decoded --seconds 0.5 --rounds 2"),
     ],
     3: [  # JPEG files
-        Suite("vision", 50, "tests/vision"),
+        Suite("vision", 70, "tests/vision"),
         Suite("optimize", 100, "benchmarks/test_optimize.py", needs_photos=True),
-        Suite("cache", 80, "benchmarks/test_cache.py", needs_photos=True),
+        Suite("cache", 65, "benchmarks/test_cache.py", needs_photos=True),
         Scenario("jpeg", 125, "resnet18", "--source jpeg --batch-size 64 --seconds 0.7 --rounds 2"),
     ],
     4: [
