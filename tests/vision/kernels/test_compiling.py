@@ -94,7 +94,7 @@ def test_workers_share_one_compiler_and_pick_up_its_code(starts, monkeypatch):
         worker.join()
     assert [worker.exitcode for worker in workers] == [15] * 3
     kernels.prepare_fork()
-    assert callable(kernels._found["tiny"])
+    assert sys.modules[MODULE].tiny(np.ones(4, np.uint8), 0) == 15
     assert len(starts()) == 1
     assert dict(os.environ) == environment
 

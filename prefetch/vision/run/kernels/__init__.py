@@ -40,21 +40,25 @@ def find(kind: Kind) -> Callable[..., Any] | str:
         return found
     if time.monotonic() < _next_poll.get(kind, 0):
         return COMPILING
-    return _settle(kind, compile=True)
+    return _settle(kind)
 
 
 def wait(*kinds: Kind) -> dict[Kind, str]:
     """Compile and load these kernels, or all. Return the reason for each that cannot be used."""
     kinds = kinds or tuple(_declared())
-    while COMPILING in (answers := [_settle(kind, compile=True) for kind in kinds]):
+    while COMPILING in (answers := [_settle(kind) for kind in kinds]):
         time.sleep(_POLL_SECONDS)
     return {kind: why for kind, why in zip(kinds, answers, strict=True) if isinstance(why, str)}
 
 
 def prepare_fork() -> None:
-    """Load the kernels that are compiled already, so that forked workers inherit them."""
-    for kind in tuple(_declared()):
-        _settle(kind, compile=False)
+    """Load the code that is compiled already, so that forked workers inherit it.
+
+    The probes are left to the workers, since one that they do not need may import a library.
+    """
+    with _lock:
+        for kernel in _declared().values():
+            compiling.load(kernel.function.__module__, compile=False)
 
 
 @functools.cache
@@ -65,7 +69,7 @@ def _declared() -> dict[Kind, loops.Kernel]:
     return loops.KERNELS
 
 
-def _settle(kind: Kind, compile: bool) -> Callable[..., Any] | str:
+def _settle(kind: Kind) -> Callable[..., Any] | str:
     with _lock:
         if found := _found.get(kind):
             return found
@@ -73,10 +77,10 @@ def _settle(kind: Kind, compile: bool) -> Callable[..., Any] | str:
             found = "there is no kernel for it"
         else:
             module = kernel.function.__module__
-            found = compiling.load(module, compile) or _probe(kernel) or kernel.function
+            found = compiling.load(module, compile=True) or _probe(kernel) or kernel.function
         if found != COMPILING:
             _found[kind] = found
-        elif compile:
+        else:
             _next_poll[kind] = time.monotonic() + _POLL_SECONDS
         return found
 
