@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from prefetch.engine.work import NOTHING, Issued
 from prefetch.source import traits
@@ -36,6 +36,13 @@ class Item:
     took_room: bool = True
 
 
+class Unfinished(NamedTuple):
+    """A batch that other threads are still filling. It may not be read before `finish` returns."""
+
+    batch: Any
+    finish: Callable[[], None]
+
+
 Record = Callable[[Any], Any]  # makes `source_state` from the batch, or from None without one
 
 
@@ -56,14 +63,22 @@ class Reader:
         self._meter = meter
         self._reads_ahead = reads_ahead
         self._timeout = workers.timeout
+        self._unfinished: Unfinished | None = None
 
-    def _read(self) -> Item:
+    def _read(self, may_leave_unfinished: bool = False) -> Any:
+        """The next `Item`. None if its batch is left unfinished, for the next call to take up."""
         assert self._work is not None
         workers, read, stager, record = self._work
         item, batch, is_read = Item(), None, False
         try:
             with self._meter.read:
-                batch = read(workers.batches)
+                batch, self._unfinished = self._unfinished or read(workers.batches), None
+                if type(batch) is Unfinished:
+                    if may_leave_unfinished and record is None:  # which would look at it
+                        self._unfinished = batch
+                        return None
+                    batch.finish()
+                    batch = batch.batch
             is_read = True
             if record is not None:
                 item.source_state = record(batch)
@@ -79,20 +94,20 @@ class Reader:
             return Item(error=error, source_state=state) if is_read else _no_batch(error, record)
         return item
 
-    get = _read
+    get: Callable[..., Item] = _read
 
     def get_if_ready(self) -> Item | None:
         if not self._reads_ahead:
             return None
-        item = self._read()
+        item: Item | None = self._read(may_leave_unfinished=True)
         # The loop is not waiting for this batch yet, so its time is not up.
-        return None if item.is_failed_wait and self._may_retry(item) else item
+        return None if item and item.is_failed_wait and self._may_retry(item) else item
 
     def make_room(self) -> None:
         """A batch was yielded."""
 
     def close(self) -> None:
-        self._work = None
+        self._work = self._unfinished = None
 
     def join(self) -> None:
         """Wait until a closed reader has left the source."""

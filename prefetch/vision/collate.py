@@ -1,7 +1,8 @@
 """From samples with lazy tensors to a batch of uint8 pixels and their tables."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +12,16 @@ from torch.utils.data import IterableDataset
 
 from prefetch.batch.fields import is_empty
 from prefetch.batch.tree import Node, Tree
+from prefetch.engine.reader import Unfinished
 from prefetch.subclass import like, plain
 from prefetch.torch_private import COLLATE
 from prefetch.transport.collate import batch_memory
 from prefetch.vision.obstacles import Kind, refusal
+from prefetch.vision.plan import Pixels
 from prefetch.vision.record import compose, operations, tensor
 from prefetch.vision.record.patching import Route
 from prefetch.vision.record.tensor import LazyTensor, floats_of, lazy, note, realize, recording
+from prefetch.vision.run.jobs import Later
 from prefetch.vision.run.runner import copy_pixels
 from prefetch.vision.session import Session
 from prefetch.vision.table import Floats, Patch, Table, frames_of, table_of
@@ -72,7 +76,9 @@ class RawImages(Tensor):
         return like(plain(self).pin_memory(*arguments), self)
 
 
-def _pack(floats: Floats, kind: type[Tensor], *, may_be_flat: bool) -> RawImages | None:
+def _pack(
+    floats: Floats, kind: type[Tensor], session: Session, *, may_be_flat: bool
+) -> RawImages | None:
     """Copy each image once, and into the shared buffer if there is one."""
     frames, shape, table = floats.frames, floats.shape, floats.frames[0].table
     boxes = tuple((image, box) for image, frame in enumerate(frames) for box, _ in frame.patches)
@@ -81,20 +87,38 @@ def _pack(floats: Floats, kind: type[Tensor], *, may_be_flat: bool) -> RawImages
         extras.append(torch.stack([frame.table.values for frame in frames]))
     if extras and not may_be_flat:
         return None
-    images = [np.asarray(frame.pixels) for frame in frames]
-    is_interleaved = shape[-3] > 1 and all(image.strides[0] == 1 for image in images)
+    images: list[Any] = [frame.pixels for frame in frames]
+    is_late = session.overlaps and Later in map(type, images)
+    if not is_late:
+        images = list(map(np.asarray, images))
+    is_interleaved = not is_late and shape[-3] > 1 and all(x.strides[0] == 1 for x in images)
     shapes = tuple(tuple(values.shape) for values in extras)
     recipe = Recipe(table, kind, shape, is_interleaved, is_mixed, boxes, shapes)
     size = recipe.extras_start + sum(v.nbytes for v in extras) if extras else math.prod(shape)
     data = batch_memory((size,), torch.uint8)
     pixels, rooms = recipe.split(data)
-    for image, target in zip(images, pixels.numpy().reshape(-1, *shape[-3:]), strict=True):
-        copy_pixels(image, target)
+    copies = zip(images, pixels.numpy().reshape(-1, *shape[-3:]), strict=True)
+    if is_late:
+        recording(session).late_copies += copies
+    else:
+        _copy_all(copies)
     for room, values in zip(rooms, extras, strict=True):
         room.copy_(values)
     raw = (data if extras else pixels).as_subclass(RawImages)
     raw.recipe = recipe
     return raw
+
+
+def _copy_all(copies: Iterable[tuple[Any, Pixels]]) -> None:
+    for image, target in copies:
+        copy_pixels(np.asarray(image), target)
+
+
+def with_late_copies(batch: Any, session: Session) -> Any:
+    """The batch, marked as unfinished if the pool is still computing its images."""
+    state = recording(session)
+    copies, state.late_copies = state.late_copies, []
+    return Unfinished(batch, partial(_copy_all, copies)) if copies else batch
 
 
 def _unpack(raw: RawImages) -> Tensor:
@@ -116,7 +140,7 @@ def finish(batch: Any, session: Session, count: int | None = None, *, is_last: b
         if isinstance(leaf, LazyTensor) and id(leaf) not in packed:
             floats = floats_of(leaf)
             # An object with a `.to()`, such as a TensorDict, may not take a flat tensor.
-            raw = floats and _pack(floats, leaf._kind, may_be_flat=not tree.has_movers)
+            raw = floats and _pack(floats, leaf._kind, session, may_be_flat=not tree.has_movers)
             packed[id(leaf)] = realize(leaf, "to") if raw is None else raw
             if floats and raw is not None:
                 are_normalized.append(floats.is_normalized)
@@ -149,6 +173,7 @@ def begin_batch(session: Session, dataset: Any) -> None:
     # What a stream holds are the samples of later batches, as in a shuffle buffer. And a strict
     # session would refuse a kept tensor as floats, when the dataset returns it again.
     recording(session).realizes_kept = not (session.strict or isinstance(dataset, IterableDataset))
+    recording(session).late_copies.clear()  # those of a batch that has failed
     if session.stopwatch is not None:
         compose.start_timing(session)
 

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from prefetch import optimize
+from prefetch import optimize, to_cpu
 from prefetch.vision.record.image import later_pixels_of
 from prefetch.vision.run import jobs, runner
 from prefetch.vision.session import Session
@@ -68,7 +68,7 @@ def test_the_pool_works_while_the_caller_goes_on(ran_on):
     with optimized(session=(session := Session(threads=2))):
         waiting = [queue_one() for _ in range(4)]
         session.images.jobs.close()  # which waits for the pool alone
-        assert len(ran_on) == 3 and set(ran_on) - {threading.get_ident()}
+        assert ran_on and threading.get_ident() not in ran_on
     assert all(np.array_equal(pixels, waiting[0]) for pixels in waiting)
 
 
@@ -85,15 +85,36 @@ def test_no_thread_is_alive_at_a_fork():
 
 def test_waiting_plans_are_bounded_in_bytes(ran_on, monkeypatch):
     pytest.importorskip("simplejpeg")
-    monkeypatch.setattr(jobs, "_MAX_WAITING_BYTES", 3 * len(PHOTO))
+    monkeypatch.setattr(jobs, "_MAX_QUEUED_BYTES", 3 * len(PHOTO))
     with optimized():
         for count in range(1, 30):
             queue_one()
-            assert 0 < count - len(ran_on) <= 4
+            assert 0 < count - len(ran_on) <= 5
+
+
+def test_on_an_accelerator_the_pool_works_during_the_step(photo_root, accelerator, monkeypatch):
+    def run(plan):
+        if len(finished) >= 4:  # the second batch
+            assert in_step.wait(10)
+        finished.append(original(plan))
+        return finished[-1]
+
+    pytest.importorskip("simplejpeg")
+    loader = DataLoader(OwnFiles(photo_root), 4, pin_memory=accelerator.type == "cuda")
+    expected = seeded_epoch(loader)
+    original, finished, in_step = runner.run, [], threading.Event()
+    seeded_epoch(ours := optimize(loader, accelerator, threads=2))  # which runs the probes
+    monkeypatch.setattr(runner, "run", run)
+    torch.manual_seed(0)
+    batches = iter(ours)
+    first = next(batches)
+    assert len(finished) == 4
+    in_step.set()
+    assert_equal(to_cpu([first, *batches]), expected)
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_an_error_keeps_its_turn(photo_root, monkeypatch, threads):
+def test_an_error_keeps_its_turn(photo_root, monkeypatch, threads, device):
     def run(plan):
         if getattr(plan.source, "size", None) == (67, 56):  # the sixth photo
             raise MemoryError("in a plan")
@@ -103,7 +124,7 @@ def test_an_error_keeps_its_turn(photo_root, monkeypatch, threads):
     original, loader = runner.run, DataLoader(OwnFiles(photo_root), 2)
     monkeypatch.setattr(runner, "run", run)
     torch.manual_seed(0)
-    batches = iter(optimize(loader, "cpu", threads=threads))
+    batches = iter(optimize(loader, device, threads=threads))
     next(batches), next(batches)
     with pytest.raises(MemoryError, match="in a plan"):
         next(batches)

@@ -30,7 +30,7 @@ class Recording:
     def __init__(self, session: Session) -> None:
         self.history, self.jobs = History(), Jobs(session)
         self.images: list[weakref.ref[Image.Image]] = []
-        self._held_bytes = 0
+        self._held_bytes, self._overlaps = 0, session.overlaps
 
     def add_source(self, nbytes: int) -> None:
         """Bound the memory that lazy crops and thumbnails keep alive, by computing them in time."""
@@ -45,7 +45,10 @@ class Recording:
 
     def end_batch(self) -> None:
         """Make ordinary the images that the dataset keeps, or that the batch carries."""
-        self.jobs.finish()
+        if self._overlaps:
+            self.jobs.start()
+        else:
+            self.jobs.finish()
         images, self.images, self._held_bytes = self.images, [], 0
         for reference_to in images:
             if (image := reference_to()) is not None:

@@ -37,6 +37,7 @@ class Recording:
     def __init__(self) -> None:
         self.lazy_tensors: dict[int, weakref.ref[LazyTensor]] = {}
         self.obstacles = Obstacles()
+        self.late_copies: list[Any] = []  # images that are not computed yet, and their places
         self.step: Any = None  # the step of a `Compose` that is running
         self.timed_classes: dict[type, Any] = {}  # with the `__call__` that each had of its own
         self.has_compiled_code = self.realizes_kept = self.batch_hides_parts = False

@@ -23,8 +23,7 @@ from prefetch.vision.run import runner
 from prefetch.vision.session import Session, timed, using
 
 _MAX_THREADS = 8  # by default, as more would mostly wait for the GIL
-_MAX_WAITING_BYTES = 64 << 20  # that the sources of plans hold until those are run
-_MAX_WAITING_SOURCES = 48  # each may hold a descriptor
+_MAX_QUEUED_BYTES = 64 << 20  # that the sources of plans hold until those are run
 
 
 def default_threads(workers: int) -> int:
@@ -86,44 +85,52 @@ class Jobs:
 
     def __init__(self, session: Session) -> None:
         self._session = weakref.proxy(session)  # which holds this object
-        self._threads = session.threads
-        self._group: list[_Job] = []  # of the latest source, to which more views may come
-        self._groups: deque[list[_Job]] = deque()
-        self._waiting_bytes = self._waiting_sources = 0
-        # The first image runs alone, as it tells whether the cache makes reading files needless.
-        self._limit = 1
+        self._threads, self._is_timed = session.threads, False
+        self._latest: list[_Job] = []  # of the latest source, to which more views may come
+        self._queue: deque[list[_Job]] = deque()
+        self._sizes: deque[int] = deque()  # of the queued sources, and of some that have left it
+        self._queued_bytes = 0
+        self._is_first = session.cache is not None
         self._helpers: list[futures.Future[Report]] = []
         self._pool: futures.ThreadPoolExecutor | None = None
 
     def add(self, plan: Plan) -> Later:
         source = plan.source
-        if self._group and (first := self._group[0].plan) and first.source is source:
+        if self._latest and (first := self._latest[0].plan) and first.source is source:
             if not isinstance(source, np.ndarray):
                 source.has_views = True
-        else:
-            if self._group:
-                self._groups.append(self._group)
-                self._group = []
-                self._call_helper()
-            if self._waiting_bytes > _MAX_WAITING_BYTES or self._waiting_sources >= self._limit:
+        elif self._latest:
+            self.start()
+            if self._is_first or self._queued_bytes > _MAX_QUEUED_BYTES:
+                # The first image tells whether the cache makes reading the files needless.
+                self._is_first = False
                 self.finish()
-            self._waiting_bytes += getattr(source, "held_bytes", source.nbytes)
-            self._waiting_sources += 1
-        self._group.append(job := _Job(plan, self))
+        self._is_timed = self._session.stopwatch is not None
+        self._latest.append(job := _Job(plan, self))
         return Later((len(plan.mode), plan.size[1], plan.size[0]), job.result)
 
+    def start(self) -> None:
+        """Hand all that waits to the pool, if there is one."""
+        self._enqueue()
+        if self._queue and sum(not helper.done() for helper in self._helpers) < self._threads - 1:
+            with _forking, suppress(RuntimeError):  # No thread can start, so `finish` does it all.
+                if self._pool is None:
+                    self._pool = futures.ThreadPoolExecutor(self._threads - 1, "prefetch-images")
+                    _with_pools.add(self)
+                self._helpers.append(self._pool.submit(self._work))
+
     def finish(self) -> None:
-        """Run all that waits, and wait for the threads that help."""
-        group, self._group = self._group, []
-        if group:
-            self._groups.append(group)
-        self._waiting_bytes = self._waiting_sources = 0
-        self._limit = _MAX_WAITING_SOURCES
-        self._work()
-        helpers, self._helpers = self._helpers, []
-        for helper in helpers:
-            with timed(""), suppress(ReferenceError):  # A helper's own times stand for this wait.
-                self._session.report.add(helper.result())
+        """Run all that waits, together with the pool."""
+        self._enqueue()
+        if not self._queue and not self._helpers:
+            return
+        with timed(""):  # The reports have these times by operation.
+            reports = [self._work()]
+            helpers, self._helpers = self._helpers, []
+            reports += (helper.result() for helper in helpers)
+        with suppress(ReferenceError):  # An image has outlived its loader.
+            for report in reports:
+                self._session.report.add(report)
 
     def close(self) -> None:
         """Stop the pool's threads, once they have run what waits. Later plans start new ones."""
@@ -131,27 +138,25 @@ class Jobs:
         if pool is not None:
             pool.shutdown()
 
-    def _work(self) -> None:
-        with suppress(IndexError):  # Another thread took the last group.
-            while self._groups:
-                for job in self._groups.popleft():
+    def _enqueue(self) -> None:
+        group, self._latest = self._latest, []
+        if group and (plan := group[0].plan):
+            self._queue.append(group)
+            self._sizes.append(getattr(plan.source, "held_bytes", plan.source.nbytes))
+            self._queued_bytes += self._sizes[-1]
+        while len(self._sizes) > len(self._queue):
+            self._queued_bytes -= self._sizes.popleft()
+
+    def _work(self) -> Report:
+        """Empty the queue. Each thread reports on its own, as a stopwatch serves only one."""
+        session = Session(stopwatch=Stopwatch(rest="") if self._is_timed else None)
+        with using(session), suppress(IndexError):  # Another thread took the last group.
+            while self._queue:
+                for job in self._queue.popleft():
                     job.run()
-
-    def _call_helper(self) -> None:
-        if sum(not helper.done() for helper in self._helpers) >= self._threads - 1:
-            return
-        with _forking, suppress(RuntimeError):  # No thread can start, so the caller does it all.
-            if self._pool is None:
-                self._pool = futures.ThreadPoolExecutor(self._threads - 1, "prefetch-images")
-                _with_pools.add(self)
-            self._helpers.append(self._pool.submit(self._help, self._session.stopwatch is not None))
-
-    def _help(self, is_timed: bool) -> Report:
-        session = Session(stopwatch=Stopwatch(rest="") if is_timed else None)
-        with using(session):
-            self._work()
         if session.stopwatch is not None:
             session.report.seconds = session.stopwatch.stop()
+            del session.report.seconds[""]
         return session.report
 
 
