@@ -112,6 +112,8 @@ def test_nothing_waits_for_a_compiler_and_a_killed_one_is_not_restarted(starts, 
         kernels.prepare_fork()
         assert kernels.find("tiny") == compiling.COMPILING
         assert set(psutil.Process().children(recursive=True)) <= set(children)
+        assert psutil.Process(compiler).nice() == min(psutil.Process().nice() + 10, 19)
+        assert os.getsid(compiler) == os.getsid(0) and os.getpgid(compiler) != os.getpgid(0)
     finally:
         os.kill(compiler, signal.SIGKILL)
     assert "stopped before it finished" in kernels.wait("tiny")["tiny"]

@@ -28,7 +28,6 @@ LAYOUT_FLAGS = {"A": 0x18, "C": 0x38}
 
 
 def main(module: str, output: str, cpu: str, features: str) -> None:
-    os.nice(0 if module.endswith(".resize") else 10)  # Nearly every sample waits for the resize.
     _skip_package_initializers(module)
     from prefetch.vision.run.kernels import compiling, loops
 

@@ -87,6 +87,7 @@ def _compile(module: str, path: Path) -> str:
         log.truncate(0)
         log.write(b"The compiler was stopped before it finished\n")
         _started.add(module)
+        niceness = "3" if module.endswith(".resize") else "10"  # Most samples need the resize.
         # The shell exits at once, so the compiler is nobody's child. It inherits the lock.
         command = [
             sys.executable,
@@ -97,13 +98,13 @@ def _compile(module: str, path: Path) -> str:
             *_processor(),
         ]
         subprocess.run(
-            ["/bin/sh", "-c", '"$@" &', "sh", *command],
+            ["/bin/sh", "-c", '"$@" &', "sh", "nice", "-n", niceness, *command],
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             cwd=path.parent,
             env=_environment(),
-            start_new_session=True,
+            process_group=0,  # In a session of its own, Linux would ignore its niceness.
             check=False,
         )
     return COMPILING
