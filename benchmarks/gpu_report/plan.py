@@ -75,6 +75,7 @@ PARTS = {
     3: [  # JPEG files
         Suite("vision", 70, "tests/vision"),
         Suite("optimize", 100, "benchmarks/test_optimize.py", needs_photos=True),
+        Suite("threads", 50, "benchmarks/test_threads.py", needs_photos=True),
         Suite("cache", 65, "benchmarks/test_cache.py", needs_photos=True),
         Scenario("jpeg", 125, "resnet18", "--source jpeg --batch-size 64 --seconds 0.7 --rounds 2"),
     ],
