@@ -74,6 +74,10 @@ class FastPaths:
         is_optimized = "decode" in self.extension.paths()
         return not is_optimized and loader is not None and FastPaths.optimize_helps(loader)
 
+    @property
+    def unreadable_files(self) -> list[str]:
+        return getattr(self.extension, "unreadable_files", list)()
+
     def as_dict(self) -> dict[str, str]:
         no_streams = None if has_streams(self.device) else f"{self.device.type} has none"
         normalization = "off: no mean, std, dtype or layout is given"

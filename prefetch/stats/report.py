@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 WIDTH = 80
 _INDENT = 18
+_FILES_SHOWN = 3
 _LEAST_SHARE = 0.03  # of a sample's time, for a stage to be listed
 
 
@@ -48,6 +49,9 @@ def describe(epoch: int | None, figures: "Figures", paths: FastPaths) -> str:
     rows |= {name.replace("_", " "): state for name, state in paths.as_dict().items()}
     if (cache := paths.extension.cache_figures()) is not None:
         rows["cache use"] = str(cache)
+    if files := paths.unreadable_files:
+        more = ", ..." if len(files) > _FILES_SHOWN else ""
+        rows["unreadable"] = f"{len(files)} skipped: {', '.join(files[:_FILES_SHOWN])}{more}"
     title = (
         f"Epoch {epoch} on {paths.device}: {figures.batches} batches, "
         f"{figures.bytes / 1e6:.1f} MB moved, {figures.startup_seconds:.2f} s to start"

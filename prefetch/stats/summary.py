@@ -122,6 +122,11 @@ class Stats:
         """The hits, size and budget of `optimize`'s cache, or None without one."""
         return self._paths.extension.cache_figures()
 
+    @property
+    def unreadable_files(self) -> list[str]:
+        """The files that `skip_unreadable` has skipped so far."""
+        return self._paths.unreadable_files
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Figures, name):
             raise AttributeError(f"'Stats' object has no attribute '{name}'")
@@ -150,6 +155,7 @@ class Stats:
             "paths": self.paths,
             "sample_times": self.sample_times,
             "cache": self.cache and asdict(self.cache),
+            "unreadable_files": self.unreadable_files,
             "text": str(self),
         }
         return restore_stats, (figures,)
@@ -192,6 +198,10 @@ class _SavedStats(Stats):
         from prefetch.vision.cache import CacheFigures
 
         return self._figures["cache"] and CacheFigures(**self._figures["cache"])
+
+    @property
+    def unreadable_files(self) -> list[str]:
+        return list(self._figures.get("unreadable_files", ()))
 
     def __str__(self) -> str:
         return str(self._figures["text"])

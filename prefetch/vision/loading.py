@@ -1,5 +1,6 @@
 """What runs where samples are loaded: in a worker, or on the reading thread if there is none."""
 
+import copy
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,9 +14,10 @@ from torch.utils.data import IterableDataset, get_worker_info
 from prefetch.torch_private import FETCHES
 from prefetch.vision import collate, record
 from prefetch.vision.collate import count_in, finish
+from prefetch.vision.read.unreadable import Substituting
 from prefetch.vision.record import patching
 from prefetch.vision.record.patching import Route
-from prefetch.vision.report import Delivery, Report, Stopwatch
+from prefetch.vision.report import STREAMED_BATCHES, Delivery, Report, Stopwatch
 from prefetch.vision.session import Session, current, note_off, timed, use_in_process
 
 _TIMED_EVERY = 8  # batches
@@ -57,6 +59,8 @@ class Collate:
         session = current()
         if session is None:
             return self.__wrapped__(samples)
+        if session.skip_unreadable and session.images is not None:
+            session.images.history.unreadable.report(session, self.address)
         with timed("collation"):
             count = len(samples) if self.is_batched else count_in(samples)
             batch = finish(self.__wrapped__(samples), session, count, is_last=self.is_last)
@@ -109,6 +113,7 @@ def _fetch(original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
             return original(fetcher, indices)
         if isinstance(fetcher.dataset, IterableDataset):
             note_off("read_ahead", "an iterable dataset has no indices")
+            session.report.counts[STREAMED_BATCHES] += 1
             return original(fetcher, indices)
         return _fetch_by_index(original, fetcher, indices, session)
     finally:
@@ -126,6 +131,9 @@ def _fetch_by_index(
     # A batch sampler may yield an iterator, which only the fetcher may use up.
     known = listed if type(listed) in (list, tuple, range, np.ndarray, Tensor) else ()
     history.ahead.begin_batch(fetcher.dataset, known, partial(files.is_cached, session))
+    if session.skip_unreadable:
+        fetcher = copy.copy(fetcher)
+        fetcher.dataset = Substituting(fetcher.dataset, history.unreadable, session.skip_unreadable)
     try:
         return original(fetcher, indices)
     finally:

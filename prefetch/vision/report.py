@@ -1,14 +1,19 @@
 """What workers tell the parent: fast paths taken, counters, and where the time goes."""
 
+import os
+import tempfile
 import threading
 import uuid
+import warnings
 from collections import defaultdict, deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
+
+STREAMED_BATCHES = "batches of an iterable dataset"
 
 _RECENT = 16  # timed batches. Older ones may be from before a cache was warm.
 
@@ -22,12 +27,14 @@ class Report:
     Attributes:
         paths: Images by (path, whether it was taken, how or why not).
         seconds: Time by name, over `timed_samples` samples.
+        unreadable: The error of each file that was skipped, by its name.
     """
 
     paths: defaultdict[tuple[str, bool, str], int] = field(default_factory=lambda: defaultdict(int))
     counts: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     timed_samples: int = 0
+    unreadable: dict[str, str] = field(default_factory=dict)
 
     def add(self, other: "Report") -> None:
         for name in ("paths", "counts", "seconds"):
@@ -35,6 +42,7 @@ class Report:
             for key, amount in list(getattr(other, name).items()):
                 sums[key] += amount
         self.timed_samples += other.timed_samples
+        self.unreadable |= other.unreadable
 
 
 class Stopwatch:
@@ -70,19 +78,22 @@ class Stopwatch:
 class Totals:
     """The sums of one loader's reports, in its own process. Any thread may add or read."""
 
-    def __init__(self, cache: Any) -> None:
+    def __init__(self, cache: Any, skip_unreadable: int = 0) -> None:
         self.address = uuid.uuid4().hex
         self.has_reports = False
-        self._cache = cache
+        self._cache, self._skip_unreadable = cache, skip_unreadable
         self._lock = threading.Lock()
         self._sums = Report()
         self._timed: deque[Report] = deque(maxlen=_RECENT)
         self._are_times_stale = False
         _by_address[self.address] = self
+        if skip_unreadable:
+            finalize(self, _remove_list, unreadable_list(self.address), os.getpid())
 
     def add(self, report: Report) -> None:
         with self._lock:
             self.has_reports = True
+            news = self._news_in(report) if self._skip_unreadable else []
             self._sums.add(report)
             if report.timed_samples:
                 if self._are_times_stale:
@@ -91,6 +102,27 @@ class Totals:
                 self._timed.append(report)
         if self._cache is not None:
             self._cache.supervise(report.counts)
+        for text in news:
+            warnings.warn(text, RuntimeWarning, stacklevel=2)
+
+    def _news_in(self, report: Report) -> list[str]:
+        known = self._sums.unreadable
+        new = [name for name in report.unreadable if name not in known]
+        news = [
+            f"prefetch cannot read {name}, so another sample takes its place (file {number} of "
+            f"skip_unreadable={self._skip_unreadable}). {report.unreadable[name]}"
+            for number, name in enumerate(new, len(known) + 1)
+        ]
+        if STREAMED_BATCHES in report.counts and STREAMED_BATCHES not in self._sums.counts:
+            news.append(
+                "skip_unreadable has no effect on an iterable dataset, which cannot go on after "
+                "an error. Catch the error inside the dataset, as webdataset's handler= does."
+            )
+        return news
+
+    def unreadable_files(self) -> list[str]:
+        with self._lock:
+            return list(self._sums.unreadable)
 
     def end_epoch(self) -> None:
         """Its times stand until the next epoch has some."""
@@ -120,6 +152,17 @@ class Totals:
         share = sum(n for n, on, _ in noted if on) / sum(n for n, _, _ in noted)
         percent = min(max(round(share * 100), 1), 99)
         return f"on: {how}{', ' if how else ''}for {percent}% of the images. For others, {obstacle}"
+
+
+def unreadable_list(address: str) -> str:
+    """The file in which the workers of a `Totals` list unreadable files, once there is one."""
+    return os.path.join(tempfile.gettempdir(), f"prefetch-unreadable-{address}")
+
+
+def _remove_list(path: str, owner: int) -> None:
+    if os.getpid() == owner:  # A forked worker has a copy of the `Totals`.
+        with suppress(OSError):
+            os.remove(path)
 
 
 class Delivery(NamedTuple):

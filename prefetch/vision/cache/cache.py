@@ -27,6 +27,7 @@ from prefetch.vision.session import count, note_off, note_on, using
 FOLDER_PREFIX = "prefetch-cache-v"
 
 _HITS, _MISSES, _WRITE_ERROR = "cache hits", "cache misses", "cache write error: "
+_DELETED = FileNotFoundError | FileExistsError  # what a race with the folder's deletion raises
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ class Cache:
         self._folder, self._limit = folder, limit
         self._lease: Lease | None = None
         self._error: str | None = None  # why this process has stopped writing
-        self._has_warned = self._was_full = False
+        self._has_warned = self.was_full = self._is_waiting = False
         self._opened = time.time_ns()
         self.attach()
 
@@ -93,6 +94,7 @@ class Cache:
         """Become a user of the store, unless this process is one. Call it before workers start."""
         if self._lease is not None and self._lease.is_held():
             return
+        has_joined = self._lease is not None or self._is_waiting
         self._lease, self._error, self._is_waiting = None, None, False
         if self._folder is None:
             name = f"{FOLDER_PREFIX}{FORMAT}-{USER_ID or 0}"
@@ -105,11 +107,13 @@ class Cache:
             with self.store.ledger() as ledger:
                 self.budget = self._limit or default_budget(self.store.root, ledger.size)
                 ledger.budget = self.budget
-        except TimeoutError:  # a suspended job holds the ledger, so `supervise` tries again
-            self._lease, self._is_waiting = None, True
         except OSError as error:
-            self._error = _reason(error)
-            self._warn(self._error)
+            # A suspended job holds the ledger, or the folder is still being deleted.
+            if isinstance(error, TimeoutError) or (has_joined and isinstance(error, _DELETED)):
+                self._lease, self._is_waiting = None, True  # `supervise` tries again.
+            else:
+                self._error = _reason(error)
+                self._warn(self._error)
         self._run_start = self.store.peek().run_start
         # A kept cache may be read-only. A temporary one that we cannot join may be anybody's.
         self._is_trusted = self._folder is not None or self._lease is not None or self._is_waiting
@@ -173,7 +177,7 @@ class Cache:
 
     def has_room(self, origin: Origin, recipe: str, pixel_bytes: int) -> bool:
         """Whether to compute an entry that would not be computed without a cache."""
-        if self._error is None and self._was_full:  # asking takes the ledger's lock
+        if self._error is None and self.was_full:  # asking takes the ledger's lock
             key, size = entry.key_of(origin.name, recipe), entry.size_of(pixel_bytes)
             try:
                 return self.store.has_room(key, size, self.budget)
@@ -189,11 +193,11 @@ class Cache:
         key, size = entry.key_of(origin.name, recipe), entry.size_of(pixels.nbytes, metadata)
         file = None
         try:
-            self._was_full = True
+            self.was_full = True
             with using(None):  # Replacing an entry is no change to the dataset's files.
                 file = self.store.create(key, size, self.budget)
             if file is not None:
-                self._was_full = False
+                self.was_full = False
                 with file:
                     entry.write(file, key, origin, pixels, metadata)
         except OSError as error:
@@ -206,7 +210,7 @@ class Cache:
         # These pass: the parent restores a deleted folder, a suspended job lets go of the ledger,
         # and Windows guards an entry only while it is being read.
         is_sharing_violation = getattr(error, "winerror", None) == 32
-        if isinstance(error, FileNotFoundError | TimeoutError) or is_sharing_violation:
+        if isinstance(error, _DELETED | TimeoutError) or is_sharing_violation:
             return
         self._error = _reason(error)
         count(_WRITE_ERROR + self._error)

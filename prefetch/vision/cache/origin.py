@@ -45,6 +45,10 @@ class Origin:
     def is_open(self) -> bool:
         return False
 
+    def was_settled_at(self, time_ns: int) -> bool:
+        """Whether the file was certainly this version at that time already."""
+        return self.version is not None and time_ns - self.changed > SETTLED_NS
+
     @property
     def data(self) -> bytes:
         """The content. Decode this: a second read of the file could give other bytes."""

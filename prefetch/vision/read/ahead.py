@@ -7,7 +7,7 @@ values never depend on a guess.
 import os
 import threading
 import weakref
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -24,7 +24,8 @@ QUICK, MISSED = "files are read quickly", "their paths cannot be guessed from th
 _THREADS = 16
 _AHEAD, _BEHIND = 48, 16  # files around the latest one asked for. Each holds a descriptor.
 _PROBED_BYTES, _MAX_BYTES = 256 << 10, 16 << 20  # of one file
-_PROBED_EVERY = 4  # batches, while storage is slow, as no other file is read during a probe
+_PROBED_EVERY = 4  # batches
+_SLOW_TO_START, _QUICK_TO_STOP = 3, 8  # probes. A slow one or two may be the scheduler's doing.
 _MAX_FAILURES = 16  # searches for a rule, and rules, that come to nothing in one epoch
 
 
@@ -32,11 +33,13 @@ class ReadAhead:
     """Kept by each process that loads samples. Its threads last no longer than a batch."""
 
     def __init__(self) -> None:
-        self._were_slow: deque[bool] = deque(maxlen=8)  # the latest probes
+        self._is_slow = False
+        self._probes: list[bool] | None = None  # whether each was slow, until they give a verdict
         self._rules: list[Rule] = []
         self._batches = 0
         self._thread: int | None = None  # that is loading a batch
         self._pool: ThreadPoolExecutor | None = None
+        self._returned: dict[Any, EncodedFile | None] = {}
         self._forget_batch()
         self.begin_epoch()
 
@@ -51,23 +54,24 @@ class ReadAhead:
     ) -> None:
         self._dataset, self._indices, self._is_cached = dataset, indices, is_cached
         self._thread = threading.get_ident()
+        if self._batches % _PROBED_EVERY == 0 and self._probes is None:
+            self._probes = []
         self._batches += 1
-        is_probed = not self._is_slow or not self._were_slow[-1]
-        self._probes = int(is_probed or self._batches % _PROBED_EVERY == 0)
 
     def take(self, path: Any) -> EncodedFile | None:
         """The file at `path` as it is now, if a thread or a probe has been there."""
         if self._thread != threading.get_ident():
             return None
-        path = os.fsdecode(path)
-        returned, self._returned = self._returned, {}
-        if path in returned:
-            return returned[path]
-        if self._probes:
-            return self._probe(path)
+        if self._returned:
+            returned, self._returned = self._returned, {}
+            if path in returned:
+                return returned[path]
+        if self._probes is not None:
+            return self._probe(os.fsdecode(path), self._probes)
         if not self._is_slow:
             note_off("read_ahead", QUICK)
             return None
+        path = os.fsdecode(path)
         if self._guesses is None:
             self._guess()
         if path not in self._positions and not self._learn(path):
@@ -83,9 +87,9 @@ class ReadAhead:
         return file if file is not None and file.is_unchanged() else None
 
     def put_back(self, path: Any, file: EncodedFile | None) -> None:
-        """Give what `take` gave once more, to the call that follows at once."""
+        """Give what `take` gave once more, if the next call is for the same path."""
         if self._thread == threading.get_ident():
-            self._returned = {os.fsdecode(path): file}
+            self._returned = {path: file}
 
     def end_batch(self) -> None:
         if self._guesses:
@@ -108,29 +112,27 @@ class ReadAhead:
         self._guesses: list[tuple[str, Rule]] | None = None  # in the order of the samples
         self._positions: dict[str, int] = {}
         self._files: dict[str, Future[EncodedFile | None]] = {}
-        self._returned: dict[str, EncodedFile | None] = {}
+        self._returned = {}
         self._started: set[str] = set()
         self._asked: set[str] = set()
-
-    @property
-    def _is_slow(self) -> bool:
-        return sum(self._were_slow) > 1  # one slow probe may be the scheduler's doing
 
     def _is_wrong(self, rule: Rule) -> bool:
         """The path that a rule was learnt from is a hit for certain, so it does not count."""
         return self._made[rule] > 8 and self._used[rule] - 1 < self._made[rule] / 8
 
-    def _probe(self, path: str) -> EncodedFile | None:
+    def _probe(self, path: str, probes: list[bool]) -> EncodedFile | None:
+        """Time one file, while no thread of ours competes for the GIL."""
         start = perf_counter()
         file = self._fetch(path, _PROBED_BYTES)
-        self._were_slow.append(is_slow := perf_counter() - start > SLOW_SECONDS)
-        # A sample may begin with a quick file, and a first slow one wants confirming.
-        is_last = self._is_slow or (self._probes > 1 and not is_slow)
-        self._probes = 0 if is_last else self._probes + 1
+        probes.append(perf_counter() - start > SLOW_SECONDS)
+        slow, quick = probes.count(True), probes.count(False)
+        if slow >= (1 if self._is_slow else _SLOW_TO_START):
+            self._is_slow, self._probes = True, None
+        elif quick >= (_QUICK_TO_STOP if self._is_slow else 2 + slow):
+            self._is_slow, self._probes = False, None
+            note_off("read_ahead", QUICK)
         self._started.add(path)
         self._asked.add(path)
-        if is_last and not self._is_slow:
-            note_off("read_ahead", QUICK)
         return file
 
     def _fetch(self, path: str, nbytes: int) -> EncodedFile | None:

@@ -8,6 +8,7 @@ from prefetch.vision.cache import Origin
 from prefetch.vision.plan import Box, Resize, Size
 from prefetch.vision.read.ahead import ReadAhead
 from prefetch.vision.read.unopened import UnopenedFile
+from prefetch.vision.read.unreadable import Unreadable
 
 _IMAGES_TO_CONFIRM = 4  # that go through the same resize, before it counts as fixed
 _MAX_GROWTH = 4  # of a resize's result over the decoded image, for it to be cached instead
@@ -21,6 +22,7 @@ class History:
         is_centred: Whether every resize so far was kept whole, or cropped in the centre.
         encoded_sizes: Of the files that this batch has written itself, as JPEG augmentation does.
         unopened: What `open` has returned in this batch for files whose images are cached.
+        last_opened: The latest image that Pillow has opened itself, its state then, and the time.
         file_recipes: Those under which this loader has looked files up in the cache.
         needs_no_files: Whether the cache has had all the pixels that this loader asked for.
             None until a first image has shown it.
@@ -29,8 +31,9 @@ class History:
     def __init__(self) -> None:
         self.encoded_sizes: set[int] = set()
         self.needs_no_files: bool | None = None
-        self.ahead = ReadAhead()
+        self.ahead, self.unreadable = ReadAhead(), Unreadable()
         self.unopened: list[weakref.ref[UnopenedFile]] = []
+        self.last_opened: tuple[Callable[[], object], bytes, int] = lambda: None, b"", 0
         self.file_recipes: set[str] = set()
         self._unread: weakref.WeakSet[Origin] = weakref.WeakSet()
         self._unconfirmed: list[Callable[[], None]] = []
@@ -102,5 +105,6 @@ class History:
     def end_batch(self) -> None:
         self._open_files()  # The dataset has kept them.
         self.encoded_sizes.clear()
+        self.unreadable.begin_sample()
         while self._unconfirmed:
             self._unconfirmed.pop()()

@@ -37,6 +37,7 @@ _PLAIN_CLASSES = {
     ("PIL.TiffImagePlugin", "IFDRational"),
     ("fractions", "Fraction"),
 }
+_FILES = io.BytesIO, io.BufferedReader
 _SET_BY_CALLER = ("_im", "fp", "_fp", "map", "palette", "_exif")
 
 
@@ -46,8 +47,8 @@ def open_bytes(data: bytes) -> ImageFile.ImageFile:
 
 
 def opened_state(image: ImageFile.ImageFile) -> bytes:
-    """The state of an image from `open_bytes`. It is empty if it cannot be restored."""
-    state = vars(image) | {"_exif": None}
+    """The state of an image that has just been opened. It is empty if it cannot be restored."""
+    state = vars(image) | {"_exif": None, "filename": ""}
     try:
         if image._exif is not None:  # Pillow has read it, and ignores an error only this once
             Image.Exif().load(image.info["exif"])
@@ -90,7 +91,7 @@ def mark_loaded(image: ImageFile.ImageFile, changes: bytes) -> None:
 def dumps(value: Any) -> bytes:
     output = io.BytesIO()
     pickler = pickle.Pickler(output, 4)
-    pickler.dispatch_table = {io.BytesIO: lambda file: (_open_file, ())}
+    pickler.dispatch_table = dict.fromkeys(_FILES, lambda file: (_open_file, ()))
     pickler.dump(value)
     return output.getvalue()
 

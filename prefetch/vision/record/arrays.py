@@ -15,7 +15,7 @@ import torch
 
 from prefetch.vision.cache import Cache, Encoded, EncodedFile, Origin
 from prefetch.vision.cache.entry import Entry
-from prefetch.vision.record.files import add_name, note_encoded
+from prefetch.vision.record.files import blame_file, note_encoded
 from prefetch.vision.record.image import recording
 from prefetch.vision.record.patching import Route
 from prefetch.vision.session import Session, current, note_off, timed, using
@@ -97,14 +97,27 @@ def _imread(original: Function, filename: Any, *args: Any, **kwargs: Any) -> Any
         # imdecode treats damaged files differently, and imread would open the file twice more.
         with suppress(OSError), timed("reading"), _local_copy(file.data) as copy:
             pixels = _decode(original, copy, *args, **kwargs)
-    if pixels is None:
-        return _decode(original, filename, *args, **kwargs)
-    if cache and origin and recipe:
+    if pixels is not None and cache and origin and recipe:
         cache.save(origin, recipe, pixels)
+    if pixels is None and (pixels := _decode(original, filename, *args, **kwargs)) is None:
+        recording().history.unreadable.note_none(str(filename))
     return pixels
 
 
 def _imdecode(original: Function, buf: Any, *args: Any, **kwargs: Any) -> Any:
+    unreadable, size = recording().history.unreadable, getattr(buf, "size", None)
+    try:
+        pixels = _cached_imdecode(original, buf, *args, **kwargs)
+    except Exception as error:
+        if size == 0:
+            blame_file(error, unreadable.name_of_bytes(0))
+        raise
+    if pixels is None:
+        unreadable.note_none(unreadable.name_of_bytes(size))
+    return pixels
+
+
+def _cached_imdecode(original: Function, buf: Any, *args: Any, **kwargs: Any) -> Any:
     cache, recipe = _cache_for("OpenCV"), _opencv_recipe("imdecode", args, kwargs)
     is_bytes = isinstance(buf, np.ndarray) and buf.dtype == np.uint8 and buf.flags.c_contiguous
     if cache is None or recipe is None or not is_bytes or not _may_come_again(buf.size):
@@ -135,8 +148,11 @@ def _imwrite(original: Function, filename: Any, *args: Any, **kwargs: Any) -> An
 def _read_file(original: Function, path: str) -> Any:
     with timed("reading"):
         data: Any = _tensor_of(_file_at(path))
-        if data is None:
-            data = original(path)
+        try:
+            data = original(path) if data is None else data
+        except RuntimeError as error:
+            blame_file(error, path)
+            raise
     data.file_name = path  # for the decoder's errors
     return data
 
@@ -186,7 +202,7 @@ def _cached_tensor(decode: Function, origin: Origin | None, recipe: str, path: A
     try:
         image = _decode(decode)
     except RuntimeError as error:
-        add_name(error, path)
+        blame_file(error, path)
         raise
     if cache and origin:
         order = image.dim_order()  # a hit must have the same strides

@@ -6,6 +6,7 @@ So the file is read when Pillow would read it, and a bad one raises from the sam
 import io
 import os
 import pickle
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -36,10 +37,18 @@ def _open(original: Function, fp: Any, mode: str = "r", formats: Any = None) -> 
         if is_usual and (image := _open_from_cache(fp, session)) is not None:
             return image
         try:
-            return original(fp, mode, formats)
+            started, image = time.time_ns(), original(fp, mode, formats)
         except Exception as error:
-            add_name(error, fp)
+            is_misuse = mode != "r" or not (isinstance(fp, PATH) or _is_usable(fp))
+            blame_file(error, fp, is_unreadable=not is_misuse)
             raise
+        is_cacheable = (
+            is_usual and type(image) in pillow_state.CLASSES and not session.cache.was_full
+        )
+        if is_cacheable and _is_file_on_disk(image.fp):
+            state = pillow_state.opened_state(image)  # It costs far less than a second parse.
+            recording().history.last_opened = weakref.ref(image), state, started
+        return image
 
 
 def _open_from_cache(fp: Any, session: Session) -> ImageFile.ImageFile | None:
@@ -98,16 +107,18 @@ def _load_file(original: Function, self: ImageFile.ImageFile) -> Any:
     state = vars(self)
     if "_im" not in state and not self.tile:
         return Image.Image.load(self)
-    file = getattr(self, "filename", None) or self.fp
+    stream = self.fp
+    file = getattr(self, "filename", None) or stream
     if state.get("_im", self) is None and _put_off_decoding(self):
         return Image.Image.load(self)
     if not self.tile and state["_im"] is not None:
         return original(self)
+    is_usable = _is_usable(stream)
     try:
         with timed("decoding"):
             return original(self)
     except Exception as error:
-        add_name(error, file)
+        blame_file(error, file, is_unreadable=is_usable)
         raise
 
 
@@ -154,7 +165,11 @@ def _source_of(image: ImageFile.ImageFile, session: Session) -> EncodedImage:
                 frame = jpeg.check(origin.data)
             return EncodedImage(origin.data, frame, is_draft=session.fidelity == "draft")
         if (source := CachedImage.find(origin, session)) is None:
-            return CachedImage.from_file(origin, session)
+            source = CachedImage.from_file(origin, session)
+            opened, state, when = history.last_opened
+            if opened() is image and origin.was_settled_at(when):
+                source.notes = source.notes._replace(opened=state)
+            return source
     source.secure()
     return source
 
@@ -230,13 +245,20 @@ def _open_file(original: Function, file: Any, mode: Any = "r", *args: Any, **kwa
         if len(args) > 4 or "opener" in kwargs:
             return original(file, mode, *args, **kwargs)
         path = os.fspath(file)
-        found = recording().history.ahead.take(path)
+        history = recording().history
+        found = history.ahead.take(path)
         is_plain = mode == "rb" and not kwargs and args in ((), (-1, None, None, None))
         if is_plain and session.cache is not None and (stream := _unopened(path, found, session)):
             return stream
         if found is not None and found.is_open:
             kwargs["opener"] = lambda *_: found.detach()
-        return original(file, mode, *args, **kwargs)
+        history.unreadable.last_opened = path
+        try:
+            return original(file, mode, *args, **kwargs)
+        except OSError as error:
+            if mode == "rb":
+                blame_file(error, path)
+            raise
 
 
 def _move_or_remove(original: Function, *args: Any, **kwargs: Any) -> Any:
@@ -245,15 +267,30 @@ def _move_or_remove(original: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _read_bytes(original: Function, self: Any) -> Any:
-    with timed("reading"):
-        return original(self)
+    try:
+        with timed("reading"):
+            return original(self)
+    except OSError as error:
+        blame_file(error, self)
+        raise
 
 
-def add_name(error: BaseException, file: Any) -> None:
+def _is_usable(stream: Any) -> bool:
+    """If not, an error is the fault of the program and not of the file."""
+    return hasattr(stream, "read") and not getattr(stream, "closed", False)
+
+
+def blame_file(error: BaseException, file: Any, *, is_unreadable: bool = True) -> None:
     """Say which file, or path, an error is about. Its type and arguments stay the reader's own."""
     path = file if isinstance(file, PATH) else getattr(file, "name", None)
     name = os.fsdecode(path) if isinstance(path, PATH) else ""
-    note = f"While reading the image {name}"
+    if is_unreadable and cast(Session, current()).skip_unreadable:
+        unreadable = recording().history.unreadable
+        if type(file) is io.BytesIO and not file.closed:
+            unreadable.note_error(error, unreadable.name_of_bytes(len(file.getvalue())))
+        else:
+            unreadable.note_error(error, name)
+    note = f"While reading {name}"
     if name and name not in str(error) and note not in getattr(error, "__notes__", ()):
         error.add_note(note)
 

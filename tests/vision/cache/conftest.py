@@ -1,6 +1,12 @@
+from contextlib import suppress
+
 import pytest
 
 from tests.vision.cache.pipelines import write_images
+
+# A library that a sample imports is patched only from the next batch on, which changes the counts.
+with suppress(ImportError):
+    import cv2  # noqa: F401
 
 
 @pytest.fixture

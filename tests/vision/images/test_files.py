@@ -284,6 +284,18 @@ def test_the_open_file_of_a_cached_image_reads_as_any_other(write, cache):
             assert removed.read() == data
 
 
+def test_what_a_program_adds_to_an_opened_image_is_not_cached(write, cache):
+    path, plain = write(FILES["profile"]), Image.open(io.BytesIO(FILES["profile"]))
+    plain.load()
+    with optimized(cache=cache):
+        image = Image.open(path)
+        image.info["mine"] = 1
+        np.asarray(image)
+    with optimized(cache=cache) as report:
+        assert_same(Image.open(path), plain)
+    assert report.counts["cache hits"] == 1
+
+
 def test_a_cached_header_is_not_used_for_another_file(write, cache):
     path, session = write(FILES["420"]), Session(cache=cache)
     warm(path, T.Resize(20), session)

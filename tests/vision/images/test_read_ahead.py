@@ -1,6 +1,7 @@
 """Reading ahead: which datasets it sees through, and that it changes no value."""
 
 import io
+import itertools
 import os
 import random
 import sys
@@ -179,8 +180,8 @@ def test_it_finds_the_files_of_a_dataset(name, root):
         batches, states = epoch(dataset, session)
     assert_same(batches, epoch(dataset))
     files = COUNT * (2 if name == "masks" else 1)
-    assert states == {"on": files - 2}  # The first two are timed.
-    assert threads == {"MainThread": 2, "prefetch-files": files - 2}
+    assert states == {"on": files - 3}  # The first three are timed.
+    assert threads == {"MainThread": 3, "prefetch-files": files - 3}
     assert not [thread for thread in threading.enumerate() if "prefetch-files" in thread.name]
 
 
@@ -192,8 +193,8 @@ def test_each_reader_opens_a_file_once_and_a_hit_not_at_all(name, root, any_cach
         with opens() as threads:
             batches, states = epoch(dataset, session)
         assert_same(batches, plain)
-        assert threads.total() == expected and threads["MainThread"] <= 2
-        assert states["on"] >= COUNT - 2
+        assert threads.total() == expected and threads["MainThread"] <= 3
+        assert states["on"] >= COUNT - 3
 
 
 @pytest.mark.parametrize("has_memfd", [True, False])
@@ -231,6 +232,13 @@ def test_it_is_off_where_reads_are_quick(root, monkeypatch):
         with opens() as threads:
             _, states = epoch(dataset, session)
     assert set(states) == {ahead.QUICK} and threads == {"MainThread": COUNT}
+
+
+def test_two_slow_reads_do_not_turn_it_on(root, monkeypatch):
+    clock = itertools.chain([0, 1, 0, 1], itertools.repeat(0))
+    monkeypatch.setattr(ahead, "SLOW_SECONDS", 0.5)
+    monkeypatch.setattr(ahead, "perf_counter", lambda: next(clock))
+    assert set(epoch(listed(root), Session())[1]) == {ahead.QUICK}
 
 
 def test_it_stops_guessing_when_guesses_miss(root):

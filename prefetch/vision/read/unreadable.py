@@ -1,0 +1,160 @@
+"""Puts another sample in the place of one whose file cannot be read or decoded."""
+
+import errno
+import itertools
+import os
+import sys
+import traceback
+from collections import deque
+from collections.abc import Callable, Iterator, Sized
+from contextlib import suppress
+from numbers import Integral
+from typing import Any
+
+from prefetch.vision.report import unreadable_list
+from prefetch.vision.session import Session
+
+Function = Callable[..., Any]
+
+_NOT_THE_FILES_FAULT = errno.EMFILE, errno.ENFILE, errno.ENOMEM
+_MAX_TRIES = 100  # for one place in a batch
+
+
+class Unreadable:
+    """The files that have failed in one process, and what the readers tell of the current sample.
+
+    Attributes:
+        last_opened: The path that bytes in memory most likely come from.
+        earlier_indices: The latest that have loaded.
+    """
+
+    def __init__(self) -> None:
+        self.earlier_indices: deque[Any] = deque(maxlen=8)
+        self.names: set[str] = set()
+        self.unreported: list[tuple[str, Exception]] = []
+        self.begin_sample()
+
+    def begin_sample(self) -> None:
+        self.last_opened: Any = None
+        self._raised: tuple[BaseException, str] | None = None
+        self._gave_none: str | None = None
+
+    def note_error(self, error: BaseException, name: str) -> None:
+        """A reader has raised `error` for the file of that name, which is empty for mere bytes."""
+        is_shortage = isinstance(error, OSError) and error.errno in _NOT_THE_FILES_FAULT
+        if not is_shortage and not isinstance(error, MemoryError):
+            self._raised = error, name
+
+    def note_none(self, name: str) -> None:
+        """OpenCV has returned None, which makes a later line fail."""
+        self._gave_none = name
+
+    def name_of_bytes(self, size: int | None) -> str:
+        with suppress(OSError, TypeError):
+            if os.path.getsize(self.last_opened) == size:
+                return os.fsdecode(self.last_opened)
+        return ""
+
+    def blame(self, error: Exception) -> str | None:
+        """The name of the file that `error` is due to. None if it has another cause."""
+        if self._raised is not None and self._raised[0] is error:
+            return self._raised[1]
+        if (name := self._gave_none) is None:
+            return None
+        text, opencv_error = str(error), sys.modules["cv2"].error
+        line = traceback.extract_tb(error.__traceback__)[-1].line or ""
+        is_about_none = (
+            (isinstance(error, TypeError | AttributeError | ValueError) and "NoneType" in text)
+            or (isinstance(error, opencv_error) and "empty()" in text)
+            or (isinstance(error, TypeError) and "must be numpy array" in text)  # Albumentations
+            or (isinstance(error, AssertionError) and "is not None" in line)
+            or (name and name in text)
+        )
+        return name if is_about_none else None
+
+    def report(self, session: Session, address: str) -> None:
+        """Add the batch's failures to those of the other workers. Raises if they are too many."""
+        while self.unreported:
+            name, error = self.unreported.pop(0)
+            if _count_up_to(name, unreadable_list(address)) > session.skip_unreadable:
+                self.names.discard(name)
+                raise _one_too_many(error, name, session.skip_unreadable)
+            session.report.unreadable[name] = f"{type(error).__name__}: {error}".strip()
+
+
+def _count_up_to(name: str, path: str) -> int:
+    """Append `name` to the list that all workers share, and give its place among the distinct."""
+    entry = os.fsencode(name)
+    try:
+        with open(os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600), "r+b", 0) as file:
+            if entry not in file.readall().split(b"\0"):
+                file.write(entry + b"\0")
+            file.seek(0)
+            return list(dict.fromkeys(file.readall().split(b"\0"))).index(entry) + 1
+    except (OSError, ValueError):  # With a full disk, each worker keeps to the limit by itself.
+        return 0
+
+
+def _one_too_many(error: Exception, name: str, limit: int) -> Exception:
+    error.add_note(
+        f"{name} is unreadable, and skip_unreadable={limit} is used up. Repair or remove the "
+        "files, or allow more."
+    )
+    return error
+
+
+class Substituting:
+    """Stands for a map-style dataset during one batch."""
+
+    def __init__(self, dataset: Any, state: Unreadable, limit: int) -> None:
+        self._dataset, self._state, self._limit = dataset, state, limit
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._load([index], 0, lambda each: self._dataset[each])[1]
+
+    def __getitems__(self, indices: Any) -> Any:
+        listed = list(indices)
+        positions = range(len(listed))
+        if not (load := getattr(self._dataset, "__getitems__", None)):
+            return [self._load(listed, p, lambda each: self._dataset[each])[1] for p in positions]
+        self._state.begin_sample()
+        try:
+            samples = load(iter(listed) if isinstance(indices, Iterator) else indices)
+        except Exception as error:
+            if self._state.blame(error) is None:
+                raise
+        else:
+            self._state.earlier_indices.extend(listed)
+            return samples
+        # Only loading them one by one tells which samples fail.
+        return load([self._load(listed, p, lambda each: load([each]))[0] for p in positions])
+
+    def _load(self, indices: list[Any], position: int, load: Function) -> tuple[Any, Any]:
+        """The first of the candidates for a place in the batch that loads, and its sample."""
+        state = self._state
+        for candidate in itertools.islice(self._candidates(indices, position), _MAX_TRIES):
+            state.begin_sample()
+            try:
+                sample = load(candidate)
+            except Exception as error:
+                if (name := state.blame(error)) is None:
+                    raise
+                name, failure = name or f"the image of sample {candidate}", error
+                if name not in state.names:
+                    if len(state.names) >= self._limit:
+                        raise _one_too_many(error, name, self._limit)  # noqa: B904 (the same error)
+                    state.names.add(name)
+                    state.unreported.append((name, error))
+            else:
+                state.earlier_indices.append(candidate)
+                return candidate, sample
+        failure.add_note("skip_unreadable found no readable sample to take this one's place.")
+        raise failure
+
+    def _candidates(self, indices: list[Any], position: int) -> Iterator[Any]:
+        """The sampler's own indices come first, as it may keep to a training split."""
+        yield (index := indices[position])
+        yield from (*indices[position + 1 :], *indices[:position], *self._state.earlier_indices)
+        if isinstance(index, Integral) and isinstance(self._dataset, Sized):
+            length = len(self._dataset)
+            yield from ((int(index) + step) % length for step in range(1, length))
