@@ -301,7 +301,8 @@ def _check_loader(loader: Any) -> None:
     if hasattr(loader, "end_of_dataloader") and hasattr(loader, "gradient_state"):
         raise TypeError(
             "Reading ahead of a loader that Accelerate has prepared would make it sync gradients "
-            "and trim metrics on the wrong steps. Use prefetch.integrations.accelerate.prepare."
+            "and trim metrics on the wrong steps. Use prefetch.optimize, or "
+            "prefetch.integrations.accelerate.prepare."
         )
 
 

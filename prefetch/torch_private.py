@@ -59,6 +59,23 @@ def iterates_as(cls: type, base: type) -> bool:
     return all(getattr(cls, name) is getattr(base, name) for name in names)
 
 
+def iterator_base() -> type:
+    """The base class of torch's and torchdata's iterators over a DataLoader."""
+    from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+    return _BaseDataLoaderIter
+
+
+def is_complete_iterator(cls: type) -> bool:
+    """Whether this subclass of `iterator_base` is a library's own, and loads or starts workers."""
+    is_known = cls.__module__.partition(".")[0] in ("torch", "torchdata")
+    return is_known and cls is not iterator_base() and "_next_data" in vars(cls)
+
+
+def dataset_and_collate(iterator: Any) -> tuple[Any, Any]:
+    return getattr(iterator, "_dataset", None), getattr(iterator, "_collate_fn", None)
+
+
 class IteratorStandIn:
     """Base for an object that takes the place of a DataLoader's kept iterator."""
 

@@ -96,6 +96,7 @@ def soak_cache(epochs, device, seed, memory_slack, report=print):
         dataset, kept = Images(Path(folder)), Path(folder, "kept")
         for index in range(IMAGES):
             dataset.replace(index, rng)
+        optimize([], "cpu", cache=True)  # The process holds the temporary cache from here on.
         at_rest = resources()
         # Each round is a run of its own, so it begins by tidying the kept cache.
         while counts["cached epochs"] < epochs:

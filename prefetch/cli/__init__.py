@@ -1,11 +1,11 @@
-"""The command line: `prefetch bench`, `tune`, `check` and `cache`."""
+"""The command line: `prefetch run`, `bench`, `tune`, `check` and `cache`."""
 
 import contextlib
 import json
 import sys
 from collections.abc import Sequence
 
-from prefetch.cli import arguments, bench, cache, check, display, tune
+from prefetch.cli import arguments, bench, cache, check, display, run, tune
 from prefetch.cli.errors import BadInput
 
 __all__ = ["main"]
@@ -18,6 +18,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     try:
         options = arguments.parse(argv)
+        if options.command == "run":
+            return run.launch(options)
         command = COMMANDS[options.command]
         with contextlib.redirect_stdout(sys.stderr):  # the user's loader may print
             document = command.run(options)

@@ -24,7 +24,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    parser = _Parser(prog="prefetch", description="Measure, tune and check data loading.")
+    parser = _Parser(prog="prefetch", description="Speed up and measure data loading.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
 
@@ -33,6 +33,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         flags.add_argument("--device", help="such as cuda:1 or cpu (default: the best there is)")
         flags.add_argument("--json", action="store_true", help="print JSON, not a table")
         return flags
+
+    summary = "Run an unchanged script, with every DataLoader of images sped up."
+    _add_run(commands.add_parser("run", help=summary, description=summary, allow_abbrev=False))
 
     bench = command("bench", "Measure the images a second with and without prefetch.optimize.")
     _add_workload(bench)
@@ -67,6 +70,33 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     cache.add_argument("--clear", action="store_true", help="delete its entries, and nothing else")
     cache.add_argument("--json", action="store_true", help="print JSON, not a table")
     return parser.parse_args(argv)
+
+
+def _add_run(flags: argparse.ArgumentParser) -> None:
+    flags.add_argument(
+        "--fidelity",
+        choices=("exact", "close", "draft"),
+        default="exact",
+        help="(default: exact, which gives the script's own batches)",
+    )
+    cache = flags.add_mutually_exclusive_group()
+    cache.add_argument("--cache", action="store_true", help="keep decoded images for this run")
+    cache.add_argument("--cache-dir", metavar="FOLDER", help="keep them for later runs too")
+    flags.add_argument("--cache-size", metavar="SIZE", help="the cache's limit, such as 40GB")
+    flags.add_argument(
+        "--threads", type=_from(1), help="in each loading process (default: its share of the cores)"
+    )
+    flags.add_argument(
+        "--skip-unreadable",
+        type=_from(0),
+        default=0,
+        metavar="N",
+        help="how many files may fail to read or decode (default: 0)",
+    )
+    flags.add_argument(
+        "-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments"
+    )
+    flags.add_argument("script", nargs=argparse.REMAINDER, help="a script, and its arguments")
 
 
 def _add_workload(flags: argparse.ArgumentParser) -> None:

@@ -31,3 +31,7 @@ class Extension(WorkerSetup):
     def cache_figures(self) -> Any:
         """What `stats.cache` shows, or None without a cache."""
         return None
+
+    def unreadable_files(self) -> list[str]:
+        """The files for which other samples have been loaded."""
+        return []

@@ -17,7 +17,7 @@ from prefetch.stats.summary import Stats
 
 require("accelerate", "accelerate")
 
-from accelerate import data_loader  # noqa: E402
+from accelerate import PartialState, data_loader  # noqa: E402
 from accelerate.utils import recursively_apply  # noqa: E402
 
 __all__ = ["prepare", "skip_first_batches"]
@@ -39,6 +39,21 @@ def prepare(accelerator: Any, loader: Any, **options: Any) -> Any:
             "DataLoader, or shard the source yourself and wrap it in a PrefetchLoader."
         )
     return _insert(prepared, {"device": accelerator.device} | options, skipped=0)
+
+
+def optimize_prepared(prepared: Any, device: Any, options: dict[str, Any]) -> Any:
+    """What `prefetch.optimize` does with a prepared loader. Earlier options are dropped."""
+    options = options | {"optimize": True}
+    options["device"] = PartialState().device if device is None else device
+    if not is_prefetching(prepared):
+        return _insert(prepared, options, skipped=0)
+    feed = prepared.base_dataloader
+    prepared.base_dataloader = feed.source
+    try:
+        return _insert(prepared, options, feed.skipped)
+    except BaseException:
+        prepared.base_dataloader = feed
+        raise
 
 
 def skip_first_batches(loader: Any, num_batches: int = 0) -> Any:

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 from prefetch.loader import PrefetchLoader
-from prefetch.vision import loader_options
+from prefetch.vision.api import OWN_OPTIONS, loader_options
 
 # The integrations rely on internals, and have been tested from these versions on.
 OLDEST = {
@@ -50,7 +50,7 @@ def for_one_loader(options: dict[str, Any], device: Any) -> dict[str, Any]:
     if optimize:
         device = options.pop("device")
         return loader_options(**options) | {"device": device}
-    if given := [name for name in ("fidelity", "cache", "cache_size") if name in options]:
+    if given := [name for name in OWN_OPTIONS if name in options]:
         raise TypeError(f"{given[0]}= is an option of prefetch.optimize. Add optimize=True.")
     return options
 

@@ -20,9 +20,13 @@ def private_copy(loader: DataLoader[Any]) -> DataLoader[Any]:
     # By `getattr`, as a subclass may compute a setting in a property.
     settings = {name: getattr(loader, name) for name in vars(loader)}
     settings |= {name: getattr(loader, name) for name in _READ_BY_TORCH}
-    vars(private).update(settings)
+    vars(private).update(settings, _is_private_copy=True)
     torch_private.set_persistent_iterator(private, None)
     return private
+
+
+def is_private(loader: Any) -> bool:
+    return "_is_private_copy" in getattr(loader, "__dict__", ())
 
 
 _READ_BY_TORCH = (

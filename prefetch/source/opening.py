@@ -102,6 +102,7 @@ class Source:
     def close(self) -> None:
         self.stop_workers()
         self._shared = None
+        self.setup.close()
 
     def _reusable_workers(self) -> Workers | None:
         loader, workers = self.loader, self._persistent

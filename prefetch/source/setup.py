@@ -25,6 +25,13 @@ class WorkerSetup:
         """Assign to the user's loader. A setup that unwraps it must follow the write, or raise."""
         setattr(loader, name, value)
 
+    def start(self, loader: Any) -> Iterator[Any]:
+        """Start an epoch of the loader that `unwrap` has returned, or of its private copy."""
+        return iter(loader)
+
+    def close(self) -> None:
+        """Stop the threads that `read` has started. A later one may start new ones."""
+
     def read(self, batches: Iterator[Any]) -> Any:
         """The next batch. Called on the thread that reads, where a loader without workers loads."""
         return next(batches)

@@ -49,6 +49,11 @@ def is_dataloader(loader: Any) -> bool:
     return isinstance(loader, DataLoader)
 
 
+def is_accelerates(loader: Any) -> bool:
+    """Whether Accelerate has prepared it. A wrapper that only forwards its attributes is not."""
+    return {"base_dataloader", "gradient_state"} <= getattr(loader, "__dict__", {}).keys()
+
+
 def is_fixed(loader: Any) -> bool:
     """Whether it holds its batches, so that reading runs none of the user's code."""
     return type(loader) in (list, tuple, range)

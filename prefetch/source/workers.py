@@ -4,10 +4,11 @@ import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
 from prefetch import torch_private
-from prefetch.source import traits
+from prefetch.source import forkserver, traits
 from prefetch.source.sampling import Tap
 from prefetch.source.setup import WorkerSetup
 from prefetch.transport.buffers import SharedBuffers
@@ -40,7 +41,8 @@ class Workers:
         )
 
     def start_epoch(self) -> None:
-        previous, self.batches = self.batches, iter(self.loader)
+        with forkserver.preloading() if self.is_private else nullcontext():
+            previous, self.batches = self.batches, self.setup.start(self.loader)
         if self.batches is previous or not traits.has_workers(self.loader):
             return
         self.timeout = self.loader.timeout if traits.is_stock(self.loader) else 0

@@ -1,8 +1,9 @@
-"""`optimize`, and its strict form."""
+"""`optimize`, its strict form, and `enable`."""
 
 import os
 from collections.abc import Iterable
-from typing import Any, get_args
+from contextlib import AbstractContextManager
+from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -13,9 +14,12 @@ from prefetch.source import traits
 from prefetch.vision.extension import Vision
 from prefetch.vision.loaders import is_timms
 from prefetch.vision.obstacles import refusal
+from prefetch.vision.scope import Scope
 from prefetch.vision.session import Fidelity
+from prefetch.vision.setup import Options, Setup
 from prefetch.vision.trial import try_out
 
+OWN_OPTIONS = tuple(vars(Options()))
 _FOUND = ("mean", "std", "max_value", "channel_dim", "images")
 
 
@@ -26,44 +30,63 @@ def optimize(
     fidelity: Fidelity = "exact",
     cache: bool | str | os.PathLike[str] = False,
     cache_size: int | str | None = None,
+    threads: int | None = None,
+    skip_unreadable: int = 0,
     **options: Any,
 ) -> PrefetchLoader:
     """Wrap `loader` in a `PrefetchLoader`, and speed up the image work in its workers.
 
-    It takes any loader and does not change it. Decoding and resizing get faster, images cross to
-    `device` as uint8, and the random draws stay the same. `stats.paths` says what applies.
+    It takes any loader, also one that runs DataLoaders inside, and does not change it. Decoding
+    and augmenting get faster, images cross to `device` as uint8, and the random draws stay the
+    same. `stats.paths` says what applies. An optimized loader's original gets the new options.
+
+    A loader that Accelerate has prepared must stay on top, to see where an epoch ends. So that
+    one is changed in place, and returned.
 
     Args:
-        device: None is `get_device()`, or the device of a loader from timm's `create_loader`.
+        device: None is `get_device()`, or the device of timm's or Accelerate's loader.
         fidelity: "exact" gives the loader's own batches, bit for bit. "close" also allows kernels
             that are within one level. "draft" also decodes large images at a reduced scale.
-        cache: Keep decoded images for later epochs: True for this job, or a folder to keep them in.
+        cache: Keep decoded images: True until the process ends, or a folder to keep them in.
         cache_size: The most that the cache may take, in bytes or as a text such as "40GB".
+        threads: How many compute images in each loading process. None is its share of the cores.
+        skip_unreadable: How many files may fail to read or decode. Other samples take their place.
         options: Those of `PrefetchLoader`.
     """
+    options |= vars(Options(fidelity, cache, cache_size, threads, skip_unreadable))
+    if type(loader) is PrefetchLoader and loader._extension.function == "optimize":
+        loader = loader.loader
+    if traits.is_accelerates(loader):
+        from prefetch.integrations import accelerate  # which imports this module
+
+        return accelerate.optimize_prepared(loader, device, options)
     if device is None and is_timms(loader):
         device = getattr(loader, "device")  # noqa: B009
-    options = loader_options(fidelity=fidelity, cache=cache, cache_size=cache_size, **options)
-    return PrefetchLoader(loader, device, **options)
+    return PrefetchLoader(loader, device, **loader_options(**options))
 
 
-def loader_options(
+def enable(
     *,
     fidelity: Fidelity = "exact",
     cache: bool | str | os.PathLike[str] = False,
     cache_size: int | str | None = None,
-    **options: Any,
-) -> dict[str, Any]:
-    """`optimize`'s options as those of a `PrefetchLoader`. Call it once for each loader."""
-    from prefetch.vision.cache import open_cache
+    threads: int | None = None,
+    skip_unreadable: int = 0,
+) -> AbstractContextManager[object]:
+    """Speed up every DataLoader of images that starts from now on, or within a `with` block.
 
-    if fidelity not in get_args(Fidelity):
-        raise ValueError(f"fidelity must be 'exact', 'close' or 'draft', not {fidelity!r}.")
-    extension = Vision(fidelity, open_cache(cache, cache_size), options)
-    if cache and cache is not True:  # a copy may be made in another working directory
-        cache = os.path.abspath(os.path.expanduser(cache))
-    extension.function = "optimize"
-    extension.arguments = {"fidelity": fidelity, "cache": cache, "cache_size": cache_size}
+    The options are those of `optimize`. Batches stay on the CPU, and nothing is read ahead.
+    """
+    options = Options(fidelity, cache, cache_size, threads, skip_unreadable)
+    Setup(options)  # checks the cache's options now, rather than inside a trainer
+    return Scope(options).open()
+
+
+def loader_options(**options: Any) -> dict[str, Any]:
+    """`optimize`'s options as those of a `PrefetchLoader`. Call it once for each loader."""
+    own = Options(**{name: options.pop(name) for name in OWN_OPTIONS if name in options})
+    extension = Vision(own, options)
+    extension.function, extension.arguments = "optimize", vars(own)
     return options | {"_extension": extension}
 
 
@@ -98,7 +121,7 @@ def _strict_options(**options: Any) -> dict[str, Any]:
     # These two apply to every image, in whichever field it is.
     form = {name: options.pop(name) for name in list(options) if name in ("dtype", "channels_last")}
     Normalize(max_value=255, **form)  # checks them
-    extension = Vision("exact", None, form, strict=True)
+    extension = Vision(Options(), form, strict=True)
     extension.function, extension.arguments = "normalize_on_device", form
     return options | {"_extension": extension}
 

@@ -1,6 +1,7 @@
 """What `optimize` adds to a `PrefetchLoader`: how it loads, its step on the device, its figures."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -9,41 +10,30 @@ from torch.utils.data import DataLoader
 from prefetch.engine.extension import Extension
 from prefetch.source import traits
 from prefetch.transfer.staging import Staged
-from prefetch.vision import collate, loaders, loading
+from prefetch.vision import collate, loaders
 from prefetch.vision.device import NormalizeRaw
-from prefetch.vision.obstacles import NOTHING_FOUND
-from prefetch.vision.record import patching
-from prefetch.vision.report import Totals
-from prefetch.vision.run import kernels
-from prefetch.vision.session import Fidelity, Session
-
-_NEVER_MET = {
-    "decode": "no image is decoded by a reader that it knows",
-    "resize": "no image is resized by a step that it knows",
-    "kernels": "no image goes through an operation that has one",
-    "normalization": NOTHING_FOUND,
-    "cache": "nothing is decoded from files or bytes",
-}
+from prefetch.vision.scope import Scope
+from prefetch.vision.session import Session
+from prefetch.vision.setup import Options, Setup
 
 
 class Vision(Extension):
-    """One loader's settings and totals. `read` is for the reading thread, the figures for any.
+    """Connects a `Setup` to a loader. `read` is for the reading thread, the figures for any.
 
-    Attributes:
-        cache: The loader's image cache, or None.
-        strict: Only normalization moves, and an obstacle to that is an error.
+    A DataLoader that iterates as torch's does runs as a private copy. Any other iterable runs
+    within a `Scope`, which sets up the DataLoaders inside it.
     """
 
-    def __init__(
-        self, fidelity: Fidelity, cache: Any, options: dict[str, Any], *, strict: bool = False
-    ) -> None:
-        self.fidelity, self.cache, self.strict = fidelity, cache, strict
-        self._totals = Totals(cache)
+    def __init__(self, own: Options, options: dict[str, Any], *, strict: bool = False) -> None:
+        self._setup = Setup(own, strict=strict)
+        self.fidelity, self.cache = own.fidelity, self._setup.cache
         self._step = _Step(options, strict)
         self.steps = (self._step,)
-        own = ("mean", "std", "max_value")
-        self._normalizes_anyway = any(options.get(name) is not None for name in own)
-        self._why_only_prefetched: str | None = None
+        names = ("mean", "std", "max_value")
+        self._normalizes_anyway = any(options.get(name) is not None for name in names)
+        self._scope: Scope | None = None
+        self._name = ""  # of the loader's class
+        self._has_read = False
         self._web: loaders.WebPipeline | None = None
         self._session: Session | None = None  # this process's, kept from epoch to epoch
         self._loads_here = False
@@ -56,49 +46,45 @@ class Vision(Extension):
             self._web = loaders.WebPipeline(loader, self)
             return self._web if self._web.has_stages else loader.pipeline[0]
         if not traits.can_copy(loader):
-            self._why_only_prefetched = (
-                f"this is a {type(loader).__name__}, not a DataLoader that iterates as torch's does"
-            )
+            self._scope, self._name = Scope(self._setup.options, self._setup), type(loader).__name__
         return loader
 
     def changes(self, loader: DataLoader[Any]) -> dict[str, Any]:
         has_stages = self._web is not None and self._web.check_stages()
-        if self.cache is not None:
-            self.cache.attach()
         collate_fn = loader.collate_fn
         if self._step.timm_loader is not None:
             collate_fn = loaders.faster_timm_collate(collate_fn)
-        is_batched = loader.batch_sampler is not None
-        changes: dict[str, Any] = {
-            "collate_fn": loading.Collate(
-                collate_fn, self._totals.address, is_batched, not has_stages
-            )
-        }
-        if loader.num_workers:
-            session = self._new_session()
-            # Forked workers inherit what is imported and loaded here, and need not each do it.
-            loading.routes(session)
-            if self._totals.state_of("kernels") is not None:
-                kernels.prepare_fork()
-            changes["worker_init_fn"] = loading.StartWorker(loader.worker_init_fn, session)
         self._loads_here = has_stages or not loader.num_workers
         if self._loads_here:
-            self._session = self._session or self._new_session()
-            self._session.begin_epoch()
-        return changes
+            self._session = self._session or self._setup.new_session(loader.num_workers)
+            if loader.num_workers:  # The stages run here, where no fetch marks a new epoch.
+                self._session.begin_epoch()
+        return self._setup.changes(loader, collate_fn, is_last=not has_stages)
+
+    def start(self, loader: Any) -> Iterator[Any]:
+        return iter(loader) if self._scope is None else self._scope.call(iter, loader)
 
     def read(self, batches: Iterator[Any]) -> Any:
         try:
+            if self._scope is not None:
+                return self._read_within(self._scope, batches)
             if self._loads_here and self._session is not None:
-                return self._load(batches, self._session)
+                return self._setup.load(partial(self._load, batches, self._session), self._session)
             return next(batches)
         except StopIteration:
-            self._totals.end_epoch()
+            self._setup.end_epoch()
             raise
 
+    def close(self) -> None:
+        self._setup.close()
+
     def paths(self) -> dict[str, str]:
-        names = ("normalization",) if self.strict else _NEVER_MET
-        paths = {name: self._totals.state_of(name) or self._unmet(name) for name in names}
+        why_not = None
+        if self._scope is not None and self._scope.is_idle and self._has_read:
+            why_not = f"no DataLoader of images has started inside this {self._name}"
+        paths = self._setup.paths(why_not)
+        if self._scope is not None and not self._scope.is_idle:
+            paths["normalization"] = f"off: the {self._name} may use its DataLoader's floats"
         if self._step.timm_loader is not None:
             paths["normalization"] = f"on: {collate.UINT8}"
         elif self._normalizes_anyway and paths["normalization"].startswith("off"):
@@ -109,33 +95,27 @@ class Vision(Extension):
 
     def sample_times(self) -> dict[str, float]:
         """Mean seconds a sample by stage, in recent batches. They add up to the whole."""
-        return self._totals.sample_times()
+        return self._setup.totals.sample_times()
 
     def cache_figures(self) -> Any:
-        return None if self.cache is None else self.cache.figures(self._totals.counts())
+        return None if self.cache is None else self.cache.figures(self._setup.totals.counts())
+
+    def unreadable_files(self) -> list[str]:
+        return self._setup.totals.unreadable_files()
 
     def _load(self, batches: Iterator[Any], session: Session) -> Any:
         """The next batch, where the user's code runs in this process."""
-        try:
-            with patching.patched(loading.routes(session), session):
-                try:
-                    batch = next(batches)
-                    if self._web is not None and self._web.has_stages:
-                        batch = collate.finish(batch, session)
-                finally:
-                    loading.end_batch(session)
-        finally:
-            self._totals.add(loading.take_report(session))
+        batch = next(batches)
+        if self._web is not None and self._web.has_stages:
+            batch = collate.finish(batch, session)
         return batch
 
-    def _new_session(self) -> Session:
-        return Session(self.fidelity, self.cache, self.strict)
-
-    def _unmet(self, name: str) -> str:
-        if name == "cache" and self.cache is None:
-            return "off: cache=True is not given"
-        unmet = _NEVER_MET[name] if self._totals.has_reports else "not started"
-        return f"off: {self._why_only_prefetched or unmet}"
+    def _read_within(self, scope: Scope, batches: Iterator[Any]) -> Any:
+        batch = scope.call(next, batches)
+        if not self._has_read:
+            self._has_read = True
+            scope.warn_if_idle(f"this {self._name}", "Pass its DataLoader to optimize instead")
+        return batch
 
 
 class _Step:

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from prefetch.device import device_module, has_streams
+from prefetch.source import forkserver
 from prefetch.source.copying import private_copy
 from prefetch.source.setup import WorkerSetup
 from prefetch.torch_private import write_count
@@ -137,8 +138,13 @@ class WebPipeline:
             vars(loader).update(self._setup.changes(loader))
             self._persistent = loader if loader.persistent_workers else None
         private = copy.copy(self._pipeline)
-        private.pipeline = [loader, partial(map, unseal), *stages]
+        private.pipeline = [partial(_start, loader), partial(map, unseal), *stages]
         return iter(private)
+
+
+def _start(loader: DataLoader[Any]) -> Iterator[Any]:
+    with forkserver.preloading():
+        return iter(loader)
 
 
 def _has_stages(pipeline: Any) -> bool:

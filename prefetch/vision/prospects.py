@@ -22,9 +22,12 @@ def could_help(loader: Any) -> bool:
         loader = loader.loader
     elif is_web_loader(loader):
         loader = loader.pipeline[0]
-    if not traits.can_copy(loader):
-        return False
-    found = [loader.dataset, loader.collate_fn]
+    return traits.is_dataloader(loader) and refers_to_images(loader.dataset, loader.collate_fn)
+
+
+def refers_to_images(dataset: Any, collate_fn: Any) -> bool:
+    """Whether their code, or that of the objects that they hold, names an image library."""
+    found = [dataset, collate_fn]
     seen = set(map(id, found))
     for value in islice(found, _MAX_OBJECTS):  # breadth first, as the list grows
         module = _module_of(value)
@@ -53,12 +56,26 @@ def _parts(value: Any) -> Iterator[Any]:
         yield from (value.__func__, value.__self__)
     elif isinstance(value, FunctionType):
         if not traits.is_torchs(value):
-            yield from map(value.__globals__.get, _names_in(value.__code__))
+            for name in _names_in(value.__code__):
+                # A function may import the library itself.
+                is_library = name.partition(".")[0] in _LIBRARIES
+                yield ModuleType(name) if is_library else value.__globals__.get(name)
             yield from _captured(value)
     elif not isinstance(value, type | ModuleType):
         yield from list(getattr(value, "__dict__", {}).values())
-        for name in ("__getitem__", "__iter__", "__call__"):
-            yield getattr(type(value), name, None)
+        yield from _methods_that_load(type(value))
+
+
+def _methods_that_load(cls: type) -> Iterator[FunctionType]:
+    """Those by which samples are asked for, and the class's methods that they name in turn."""
+    names = ["__getitem__", "__getitems__", "__iter__", "__call__"]
+    for name in names:
+        for base in cls.__mro__:
+            method = vars(base).get(name)
+            method = method.__func__ if isinstance(method, staticmethod | classmethod) else method
+            if isinstance(method, FunctionType) and not traits.is_torchs(method):
+                yield method
+                names += [each for each in _names_in(method.__code__) if each not in names]
 
 
 def _names_in(code: CodeType) -> Iterator[str]:

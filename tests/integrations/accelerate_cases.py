@@ -12,7 +12,7 @@ import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
 from torch import nn
 
-from prefetch import PrefetchLoader
+from prefetch import PrefetchLoader, enable, optimize
 from prefetch.integrations.accelerate import prepare, skip_first_batches
 from tests.integrations.photos import Photos, assert_optimized, optimizing
 from tests.training import (
@@ -149,6 +149,27 @@ def case_optimize_gives_the_plain_batches(folder):
     rest = skip_first_batches(loader, 1)
     assert len(list(rest)) == len(batches) - 1
     assert_optimized(rest.stats)
+
+
+def case_optimize_of_a_prepared_loader_and_enable_keep_the_steps(folder):
+    def read(set_up):
+        accelerator, seen = accelerator_of(4), []
+        torch.manual_seed(0)
+        loader = set_up(accelerator.prepare(loader_of(Photos(21, folder), shuffle=True)))
+        for batch in loader:
+            with accelerator.accumulate():
+                gathered = accelerator.gather_for_metrics(batch["ids"])
+                seen.append((batch["pixel_values"], accelerator.sync_gradients, gathered))
+        return seen, loader
+
+    expected, _ = read(lambda loader: loader)
+    assert sum(len(ids) for *_, ids in expected) == 21 and expected[-1][1]
+    found, loader = read(lambda loader: optimize(optimize(loader, mean=1, std=2), cache=folder))
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    assert_optimized(loader.stats)
+    with enable() as scope:
+        torch.testing.assert_close(read(lambda loader: loader)[0], expected, rtol=0, atol=0)
+    assert not scope.is_idle
 
 
 def case_optimize_reaches_a_stateful_loader_that_accelerate_has_started(folder):

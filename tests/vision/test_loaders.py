@@ -66,8 +66,7 @@ def test_timms_loader(photo_root, workers, options):
     for seed in range(3):
         assert_equal(seeded_epoch(ours, seed), seeded_epoch(theirs, seed))
     assert ours.stats.paths["normalization"].startswith("on: uint8")
-    is_copied = "use_multi_epochs_loader" not in options
-    assert ours.stats.paths["decode"].startswith("on") == is_copied == could_help(theirs)
+    assert ours.stats.paths["decode"].startswith("on") and could_help(theirs)
 
 
 def test_timms_loader_on_each_device(photo_root, device):
@@ -217,7 +216,7 @@ def test_anything_else_is_prefetched(loader):
     assert_equal(seeded_epoch(ours), seeded_epoch(loader))
     for name in ("decode", "resize", "kernels", "normalization", "cache"):
         assert ours.stats.paths[name].startswith("off: ")
-    assert not could_help(loader)
+    assert could_help(loader) == isinstance(loader, Doubling)
 
 
 def test_without_the_optional_libraries(photo_root):

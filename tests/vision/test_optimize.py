@@ -318,8 +318,9 @@ def test_paths_give_the_share_and_the_obstacle():
     assert paths["cache"] == "off: cache=True is not given" and ours.stats.cache is None
 
 
-def test_the_cache_reports_through_the_workers_and_goes_with_the_loader(photo_root):
-    ours = optimize(loader_of(folder(photo_root, training()), num_workers=1), "cpu", cache=True)
+def test_the_cache_reports_through_the_workers_and_goes_with_the_loader(photo_root, tmp_path):
+    source = loader_of(folder(photo_root, training()), num_workers=1)
+    ours = optimize(source, "cpu", cache=tmp_path)
     list(ours), list(ours)
     assert (ours.stats.cache.hits, ours.stats.cache.misses) == (8, 8)
     cache = weakref.ref(ours._extension.cache)

@@ -141,6 +141,10 @@ class CachedImage(EncodedImage):
     def held_bytes(self) -> int:
         return self._origin.size + sum(pixels.nbytes for _, pixels in self._cached.values())
 
+    @property
+    def is_cached(self) -> bool:
+        return bool(self.notes.recipe)
+
     def secure(self) -> None:
         """Make sure of the pixels now, when Pillow would read the file, in case it changes later.
 

@@ -39,6 +39,10 @@ class EncodedImage:
         """The memory that it takes before it is decoded."""
         return len(self._data)
 
+    @property
+    def is_cached(self) -> bool:
+        return False
+
     def start(self, operations: Operations) -> tuple[Pixels, Operations]:
         """Pixels, and the operations that turn them into the result of `operations`."""
         scale, _, operations = self.draft(operations)

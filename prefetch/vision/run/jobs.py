@@ -23,6 +23,7 @@ from prefetch.vision.run import runner
 from prefetch.vision.session import Session, timed, using
 
 _MAX_THREADS = 8  # by default, as more would mostly wait for the GIL
+_LEAST_PIXELS_FOR_A_THREAD = 384 * 384  # of a result
 _MAX_QUEUED_BYTES = 64 << 20  # that the sources of plans hold until those are run
 
 
@@ -100,7 +101,9 @@ class Jobs:
             if not isinstance(source, np.ndarray):
                 source.has_views = True
         elif self._latest:
-            self.start()
+            if (first := self._latest[0].plan) and _is_worth_a_thread(first):
+                self.start()
+            self._enqueue()
             if self._is_first or self._queued_bytes > _MAX_QUEUED_BYTES:
                 # The first image tells whether the cache makes reading the files needless.
                 self._is_first = False
@@ -158,6 +161,13 @@ class Jobs:
             session.report.seconds = session.stopwatch.stop()
             del session.report.seconds[""]
         return session.report
+
+
+def _is_worth_a_thread(plan: Plan) -> bool:
+    """Whether it has long calls without the GIL. Short ones lose more by passing the GIL around."""
+    if not isinstance(plan.source, np.ndarray) and not plan.source.is_cached:
+        return True
+    return max(plan.source.nbytes // 8, plan.size[0] * plan.size[1]) >= _LEAST_PIXELS_FOR_A_THREAD
 
 
 _with_pools: "weakref.WeakSet[Jobs]" = weakref.WeakSet()

@@ -7,6 +7,8 @@ import os
 import shutil
 import signal
 import time
+from contextlib import suppress
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -182,7 +184,8 @@ def test_a_writer_killed_in_the_middle_of_an_entry(folder, kept, temporary, is_k
         assert pair.cached.stats.cache.size == COUNT * 16384
     del pair
     gc.collect()
-    assert not list(root.rglob("*.lease")) and any(root.iterdir()) == is_kept
+    # This process keeps a temporary cache until it ends.
+    assert len(list(root.rglob("*.lease"))) == (not is_kept)
 
 
 def test_a_program_that_ends_removes_its_temporary_cache(folder, temporary):
@@ -198,7 +201,12 @@ def test_a_program_that_ends_removes_its_temporary_cache(folder, temporary):
 
 
 def each_file(act):
-    return lambda root: [act(path) for path in list(root.rglob("*")) if path.is_file()]
+    def damage(root):
+        for path in filter(Path.is_file, list(root.rglob("*"))):
+            with suppress(FileNotFoundError):  # A worker is replacing this entry.
+                act(path)
+
+    return damage
 
 
 DAMAGE = {
@@ -229,6 +237,20 @@ def test_files_damaged_during_a_run(folder, kept, temporary, damage, is_kept, wo
         assert pair.misses() == COUNT
         pair.misses()
         assert pair.misses() == 0
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_folder_that_is_still_being_deleted_is_joined_later(kept, monkeypatch):
+    def lose_the_race(*arguments, **options):
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST))
+
+    opened = cache.open_cache(kept, None)
+    shutil.rmtree(kept)
+    with monkeypatch.context() as patch:
+        patch.setattr(cache, "Lease", lose_the_race)
+        opened.supervise({})
+    opened.supervise({})
+    assert list(kept.rglob("*.lease"))
 
 
 def fill_the_disk(monkeypatch):

@@ -61,14 +61,16 @@ def test_one_copy_serves_all_workers_and_loaders(folder, temporary, start, persi
         assert len(list(temporary.rglob("*.pixels"))) == COUNT
 
 
-def test_a_temporary_cache_goes_with_its_loader(folder, temporary):
+def test_a_temporary_cache_serves_a_loader_that_is_built_again(folder, temporary):
     source = DataLoader(ImageFolder(folder, training()), num_workers=1, persistent_workers=True)
     loader = prefetch.optimize(source, "cpu", cache=True)
     epoch(loader)
     assert len(list(temporary.rglob("*.pixels"))) == COUNT
     del loader
     gc.collect()
-    assert list(temporary.iterdir()) == []
+    loader = prefetch.optimize(source, "cpu", cache=True)
+    epoch(loader)
+    assert (loader.stats.cache.hits, loader.stats.cache.misses) == (COUNT, 0)
 
 
 def test_a_pickled_loader_outlives_the_original(folder):

@@ -1,0 +1,345 @@
+"""Sets up the DataLoaders that other code starts, and hands that code ordinary CPU tensors.
+
+Some libraries keep torch's iterator, and some make it without a DataLoader. So a scope hooks the
+iterator's classes, and the iterator stays torch's own. Nothing is read ahead.
+"""
+
+import functools
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from time import perf_counter
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import get_worker_info
+
+from prefetch import torch_private
+from prefetch.batch.tree import Tree
+from prefetch.forking import finalize_in_this_process, protect_forked_children
+from prefetch.source import copying, forkserver
+from prefetch.transport import file
+from prefetch.transport.buffers import SharedBuffers
+from prefetch.transport.collate import SharedCollate, batch_memory
+from prefetch.vision import collate, loading, lookup
+from prefetch.vision.prospects import refers_to_images
+from prefetch.vision.record.tensor import floats_of
+from prefetch.vision.session import Session, current
+from prefetch.vision.setup import Options, Setup
+from prefetch.vision.table import Floats, image_at
+
+_STATE = "_prefetch"  # the attribute in which an iterator that has been seen keeps its `_Started`
+
+
+@dataclass(eq=False)
+class Record:
+    """What a scope knows of the loaders over one dataset.
+
+    Attributes:
+        setup: None if they are left alone.
+        waiting, working: The seconds that the loop has spent in them, and between their batches.
+    """
+
+    name: str
+    setup: Setup | None
+    process: int
+    batches: int = 0
+    waiting: float = 0
+    working: float = 0
+
+
+@dataclass(eq=False)
+class _Started:
+    """What an iterator that has been set up holds on to."""
+
+    scope: "Scope"
+    record: Record
+    setup: Setup
+    session: Session | None = None  # without workers
+    buffers: SharedBuffers | None = None  # with workers
+    last_batch_time: float | None = None
+
+
+class Scope:
+    """Speeds up the image loaders that start while it is open. Leaving a `with` block closes it.
+
+    Attributes:
+        setup: That of all its loaders. With None, each dataset gets its own.
+    """
+
+    def __init__(self, options: Options, setup: Setup | None = None) -> None:
+        self.options, self.setup = options, setup
+        self.records: list[Record] = []
+        self.has_warned = False
+        self._by_dataset: dict[tuple[int, Any], Record] = {}
+
+    def open(self, *, outermost: bool = False) -> Self:
+        """Cover all threads. Of several open scopes, the innermost applies."""
+        _hooks.add_user()
+        _open_scopes.insert(0 if outermost else len(_open_scopes), self)
+        return self
+
+    def close(self) -> None:
+        if self not in _open_scopes:
+            return
+        _open_scopes.remove(self)
+        _hooks.remove_user()
+        for record in self.records:
+            if record.setup is not None:
+                record.setup.close()
+        self.warn_if_idle("this block", "Iterate over the loader within the block")
+
+    def __enter__(self) -> Self:
+        return self if self in _open_scopes else self.open()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Cover one call, on this thread alone."""
+        _hooks.add_user()
+        try:
+            with _on_this_thread(self):
+                return function(*arguments)
+        finally:
+            _hooks.remove_user()
+
+    @property
+    def is_idle(self) -> bool:
+        return not any(record.setup for record in self.records)
+
+    def warn_if_idle(self, place: str, remedy: str) -> None:
+        if self.options != _DEFAULTS and self.is_idle:
+            self._warn(
+                f"{self.options} has no effect, as no DataLoader of images has started inside "
+                f"{place}. {remedy}."
+            )
+
+    def start(self, iterator: Any, loader: Any, initialize: Callable[[Any], None]) -> None:
+        """Call `initialize` with `loader`, or with a view of it that has our settings."""
+        record = None if copying.is_private(loader) else self._record_of(loader)
+        if record is None or record.setup is None:
+            vars(iterator)[_STATE] = None
+            with _on_this_thread(None):
+                return initialize(loader)
+        started = vars(iterator)[_STATE] = _Started(self, record, record.setup)
+        changes = record.setup.changes(loader, _WithRealFloats(loader.collate_fn))
+        view: Any = _View(loader, changes)
+        if not loader.num_workers:
+            started.session = record.setup.new_session(0)
+            finalize_in_this_process(started, loading.close, started.session)
+        elif file.is_supported():
+            protect_forked_children()
+            with suppress(OSError):  # Batches then take the DataLoader's own way.
+                started.buffers = SharedBuffers(torch.device("cpu"), depth=0)
+                changes["collate_fn"] = started.buffers.collate_for(view, keep_layout=False)
+        with _on_this_thread(None), forkserver.preloading():
+            initialize(view)
+
+    def next_batch(self, iterator: Any, read: Callable[[], Any]) -> Any:
+        started = vars(iterator).get(_STATE)
+        if started is None or started.scope is not self:
+            self._check_foreign(iterator, started)
+            return read()
+        record, began = started.record, perf_counter()
+        last_batch_time, started.last_batch_time = started.last_batch_time, None
+        record.working += began - (last_batch_time or began)
+        try:
+            batch = read() if started.session is None else started.setup.load(read, started.session)
+        except StopIteration:
+            if self.setup is None:
+                started.setup.end_epoch()
+            raise
+        started.last_batch_time = perf_counter()
+        record.waiting += started.last_batch_time - began
+        record.batches += 1
+        return batch
+
+    def _record_of(self, loader: Any) -> Record:
+        """By dataset, as trainers build a new loader for each epoch or evaluation."""
+        dataset, collate_fn = loader.dataset, loader.collate_fn
+        key = id(dataset), getattr(collate_fn, "__code__", type(collate_fn))
+        record = self._by_dataset.get(key)
+        if record is not None and record.process == os.getpid():
+            return record
+        setup = None
+        is_asked_for = self.setup is not None and self.options != _DEFAULTS
+        if is_asked_for or refers_to_images(dataset, collate_fn):
+            setup = self.setup or Setup(self.options)
+        name = f"{type(dataset).__name__}, num_workers={loader.num_workers}"
+        record = self._by_dataset[key] = Record(name, setup, os.getpid())
+        self.records.append(record)
+        try:
+            weakref.finalize(dataset, self._by_dataset.pop, key, None)
+        except TypeError:  # A list has no weak references.
+            weakref.finalize(loader, self._by_dataset.pop, key, None)
+        return record
+
+    def _check_foreign(self, iterator: Any, started: _Started | None) -> None:
+        """Warn of an image loader that has started outside this scope, and lacks its options."""
+        if started is None:
+            if _STATE in vars(iterator):
+                return
+            vars(iterator)[_STATE] = None
+            dataset, collate_fn = torch_private.dataset_and_collate(iterator)
+            is_ours = isinstance(collate_fn, loading.Collate | SharedCollate)
+            if is_ours or not refers_to_images(dataset, collate_fn):
+                return
+        elif started.session is None and started.scope.options == self.options:
+            return
+        self._warn(
+            "A DataLoader had started before prefetch could set it up, so it goes on as it was, "
+            "workers and all. Call prefetch.enable() before the loader is built, or use "
+            "`prefetch run`."
+        )
+
+    def _warn(self, text: str) -> None:
+        if not self.has_warned:
+            self.has_warned = True
+            warnings.warn(text, stacklevel=3)
+
+
+class _View:
+    """A loader as its iterator sees it while starting. The loader itself is not changed."""
+
+    def __init__(self, loader: Any, changes: dict[str, Any]) -> None:
+        self._loader, self._changes = loader, changes
+
+    def __getattr__(self, name: str) -> Any:
+        return self._changes[name] if name in self._changes else getattr(self._loader, name)
+
+
+@dataclass
+class _WithRealFloats:
+    """A `collate_fn` that computes the lazy images of its batch, straight into the shared buffer.
+
+    Sending uint8 would move that work to the training loop's thread.
+    """
+
+    __wrapped__: Callable[[Any], Any]
+
+    def __call__(self, samples: Any) -> Any:
+        batch = self.__wrapped__(samples)
+        if current() is None:
+            return batch
+        tree = Tree(batch)
+        real = {}
+        for leaf in tree.leaves:
+            if id(leaf) not in real and (floats := floats_of(leaf)) is not None:
+                values, kind = _compute(floats), leaf._kind  # type: ignore[attr-defined]
+                real[id(leaf)] = values if kind is Tensor else values.as_subclass(kind)
+        return collate._replaced(tree, real)
+
+
+def _compute(floats: Floats) -> Tensor:
+    if get_worker_info() is None:
+        return floats.compute()
+    layout = floats.empty("meta")
+    values = batch_memory((layout.numel(),), layout.dtype).as_strided(layout.shape, layout.stride())
+    for position, (pixels, table, patches) in enumerate(floats.frames):
+        image = image_at(values, position)
+        lookup.on_cpu(np.asarray(pixels), table.values, image)
+        for box, patch in patches:
+            image[box] = patch
+    return values
+
+
+_DEFAULTS = Options()
+_open_scopes: list[Scope] = []
+_thread = threading.local()
+
+
+@contextmanager
+def _on_this_thread(scope: Scope | None) -> Iterator[None]:
+    scopes = vars(_thread).setdefault("scopes", [])
+    scopes.append(scope)
+    try:
+        yield
+    finally:
+        scopes.pop()
+
+
+def _applicable_scope() -> Scope | None:
+    """None inside a dataset, whose own DataLoaders run with the outer loader's settings."""
+    if current() is not None or get_worker_info() is not None:
+        return None
+    return next(reversed(getattr(_thread, "scopes", None) or _open_scopes), None)
+
+
+def _hook_start(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def start(iterator: Any, loader: Any, *arguments: Any, **options: Any) -> None:
+        def initialize(settings: Any) -> None:
+            original(iterator, settings, *arguments, **options)
+
+        if (scope := _applicable_scope()) is None:
+            return initialize(loader)
+        scope.start(iterator, loader, initialize)
+
+    return start
+
+
+def _hook_next(original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @functools.wraps(original)
+    def next_batch(iterator: Any) -> Any:
+        is_left_alone = vars(iterator).get(_STATE, True) is None
+        if is_left_alone or (scope := _applicable_scope()) is None:
+            return original(iterator)
+        return scope.next_batch(iterator, functools.partial(original, iterator))
+
+    return next_batch
+
+
+class _Hooks:
+    """Keeps torch's iterators hooked for as long as any scope needs that."""
+
+    def __init__(self) -> None:
+        self._users = 0
+        self._applied: list[tuple[type, str, Any, Any]] = []
+        self.reset_lock()
+
+    def reset_lock(self) -> None:
+        self._lock = threading.RLock()
+
+    def add_user(self) -> None:
+        with self._lock:
+            self._users += 1
+            if self._users == 1:
+                base = torch_private.iterator_base()
+                self._set(base, "__next__", _hook_next(vars(base)["__next__"]))
+                # torchdata may be imported later.
+                self._set(base, "__init_subclass__", classmethod(self._hook_class))
+                self._hook_class(base)
+
+    def remove_user(self) -> None:
+        with self._lock:
+            self._users -= 1
+            while self._applied and not self._users:
+                owner, name, old, new = self._applied.pop()
+                if vars(owner).get(name) is not new:
+                    continue  # Somebody has patched over our hook, which needs a scope to act.
+                if old is None:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, old)
+
+    def _hook_class(self, kind: type) -> None:
+        if torch_private.is_complete_iterator(kind):
+            self._set(kind, "__init__", _hook_start(vars(kind)["__init__"]))
+        for subclass in type.__subclasses__(kind):
+            self._hook_class(subclass)
+
+    def _set(self, owner: type, name: str, new: Any) -> None:
+        self._applied.append((owner, name, vars(owner).get(name), new))
+        setattr(owner, name, new)
+
+
+_hooks = _Hooks()
+if hasattr(os, "register_at_fork"):  # Another thread may have held the lock.
+    os.register_at_fork(after_in_child=_hooks.reset_lock)

@@ -1,0 +1,345 @@
+"""DataLoaders that other code starts: under `enable`, and inside what `optimize` is given."""
+
+import copy
+import gc
+import os
+import pickle
+import threading
+
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, dataloader
+
+from prefetch import PrefetchLoader, enable, optimize
+from prefetch.vision.prospects import refers_to_images
+from prefetch.vision.run import jobs
+from tests.support import resources, run_python, settles_at
+from tests.vision.datasets import Pictures, assert_equal, loader_of, seeded_epoch
+from tests.vision.pipelines import COUNT, PIPELINES, folder, training
+from tests.vision.test_pipelines import loader_for
+
+pytestmark = pytest.mark.filterwarnings("error:.*(had started before|has no effect)")
+WORKERS = pytest.mark.parametrize("workers", [0, 1])
+
+
+@pytest.fixture
+def photos(photo_root):
+    def make(workers=0, kind=DataLoader, **options):
+        dataset = folder(photo_root, training())
+        return kind(dataset, batch_size=4, shuffle=True, num_workers=workers, **options)
+
+    return make
+
+
+class Endless(DataLoader):
+    """Keeps one of torch's iterators for all epochs, as ultralytics' and timm's loaders do."""
+
+    def __init__(self, *arguments, **options):
+        super().__init__(*arguments, **options)
+        object.__setattr__(self, "batch_sampler", list(self.batch_sampler) * 9)
+        self.iterator = None
+
+    def __iter__(self):
+        self.iterator = self.iterator or self._get_iterator()
+        for _ in range(2):
+            yield next(self.iterator)
+
+
+class Wrapper:
+    """Makes torch's iterator by itself, as fastai does, and uses the batches on the CPU."""
+
+    def __init__(self, *arguments, **options):
+        self.inner = DataLoader(*arguments, **options)
+
+    def __iter__(self):
+        kinds = dataloader._SingleProcessDataLoaderIter, dataloader._MultiProcessingDataLoaderIter
+        for images, labels in kinds[self.inner.num_workers > 0](self.inner):
+            assert type(images) is torch.Tensor
+            yield {"images": torch.from_numpy(images.numpy() * 2), "labels": labels}
+
+
+def stateful(*arguments, **options):
+    kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
+    return kind(*arguments, **options)
+
+
+def is_decoding(scope):
+    return [record.setup.paths()["decode"].startswith("on") for record in scope.records]
+
+
+def epochs(make):
+    torch.manual_seed(0)
+    loader = make()
+    return [seeded_epoch(loader, seed) for seed in range(2)]
+
+
+@WORKERS
+@pytest.mark.parametrize("kind", [DataLoader, Endless, Wrapper, stateful])
+def test_enable_gives_the_plain_batches(photos, kind, workers):
+    with enable() as scope:
+        found = epochs(lambda: photos(workers, kind))
+    assert_equal(found, epochs(lambda: photos(workers, kind)))
+    assert is_decoding(scope) == [True] and scope.records[0].batches == 4
+
+
+@WORKERS
+@pytest.mark.parametrize("name", PIPELINES)
+def test_every_pipeline_keeps_its_values_and_strides(photo_root, name, workers):
+    def read():
+        torch.manual_seed(0)
+        return seeded_epoch(loader_for(name, photo_root, workers)[0])
+
+    with enable() as scope:
+        found = read()
+    assert_equal(found, read())
+    assert not scope.is_idle
+
+
+@WORKERS
+@pytest.mark.parametrize("kind", [Endless, Wrapper])
+def test_optimize_reaches_the_loader_inside(photos, kind, workers):
+    made = []
+
+    def make():
+        made.append(optimize(photos(workers, kind), "cpu", cache=True))
+        return made[0]
+
+    assert_equal(epochs(make), epochs(lambda: photos(workers, kind)))
+    assert (made[0].stats.cache.hits, made[0].stats.cache.misses) == (COUNT, COUNT)
+    assert "may use its DataLoader's floats" in made[0].stats.paths["normalization"]
+
+
+def test_the_loop_and_a_dataset_without_workers_share_their_draws(photos):
+    def train():
+        torch.manual_seed(0)
+        return [(batch, torch.rand(3)) for batch in photos()]
+
+    with enable(threads=2):
+        found = train()
+    assert_equal(found, train())
+
+
+def test_batches_that_are_kept_stay_right(photo_root):
+    def read():
+        return seeded_epoch(DataLoader(folder(photo_root, training(size=200)), num_workers=1))
+
+    with enable():
+        found = read()
+    gc.collect()
+    assert_equal(found, read())
+
+
+@pytest.mark.gpu
+@WORKERS
+def test_pinning_gets_ordinary_tensors(photos, workers):
+    with enable():
+        found = [batch[0].is_pinned() for batch in photos(workers, pin_memory=True)]
+        batches = seeded_epoch(photos(workers, pin_memory=True))
+    assert found == [True, True]
+    assert_equal(batches, seeded_epoch(photos(workers)))
+
+
+def test_after_the_block_all_is_as_it_was(photos):
+    def state():
+        base = dataloader._BaseDataLoaderIter
+        kinds = [dict(vars(kind)) for kind in (base, *base.__subclasses__())]
+        return kinds, Image.open.__code__, dict(vars(loader)), threading.active_count()
+
+    loader, kept = photos(), photos(1, persistent_workers=True)
+    before = state()
+    with enable(threads=2) as scope:
+        with enable(fidelity="close") as inner:
+            list(photos())
+        unfinished = iter(loader)
+        next(unfinished)
+        assert threading.active_count() > before[-1]
+    assert state() == before and len(inner.records) == len(scope.records) == 1
+    assert type(next(unfinished)[0]) is torch.Tensor and scope.records[0].batches == 1
+    with enable():
+        first = seeded_epoch(kept)
+    assert_equal([first, seeded_epoch(kept, 1)], epochs(lambda: photos(1, persistent_workers=True)))
+
+
+def test_nothing_is_left_of_a_dropped_loader(photos):
+    with enable(threads=2):
+        list(photos(1))
+        before = resources()
+        for workers in (0, 1):
+            next(iter(photos(workers)))
+        assert settles_at(before)
+
+
+@WORKERS
+def test_other_data_is_left_alone(workers):
+    loader = DataLoader(TensorDataset(torch.arange(8)), 4, num_workers=workers)
+    with enable() as scope:
+        batches = iter(loader)
+        assert batches._collate_fn is loader.collate_fn and len(list(batches)) == 2
+    assert scope.is_idle
+
+
+def test_a_reader_is_found_in_a_helper_method_that_imports_it():
+    class Text(Dataset):
+        def __getitem__(self, index):
+            return self.read(index)
+
+        def read(self, index):
+            return str(index)
+
+        def plot(self):
+            return Image.new("L", (1, 1))
+
+    class Files(Text):
+        def read(self, index):
+            import cv2
+
+            return cv2.imread(index)
+
+    assert refers_to_images(Files(), None) and not refers_to_images(Text(), None)
+
+
+@WORKERS
+@pytest.mark.parametrize("wrap", [optimize, PrefetchLoader])
+def test_our_own_loaders_are_not_set_up_again(photos, wrap, workers):
+    with enable(fidelity="draft") as scope:
+        found = seeded_epoch(wrap(photos(workers), "cpu"))
+        wrapped = seeded_epoch(optimize(photos(workers, Wrapper), "cpu"))
+        assert scope.records == []
+        list(photos())  # or the block would warn that it has had no effect
+    assert_equal(found, seeded_epoch(photos(workers)))
+    assert_equal(wrapped, seeded_epoch(photos(workers, Wrapper)))
+
+
+class Nested(IterableDataset):
+    def __init__(self, inner, is_lazy):
+        self.inner, self.is_lazy, self.transform = inner, is_lazy, training()
+
+    def __iter__(self):
+        return (batch for _ in [0] for batch in self.inner) if self.is_lazy else iter(self.inner)
+
+
+@WORKERS
+@pytest.mark.parametrize("is_lazy", [False, True])
+def test_nor_is_a_loader_inside_a_dataset(photos, workers, is_lazy):
+    loader = DataLoader(Nested(photos(), is_lazy), batch_size=None, num_workers=workers)
+    with enable() as scope:
+        found = seeded_epoch(loader)
+    assert_equal(found, seeded_epoch(loader))
+    assert is_decoding(scope) == [True]
+
+
+@WORKERS
+def test_a_stateful_loader_resumes(photos, workers):
+    with enable():
+        first, second = photos(workers, stateful), photos(workers, stateful)
+        batches = iter(first)
+        next(batches)
+        second.load_state_dict(first.state_dict())
+        assert [batch[1].tolist() for batch in second] == [batch[1].tolist() for batch in batches]
+
+
+def test_a_library_that_is_imported_later_is_covered():
+    pytest.importorskip("torchdata")
+    code = """
+import prefetch
+from tests.vision.datasets import Pictures
+with prefetch.enable() as scope:
+    from torchdata.stateful_dataloader import StatefulDataLoader
+    list(StatefulDataLoader(Pictures(), 4, num_workers=1, multiprocessing_context="fork"))
+print(scope.records[0].setup.totals.has_reports)
+"""
+    assert run_python(code) == "True\n"
+
+
+@pytest.mark.parametrize("cover", ["enable", "optimize"])
+def test_workers_that_ran_before_us_get_one_warning(photos, cover):
+    def started():
+        loader = photos(1, Endless)
+        list(loader)
+        return loader
+
+    with pytest.warns(UserWarning, match=r"Call prefetch\.enable\(\) before") as caught:
+        if cover == "optimize":
+            found = epochs(lambda: optimize(started(), "cpu"))
+        else:
+            torch.manual_seed(0)
+            loader = started()
+            with enable():
+                found = [seeded_epoch(loader, seed) for seed in range(2)]
+    assert len(caught) == 1
+    assert_equal(found, epochs(started))
+
+
+def test_a_later_block_warns_only_if_its_options_differ(photos):
+    loader = photos(1, persistent_workers=True)
+    for _ in range(2):
+        with enable():
+            list(loader)
+    with pytest.warns(UserWarning, match="had started before") as caught, enable(cache=True):
+        list(loader)
+    assert len(caught) == 1
+
+
+def test_an_option_without_effect_gets_one_warning():
+    with pytest.warns(UserWarning, match="cache=True has no effect, as no DataLoader") as caught:
+        loader = optimize([1, 2], "cpu", cache=True)
+        assert list(loader) == list(loader) == [1, 2]
+    assert len(caught) == 1 and "inside this list" in loader.stats.paths["decode"]
+    with pytest.warns(UserWarning, match="threads=2 has no effect.* within the"), enable(threads=2):
+        pass
+    loader = loader_of(Pictures())
+    with pytest.warns(UserWarning, match="nothing is decoded") as caught, enable(cache=True):
+        list(loader), list(loader)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("function", [enable, lambda **options: optimize([], "cpu", **options)])
+def test_bad_options(function):
+    hook = dataloader._BaseDataLoaderIter.__next__
+    for error, options in [
+        (ValueError, {"threads": 0}),
+        (TypeError, {"threads": 2.0}),
+        (ValueError, {"skip_unreadable": -1}),
+        (TypeError, {"skip_unreadable": True}),
+        (ValueError, {"fidelity": "fast"}),
+        (TypeError, {"cache": 1}),
+        (ValueError, {"cache_size": "much"}),
+    ]:
+        with pytest.raises(error, match=f"{next(iter(options))} must be"):
+            function(**options)
+    assert dataloader._BaseDataLoaderIter.__next__ is hook
+
+
+@WORKERS
+def test_an_unreadable_file_is_skipped(photo_root, tmp_path, workers):
+    dataset = folder(photo_root, training())
+    dataset.samples[2] = os.fspath(tmp_path / "missing.jpg"), 0
+    with pytest.warns(RuntimeWarning, match="missing.jpg"), enable(skip_unreadable=1):
+        batches = list(DataLoader(dataset, 4, num_workers=workers))
+    assert [len(images) for images, _ in batches] == [4, 4]
+
+
+def test_optimizing_again_applies_the_new_options_to_the_original(photos):
+    source = photos()
+    again = optimize(optimize(source, "cpu", fidelity="draft", dtype=torch.half), "cpu", cache=True)
+    assert again.loader is source
+    assert_equal(seeded_epoch(again), seeded_epoch(source))
+    assert again.stats.cache.misses == COUNT
+
+
+def test_threads_are_reported_copied_and_stopped(photos, monkeypatch):
+    before = threading.active_count()
+    original = optimize(photos(), "cpu", threads=3, skip_unreadable=2)
+    for loader in (original, copy.copy(original), pickle.loads(pickle.dumps(original))):
+        with loader:
+            list(loader)
+            assert threading.active_count() > before
+        assert threading.active_count() == before
+        assert loader.stats.paths["threads"] == "on: 3 in each loading process"
+        assert loader._extension.arguments["skip_unreadable"] == 2
+    monkeypatch.setattr(jobs, "cores_for_this_rank", lambda: 2)
+    for workers, threads, state in [(0, None, "on: 2"), (2, None, "off: no"), (0, 1, "off: thr")]:
+        loader = optimize(photos(workers), "cpu", threads=threads)
+        list(loader)
+        assert loader.stats.paths["threads"].startswith(state)
