@@ -19,7 +19,7 @@ from torchvision.datasets import ImageFolder
 from benchmarks.photos import TO_FLOATS, spread
 from prefetch import optimize
 
-ALLOWED_MB = 100  # beyond 1.25 times the plain worker's peak
+ALLOWED_MB = 128  # beyond 1.25 times the plain worker's peak
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -118,7 +117,12 @@ def with_late_copies(batch: Any, session: Session) -> Any:
     """The batch, marked as unfinished if the pool is still computing its images."""
     state = recording(session)
     copies, state.late_copies = state.late_copies, []
-    return Unfinished(batch, partial(_copy_all, copies)) if copies else batch
+
+    def finish_images() -> None:
+        session.images.jobs.finish()  # which also collects the pool's reports
+        _copy_all(copies)
+
+    return batch if session.images is None else Unfinished(batch, finish_images)
 
 
 def _unpack(raw: RawImages) -> Tensor:

@@ -59,7 +59,14 @@ class Vision(Extension):
             self._session = self._session or self._setup.new_session(loader.num_workers)
             if loader.num_workers:  # The stages run here, where no fetch marks a new epoch.
                 self._session.begin_epoch()
-        return self._setup.changes(loader, collate_fn, is_last=not has_stages)
+        changes = self._setup.changes(loader, collate_fn, is_last=not has_stages)
+        if self._loads_here and self._session is not None:
+            # A stream's batches are looked at as they are read, to recognize them in a resume.
+            may_overlap = traits.is_indexed(loader) and not has_stages
+            self._session.overlaps = may_overlap and self._session.threads > 1
+            if self._session.overlaps:
+                changes["pin_memory"] = False  # It would copy pixels that are not there yet.
+        return changes
 
     def start(self, loader: Any) -> Iterator[Any]:
         return iter(loader) if self._scope is None else self._scope.call(iter, loader)
@@ -107,8 +114,8 @@ class Vision(Extension):
         """The next batch, where the user's code runs in this process."""
         batch = next(batches)
         if self._web is not None and self._web.has_stages:
-            batch = collate.finish(batch, session)
-        return batch
+            return collate.finish(batch, session)
+        return collate.with_late_copies(batch, session) if session.overlaps else batch
 
     def _read_within(self, scope: Scope, batches: Iterator[Any]) -> Any:
         batch = scope.call(next, batches)

@@ -100,6 +100,8 @@ class Totals:
                     self._timed.clear()
                 self._are_times_stale = False
                 self._timed.append(report)
+            elif report.seconds and self._timed:  # The pool has finished a timed batch late.
+                self._timed[-1].add(report)
         if self._cache is not None:
             self._cache.supervise(report.counts)
         for text in news:

@@ -226,11 +226,13 @@ from pathlib import Path
 sys.modules.update(dict.fromkeys("simplejpeg numba tensordict webdataset torchdata".split()))
 import torch
 from torch.utils.data import DataLoader
+from torchvision.transforms import Compose, Pad
 from prefetch import optimize
 from tests.vision.datasets import seeded_epoch
 from tests.vision.pipelines import folder, training
 
-plain = DataLoader(folder(Path(sys.argv[1]), training()), 4)
+large_enough_for_kernels = Compose([Pad(100), training()])
+plain = DataLoader(folder(Path(sys.argv[1]), large_enough_for_kernels), 4)
 ours = optimize(plain, "cpu")
 for (got, _), (expected, _) in zip(seeded_epoch(ours), seeded_epoch(plain), strict=True):
     assert torch.equal(got, expected)
@@ -238,4 +240,4 @@ print(ours.stats.paths["decode"], ours.stats.paths["kernels"], sep="\\n")
 """
     decode, kernels = run_python(code, str(photo_root)).splitlines()
     assert decode.startswith("off: simplejpeg is not installed")
-    assert kernels.startswith("off: ")
+    assert kernels.startswith("off: Numba")

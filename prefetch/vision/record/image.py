@@ -14,7 +14,7 @@ from prefetch.vision.plan import Crop, Flip, Operation, Pad, Pixels, Plan, ToRGB
 from prefetch.vision.read.history import History
 from prefetch.vision.run import kernels, reference, runner
 from prefetch.vision.run.jobs import Jobs, Later
-from prefetch.vision.session import Session, active
+from prefetch.vision.session import Session, active, note_off
 
 MODES = ("RGB", "L")
 
@@ -89,7 +89,10 @@ def plan_for(image: Any, kind: type, *, may_load: bool = True) -> Plan | None:
         return plan
     if image.width * image.height < _LEAST_PIXELS_TO_ADOPT or "transparency" in image.info:
         return None
-    if _is_unloaded(image) or isinstance(kernels.find(kind), str):
+    if _is_unloaded(image):
+        return None
+    if isinstance(obstacle := kernels.find(kind), str):
+        note_off("kernels", obstacle)
         return None
     pixels = reference.to_pixels(image)
     recording().add_source(pixels.nbytes)
