@@ -111,6 +111,7 @@ _lock = threading.RLock()
 # A loader without workers patches for each batch, so nothing is looked up twice.
 _patches: dict[Route, _Patch] = {}
 _found: dict[tuple[Route, ...], tuple[int, list[_Patch]]] = {}  # with the number of modules
+# A patch is listed only while it is applied, as a fork or Ctrl-C may come at any point.
 _applied: dict[_Patch, None] = {}
 _readers = 0
 
@@ -132,8 +133,8 @@ def catch_up(routes: Sequence[Route]) -> None:
             _found[routes] = len(sys.modules), patches
         for patch in patches:
             if patch not in _applied:
-                _applied[patch] = None
                 patch.apply()
+                _applied[patch] = None
 
 
 class patched:
@@ -154,10 +155,8 @@ class patched:
         active.session = self._before
         with _lock:
             _readers -= 1
-            if not _readers:
-                for patch in _applied:
-                    patch.undo()
-                _applied.clear()
+            while _applied and not _readers:
+                _applied.popitem()[0].undo()
 
 
 def _find(route: Route) -> _Patch | None:
