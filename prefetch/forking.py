@@ -10,7 +10,9 @@ import gc
 import os
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
+
+Value = TypeVar("Value")
 
 _was_enabled: list[bool] = []
 
@@ -23,6 +25,18 @@ def finalize_in_this_process(owner: object, action: Callable[..., Any], *argumen
 def _call_in(pid: int, action: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
     if os.getpid() == pid:
         action(*arguments)
+
+
+class cached_property(Generic[Value]):
+    """As in Python 3.12. Before that, all objects share one lock, which a child may inherit."""
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self._compute = compute
+
+    def __get__(self, owner: Any, kind: type | None = None) -> Value:
+        if owner is None:
+            return self  # type: ignore[return-value]
+        return vars(owner).setdefault(self._compute.__name__, self._compute(owner))
 
 
 @functools.cache

@@ -84,6 +84,7 @@ class Cache:
         self._lease: Lease | None = None
         self._error: str | None = None  # why this process has stopped writing
         self._has_warned = self.was_full = self._is_waiting = False
+        self.budget = limit or 0
         self._opened = time.time_ns()
         self.attach()
 
@@ -101,7 +102,6 @@ class Cache:
             self.store = Store(os.path.join(temporary_folder(), name))
         else:
             self.store = store_in(self._folder)
-        self.budget = self._limit or 0
         try:
             self._lease = Lease(self.store, temporary=self._folder is None, limit=self._limit)
             with self.store.ledger() as ledger:
@@ -111,6 +111,9 @@ class Cache:
             # A suspended job holds the ledger, or the folder is still being deleted.
             if isinstance(error, TimeoutError) or (has_joined and isinstance(error, _DELETED)):
                 self._lease, self._is_waiting = None, True  # `supervise` tries again.
+                with suppress(OSError):  # Workers that start meanwhile keep this budget.
+                    held = self.store.peek().size
+                    self.budget = self.budget or default_budget(self.store.root, held)
             else:
                 self._error = _reason(error)
                 self._warn(self._error)

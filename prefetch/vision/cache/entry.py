@@ -98,10 +98,10 @@ def read(path: str, key: bytes, origin: Origin, owner: int | None) -> Entry | No
         return None
     if len(content) != start + math.prod(shape) * _DTYPES[dtype].itemsize:
         return None
-    if (current_stamp := _stamp_of(origin, digest)) != stamp:
+    if _stamp_of(origin, digest) != stamp:
         if origin.digest != digest:
             return None
-        if current_stamp is not None:  # spare the next lookup the reading of the origin
+        if current_stamp := _stamp_of(origin, digest):  # It spares the next lookup the reading.
             with suppress(OSError), io.FileIO(path, "r+") as writable:
                 writable.write(current_stamp)
     pixels = np.ndarray(shape, _DTYPES[dtype], content, start)

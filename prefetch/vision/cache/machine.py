@@ -7,17 +7,16 @@ import re
 import shutil
 import stat
 import tempfile
-from collections.abc import Iterator
 from contextlib import suppress
 from numbers import Real
 from pathlib import Path
 
 import psutil
 
+from prefetch.limits import memory_limits
+
 USER_ID = os.getuid() if hasattr(os, "getuid") else None
 
-_OWN_CGROUPS = Path("/proc/self/cgroup")
-_CGROUPS = Path("/sys/fs/cgroup")
 _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
 
 
@@ -65,28 +64,9 @@ def default_budget(folder: str, held: int) -> int:
     """Half of the memory and of the disk that would be free without the `held` bytes."""
     while not os.path.exists(folder) and folder != os.path.dirname(folder):
         folder = os.path.dirname(folder)
-    memory = min([psutil.virtual_memory().available, *_cgroup_limits()])
+    memory = min([psutil.virtual_memory().available, *memory_limits()])
     memory_share = 4 if _is_in_ram(folder) else 2
     return min(memory // memory_share, (shutil.disk_usage(folder).free + held) // 2)
-
-
-def _cgroup_limits() -> Iterator[int]:
-    """The memory limits of this process's cgroup (v1 or v2), and of those above it."""
-    if not _OWN_CGROUPS.exists():
-        return
-    for line in _OWN_CGROUPS.read_text().splitlines():
-        _, controllers, group = line.split(":", 2)
-        if not controllers:
-            files = [(_CGROUPS, "memory.max"), (_CGROUPS, "memory.high")]
-        elif "memory" in controllers.split(","):
-            files = [(_CGROUPS / "memory", "memory.limit_in_bytes")]
-        else:
-            continue
-        own = Path(group.lstrip("/"))
-        for top, name in files:
-            for level in (own, *own.parents):
-                with suppress(OSError, ValueError):  # no such file, or "max"
-                    yield int((top / level / name).read_text())
 
 
 def _is_in_ram(folder: str) -> bool:

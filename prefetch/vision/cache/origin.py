@@ -7,9 +7,10 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from functools import cached_property
 
 from xxhash import xxh3_128_digest
+
+from prefetch.forking import cached_property
 
 # Timestamps tick as slowly as every 2 s, so a younger file can change again and keep its times.
 SETTLED_NS = 3 * 10**9
@@ -83,6 +84,7 @@ class EncodedFile(Origin):
 
     _descriptor = -1
     _data: bytes | None = None
+    _identity: tuple[int, ...] = ()
 
     def __init__(self, path: str | bytes | os.PathLike[str], descriptor: int | None = None) -> None:
         """`descriptor` is that of the file if the caller has it open. It stays as it is."""
@@ -109,11 +111,10 @@ class EncodedFile(Origin):
     def is_open(self) -> bool:
         return self._descriptor >= 0
 
-    def is_unchanged(self, descriptor: int | None = None) -> bool:
-        """Whether its path, or else `descriptor`, still leads to this version of the file."""
+    def is_unchanged(self, path_or_descriptor: str | bytes | os.PathLike[str] | int) -> bool:
+        """Whether that leads to this version of the file."""
         with suppress(OSError):
-            status = os.stat(self._path if descriptor is None else descriptor)
-            return _identity_of(status) == self._identity
+            return _identity_of(os.stat(path_or_descriptor)) == self._identity
         return False
 
     def preload(self, nbytes: int) -> None:
@@ -144,6 +145,9 @@ class EncodedFile(Origin):
     def _open(self) -> int:
         if self._descriptor < 0:
             self._descriptor = os.open(self._path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
+            if not self.is_unchanged(self._descriptor):
+                # The version that was seen may come back, as when a link is moved twice.
+                self.version, self._identity = None, ()
         return self._descriptor
 
     def _read(self, size: int, offset: int) -> bytes:

@@ -9,7 +9,6 @@ import json
 import marshal
 import pickle
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +16,7 @@ import PIL
 from PIL import ImageFile, features
 from xxhash import xxh3_64_digest
 
+from prefetch.forking import cached_property
 from prefetch.vision.cache import Cache, Origin
 from prefetch.vision.cache.entry import Entry, Head
 from prefetch.vision.plan import Box, Flip, Pixels, Resize, Size, ToGray, ToRGB, cut
@@ -224,7 +224,8 @@ class CachedImage(EncodedImage):
             with timed("cache"):
                 key = self._key if is_main else f"{self._key} {recipe}"
                 entry = self._cache.load(self._origin, key)
-            if entry is not None:
+            # Another process may have cached a newer file under that name meanwhile.
+            if entry is not None and (head is None or entry.digest == head.digest):
                 is_known = head is not None and entry.metadata == head.metadata
                 notes = self.notes if is_known else Notes.unpack(entry.metadata)
                 # The first version's further entries have no notes.

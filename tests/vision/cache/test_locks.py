@@ -4,6 +4,7 @@ import errno
 import fcntl
 import multiprocessing
 import os
+import pickle
 import time
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -72,6 +73,14 @@ def test_a_loader_that_starts_reads_at_once_and_writes_later(kept, clock, is_tem
     second.supervise({})
     save(second, 1)
     assert held(second, 1) == [1]
+
+
+def test_a_worker_that_starts_meanwhile_writes_later(kept, clock):
+    first = open_cache(kept, None)
+    with suspended_holder(first.store):
+        workers_copy = pickle.loads(pickle.dumps(open_cache(kept, None)))
+    save(workers_copy, 0)
+    assert held(first, 0) == [0]
 
 
 def test_a_job_ends_and_the_next_cleans_up(temporary, clock):

@@ -235,8 +235,8 @@ def test_the_default_budget(tmp_path, monkeypatch, groups, limits, free, expecte
     for name, text in (limits | {"own": groups}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
-    monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
+    monkeypatch.setattr("prefetch.limits._OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr("prefetch.limits._CGROUPS", tmp_path)
     monkeypatch.setattr(psutil, "disk_partitions", lambda all: [])
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=free))

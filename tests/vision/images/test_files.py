@@ -4,6 +4,7 @@ import io
 import os
 import random
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -16,6 +17,8 @@ from torchvision.datasets.folder import pil_loader
 
 from prefetch.vision.cache import origin
 from prefetch.vision.read import jpeg
+from prefetch.vision.read.cached import CachedImage, Notes
+from prefetch.vision.record.image import recording
 from prefetch.vision.session import Session
 from tests.vision.images.support import (
     FIDELITIES,
@@ -304,6 +307,53 @@ def test_a_cached_header_is_not_used_for_another_file(write, cache):
         image.draft("RGB", (20, 20))
         with pytest.raises(OSError, match="has changed since its image was opened"):
             image.load()
+
+
+def test_a_cached_header_does_not_get_the_pixels_of_a_newer_file(write, cache):
+    path, session = write(encode(photo(40, 30))), Session(cache=cache)
+    warm(path, T.RandomCrop(20), session)
+    with optimized(session=session):
+        image = pil_loader(path)
+        past_python(path, encode(photo(30, 40)))
+        warm(path, T.RandomCrop(20), Session(cache=cache))  # as another worker may
+        with pytest.raises(OSError, match="overwritten after its image was loaded"):
+            image.tobytes()
+        del image
+
+
+@pytest.mark.skipif(os.name != "posix", reason="makes links")
+def test_a_link_that_moves_during_a_read_leaves_no_stale_entry(write, tmp_path, cache, monkeypatch):
+    def link_to(name):
+        link.unlink(missing_ok=True)
+        link.symlink_to(name)
+
+    monkeypatch.setattr(origin, "SETTLED_NS", -1)
+    link, old, new = tmp_path / "link", write(b"old", "old"), write(b"new", "new")
+    link_to(old)
+    file = origin.EncodedFile(link)
+    link_to(new)
+    cache.save(file, "bytes", np.frombuffer(file.data, np.uint8))
+    link_to(old)
+    assert cache.load(origin.EncodedFile(link), "bytes") is None
+
+
+def test_a_file_that_is_slow_to_read_holds_up_no_other(cache):
+    """Before Python 3.12, all objects share the lock of a `functools.cached_property`.
+
+    A child that was forked meanwhile would wait for it for ever.
+    """
+
+    def source(file):
+        return CachedImage(file, Notes((1, 1), "L", True), session)
+
+    class Slow(origin.Origin):
+        @property
+        def data(self):
+            return other.submit(lambda: source(origin.Encoded(b"quick"))._data).result(10)
+
+    with ThreadPoolExecutor() as other, optimized(session=(session := Session(cache=cache))):
+        recording()
+        assert source(Slow())._data == b"quick"
 
 
 def test_only_a_loader_that_has_needed_no_file_leaves_one_unread(write, cache):
