@@ -59,8 +59,6 @@ class Collate:
         session = current()
         if session is None:
             return self.__wrapped__(samples)
-        if session.skip_unreadable and session.images is not None:
-            session.images.history.unreadable.report(session, self.address)
         with timed("collation"):
             count = len(samples) if self.is_batched else count_in(samples)
             batch = finish(self.__wrapped__(samples), session, count, is_last=self.is_last)
@@ -133,7 +131,7 @@ def _fetch_by_index(
     history.ahead.begin_batch(fetcher.dataset, known, partial(files.is_cached, session))
     if session.skip_unreadable:
         fetcher = copy.copy(fetcher)
-        fetcher.dataset = Substituting(fetcher.dataset, history.unreadable, session.skip_unreadable)
+        fetcher.dataset = Substituting(fetcher.dataset, history.unreadable, session)
     try:
         return original(fetcher, indices)
     finally:

@@ -76,7 +76,11 @@ class Stopwatch:
 
 
 class Totals:
-    """The sums of one loader's reports, in its own process. Any thread may add or read."""
+    """The sums of one loader's reports, in its own process. Any thread may add or read.
+
+    Attributes:
+        unreadable_list: The file in which the workers list unreadable files, once there is one.
+    """
 
     def __init__(self, cache: Any, skip_unreadable: int = 0) -> None:
         self.address = uuid.uuid4().hex
@@ -87,8 +91,11 @@ class Totals:
         self._timed: deque[Report] = deque(maxlen=_RECENT)
         self._are_times_stale = False
         _by_address[self.address] = self
+        self.unreadable_list = ""
         if skip_unreadable:
-            finalize(self, _remove_list, unreadable_list(self.address), os.getpid())
+            name = f"prefetch-unreadable-{self.address}"
+            self.unreadable_list = os.path.join(tempfile.gettempdir(), name)
+            finalize(self, _remove_list, self.unreadable_list, os.getpid())
 
     def add(self, report: Report) -> None:
         with self._lock:
@@ -154,11 +161,6 @@ class Totals:
         share = sum(n for n, on, _ in noted if on) / sum(n for n, _, _ in noted)
         percent = min(max(round(share * 100), 1), 99)
         return f"on: {how}{', ' if how else ''}for {percent}% of the images. For others, {obstacle}"
-
-
-def unreadable_list(address: str) -> str:
-    """The file in which the workers of a `Totals` list unreadable files, once there is one."""
-    return os.path.join(tempfile.gettempdir(), f"prefetch-unreadable-{address}")
 
 
 def _remove_list(path: str, owner: int) -> None:

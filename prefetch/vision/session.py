@@ -23,6 +23,7 @@ class Session:
         strict: Only normalization moves, and an obstacle to that is an error.
         threads: How many may run its plans, the loading one included.
         skip_unreadable: How many files may fail to read or decode.
+        unreadable_list: The file in which all workers list those.
         overlaps: Whether a batch is returned while the pool is still computing its images.
         stopwatch: Set while the current batch is one of those that are timed.
         is_fetching: Whether a batch is being loaded.
@@ -34,6 +35,7 @@ class Session:
     strict: bool = False
     threads: int = 1
     skip_unreadable: int = 0
+    unreadable_list: str = ""
     overlaps: bool = False
     report: Report = field(default_factory=Report)
     stopwatch: Stopwatch | None = None

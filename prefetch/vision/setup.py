@@ -111,6 +111,7 @@ class Setup:
         session = Session(
             options.fidelity, self.cache, self.strict, self._threads, options.skip_unreadable
         )
+        session.unreadable_list = self.totals.unreadable_list
         self._sessions.add(session)
         return session
 

@@ -11,7 +11,6 @@ from contextlib import suppress
 from numbers import Integral
 from typing import Any
 
-from prefetch.vision.report import unreadable_list
 from prefetch.vision.session import Session
 
 Function = Callable[..., Any]
@@ -30,8 +29,7 @@ class Unreadable:
 
     def __init__(self) -> None:
         self.earlier_indices: deque[Any] = deque(maxlen=8)
-        self.names: set[str] = set()
-        self.unreported: list[tuple[str, Exception]] = []
+        self._skipped: set[str] = set()
         self.begin_sample()
 
     def begin_sample(self) -> None:
@@ -72,14 +70,15 @@ class Unreadable:
         )
         return name if is_about_none else None
 
-    def report(self, session: Session, address: str) -> None:
-        """Add the batch's failures to those of the other workers. Raises if they are too many."""
-        while self.unreported:
-            name, error = self.unreported.pop(0)
-            if _count_up_to(name, unreadable_list(address)) > session.skip_unreadable:
-                self.names.discard(name)
-                raise _one_too_many(error, name, session.skip_unreadable)
-            session.report.unreadable[name] = f"{type(error).__name__}: {error}".strip()
+    def skip(self, name: str, error: Exception, session: Session) -> bool:
+        """Count a file against the allowance that all workers share. False if that is used up."""
+        if name not in self._skipped:
+            count = max(len(self._skipped) + 1, _count_up_to(name, session.unreadable_list))
+            if count > session.skip_unreadable:
+                return False
+            self._skipped.add(name)
+        session.report.unreadable[name] = f"{type(error).__name__}: {error}".strip()
+        return True
 
 
 def _count_up_to(name: str, path: str) -> int:
@@ -95,19 +94,11 @@ def _count_up_to(name: str, path: str) -> int:
         return 0
 
 
-def _one_too_many(error: Exception, name: str, limit: int) -> Exception:
-    error.add_note(
-        f"{name} is unreadable, and skip_unreadable={limit} is used up. Repair or remove the "
-        "files, or allow more."
-    )
-    return error
-
-
 class Substituting:
     """Stands for a map-style dataset during one batch."""
 
-    def __init__(self, dataset: Any, state: Unreadable, limit: int) -> None:
-        self._dataset, self._state, self._limit = dataset, state, limit
+    def __init__(self, dataset: Any, state: Unreadable, session: Session) -> None:
+        self._dataset, self._state, self._session = dataset, state, session
 
     def __getitem__(self, index: Any) -> Any:
         return self._load([index], 0, lambda each: self._dataset[each])[1]
@@ -140,11 +131,12 @@ class Substituting:
                 if (name := state.blame(error)) is None:
                     raise
                 name, failure = name or f"the image of sample {candidate}", error
-                if name not in state.names:
-                    if len(state.names) >= self._limit:
-                        raise _one_too_many(error, name, self._limit)  # noqa: B904 (the same error)
-                    state.names.add(name)
-                    state.unreported.append((name, error))
+                if not state.skip(name, error, self._session):
+                    error.add_note(
+                        f"{name} is unreadable, and skip_unreadable={self._session.skip_unreadable}"
+                        " is used up. Repair or remove the files, or allow more."
+                    )
+                    raise
             else:
                 state.earlier_indices.append(candidate)
                 return candidate, sample

@@ -127,6 +127,20 @@ def test_one_file_too_many_raises_its_own_error(paths, limit):
     assert paths[limit] in str(e.value)
 
 
+def test_files_over_the_allowance_fail_their_own_batch_and_no_other(paths):
+    options = {"batch_size": 3, "num_workers": 2, "persistent_workers": True}
+    for path in paths[3:5]:  # The second worker's.
+        os.remove(path)
+    with skipping(Files(paths), 2, **options) as loader:
+        run(loader)
+        for path in paths[:2]:
+            os.remove(path)
+        batches = iter(loader)
+        with pytest.raises(FileNotFoundError, match=r"0\.jpg is unreadable"):
+            next(batches)
+        assert [batch.tolist() for batch in batches] == [[5, 5, 5], [6, 7]]
+
+
 def test_the_choice_draws_nothing_and_keeps_to_the_samplers_indices(paths):
     def states():
         return torch.rand(()).item(), random.getstate(), np.random.get_state()[1].tolist()
