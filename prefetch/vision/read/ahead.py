@@ -5,17 +5,18 @@ values never depend on a guess.
 """
 
 import os
+import sys
 import threading
-import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from time import perf_counter
 from typing import Any
 
 from prefetch.vision.cache import EncodedFile
 from prefetch.vision.read.guessing import Guesser, Rule
+from prefetch.vision.run.pool import Pool
 from prefetch.vision.session import note_off, note_on
 
 SLOW_SECONDS = 0.0005  # to open a file and read its start
@@ -26,6 +27,7 @@ _AHEAD, _BEHIND = 48, 16  # files around the latest one asked for. Each holds a 
 _PROBED_BYTES, _MAX_BYTES = 256 << 10, 16 << 20  # of one file
 _PROBED_EVERY = 4  # batches
 _SLOW_TO_START, _QUICK_TO_STOP = 3, 8  # probes. A slow one or two may be the scheduler's doing.
+_MAX_FILES_PER_SAMPLE = 8
 _MAX_FAILURES = 16  # searches for a rule, and rules, that come to nothing in one epoch
 
 
@@ -38,8 +40,7 @@ class ReadAhead:
         self._rules: list[Rule] = []
         self._batches = 0
         self._thread: int | None = None  # that is loading a batch
-        self._pool: ThreadPoolExecutor | None = None
-        self._returned: dict[Any, EncodedFile | None] = {}
+        self._pool = Pool(_THREADS, "prefetch-files")
         self._forget_batch()
         self.begin_epoch()
 
@@ -65,7 +66,7 @@ class ReadAhead:
         if self._returned:
             returned, self._returned = self._returned, {}
             if path in returned:
-                return returned[path]
+                return _if_current(returned[path], path)
         if self._probes is not None:
             return self._probe(os.fsdecode(path), self._probes)
         if not self._is_slow:
@@ -80,11 +81,11 @@ class ReadAhead:
         position = self._positions[path]
         self._asked.add(path)
         self._start(range(position, position + _AHEAD))
-        for passed in [p for p in self._files if self._positions[p] < position - _BEHIND]:
-            self._files.pop(passed).cancel()
+        near = range(position - _BEHIND, position + _AHEAD)
+        for far in [each for each in self._files if self._positions[each] not in near]:
+            self._files.pop(far).cancel()
         note_on("read_ahead")
-        file = self._files.pop(path).result() if path in self._files else None
-        return file if file is not None and file.is_unchanged() else None
+        return _if_current(self._files.pop(path).result(), path) if path in self._files else None
 
     def put_back(self, path: Any, file: EncodedFile | None) -> None:
         """Give what `take` gave once more, if the next call is for the same path."""
@@ -99,20 +100,20 @@ class ReadAhead:
             wrong = {rule for rule in self._rules if self._is_wrong(rule)}
             self._failures += len(wrong)
             self._rules = [rule for rule in self._rules if rule not in wrong]
+        for unasked in self._files.values():
+            unasked.cancel()
         self.stop()
         self._forget_batch()
 
     def stop(self) -> None:
-        pool, self._pool = self._pool, None
-        if pool is not None:
-            pool.shutdown()
+        self._pool.stop()
 
     def _forget_batch(self) -> None:
         self._thread = self._dataset = self._is_cached = None  # type: ignore[assignment]
         self._guesses: list[tuple[str, Rule]] | None = None  # in the order of the samples
         self._positions: dict[str, int] = {}
         self._files: dict[str, Future[EncodedFile | None]] = {}
-        self._returned = {}
+        self._returned: dict[Any, EncodedFile | None] = {}
         self._started: set[str] = set()
         self._asked: set[str] = set()
 
@@ -121,10 +122,11 @@ class ReadAhead:
         return self._made[rule] > 8 and self._used[rule] - 1 < self._made[rule] / 8
 
     def _probe(self, path: str, probes: list[bool]) -> EncodedFile | None:
-        """Time one file, while no thread of ours competes for the GIL."""
-        start = perf_counter()
+        """Time one file. A read that never slept was only kept from a core, however late it is."""
+        sleeps, start = _sleeps(), perf_counter()
         file = self._fetch(path, _PROBED_BYTES)
-        probes.append(perf_counter() - start > SLOW_SECONDS)
+        is_late = perf_counter() - start > SLOW_SECONDS
+        probes.append(is_late and (not sleeps or _sleeps() > sleeps))
         slow, quick = probes.count(True), probes.count(False)
         if slow >= (1 if self._is_slow else _SLOW_TO_START):
             self._is_slow, self._probes = True, None
@@ -153,6 +155,8 @@ class ReadAhead:
     def _learn(self, path: str) -> bool:
         if self._failures >= _MAX_FAILURES or self._guesser is None:
             return False
+        if len(self._guesses or ()) >= _MAX_FILES_PER_SAMPLE * len(self._indices):
+            return False  # Each sample may suggest a new rule, which guesses for the whole batch.
         for rule in self._guesser.rules_for(path, self._indices):
             if rule not in self._rules and not self._is_wrong(rule):
                 self._rules.append(rule)
@@ -165,26 +169,19 @@ class ReadAhead:
         for path, _ in (self._guesses or ())[positions.start : positions.stop]:
             if path not in self._started:
                 self._started.add(path)
-                with _forking, suppress(RuntimeError):  # No thread can start.
-                    if self._pool is None:
-                        self._pool = ThreadPoolExecutor(_THREADS, "prefetch-files")
-                        _with_pools.add(self)
-                    future = self._pool.submit(self._fetch, path, _MAX_BYTES)
+                if future := self._pool.submit(self._fetch, path, _MAX_BYTES):
                     self._files[path] = future
 
 
-_with_pools: "weakref.WeakSet[ReadAhead]" = weakref.WeakSet()
-_forking = threading.RLock()
+def _if_current(file: EncodedFile | None, path: Any) -> EncodedFile | None:
+    """A relative path may lead elsewhere by now, so it is the path as given that counts."""
+    return file if file is not None and file.is_unchanged(path) else None
 
 
-def _stop_pools() -> None:
-    """A thread that is alive at a fork may hold a lock, which the child then waits for for ever."""
-    _forking.acquire()
-    for reader in list(_with_pools):
-        reader.stop()
+def _sleeps() -> int:
+    """How often this thread has waited for something other than a core. 0 if that is unknown."""
+    if sys.platform == "linux":
+        import resource
 
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_stop_pools, after_in_parent=_forking.release, after_in_child=_forking.release
-    )
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+    return 0

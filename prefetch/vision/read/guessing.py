@@ -101,7 +101,8 @@ def _columns_of(value: Any, key: Key, depth: int) -> Iterator[tuple[Key, Column]
     elif issubclass(kind, ConcatDataset):
         ends = state["cumulative_sizes"]
         for part, start, end in zip(state["datasets"], [0, *ends], ends, strict=False):
-            yield from _through(range(start, end).index, _columns_of(part, (*key, start), depth))
+            columns = _columns_of(part, (*key, start), depth)
+            yield from _through(partial(_position_in, range(start, end)), columns)
     elif _is(kind, "datasets", "Dataset"):  # Hugging Face's
         order = state["_indices"]
         inner = int if order is None else order.table.column(0).__getitem__
@@ -115,6 +116,10 @@ def _columns_of(value: Any, key: Key, depth: int) -> Iterator[tuple[Key, Column]
         for name, part in list(islice((value if kind is dict else state).items(), _MAX_PARTS)):
             if type(name) is str:
                 yield from _columns_of(part, (*key, name), depth - 1)
+
+
+def _position_in(part: range, index: Any) -> int:
+    return part.index(int(index))  # For any other type, it would compare item by item.
 
 
 def _through(inner: Column, columns: Iterator[tuple[Key, Column]]) -> Iterator[tuple[Key, Column]]:

@@ -5,12 +5,10 @@ batch then runs back to back, from the CPU's caches.
 """
 
 import math
-import os
-import threading
 import weakref
 from collections import deque
 from collections.abc import Callable
-from concurrent import futures
+from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
 
@@ -20,6 +18,7 @@ from prefetch.limits import cores_for_this_rank
 from prefetch.vision.plan import Pixels, Plan
 from prefetch.vision.report import Report, Stopwatch
 from prefetch.vision.run import runner
+from prefetch.vision.run.pool import Pool
 from prefetch.vision.session import Session, timed, using
 
 _MAX_THREADS = 8  # by default, as more would mostly wait for the GIL
@@ -92,8 +91,8 @@ class Jobs:
         self._sizes: deque[int] = deque()  # of the queued sources, and of some that have left it
         self._queued_bytes = 0
         self._is_first = session.cache is not None
-        self._helpers: list[futures.Future[Report]] = []
-        self._pool: futures.ThreadPoolExecutor | None = None
+        self._helpers: list[Future[Report]] = []
+        self._pool = Pool(self._threads - 1, "prefetch-images")
 
     def add(self, plan: Plan) -> Later:
         source = plan.source
@@ -115,12 +114,9 @@ class Jobs:
     def start(self) -> None:
         """Hand all that waits to the pool, if there is one."""
         self._enqueue()
-        if self._queue and sum(not helper.done() for helper in self._helpers) < self._threads - 1:
-            with _forking, suppress(RuntimeError):  # No thread can start, so `finish` does it all.
-                if self._pool is None:
-                    self._pool = futures.ThreadPoolExecutor(self._threads - 1, "prefetch-images")
-                    _with_pools.add(self)
-                self._helpers.append(self._pool.submit(self._work))
+        has_room = sum(not helper.done() for helper in self._helpers) < self._threads - 1
+        if self._queue and has_room and (helper := self._pool.submit(self._work)):
+            self._helpers.append(helper)
 
     def finish(self) -> None:
         """Run all that waits, together with the pool."""
@@ -137,9 +133,7 @@ class Jobs:
 
     def close(self) -> None:
         """Stop the pool's threads, once they have run what waits. Later plans start new ones."""
-        pool, self._pool = self._pool, None
-        if pool is not None:
-            pool.shutdown()
+        self._pool.stop()
 
     def _enqueue(self) -> None:
         group, self._latest = self._latest, []
@@ -168,20 +162,3 @@ def _is_worth_a_thread(plan: Plan) -> bool:
     if not isinstance(plan.source, np.ndarray) and not plan.source.is_cached:
         return True
     return max(plan.source.nbytes // 8, plan.size[0] * plan.size[1]) >= _LEAST_PIXELS_FOR_A_THREAD
-
-
-_with_pools: "weakref.WeakSet[Jobs]" = weakref.WeakSet()
-_forking = threading.RLock()
-
-
-def _stop_pools() -> None:
-    """A thread that is alive at a fork may hold a lock, which the child then waits for for ever."""
-    _forking.acquire()
-    for jobs in list(_with_pools):
-        jobs.close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=_stop_pools, after_in_parent=_forking.release, after_in_child=_forking.release
-    )

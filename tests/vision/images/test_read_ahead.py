@@ -6,6 +6,7 @@ import os
 import random
 import sys
 import threading
+import time
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,9 +23,12 @@ from torchvision.datasets import ImageFolder
 from torchvision.datasets.folder import pil_loader
 from torchvision.io import decode_image, decode_jpeg, read_file, read_image
 
+from prefetch import optimize
 from prefetch.vision.cache import origin
 from prefetch.vision.read import ahead
+from prefetch.vision.read.guessing import Guesser
 from prefetch.vision.record import arrays
+from prefetch.vision.run import kernels
 from prefetch.vision.session import Session
 from tests.support import assert_same
 from tests.vision.images.support import encode, optimized, photo
@@ -38,6 +42,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 def slow(monkeypatch):
     """Every read counts as slow, and every file as old."""
     monkeypatch.setattr(ahead, "SLOW_SECONDS", -1)
+    monkeypatch.setattr(ahead, "_sleeps", lambda: 0)
     monkeypatch.setattr(origin, "SETTLED_NS", -1)
 
 
@@ -234,11 +239,61 @@ def test_it_is_off_where_reads_are_quick(root, monkeypatch):
     assert set(states) == {ahead.QUICK} and threads == {"MainThread": COUNT}
 
 
-def test_two_slow_reads_do_not_turn_it_on(root, monkeypatch):
-    clock = itertools.chain([0, 1, 0, 1], itertools.repeat(0))
+@pytest.mark.parametrize(
+    ("late", "sleeps", "expected"),
+    [(3, 1, "on"), (2, 1, ahead.QUICK), (3, 0, ahead.QUICK)],
+    ids=["slow storage", "two slow reads", "a busy CPU"],
+)
+def test_it_takes_three_reads_that_wait_to_turn_it_on(root, monkeypatch, late, sleeps, expected):
+    clock = itertools.chain([0, 1] * late, itertools.repeat(0))
     monkeypatch.setattr(ahead, "SLOW_SECONDS", 0.5)
-    monkeypatch.setattr(ahead, "perf_counter", lambda: next(clock))
-    assert set(epoch(listed(root), Session())[1]) == {ahead.QUICK}
+    monkeypatch.setattr(ahead, "perf_counter", clock.__next__)
+    monkeypatch.setattr(ahead, "_sleeps", itertools.count(1, sleeps).__next__)
+    assert set(epoch(listed(root), Session())[1]) == {expected}
+
+
+def test_a_read_that_sleeps_turns_it_on_in_a_worker(root, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setattr(origin.EncodedFile, "preload", lambda *_: time.sleep(0.002))
+    with optimize(source := DataLoader(listed(root), BATCH, num_workers=1), "cpu") as loader:
+        assert_same(list(loader), list(source))
+        assert loader.stats.paths["read_ahead"] == "on"
+
+
+def test_a_path_that_takes_two_columns_costs_few_guesses(tmp_path, monkeypatch):
+    """Each sample then suggests a rule of its own."""
+    rows = [(f"class{chr(65 + n)}", f"photo{chr(65 + n)}") for n in range(COUNT)]
+    for label, name in rows:
+        (tmp_path / label).mkdir()
+        (tmp_path / label / name).write_text(name)
+    dataset = Files(lambda self, i: tmp_path.joinpath(*self.rows[i]).read_text(), rows=rows)
+    fetched, fetch = [], ahead.ReadAhead._fetch
+    monkeypatch.setattr(ahead, "_MAX_FILES_PER_SAMPLE", 2)
+    monkeypatch.setattr(ahead.ReadAhead, "_fetch", lambda *a: fetched.append(a[1]) or fetch(*a))
+    with optimized():
+        (batch,) = DataLoader(dataset, COUNT)
+    assert batch == [name for _, name in rows] and len(fetched) <= 3 + 2 * COUNT
+
+
+def test_an_index_of_another_type_is_not_searched_for(root):
+    class Index(int):
+        def __eq__(self, other):
+            compared.append(other)
+            return int(self) == other
+
+    compared, guesser = [], Guesser(ConcatDataset([listed(root)]))
+    rule = guesser.rules_for(paths_in(root)[9], [9])[0]
+    assert guesser.path(rule, Index(20)) == paths_in(root)[20] and not compared
+
+
+def test_loading_a_kernel_is_not_taken_for_the_datasets_reading(monkeypatch):
+    monkeypatch.setattr(kernels, "_found", {})
+    monkeypatch.setattr(kernels, "_next_poll", {})
+    monkeypatch.setattr(kernels.compiling, "load", lambda *_, **__: Path(__file__).read_text())
+    dataset = Files(lambda self, i: len(kernels.find("copy")))
+    session = Session()
+    epoch(dataset, session)
+    assert session.images.history.ahead._probes == []
 
 
 def test_it_stops_guessing_when_guesses_miss(root):
@@ -275,6 +330,21 @@ def test_a_file_that_has_changed_since_is_read_again(name, write, root, any_cach
     assert states["on"] > COUNT / 2
 
 
+def test_a_relative_path_follows_the_working_directory(tmp_path, monkeypatch):
+    def read(self, index):
+        os.chdir(tmp_path / "ab"[index % 2])
+        return Path(self.names[index]).read_text()
+
+    for folder in "ab":
+        (tmp_path / folder).mkdir()
+        for name in NAMES:
+            (tmp_path / folder / name).write_text(folder)
+    monkeypatch.chdir(tmp_path)
+    dataset = Files(read, names=NAMES)
+    batches, states = epoch(dataset, Session())
+    assert batches == epoch(dataset) and states["on"]
+
+
 def test_a_missing_file_raises_in_its_turn(root):
     loaded = []
     dataset = listed(root, lambda path: loaded.append(path) or pixels(path))
@@ -302,3 +372,19 @@ def test_descriptors_are_bounded_and_no_thread_meets_a_fork(tmp_path, monkeypatc
         (batch,) = DataLoader(Files(read), batch_sampler=[list(range(300))])
     assert batch.tolist() == list(range(300))
     assert psutil.Process().num_fds() <= before
+
+
+@pytest.mark.skipif(os.name != "posix", reason="counts file descriptors")
+def test_descriptors_are_bounded_if_a_batch_is_loaded_in_another_order(tmp_path):
+    def load(indices):
+        for index in (0, 1, 2, 3, 250, 200, 150, 100, 50):
+            (tmp_path / f"{index}.txt").read_text()
+            session.images.history.ahead.stop()  # which lets the threads finish
+        return [psutil.Process().num_fds()]
+
+    for index in range(300):
+        (tmp_path / f"{index}.txt").touch()
+    before, session = psutil.Process().num_fds(), Session()
+    with optimized(session=session):
+        (during,) = DataLoader(Files(None, __getitems__=load), batch_sampler=[list(range(300))])
+    assert before + 16 < during < before + 70

@@ -16,6 +16,7 @@ from typing import Any
 from prefetch.vision.run.kernels import compiling, loops
 from prefetch.vision.run.kernels.compiling import COMPILING
 from prefetch.vision.run.kernels.loops import Kind
+from prefetch.vision.session import using
 
 MODULES = ("resize", "copy", "lookup", "colour", "blur", "affine")
 _POLL_SECONDS = 0.05
@@ -70,7 +71,7 @@ def _declared() -> dict[Kind, loops.Kernel]:
 
 
 def _settle(kind: Kind) -> Callable[..., Any] | str:
-    with _lock:
+    with _lock, using(None):  # These files and images are not the dataset's.
         if found := _found.get(kind):
             return found
         if (kernel := _declared().get(kind)) is None:

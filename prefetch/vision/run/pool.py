@@ -1,0 +1,69 @@
+"""A pool of threads that starts when it gets work, and that is never alive across a fork."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, TypeVar
+
+# Fork hooks run in reverse order, and ours waits for threads that may need the kernels' lock.
+import prefetch.vision.run.kernels  # noqa: F401
+
+Result = TypeVar("Result")
+
+
+class Pool:
+    """Any thread may call its methods."""
+
+    def __init__(self, threads: int, name: str) -> None:
+        self._threads, self._name = threads, name
+        self._executor: ThreadPoolExecutor | None = None
+
+    def submit(self, work: Callable[..., Result], *arguments: Any) -> Future[Result] | None:
+        """None if no thread can take the work now, which leaves it to the caller."""
+        with _forking, suppress(RuntimeError):
+            if (executor := self._executor) is None:
+                executor = ThreadPoolExecutor(self._threads, self._name, _mark_thread)
+                self._executor = executor
+                _pools.add(self)
+            return executor.submit(work, *arguments)
+        return None
+
+    def stop(self) -> None:
+        """End the threads, once they have done what was submitted. Later work starts new ones."""
+        # The executor stays in place meanwhile, so that a fork on another thread waits too.
+        if (executor := self._executor) is None:
+            return
+        try:
+            executor.shutdown(wait=not _thread.is_in_pool)  # The collector can call this anywhere.
+        finally:
+            if self._executor is executor:
+                self._executor = None
+
+
+class _Thread(threading.local):
+    is_in_pool = False
+
+
+_thread = _Thread()
+_pools: "weakref.WeakSet[Pool]" = weakref.WeakSet()
+_forking = threading.RLock()
+
+
+def _mark_thread() -> None:
+    _thread.is_in_pool = True
+
+
+def _stop_pools() -> None:
+    """A thread that is alive at a fork may hold a lock, which the child then waits for for ever."""
+    _forking.acquire()
+    for pool in list(_pools):
+        pool.stop()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_stop_pools, after_in_parent=_forking.release, after_in_child=_forking.release
+    )
