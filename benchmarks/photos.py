@@ -15,8 +15,8 @@ from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 
 from prefetch import optimize
-from prefetch.cli.data import recipes
-from prefetch.cli.data.photos import generated_jpegs
+from prefetch.cli import recipes
+from prefetch.cli.datasets import generated_jpegs
 
 WORKERS, BATCH = 2, 32
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

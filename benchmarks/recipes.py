@@ -7,7 +7,7 @@ import pytest
 from torchvision import transforms as v1
 
 from benchmarks.photos import TO_FLOATS, TRAINING, VALIDATION
-from prefetch.cli.data.recipes import (
+from prefetch.cli.recipes import (
     BICUBIC,
     LOCAL_VIEWS,
     Blur,

@@ -17,9 +17,7 @@ from PIL import Image
 from benchmarks.gpu_report import __main__ as gpu_report
 from benchmarks.gpu_report import display, document, plan, running
 from prefetch import cli
-from prefetch.cli import arguments
-from prefetch.cli.data import photos
-from prefetch.cli.measure import model
+from prefetch.cli import datasets, workload
 from tests.cli.conftest import one_thread, tiny_model  # noqa: F401
 from tests.support import eventually
 
@@ -78,7 +76,7 @@ def test_rehearsal(tmp_path, monkeypatch, capsys):
         return status, output.getvalue(), ""
 
     monkeypatch.setattr(running, "run_python", with_fewer_imports)
-    monkeypatch.setattr(photos, "JPEG_COUNT", 8)
+    monkeypatch.setattr(datasets, "JPEG_COUNT", 8)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("PYTEST_ADDOPTS", "-p timeout -p benchmark")
@@ -126,10 +124,10 @@ def test_each_part_has_a_third_more_time_than_it_needs(part):
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_the_arguments_for_a_gpu_are_valid(scenario):
-    options = arguments.parse(plan.STAGES[scenario].arguments("gpu"))
+    options = cli.parse(plan.STAGES[scenario].arguments("gpu"))
     assert (options.device, options.dtype, options.rivals) == ("cuda", "bfloat16", True)
     if options.model != "none":
-        model.check_model(options.model)
+        workload.check_model(options.model)
 
 
 @pytest.mark.parametrize("given", [False, True])
@@ -138,7 +136,7 @@ def test_photos_are_generated_only_where_none_are_given(tmp_path, monkeypatch, g
         return {"status": "passed", "found": len(list(Path(PREFETCH_PHOTOS).glob("*/*.jpg")))}
 
     monkeypatch.setattr(running, "run_pytest", run_pytest)
-    monkeypatch.setattr(photos, "JPEG_COUNT", 2)
+    monkeypatch.setattr(datasets, "JPEG_COUNT", 2)
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("PREFETCH_PHOTOS", str(tmp_path) if given else "")
     entry = running.run_stage(plan.STAGES["benchmarks"], "gpu", soon())

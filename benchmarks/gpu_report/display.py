@@ -36,7 +36,7 @@ def closing_lines(report):
 
 def draw(report, file):
     """The scenarios on the left; the stages and the targets on the right."""
-    from prefetch.cli.bench import plot
+    from prefetch.cli.bench.report import draw_comparison, new_figure
 
     lines = [
         (summary(name, stage).splitlines()[0], stage["status"] != "passed")
@@ -45,11 +45,11 @@ def draw(report, file):
     lines += [("", False), *((target_line(t), t["met"] is False) for t in report["targets"])]
     results = [stage.get("result") or {} for stage in report["stages"].values()]
     results = [result for result in results if "rows" in result]
-    figure = plot.new_figure(15, 1 + max(2.6 * len(results), 0.17 * len(lines)))
+    figure = new_figure(15, 1 + max(2.6 * len(results), 0.17 * len(lines)))
     figure.suptitle(title(report), fontweight="bold")
     left, right = figure.subfigures(1, 2)
     for place, result in enumerate(results, 1):
-        plot.draw_comparison(left.add_subplot(len(results), 1, place), result)
+        draw_comparison(left.add_subplot(len(results), 1, place), result)
     for place, (line, is_bad) in enumerate(lines):
         height = 1 - 0.17 * (place + 1) / (figure.get_figheight() - 0.5)
         colour = "firebrick" if is_bad else "black"

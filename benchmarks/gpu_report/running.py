@@ -43,7 +43,7 @@ def run_stage(stage, machine, deadline):
 
 def generate_photos(folder, count):
     """Copies of `prefetch bench`'s, as an epoch of those alone would mostly time its start."""
-    from prefetch.cli.data.photos import generated_jpegs
+    from prefetch.cli.datasets import generated_jpegs
 
     originals = sorted(generated_jpegs().glob("*/*.jpg"))
     for index in range(count):

@@ -1,12 +1,12 @@
-"""`prefetch cache`: what an image cache holds, and emptying it."""
+"""`prefetch cache`: show what an image cache holds, or empty it."""
 
 import argparse
 from datetime import datetime
 from pathlib import Path
 
 from prefetch.cli import display
+from prefetch.cli.display import Document
 from prefetch.cli.errors import BadInput
-from prefetch.cli.machine import Document
 from prefetch.vision.cache.cache import FOLDER_PREFIX, store_in
 from prefetch.vision.cache.lifetime import survey
 from prefetch.vision.cache.machine import (

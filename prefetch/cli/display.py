@@ -1,20 +1,30 @@
-"""Tables and progress: styled on a terminal, plain text in a pipe."""
+"""What the commands print: text, tables, progress, and the header of a JSON document."""
 
 import os
+import platform
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from importlib import metadata
+from pathlib import Path
 from typing import Any
 
+import torch
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
+from prefetch import __version__
+from prefetch.device import device_module, has_streams
+from prefetch.limits import cores
+
 # Takes what is about to run, and the share of the work that is done.
 Announce = Callable[[str, float], None]
 Cell = str | Text
+Document = dict[str, Any]
 
 
 def _console() -> Console:
@@ -30,7 +40,7 @@ def _print(console: Console, content: Cell | Table, **options: Any) -> None:
 
 
 def say(text: str = "", style: str = "") -> None:
-    """One line that is never broken, so that it can be pasted."""
+    """Print one line without wrapping it, so that it can be pasted."""
     _print(_console(), text, style=style, soft_wrap=True)
 
 
@@ -41,7 +51,7 @@ def paragraph(text: str, style: str = "") -> None:
 def table(
     headings: Sequence[str], rows: Iterable[Sequence[Cell]], *, numbers: Iterable[int] = ()
 ) -> None:
-    """The columns at `numbers` are set flush right. Empty headings are left out."""
+    """Print a table, with the columns at `numbers` aligned right."""
     console = _console()
     lines = box.SIMPLE_HEAD if console.is_terminal else None
     grid = Table(
@@ -59,8 +69,8 @@ def table(
 
 
 @contextmanager
-def until_the_pipe_closes() -> Iterator[None]:
-    """A reader such as `head` may stop reading, which is no error."""
+def ignoring_broken_pipe() -> Iterator[None]:
+    """Let a reader such as `head` close stdout early without an error."""
     try:
         try:
             yield
@@ -89,3 +99,46 @@ def progress() -> Iterator[Announce]:
         return
     with bar:
         yield lambda text, done: bar.update(task, description=text, completed=done, refresh=True)
+
+
+def header(format: str, version: int, device: torch.device) -> Document:
+    """The fields that a JSON document starts with."""
+    name = getattr(device_module(device), "get_device_name", None) if has_streams(device) else None
+    return {
+        "format": format,
+        "version": version,
+        "date": datetime.now(UTC).date().isoformat(),
+        "versions": {
+            "prefetch": __version__,
+            "python": platform.python_version(),
+            "torch": str(torch.__version__),
+            "cuda": torch.version.cuda,
+            **{package: version_of(package) for package in ("torchvision", "triton", "numpy")},
+        },
+        "hardware": {
+            "device": str(device),
+            "device_name": name(device) if name else _processor(),
+            "cpu": _processor(),
+            "cores": cores(),
+            "system": f"{platform.system()} {platform.machine()}",
+        },
+    }
+
+
+def hardware_label(document: Document) -> str:
+    return "{device} ({device_name}, {cores} CPU cores)".format_map(document["hardware"])
+
+
+def _processor() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()
+
+
+def version_of(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None

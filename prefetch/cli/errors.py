@@ -1,4 +1,4 @@
-"""Errors in one line."""
+"""The errors that the commands raise, and how an error becomes one line of output."""
 
 import re
 import traceback
@@ -9,7 +9,7 @@ _ABSOLUTE_FOLDER = re.compile(r"(?<![\w./\\-])(?:/(?:[^\s/'\"]+/)+|[A-Za-z]:\\(?
 
 
 class BadInput(Exception):
-    """Something that the user can put right. It is shown without a traceback."""
+    """An error that the user can fix. It is shown without a traceback."""
 
     @property
     def line(self) -> str:
@@ -17,7 +17,16 @@ class BadInput(Exception):
         return " ".join(str(self).rpartition(f"{type(self).__name__}: ")[2].split())
 
 
+class Skipped(Exception):
+    """A check, or a row of `bench`, cannot run here. The message says why."""
+
+
+class WrongResult(Exception):
+    """A check, or a row of `bench`, gave wrong values."""
+
+
 def describe(error: BaseException) -> str:
+    """The error's type and message in one line, also if a worker raised it."""
     lines = str(error).strip().splitlines() or [""]
     from_worker = "Original Traceback (most recent call last):" in lines
     return lines[-1] if from_worker else f"{type(error).__name__}: {lines[0]}"
@@ -25,7 +34,10 @@ def describe(error: BaseException) -> str:
 
 @contextmanager
 def releasing_workers() -> Iterator[None]:
-    """A worker's error holds its DataLoader in a cycle, which takes seconds to collect."""
+    """Clear the frames of an error on its way out, so that its DataLoader stops at once.
+
+    A worker's error holds the DataLoader in a reference cycle, which takes seconds to collect.
+    """
     try:
         yield
     except Exception as error:
@@ -33,6 +45,6 @@ def releasing_workers() -> Iterator[None]:
         raise
 
 
-def anonymous(text: str) -> str:
-    """With file names in the place of absolute paths, for a document that people share."""
+def without_folders(text: str) -> str:
+    """Shorten absolute paths to file names, since people share our documents."""
     return _ABSOLUTE_FOLDER.sub("", text)

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from prefetch import cli
-from prefetch.cli.check import optimized
-from prefetch.cli.data import photos
+from prefetch.cli import datasets
+from prefetch.cli.check import values
 
 
 class Result(NamedTuple):
@@ -45,9 +45,9 @@ def tiny_model(monkeypatch):
 def prefetch(capsys, monkeypatch, tmp_path):
     """`prefetch("bench --json", path)`: the words of the first argument, then the others."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    monkeypatch.setattr(photos, "JPEG_COUNT", 8)
-    monkeypatch.setattr(optimized, "SIZE", 24)
-    monkeypatch.setattr(optimized, "BATCHES", 1)
+    monkeypatch.setattr(datasets, "JPEG_COUNT", 8)
+    monkeypatch.setattr(values, "SIZE", 24)
+    monkeypatch.setattr(values, "BATCHES", 1)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # `bench` turns it on
 

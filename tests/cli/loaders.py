@@ -11,7 +11,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from prefetch import PrefetchLoader
-from prefetch.cli.data.photos import generated_jpegs
+from prefetch.cli.datasets import generated_jpegs
 from tests.support import Numbered
 
 _calls = itertools.count()

@@ -7,11 +7,10 @@ import torch
 from PIL import Image
 
 from prefetch import Normalize
-from prefetch.cli.bench import contest, plot, results, rivals, timeline
-from prefetch.cli.bench.contest import Attempt, Entry
-from prefetch.cli.bench.rows import baseline
-from prefetch.cli.bench.setup import Setup
-from prefetch.cli.measure.timing import Timing, time_loop
+from prefetch.cli import bench
+from prefetch.cli.bench import report, timeline
+from prefetch.cli.bench.rows import RIVALS, Setup, baseline
+from prefetch.cli.timing import Timing, time_loop
 from prefetch.transfer.stream import SideStream
 from tests.cli import loaders
 from tests.support import worker_pids
@@ -112,7 +111,7 @@ def test_a_rival_that_goes_wrong_is_listed_and_the_rest_go_on(prefetch, monkeypa
         "labels": altered(lambda images, labels: (images, labels + 1)),
         "dtype": altered(lambda images, labels: (images.half(), labels)),
         "crash": altered(crash),
-        "timm": rivals.timm,
+        "timm": RIVALS["timm"],
     }
     monkeypatch.setattr("prefetch.cli.bench.RIVALS", others)
     result = prefetch(f"{QUICK} --rivals")
@@ -127,17 +126,17 @@ def test_a_rival_that_goes_wrong_is_listed_and_the_rest_go_on(prefetch, monkeypa
 
 
 def test_rounds_alternate_and_an_interrupt_keeps_the_finished_ones(prefetch, monkeypatch):
-    order, time_row = [], contest.Contest._time
+    order, time_row = [], bench._time
 
-    def recorded(self, entry, *arguments):
-        order.append(entry.name)
+    def recorded(work, setup, *arguments):
+        order.append(setup.description)
         if len(order) == 14:
             raise KeyboardInterrupt
-        return time_row(self, entry, *arguments)
+        return time_row(work, setup, *arguments)
 
-    monkeypatch.setattr(contest.Contest, "_time", recorded)
+    monkeypatch.setattr(bench, "_time", recorded)
     result = prefetch(f"{QUICK} --rounds 5")
-    assert order[0:12:4] == ["plain", "baseline", "prefetch"]
+    assert order[0:12:4] == [row["settings"] for row in result.document["rows"][:3]]
     assert result.status == 130 and result.document["interrupted"]
     assert [len(row["rates"]) for row in result.document["rows"]] == [2, 2, 2, 2, 0, 0]
 
@@ -152,7 +151,7 @@ def test_rounds_alternate_and_an_interrupt_keeps_the_finished_ones(prefetch, mon
     ],
 )
 def test_verdicts(ours, theirs, verdict):
-    assert results.verdict(ours, theirs) == verdict
+    assert report.verdict(ours, theirs) == verdict
 
 
 def test_the_warm_up_is_left_out_of_the_rate(monkeypatch):
@@ -161,7 +160,7 @@ def test_the_warm_up_is_left_out_of_the_rate(monkeypatch):
     def step(seconds):
         clock[0] += seconds
 
-    monkeypatch.setattr("prefetch.cli.measure.timing.perf_counter", lambda: clock[0])
+    monkeypatch.setattr("prefetch.cli.timing.perf_counter", lambda: clock[0])
     steps = iter([50, 50, *[0.25] * 20])
     timing = time_loop(steps, step, torch.device("cpu"), seconds=1, workers=3, warm_up=2)
     assert timing.batches_per_second == 4 and len(list(steps)) == 14
@@ -181,7 +180,7 @@ def test_the_plot_has_a_timeline_of_each_stage(prefetch, device, tiny_model, tmp
     result = prefetch(f"{QUICK} --workers 1 --model resnet18 --device {device} --plot", file)
     assert worker_pids() <= before
     assert Image.open(file).height > 800
-    assert list(result.document["timeline"]) == list(plot.TITLES)
+    assert list(result.document["timeline"]) == list(report.TIMELINES)
     for lanes in result.document["timeline"].values():
         assert len(lanes["compute"]) == timeline.STEPS and len(lanes["read"]) == 1
         assert bool(lanes["copy"]) == (device.type != "cpu")
@@ -191,10 +190,8 @@ def test_the_plot_has_a_timeline_of_each_stage(prefetch, device, tiny_model, tmp
 def test_the_timeline_shows_copies_beside_the_step_only_when_prefetching(
     prefetch, sim, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(plot, "save", lambda document, file: None)
-    monkeypatch.setattr(
-        "prefetch.cli.measure.workload.Workload.step", lambda *_: torch.sim.sleep(5000)
-    )
+    monkeypatch.setattr(report, "save_plot", lambda document, file: None)
+    monkeypatch.setattr("prefetch.cli.workload.Workload.step", lambda *_: torch.sim.sleep(5000))
     sim.copy_ms = 1000  # virtual, and long beside any pause of a busy machine
     result = prefetch(f"{QUICK} --device sim --plot", tmp_path / "plot.png")
 
@@ -214,6 +211,7 @@ def test_checking_a_row_does_not_hide_a_race(prefetch, sim, monkeypatch):
 
 def test_a_rival_is_shown_at_the_setup_with_the_best_median():
     lucky, steady = (
-        Attempt(timings=[Timing(rate, None) for rate in rates]) for rates in ([9, 1, 1], [2, 3, 3])
+        Setup("", iter, timings=[Timing(rate, 0) for rate in rates])
+        for rates in ([9, 1, 1], [2, 3, 3])
     )
-    assert Entry("rival", attempts=[lucky, steady]).best is steady
+    assert bench.Row("rival", setups=[lucky, steady]).best is steady

@@ -8,10 +8,9 @@ import torch
 from PIL import Image
 from torch import nn
 
-from prefetch.cli import bench
-from prefetch.cli.bench import optimized, text
-from prefetch.cli.data import photos
-from prefetch.cli.measure.workload import Workload
+from prefetch.cli import bench, datasets
+from prefetch.cli.bench import report
+from prefetch.cli.workload import Workload
 from prefetch.vision.cache import cache
 from prefetch.vision.run import kernels
 from tests.cli import loaders
@@ -34,7 +33,7 @@ def shown(document, capsys):
 
 
 def test_the_default_on_the_cpu_feeds_photos_to_no_model(prefetch, monkeypatch, capsys):
-    monkeypatch.setattr("prefetch.cli.machine.cores", lambda: 2)
+    monkeypatch.setattr("prefetch.cli.sources.cores", lambda: 2)
     result = prefetch(f"{CPU} --batch-size 2")
     document, rows = result.document, result.named("rows")
     assert measured(result) == [*LOADERS, "cached"] and document["feeding"] is None
@@ -112,7 +111,7 @@ def test_a_loader_that_decodes_nothing_is_told_so(prefetch):
 
 
 def test_of_a_long_epoch_only_the_cached_start_is_timed(prefetch, monkeypatch, capsys):
-    monkeypatch.setattr(optimized, "FILL_SECONDS", 0)
+    monkeypatch.setattr("prefetch.cli.bench.rows.FILL_SECONDS", 0)
     monkeypatch.setattr(bench, "ROWS", {name: bench.ROWS[name] for name in ("cached",)})
     read, step = itertools.count(), Workload.step
     monkeypatch.setattr(Workload, "step", lambda *arguments: (next(read), step(*arguments)))
@@ -152,18 +151,18 @@ def test_the_headline():
         row("optimize", 1250, 1260, 1300),
         row("cached", 1, 3600, 3700),
     ]
-    assert text.headline({"rows": rows, "workload": {"model": None, "unit": "images"}}) == (
+    assert report.headline({"rows": rows, "workload": {"model": None, "unit": "images"}}) == (
         "This machine feeds 600 images a second with the plain loader, "
         "1,260 with optimize (2.1x as fast) and 3,600 with its cache (no clear change)."
     )
-    assert text.comparison(row("ours", 560, 564, 570), rows[0]) == "6% slower"
-    assert text.comparison(row("ours", 680, 690, 700), rows[0]) == "15% faster"
+    assert report.comparison(row("ours", 560, 564, 570), rows[0]) == "6% slower"
+    assert report.comparison(row("ours", 680, 690, 700), rows[0]) == "15% faster"
 
 
 @pytest.mark.usefixtures("prefetch")
 def test_generated_photos_are_encoded_like_imagenets():
     """Decoding time follows the pixels, the chroma layout and the bytes."""
-    for file in photos.generated_jpegs().glob("*/*"):
+    for file in datasets.generated_jpegs().glob("*/*"):
         with Image.open(file) as image:
             assert image.size == (500, 375) and {layer[1:3] for layer in image.layer} == {(1, 1)}
         assert 100_000 < file.stat().st_size < 115_000

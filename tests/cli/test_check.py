@@ -7,10 +7,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from prefetch import Normalize, PrefetchLoader
-from prefetch.cli.check import controls, optimized, streams, values
-from prefetch.cli.check.outcome import Failed
-from prefetch.cli.data.equality import difference
-from prefetch.cli.data.sources import Source
+from prefetch.cli.check import streams, values
+from prefetch.cli.errors import WrongResult
+from prefetch.cli.sources import Source, difference
 from prefetch.transfer.stream import SideStream
 from tests import dry_cuda
 from tests.cli import loaders
@@ -45,7 +44,7 @@ def _less_work_for_tritons_interpreter(monkeypatch):
 def without_recipes(monkeypatch):
     """They take a few seconds, and test_check_optimize.py is about them."""
     for check in ("own_recipes", "own_recipes_cached"):
-        monkeypatch.setattr(optimized, check, lambda *arguments: "left out")
+        monkeypatch.setattr(values, check, lambda *arguments: "left out")
 
 
 def having(status, result):
@@ -65,8 +64,8 @@ def test_what_needs_a_gpu_is_skipped_on_the_cpu(prefetch):
 
 def test_an_accelerator_passes(prefetch, accelerator, monkeypatch):
     if accelerator.type == "sim":  # it would report the controls' races, and only those are wanted
-        monkeypatch.setattr(controls, "without_the_wait", lambda device: 7)
-        monkeypatch.setattr(controls, "without_record_stream", lambda device: 5)
+        monkeypatch.setattr(streams, "without_the_wait", lambda device: 7)
+        monkeypatch.setattr(streams, "without_record_stream", lambda device: 5)
     result = prefetch(f"check --json --device {accelerator} {loaders.option(loaders.text)}")
     assert result.status == 0, result.output
     assert having("inconclusive", result) == (RACES if dry_cuda.active() else [])
@@ -141,8 +140,8 @@ def test_each_race_check_provokes_its_race(sim, monkeypatch, guard, check):
 @pytest.mark.parametrize(
     ("control", "race"),
     [
-        (controls.without_the_wait, "unordered access"),
-        (controls.without_record_stream, "freed memory reused early"),
+        (streams.without_the_wait, "unordered access"),
+        (streams.without_record_stream, "freed memory reused early"),
     ],
 )
 def test_each_control_has_its_race_and_is_otherwise_right(sim, control, race):
@@ -156,7 +155,7 @@ def test_each_control_has_its_race_and_is_otherwise_right(sim, control, race):
 def test_each_race_check_fails_on_cuda_without_its_guard(monkeypatch, guard, check):
     check(torch.device("cuda:0"))  # also loads the kernels, which synchronizes
     monkeypatch.setattr(SideStream, guard, lambda *arguments, **options: None)
-    with pytest.raises(Failed):
+    with pytest.raises(WrongResult):
         check(torch.device("cuda:0"))
     torch.cuda.synchronize()
 
@@ -165,7 +164,7 @@ def test_each_race_check_fails_on_cuda_without_its_guard(monkeypatch, guard, che
 @pytest.mark.parametrize("check", [streams.late_side_stream, streams.late_consumer])
 def test_a_race_check_fails_on_wrong_values(monkeypatch, check):
     monkeypatch.setattr(Normalize, "__call__", lambda self, x: x.float().clamp(max=5))
-    with pytest.raises(Failed, match="2 of 8 batches were wrong, first batch 6"):
+    with pytest.raises(WrongResult, match="2 of 8 batches were wrong, first batch 6"):
         check(torch.device("sim:0"))
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from prefetch import optimize
-from prefetch.cli.check import optimized
+from prefetch.cli.check import values
 from prefetch.vision.lookup import Lookup
 from prefetch.vision.plan import Resize
 from prefetch.vision.run import kernels
@@ -58,7 +58,7 @@ def spoil_if(monkeypatch, condition):
         transform = spoil if condition(loader, options.get("cache")) else None
         return optimize(loader, device, transform=transform, **options)
 
-    monkeypatch.setattr(optimized, "optimize", spoiled)
+    monkeypatch.setattr(values, "optimize", spoiled)
 
 
 def test_a_fault_that_needs_workers(prefetch, monkeypatch):

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from prefetch.cli import COMMANDS
+from prefetch.cli import bench, check
+
+COMMANDS = {"bench": bench, "check": check}
 
 
 def saved(command, version=1):
@@ -33,7 +35,7 @@ def assert_has_the_fields(new, old, where):
     ],
 )
 def test_the_json_keeps_its_format(prefetch, monkeypatch, command, options):
-    monkeypatch.setattr("prefetch.cli.bench.plot.save", lambda document, file: None)
+    monkeypatch.setattr("prefetch.cli.bench.report.save_plot", lambda document, file: None)
     new = prefetch(f"{command} --json --device cpu {options}").document
     latest = saved(command, COMMANDS[command].VERSION)
     assert (new["format"], new["version"]) == (latest["format"], latest["version"])

@@ -5,7 +5,7 @@ import sys
 import pytest
 from PIL import Image
 
-from prefetch.cli.data import datasets, photos
+from prefetch.cli import datasets
 from tests.cli import loaders
 from tests.cli.loaders import option
 
@@ -99,10 +99,10 @@ def test_a_folder_as_people_have_them(prefetch, tmp_path):
 
 @pytest.mark.usefixtures("prefetch")
 def test_generated_images_are_kept_and_completed():
-    first, second, *_ = files = sorted(photos.generated_jpegs().glob("*/*"))
+    first, second, *_ = files = sorted(datasets.generated_jpegs().glob("*/*"))
     content, written = first.read_bytes(), second.stat().st_mtime_ns
     first.write_bytes(b"")
-    assert sorted(photos.generated_jpegs().glob("*/*")) == files
+    assert sorted(datasets.generated_jpegs().glob("*/*")) == files
     assert (first.read_bytes(), second.stat().st_mtime_ns) == (content, written)
 
 

@@ -5,13 +5,17 @@ import torch
 from torch.utils.data import DataLoader
 
 from prefetch import PrefetchLoader
-from prefetch.cli import machine
-from prefetch.cli.measure import timing
-from prefetch.cli.tune.search import Search
+from prefetch.cli import timing, tune
+from prefetch.cli.tune import Search
 from tests.cli import loaders
 from tests.support import Numbered
 
 TUNE = "tune --json --device cpu --source decoded --size 8 --batch-size 2 --model none"
+
+
+def have_cores(monkeypatch, count):
+    for module in (tune, timing):
+        monkeypatch.setattr(module, "cores", lambda: count)
 
 
 @pytest.fixture
@@ -27,7 +31,7 @@ def speeds(monkeypatch):
             return PrefetchLoader([], "cpu")
 
         opened = []
-        monkeypatch.setattr(machine, "cores", lambda: 16)
+        have_cores(monkeypatch, 16)
         monkeypatch.setattr(Search, "_open", open_loader)
         monkeypatch.setattr(timing, "time_loop", time_loop)
 
@@ -57,7 +61,7 @@ def test_a_lucky_trial_is_not_recommended(prefetch, speeds):
 
 
 def test_the_printed_lines_run(prefetch, monkeypatch):
-    monkeypatch.setattr(machine, "cores", lambda: 2)
+    have_cores(monkeypatch, 2)
     torch.set_num_threads(2)
     result = prefetch(f"{TUNE.replace('--json', '')} --workers 1 --budget 1.5 --dtype float16")
     assert result.status == 0 and "chosen" in result.output
@@ -65,12 +69,12 @@ def test_the_printed_lines_run(prefetch, monkeypatch):
     names["dataset"] = Numbered(2)
     exec(result.output.rpartition("\n\n")[2], names)
     ((images, _),) = names["loader"]
-    assert images.dtype == torch.float16 and len(images) == 2
+    assert images.dtype == torch.uint8 and len(images) == 2
     assert torch.get_num_threads() == (1 if names["loader"].num_workers else 2)
 
 
 def test_photos_are_tuned_under_optimize_and_no_device_is_named(prefetch, monkeypatch):
-    monkeypatch.setattr(machine, "cores", lambda: 1)
+    have_cores(monkeypatch, 1)
     command = f"tune --json --device cpu --budget 3 {loaders.option(loaders.photos)}"
     document = prefetch(command).document
     assert document["optimize"] and document["sample_seconds"]["decoding"] > 0
@@ -86,7 +90,7 @@ def test_photos_are_tuned_under_optimize_and_no_device_is_named(prefetch, monkey
 
 def test_dropping_the_workers_names_the_arguments_that_must_go(prefetch, speeds, monkeypatch):
     speeds(lambda workers, factor, depth: 100 / (1 + workers))
-    monkeypatch.setattr(machine, "cores", lambda: 4)
+    have_cores(monkeypatch, 4)
     *_, comment, line, _ = prefetch(f"{TUNE} --workers 2").document["lines"]
     assert line == "loader = DataLoader(dataset, batch_size=2, num_workers=0)"
     assert "not persistent_workers, prefetch_factor" in comment

@@ -1,4 +1,4 @@
-"""When batches were read, copied and computed on, measured over a few steps of one row."""
+"""Records when batches were read, copied and computed on, over a few steps of one row."""
 
 import weakref
 from collections.abc import Callable, Iterator
@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import Dataset, get_worker_info
 
-from prefetch.cli import machine
-from prefetch.cli.bench.setup import Setup
-from prefetch.cli.measure.timing import running, warm_up_batches
-from prefetch.cli.measure.workload import Workload
+from prefetch.cli.bench.rows import Setup
+from prefetch.cli.display import Document
+from prefetch.cli.timing import running, warm_up_batches
+from prefetch.cli.workload import Workload
+from prefetch.device import device_module
 from prefetch.source import traits
 from prefetch.stats.timer import now
 
@@ -23,7 +24,7 @@ _LATER_STEPS = 3  # not shown, but their batches are read and copied during thos
 _READS_KEPT = 64
 
 
-def record(work: Workload, setup: Setup) -> machine.Document:
+def record(work: Workload, setup: Setup) -> Document:
     """Intervals in seconds from the first step's start. `read` has a list for each worker."""
     loader, settings = work.source.loader, {}
     if traits.is_indexed(loader) and loader.batch_sampler is not None:
@@ -58,7 +59,7 @@ class _Clock:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._lanes: dict[str, list[tuple[Any, Any]]] = {"copy": [], "wait": [], "compute": []}
-        machine.synchronize(device)
+        device_module(device).synchronize()
         self._origin, self._origin_seconds = now(self.device), perf_counter()
 
     @contextmanager
@@ -68,7 +69,7 @@ class _Clock:
         self._lanes[lane].append((start, now(self.device)))
 
     def read(self) -> dict[str, list[list[float]]]:
-        machine.synchronize(self.device)
+        device_module(self.device).synchronize()
         return {
             lane: [[self._seconds(mark) for mark in interval] for interval in intervals]
             for lane, intervals in self._lanes.items()
@@ -81,7 +82,7 @@ class _Clock:
 
 
 class _TimedCopies(TorchFunctionMode):
-    """Sees each copy on whichever stream it is issued, with no hook in the loader."""
+    """Times each copy to the device on its own stream, with no hook in the loader."""
 
     def __init__(self, clock: _Clock) -> None:
         super().__init__()
@@ -103,7 +104,7 @@ class _Samples(list[Any]):
 
 
 class _TimedReads(Dataset[Any]):
-    """A read lasts until its samples are dropped, so it includes collating them."""
+    """Wraps a dataset, and times each batch until its samples are dropped after collation."""
 
     def __init__(self, dataset: Any, workers: int) -> None:
         self._dataset = dataset

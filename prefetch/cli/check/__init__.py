@@ -7,51 +7,55 @@ from functools import partial
 
 from rich.text import Text
 
-from prefetch.cli import display, machine
-from prefetch.cli.check import controls, optimized, streams, values
-from prefetch.cli.check.outcome import Failed, Inconclusive, Skipped
-from prefetch.cli.data import sources
-from prefetch.cli.errors import anonymous, describe
-from prefetch.cli.machine import Document
+from prefetch.cli import display, sources
+from prefetch.cli.check import streams, values
+from prefetch.cli.display import Document
+from prefetch.cli.errors import Skipped, WrongResult, describe, without_folders
 
 VERSION = 2  # 1 had no status "inconclusive"
 _STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow", "inconclusive": "yellow"}
 
 
 def run(options: Namespace) -> Document:
-    device = machine.choose_device(options.device)
+    device = options.device
     source = sources.users_source(options.loader) if options.loader else None
     wanted = source.first(options.batches) if source else []
-    users = device, source, wanted, options.batches
     paths: dict[str, str] = {}
     bandwidth: dict[str, float] = {}
+
+    def on_users_loader(check: Callable[..., str]) -> str:
+        if source is None:
+            raise Skipped("name it with --loader")
+        return check(device, source, wanted, options.batches)
+
+    # A check that passes returns what it found.
     checks: dict[str, Callable[[], str]] = {
         "loader with workers": partial(values.loader_with_workers, device, paths),
         "normalization": partial(values.normalization, device),
         "Triton kernel": partial(values.triton_kernel, device),
         "race: late side stream": partial(
-            controls.controlled, streams.late_side_stream, controls.without_the_wait, device
+            streams.with_control, streams.late_side_stream, streams.without_the_wait, device
         ),
         "race: late consumer": partial(
-            controls.controlled, streams.late_consumer, controls.without_record_stream, device
+            streams.with_control, streams.late_consumer, streams.without_record_stream, device
         ),
         "copy bandwidth": partial(streams.copy_bandwidth, device, bandwidth),
-        "image kernels": optimized.image_kernels,
-        "table lookup": partial(optimized.table_lookup, device),
-        "optimize": partial(optimized.own_recipes, device, paths),
-        "cache": partial(optimized.own_recipes_cached, device, paths),
-        "your loader": partial(values.users_loader, *users),
-        "your loader, optimized": partial(optimized.users_loader, *users),
-        "your loader, cached": partial(optimized.users_loader_cached, *users),
+        "image kernels": values.image_kernels,
+        "table lookup": partial(values.table_lookup, device),
+        "optimize": partial(values.own_recipes, device, paths),
+        "cache": partial(values.own_recipes_cached, device, paths),
+        "your loader": partial(on_users_loader, values.wrapped),
+        "your loader, optimized": partial(on_users_loader, values.optimized),
+        "your loader, cached": partial(on_users_loader, values.cached),
     }
     # First, as a fault on the device can make every later call fail.
-    document = machine.header("prefetch-check", VERSION, device)
+    document = display.header("prefetch-check", VERSION, device)
     results = []
     with display.progress() as announce:
         for done, (name, check) in enumerate(checks.items()):
             announce(name, done / len(checks))
             status, detail = _attempt(check)
-            results.append({"name": name, "status": status, "detail": anonymous(detail)})
+            results.append({"name": name, "status": status, "detail": without_folders(detail)})
     return document | {"paths": paths, "copy_gigabytes_per_second": bandwidth, "checks": results}
 
 
@@ -60,9 +64,9 @@ def _attempt(check: Callable[[], str]) -> tuple[str, str]:
         return "passed", check()
     except Skipped as reason:
         return "skipped", str(reason)
-    except Inconclusive as reason:
+    except streams.Inconclusive as reason:
         return "inconclusive", str(reason)
-    except Failed as reason:
+    except WrongResult as reason:
         return "failed", str(reason)
     except Exception as error:
         return "failed", describe(error)
@@ -70,7 +74,7 @@ def _attempt(check: Callable[[], str]) -> tuple[str, str]:
 
 def show(document: Document) -> None:
     checks = document["checks"]
-    display.say(f"prefetch check on {machine.label(document)}", "bold")
+    display.say(f"prefetch check on {display.hardware_label(document)}", "bold")
     display.say(", ".join(f"{name} {v}" for name, v in document["versions"].items() if v))
     display.say()
     paths = [(name.replace("_", " "), state) for name, state in document["paths"].items()]

@@ -1,24 +1,29 @@
-"""The work that is measured: which batches, what must become of them, and the step."""
+"""The work that `bench` and `tune` measure: the batches, their normalization, and the step."""
 
+import contextlib
 import copy
+import difflib
+import itertools
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Sized
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torchvision import models
 
 from prefetch import PrefetchLoader, optimize
 from prefetch.batch.fields import Fields, is_empty
 from prefetch.batch.tree import Tree
-from prefetch.cli import machine
-from prefetch.cli.data import sources
-from prefetch.cli.data.datasets import MEAN, STD
+from prefetch.cli import sources, timing
+from prefetch.cli.datasets import MEAN, STD
+from prefetch.cli.display import Document
 from prefetch.cli.errors import BadInput, describe
-from prefetch.cli.measure import model, timing
 from prefetch.device import has_streams
 
-KEPT_BATCHES = 4
+CHECKED_BATCHES = 4
+MAX_CHANNELS = 4
 
 
 def normalized_in_float64(images: Tensor) -> Tensor:
@@ -27,19 +32,19 @@ def normalized_in_float64(images: Tensor) -> Tensor:
 
 
 class Workload:
-    """Batches are to be on the device. RGB images in uint8 are also to be normalized."""
+    """Move each batch to the device, normalize RGB images in uint8, and train a model if any."""
 
     def __init__(self, options: Namespace) -> None:
-        self.device = device = machine.choose_device(options.device)
+        self.device = device = options.device
         name = options.model or (
             "resnet18" if has_streams(device) and not options.loader else "none"
         )
         self.model = None if name == "none" else name
         if self.model:
-            model.check_model(self.model)
+            check_model(self.model)
         self._size = options.size or 224
-        self.source = sources.choose_source(options, device, self._size)
-        self.first_batches = self.source.first(KEPT_BATCHES)
+        self.source = sources.choose_source(options, self._size)
+        self.first_batches = self.source.first(CHECKED_BATCHES)
         self.sample = next(
             (batch for batch in self.first_batches if not is_empty(Tree(batch))), None
         )
@@ -59,11 +64,10 @@ class Workload:
 
     @property
     def batch_size(self) -> int | None:
-        """None where a batch does not tell."""
+        """The images in a batch, or else its samples. None if neither can be told."""
         if self.images:
             return len(self.images[0]) if self.images[0].dim() == 4 else len(self.images)
-        size: int | None = getattr(self.source.loader, "batch_size", None)
-        return size
+        return self._samples_per_batch()
 
     @property
     def warm_up_batches(self) -> int:
@@ -71,24 +75,24 @@ class Workload:
         return timing.warm_up_batches(self.source.workers, factor)
 
     @property
-    def options(self) -> dict[str, Any]:
-        """Those that make a PrefetchLoader do this work."""
+    def _conversion(self) -> dict[str, Any]:
+        """The options with which a PrefetchLoader normalizes the source's images."""
         if not self.normalizes:
             return {}
         return {"mean": MEAN, "std": STD, "dtype": self.dtype, "channels_last": self.channels_last}
 
     def prefetched(self, loader: Any, **options: Any) -> PrefetchLoader:
-        return PrefetchLoader(loader, self.device, **self.options, **options)
-
-    @property
-    def optimize_options(self) -> dict[str, Any]:
-        """Those that make `optimize` do this work on the plain loader."""
-        if self.source.is_users:
-            return self.options
-        return {"dtype": self.dtype, "channels_last": self.channels_last}
+        """Wrap a loader from `source.open`."""
+        return PrefetchLoader(loader, self.device, **self._conversion, **options)
 
     def optimized(self, loader: Any, **options: Any) -> PrefetchLoader:
-        return optimize(loader, self.device, **self.optimize_options, **options)
+        """Wrap a loader from `source.open_plain`."""
+        if self.source.is_users:
+            return optimize(loader, self.device, **self._conversion, **options)
+        # Our plain datasets normalize by themselves.
+        return optimize(
+            loader, self.device, dtype=self.dtype, channels_last=self.channels_last, **options
+        )
 
     def without_model(self) -> "Workload":
         other = copy.copy(self)
@@ -105,10 +109,10 @@ class Workload:
         return self._fields.locate(tree)[0]
 
     def ready_batch(self) -> Any:
-        """A batch with all the work done."""
-        return next(iter(PrefetchLoader([self.sample], self.device, depth=0, **self.options)))
+        """A batch that is on the device and normalized."""
+        return next(iter(self.prefetched([self.sample], depth=0)))
 
-    def as_dict(self) -> machine.Document:
+    def as_dict(self) -> Document:
         return {
             "source": self.source.name,
             "recipe": self.source.loader.dataset.recipe if self.source.reads_files else None,
@@ -123,13 +127,27 @@ class Workload:
             "unit": "images" if self.images else "samples" if self.batch_size else "batches",
         }
 
+    def _samples_per_batch(self) -> int | None:
+        loader = self.source.loader
+        size: int | None = getattr(loader, "batch_size", None)
+        # A small dataset does not fill its batch.
+        return (
+            min(size, len(loader.sampler)) if size and isinstance(loader.sampler, Sized) else size
+        )
+
     def _find_images(self) -> list[Tensor]:
+        """The sample's 4-D batches of images, or its 3-D single images. Empty if it has neither."""
         tree = Tree(self.sample)
         try:
             found = [tree.leaves[position] for position in self.locate_images(tree)]
         except (TypeError, ValueError):
             return []
-        return found if all(image.dim() in (3, 4) for image in found) else []
+        if all(tensor.dim() == 4 for tensor in found):
+            return found
+        # A 3-D tensor may also be a whole batch, such as of spectrograms.
+        is_one_per_sample = self._samples_per_batch() in (None, len(found))
+        have_channels = all(tensor.dim() == 3 and len(tensor) <= MAX_CHANNELS for tensor in found)
+        return found if is_one_per_sample and have_channels else []
 
     def _start_training(self, name: str) -> Callable[[list[Tensor]], None]:
         if not self.images:
@@ -138,7 +156,7 @@ class Workload:
             torch.backends.cudnn.benchmark = True
         tree = Tree(self.ready_batch())
         try:
-            train = model.training_step(name, self.device, self.dtype, self.layout, self._size)
+            train = _training_step(name, self.device, self.dtype, self.layout, self._size)
             train([tree.leaves[position] for position in self.locate_images(tree)])
         except (RuntimeError, AssertionError, ValueError) as error:
             shape = tuple(self.images[0].shape)
@@ -146,7 +164,8 @@ class Workload:
         return train
 
 
-def label(workload: machine.Document) -> str:
+def workload_label(workload: Document) -> str:
+    """Describe a document's workload in one line."""
     size = f" of {workload['size']} px" if workload["size"] else ""
     source, recipe = workload["source"], workload.get("recipe")
     parts = (
@@ -159,3 +178,40 @@ def label(workload: machine.Document) -> str:
         workload["channels_last"] and "channels-last",
     )
     return ", ".join(part for part in parts if part)
+
+
+def check_model(name: str) -> None:
+    known = models.list_models(module=models)
+    if name not in known:
+        close = difflib.get_close_matches(name, known) or ["resnet50"]
+        raise BadInput(f"--model {name} is not a torchvision classifier. Try {', '.join(close)}.")
+
+
+def _training_step(
+    name: str, device: torch.device, dtype: torch.dtype, layout: torch.memory_format, size: int
+) -> Callable[[list[Tensor]], None]:
+    """Forward, backward and SGD. Single images, as a detector gets them, are scaled to `size`."""
+    one_output = {"aux_logits": False, "init_weights": False}
+    model = models.get_model(name, **(one_output if name in ("googlenet", "inception_v3") else {}))
+    model.to(memory_format=layout).to(device)
+    # The weights stay as they are, so that the last row's arithmetic costs what the first's did.
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.0)
+
+    def step(images: list[Tensor]) -> None:
+        if images[0].dim() == 3:
+            images = [functional.interpolate(image[None], (size, size)) for image in images]
+        is_mixed = dtype != torch.float32
+        with torch.autocast(device.type, dtype) if is_mixed else contextlib.nullcontext():
+            # Views of one size share a forward pass, as in multi-crop training.
+            sizes = itertools.groupby(images, key=lambda image: image.shape[1:])
+            scores = _joined([model(_joined(list(views))) for _, views in sizes])
+        # Cross-entropy for class 0, which suits any loader whatever its labels are.
+        scores.float().log_softmax(1)[:, 0].mean().neg().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return step
+
+
+def _joined(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)

@@ -1,26 +1,27 @@
-"""Where batches come from: generated data, a folder, or the user's own function."""
+"""Repeatable streams of batches, from our datasets or the user's loader, and comparing them."""
 
 import copy
+import dataclasses
 import importlib
 import os
 import random
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from itertools import islice
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, RandomSampler
 
 from prefetch import PrefetchLoader
-from prefetch.cli import machine
-from prefetch.cli.data import datasets, photos
-from prefetch.cli.data.equality import difference
+from prefetch.cli import datasets
 from prefetch.cli.errors import BadInput, describe, releasing_workers
 from prefetch.device import has_streams
+from prefetch.limits import cores
 from prefetch.source import traits
 from prefetch.stats.fast_paths import data_loader_in
 
@@ -37,14 +38,14 @@ class Source:
         self.is_users = is_users
         self._make = make
         _seed()
-        with self.blamed():
+        with self.errors_as_bad_input():
             loader = make()
         if isinstance(loader, PrefetchLoader):
             raise BadInput(f"--loader {name} returns a PrefetchLoader. Return what it wraps.")
         if not isinstance(loader, Iterable) or isinstance(loader, str | bytes | dict):
             raise BadInput(f"--loader {name} returns a {type(loader).__name__}, not a loader.")
         self._is_one_shot = isinstance(loader, Iterator)
-        # None where the settings are out of our reach.
+        # None unless it is a DataLoader whose settings we can change.
         self.loader: Any = loader if traits.is_stock(loader) else None
         self._inner_workers: int = getattr(data_loader_in(loader), "num_workers", 0)
         self._is_in_order: bool = getattr(data_loader_in(loader), "in_order", True)
@@ -69,14 +70,14 @@ class Source:
         return _with_settings(self.loader, settings)
 
     def open_plain(self, **settings: Any) -> Any:
-        """As `open`, but as a script without this package has it: our datasets then normalize."""
+        """Open the loader of an ordinary script, in which our datasets normalize their images."""
         if not self.is_users:
-            settings["dataset"] = self.loader.dataset.normalized()
+            settings["dataset"] = datasets.normalized(self.loader.dataset)
         return self.open(**settings)
 
     def first(self, count: int) -> list[Any]:
-        """Copies, as a source may refill its tensors."""
-        with self.blamed():
+        """The first `count` batches. They are copied, as a source may refill its tensors."""
+        with self.errors_as_bad_input():
             batches = [copy.deepcopy(batch) for batch in islice(self.open(), count)]
         if not batches:
             raise BadInput(f"--loader {self.name} yields no batches.")
@@ -89,7 +90,7 @@ class Source:
         return not any(difference(self.first(count), batches) for _ in range(tries))
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def errors_as_bad_input(self) -> Iterator[None]:
         try:
             with releasing_workers():
                 yield
@@ -101,6 +102,8 @@ class Source:
 
 
 class _Restarting:
+    """Makes a one-shot iterator anew for each epoch."""
+
     def __init__(self, make: Callable[[], Iterator[Any]]) -> None:
         self._make = make
 
@@ -140,7 +143,8 @@ def epochs_then_close(loader: PrefetchLoader) -> Batches:
         yield from epochs(loader)
 
 
-def choose_source(options: Namespace, device: torch.device, size: int) -> Source:
+def choose_source(options: Namespace, size: int) -> Source:
+    """The source that the flags of `bench` and `tune` name."""
     if options.loader:
         flags = {
             "--batch-size": options.batch_size,
@@ -159,7 +163,7 @@ def choose_source(options: Namespace, device: torch.device, size: int) -> Source
     name = "folder" if options.data else options.source or "jpeg"
     dataset: Any
     if name in ("folder", "jpeg"):
-        folder = options.data or photos.generated_jpegs()
+        folder = options.data or datasets.generated_jpegs()
         dataset = datasets.Folder(folder, size, options.recipe or "basic")
     elif options.recipe:
         raise BadInput(f"--recipe needs image files, and --source {name} has none. Leave one out.")
@@ -167,12 +171,11 @@ def choose_source(options: Namespace, device: torch.device, size: int) -> Source
         dataset = datasets.Decoded(size) if name == "decoded" else datasets.Detection(size)
     workers = options.workers
     if workers is None:
-        is_all_about_files = name in ("folder", "jpeg") and options.model in (None, "none")
-        cores = machine.cores()
-        workers = min(cores, 16) if is_all_about_files else min(max(cores // 2, 1), 8)
+        only_decodes = name in ("folder", "jpeg") and options.model in (None, "none")
+        workers = min(cores(), 16) if only_decodes else min(max(cores() // 2, 1), 8)
     loader = DataLoader(
         dataset,
-        options.batch_size or (128 if has_streams(device) and name != "detection" else 16),
+        options.batch_size or (128 if has_streams(options.device) and name != "detection" else 16),
         sampler=RandomSampler(dataset, num_samples=_ENDLESS),
         num_workers=workers,
         collate_fn=datasets.collate_lists if name == "detection" else None,
@@ -181,6 +184,7 @@ def choose_source(options: Namespace, device: torch.device, size: int) -> Source
 
 
 def users_source(name: str) -> Source:
+    """Import the function that `--loader` names."""
     module_name, _, function_name = name.partition(":")
     if not module_name or not function_name:
         raise BadInput(f"--loader {name} is not MODULE:FUNCTION, such as train:make_loader.")
@@ -194,3 +198,58 @@ def users_source(name: str) -> Source:
     if not callable(function):
         raise BadInput(f"--loader {name}: {module_name} has no function {function_name}.")
     return Source(name, function, is_users=True)
+
+
+def difference(got: Any, wanted: Any, where: str = "batch") -> str | None:
+    """Describe the first difference between two batches, in type or value.
+
+    Devices may differ, and arrays may have become tensors. It does not use `Tree`, since a fault
+    there would then hide itself.
+    """
+    if isinstance(wanted, np.ndarray) and isinstance(got, Tensor):
+        got = got.detach().cpu().numpy()
+    if type(got) is not type(wanted):
+        return f"{where} is a {type(got).__name__}, not a {type(wanted).__name__}"
+    ours, theirs = _parts(got), _parts(wanted)
+    if ours is None or theirs is None:
+        return None if _is_equal(got, wanted) else f"{where} has other values"
+    if list(ours) != list(theirs):
+        return f"{where} has the fields {list(ours)}, not {list(theirs)}"
+    found = (difference(ours[key], theirs[key], f"{where}.{key}") for key in theirs)
+    return next(filter(None, found), None)
+
+
+def _parts(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, Tensor):
+        return dict(enumerate(value.unbind())) if value.is_nested else None
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    if isinstance(value, np.ndarray):
+        return dict(enumerate(value.flat)) if value.dtype == object else None
+    if isinstance(value, type):
+        return None
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if hasattr(value, "to_dict"):  # graphs, whose attributes refer back to them
+        return dict(value.to_dict())
+    if type(value).__eq__ is not object.__eq__ and not hasattr(value, "to"):
+        return None
+    slots = getattr(value, "__slots__", ())
+    attributes = {name: getattr(value, name, None) for name in slots}
+    attributes |= getattr(value, "__dict__", {})
+    return {name: part for name, part in attributes.items() if not name.startswith("__")} or None
+
+
+def _is_equal(got: Any, wanted: Any) -> bool:
+    try:
+        if isinstance(wanted, Tensor):
+            torch.testing.assert_close(got.cpu(), wanted.cpu(), rtol=0, atol=0, equal_nan=True)
+        elif isinstance(wanted, np.ndarray | float):
+            np.testing.assert_array_equal(got, wanted, strict=True)  # NaN equals NaN here
+        else:
+            return bool(got == wanted)
+    except AssertionError:
+        return False
+    return True

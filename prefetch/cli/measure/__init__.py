@@ -1,1 +1,0 @@
-"""What `bench` and `tune` share: the work, and its time and memory."""

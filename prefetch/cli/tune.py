@@ -1,0 +1,219 @@
+"""`prefetch tune`: search for a loader's best settings, and print them as lines to paste."""
+
+from argparse import Namespace
+from time import perf_counter
+from typing import NamedTuple
+
+import torch
+
+from prefetch import PrefetchLoader
+from prefetch.cli import display, timing
+from prefetch.cli.display import Document
+from prefetch.cli.errors import BadInput
+from prefetch.cli.sources import epochs_then_close
+from prefetch.cli.timing import OutOfTime
+from prefetch.cli.workload import Workload, workload_label
+from prefetch.limits import cores
+from prefetch.source import traits
+from prefetch.stats.report import sample_breakdown
+from prefetch.vision import could_help
+from prefetch.vision.run import kernels
+
+VERSION = 1
+MIN_GAIN = 0.03  # the least gain for which more processes or memory are spent
+OTHER_TRIALS = 7  # the start, two factors, two depths, and two to confirm the winner
+
+
+def run(options: Namespace) -> Document:
+    with display.progress() as announce:
+        announce("preparing the data and the model", 0)
+        work = Workload(options)
+        announce("compiling the kernels, which is done once", 0)
+        kernels.wait()
+        search = Search(work, perf_counter() + options.budget, announce)
+        with timing.frozen_gc():
+            is_complete = search.run()
+    if not search.rates:
+        raise BadInput(f"--budget {options.budget:g} is too short for one trial. Raise it.")
+    best = search.best
+    return display.header("prefetch-tune", VERSION, work.device) | {
+        "workload": work.as_dict(),
+        "budget": options.budget,
+        "complete": is_complete,
+        "optimize": search.optimizes,
+        "trials": [settings._asdict() | {"rate": rate} for settings, rate in search.rates.items()],
+        "best": best._asdict() | {"rate": search.rates[best]},
+        "sample_seconds": search.sample_times,
+        "lines": _lines_to_paste(work, best, search.optimizes),
+    }
+
+
+class Settings(NamedTuple):
+    workers: int
+    prefetch_factor: int | None
+    depth: int
+
+
+class Search:
+    """Varies the workers, then `prefetch_factor`, then `depth`, until a deadline."""
+
+    def __init__(self, work: Workload, deadline: float, announce: display.Announce) -> None:
+        self.work = work
+        factor = getattr(work.source.loader, "prefetch_factor", None)
+        self.start = Settings(work.source.workers, factor, 2)
+        self.rates: dict[Settings, float] = {}
+        source = work.source
+        self.optimizes = source.reads_files or (source.is_users and could_help(source.open()))
+        self.sample_times: dict[str, float] = {}
+        self._deadline, self._announce = deadline, announce
+        self._budget = deadline - perf_counter()
+
+    @property
+    def best(self) -> Settings:
+        """The starting point, unless something is clearly faster; then the cheapest of those."""
+        enough = max(self.rates.values()) / (1 + MIN_GAIN)
+        good = [settings for settings, rate in self.rates.items() if rate >= enough]
+        return self.start if self.start in good else min(good)
+
+    def run(self) -> bool:
+        """Run the trials. Return whether all ended before the deadline."""
+        counts = self._worker_counts()
+        # Half of each trial's share is left for starting and warming up.
+        seconds = self._budget / (len(counts) + OTHER_TRIALS) / 2
+        try:
+            self._try(self.start, seconds)
+            factor = self.start.prefetch_factor or 2
+            for count in counts:
+                self._try(Settings(count, factor if count else None, 2), seconds)
+            best = self.best
+            for factor in (2, 4, 8) if best.workers and self.work.source.loader is not None else ():
+                self._try(best._replace(prefetch_factor=factor), seconds)
+            best = self.best
+            for depth in (1, 4):
+                self._try(best._replace(depth=depth), seconds)
+            self._confirm(seconds)
+        except OutOfTime:
+            return False
+        return True
+
+    def _confirm(self, seconds: float) -> None:
+        """Time the winner and the start again, as the fastest of many trials may be a fluke."""
+        repeated: set[Settings] = set()
+        while (best := self.best) != self.start and best not in repeated:
+            settings, keep = (best, min) if self.start in repeated else (self.start, max)
+            self.rates[settings] = keep(self.rates[settings], self._rate(settings, seconds))
+            repeated.add(settings)
+
+    def _worker_counts(self) -> list[int]:
+        loader, most = self.work.source.loader, cores()
+        # An iterable dataset that was not written for workers would repeat its data in each.
+        if loader is None or not (traits.is_indexed(loader) or loader.num_workers):
+            return []
+        counts = {most, most * 3 // 4, most // 2, most // 4, most // 8}
+        # Fewer than two workers are slow to try, and only a small machine does best with them.
+        least = 0 if most <= 4 else 2
+        return sorted((n for n in counts if n >= least and n != loader.num_workers), reverse=True)
+
+    def _try(self, settings: Settings, seconds: float) -> None:
+        if settings not in self.rates:
+            self.rates[settings] = self._rate(settings, seconds)
+
+    def _rate(self, settings: Settings, seconds: float) -> float:
+        left = self._deadline - perf_counter()
+        if left < seconds:
+            raise OutOfTime
+        work, (workers, factor, depth) = self.work, settings
+        self._announce(
+            f"{workers} workers, prefetch_factor {factor}, depth {depth}", 1 - left / self._budget
+        )
+        loader = self._open(settings)
+        with (
+            work.source.errors_as_bad_input(),
+            timing.room_for_workers(work.device, workers),
+            timing.running(epochs_then_close(loader)) as batches,
+        ):
+            speed = timing.time_loop(
+                batches,
+                work.step,
+                work.device,
+                seconds=seconds,
+                workers=workers,
+                warm_up=timing.warm_up_batches(workers, factor or 0) + depth,
+                deadline=self._deadline,
+            )
+        self.sample_times = loader.stats.sample_times
+        return speed.batches_per_second * (work.batch_size or 1)
+
+    def _open(self, settings: Settings) -> PrefetchLoader:
+        work, (workers, factor, depth) = self.work, settings
+        changes = {"num_workers": workers, "prefetch_factor": factor}
+        if self.optimizes:
+            return work.optimized(work.source.open_plain(**changes), depth=depth)
+        return work.prefetched(work.source.open(**changes), depth=depth)
+
+
+def _lines_to_paste(work: Workload, best: Settings, optimizes: bool) -> list[str]:
+    """Code that applies the settings.
+
+    It must not change the user's data. So it leaves out the normalization, dtype and layout that
+    the trials used. It names no device either, so that the script goes on choosing the best.
+    """
+    lines, loader = [], work.source.loader
+    threads = timing.threads_beside(best.workers)
+    if work.device.type == "cpu" and threads < torch.get_num_threads():
+        lines.append(f"torch.set_num_threads({threads})  # on the CPU, leaves cores to the workers")
+    if loader is not None:
+        arguments = ["dataset"]
+        # Without batching, `batch_size=None` has to stay. With a batch sampler, it is refused.
+        if loader.batch_size is not None or loader.batch_sampler is None:
+            arguments.append(f"batch_size={loader.batch_size}")
+        arguments.append(f"num_workers={best.workers}")
+        keep = "# Keep your other arguments"
+        if best.workers:
+            arguments.append(f"prefetch_factor={best.prefetch_factor or 2}")
+        elif loader.num_workers:  # A DataLoader without workers would refuse these.
+            keep += ", but not persistent_workers, prefetch_factor, timeout"
+            keep += " or multiprocessing_context"
+        lines += [f"{keep}.", f"loader = DataLoader({', '.join(arguments)})"]
+    wrapper = "prefetch.optimize" if optimizes else "PrefetchLoader"
+    return [*lines, f"loader = {wrapper}(loader, depth={best.depth})"]
+
+
+def show(document: Document) -> None:
+    trials = document["trials"]
+    display.paragraph(_headline(document), "bold")
+    display.say()
+    rows = [
+        [
+            *("-" if trial[name] is None else str(trial[name]) for name in Settings._fields),
+            f"{trial['rate']:,.0f}",
+            f"{trial['rate'] / trials[0]['rate']:.2f}x",
+            "chosen" if trial == document["best"] else "start" if trial is trials[0] else "",
+        ]
+        for trial in trials
+    ]
+    headings = [*Settings._fields, f"{document['workload']['unit']}/s", "of the start", ""]
+    display.table(headings, rows, numbers=range(5))
+    display.say()
+    if times := document.get("sample_seconds"):
+        display.paragraph(f"Under optimize, {sample_breakdown(times)}.")
+    setting = f"{workload_label(document['workload'])}, on {display.hardware_label(document)}"
+    display.paragraph(f"Started from {setting}. Gains under {MIN_GAIN:.0%} are ignored.", "dim")
+    if not document["complete"]:
+        display.say("The budget ran out before the search was complete.", "yellow")
+    display.say()
+    for line in document["lines"]:
+        display.say(line, "bold")
+
+
+def _headline(document: Document) -> str:
+    start, best = document["trials"][0], document["best"]
+    wrapper = "optimize" if document.get("optimize") else "PrefetchLoader"
+    speed = f"{best['rate']:,.0f} {document['workload']['unit']} a second under {wrapper}"
+    if best == start:
+        return f"No settings that were tried beat those at the start: {speed}."
+    return f"The settings below give {speed}, {best['rate'] / start['rate']:.2f}x the start's."
+
+
+def exit_status(document: Document) -> int:
+    return 0
