@@ -12,14 +12,13 @@ import torch
 from prefetch.batch.fields import FieldNames, Fields
 from prefetch.device import DeviceLike, resolve_device
 from prefetch.engine.engine import Engine
-from prefetch.engine.extension import Extension
-from prefetch.engine.iterator import Batches
+from prefetch.engine.issuer import NormalizeImages
+from prefetch.engine.iterator import LoaderIterator
 from prefetch.engine.randomness import SeededTransform
-from prefetch.engine.work import DeviceWork, NormalizeImages
+from prefetch.extension import Extension
 from prefetch.normalize import Normalize
 from prefetch.normalize.formula import Statistic
 from prefetch.source.opening import Source
-from prefetch.source.setup import WorkerSetup
 from prefetch.stats.fast_paths import FastPaths
 from prefetch.stats.summary import Stats
 
@@ -130,18 +129,19 @@ class PrefetchLoader(Generic[Batch]):
             depth=depth,
             shared_buffers=shared_buffers,
             normalizing=normalizing or bool(extension.steps),
-            setup=WorkerSetup() if type(extension) is Extension else extension,
+            extension=extension,
         )
         seed = None if seed is None else int(seed)
-        work = DeviceWork(
+        self._engine = Engine(
+            source,
             device,
             Fields(images, keep_on_cpu, normalizing=normalizing, scaling=normalize.has_arithmetic),
             [*extension.steps, NormalizeImages(normalize)] if normalizing else extension.steps,
             None if transform is None else SeededTransform(transform, seed, device),
+            FastPaths(device, normalize if normalizing else None, extension),
             depth,
+            background,
         )
-        fast_paths = FastPaths(device, normalize if normalizing else None, extension)
-        self._engine = Engine(source, work, fast_paths, depth, background)
         self._options = normalization | {
             "images": images,
             "transform": transform,
@@ -166,7 +166,7 @@ class PrefetchLoader(Generic[Batch]):
         return self._engine.stats
 
     def __iter__(self) -> Iterator[Batch]:
-        return Batches(self._engine.open(), self.__len__)
+        return LoaderIterator(self._engine, self.__len__).open()
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -179,7 +179,7 @@ class PrefetchLoader(Generic[Batch]):
 
     def set_epoch(self, epoch: int) -> None:
         """Tell the samplers, the dataset and the wrapped loader, and seed `transform` by it."""
-        self._engine.set_epoch(operator.index(epoch))
+        self._engine.progress.set_epoch(operator.index(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch yielded."""
@@ -238,7 +238,7 @@ class PrefetchLoader(Generic[Batch]):
         if self._is_own(name):
             super().__setattr__(name, value)
         else:
-            self._engine.set_attribute(name, value)
+            self._engine.source.set_attribute(name, value)
 
     def __delattr__(self, name: str) -> None:
         if self._is_own(name):

@@ -8,7 +8,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any
 
-from prefetch.engine.extension import Extension
+from prefetch.extension import Extension
 from prefetch.stats.fast_paths import FastPaths
 from prefetch.transport.arena import Status
 
@@ -85,6 +85,7 @@ _NAMED = {
     "shared.arena": "Status",
     "stats.paths": "Paths",
     # By 607bfb9.
+    "engine.extension": "Extension",
     "vision.cache.cache": "Cache",
     "vision.cache.store": "Store",
     "vision.extension": "Vision _Step",
@@ -97,7 +98,7 @@ _NAMED = {
     "vision.tensors.normalization": "Normalization",
     "vision.totals": "Totals",
 }
-_STILL_USED = {"Status": Status, "Paths": _Paths}
+_STILL_USED = {"Extension": Extension, "Status": Status, "Paths": _Paths}
 
 
 def register() -> None:

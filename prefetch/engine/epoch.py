@@ -6,8 +6,8 @@ from typing import Any
 
 from prefetch.engine.checkpoint.position import Position
 from prefetch.engine.checkpoint.progress import Progress
+from prefetch.engine.issuer import Issued, Issuer
 from prefetch.engine.reader import Item, Reader, is_exiting
-from prefetch.engine.work import Issued, Issuer
 
 _INTERRUPTED = "it was interrupted. Iterate over the loader again"
 
@@ -24,7 +24,7 @@ class Epoch:
     ) -> None:
         self.reader = reader
         self.is_closed = False
-        self.issued = position.batches  # the index that seeds `transform` for the next batch
+        self.next_index = position.batches  # of the batch that is issued next
         self._issuer = issuer
         self._progress = progress
         self._position = position
@@ -78,17 +78,17 @@ class Epoch:
             self._ahead = self._issue_after(item.issued, ahead)
         meter.step_began(item.error is None)
         # Last, or a state saved after an interrupt of the read above would count this batch.
-        self._progress.advance(self._position, item)
+        self._progress.advance(self._position, item.source_state)
         return item
 
     def _issue(self, item: Item) -> Item:
         staged, item.staged = item.staged, None
         if staged is None:
-            self.issued += not item.is_failed_wait
+            self.next_index += not item.is_failed_wait
             return item
-        self.issued += 1
+        self.next_index += 1
         try:
-            item.issued = self._issuer.issue(staged, self.issued - 1)
+            item.issued = self._issuer.issue(staged, self.next_index - 1)
         except Exception as error:
             try:  # the error waits for its turn, after the batches before it
                 return replace(item, error=_not_an_end(error))

@@ -1,32 +1,244 @@
-"""What `iter(loader)` returns."""
+"""What `iter(loader)` returns, and how its epoch starts."""
 
 from collections.abc import Callable
-from typing import Any
+from functools import partial
+from time import perf_counter
+from typing import Any, Self
 
+import torch
+
+from prefetch.device import device_module, has_streams
+from prefetch.engine.checkpoint.generators import GLOBAL
+from prefetch.engine.checkpoint.position import Checkpoint, Position
+from prefetch.engine.checkpoint.snapshots import Snapshot
+from prefetch.engine.engine import Engine
 from prefetch.engine.epoch import Epoch
+from prefetch.engine.issuer import Issuer
+from prefetch.engine.randomness import SeededCalls
+from prefetch.engine.reader import Reader, ThreadReader
+from prefetch.engine.resuming import Resumption, warm_up
+from prefetch.source import copying, traits
+from prefetch.source.sampling import Draws
+from prefetch.source.workers import Workers
+from prefetch.stats.meter import DeviceMeter, Meter
+from prefetch.transfer.staging import Stager
 
 
-class Batches:
-    """The iterator that users get. Owns one epoch, and is for one thread at a time.
+class LoaderIterator:
+    """Starts one epoch of a loader, and yields its batches. It is for one thread at a time.
 
-    `start` is what `Engine.open` returned. The first `next()` calls it, which starts the reading.
+    An epoch starts in two steps, at the moments when the plain loader does the same things:
+
+    1. `open`, in `iter()`, starts the source. This object then owns the workers.
+    2. `start`, in the first `next()`, builds the `Epoch`, which takes them over.
+
+    A framework may leave out `open`, and `start` then does both. It may also pass `before_start`,
+    which the first `next()` calls first.
     """
 
-    def __init__(self, start: Callable[[], Epoch], length: Callable[[], int]) -> None:
-        self._length = length
+    def __init__(
+        self,
+        engine: Engine,
+        length: Callable[[], int],
+        before_start: Callable[[], None] | None = None,
+    ) -> None:
+        self._length, self._before_start = length, before_start
         self._epoch: Epoch | None = None
-        self._start = start
+        self._engine = engine
+        # What `open` leaves for `start`.
+        self._opened: tuple[Workers, Position] | None = None
+        self._to_resume: Checkpoint | None = None
+        self._seconds_in_iter = 0.0
+        # What `_reopen_source` needs to undo it.
+        self._after_iter: Snapshot | None = None  # None for a resumed epoch
+        self._epochs_told: list[int | None] = []
+        self._torchdata_state: Any = None
 
-    def __iter__(self) -> "Batches":
+    def open(self) -> Self:
+        """Start the source. That consumes the same RNG values as plain `iter()`."""
+        engine, began = self._engine, perf_counter()
+        if traits.is_one_shot(engine.source.loader):  # an earlier epoch may still be reading it
+            return self
+        if engine.progress.will_resume():
+            # Left to `start`, since frameworks make iterators that they never read.
+            self._to_resume = engine.progress.pending
+        else:
+            engine.prepare_to_open()
+            self._open_source()
+        self._seconds_in_iter = perf_counter() - began
+        return self
+
+    def start(self, *, skipped: int = 0) -> Self:
+        """Start reading. `transform` is seeded as if `skipped` batches had come before."""
+        engine = self._engine
+        if engine.one_shot_epoch is not None and not engine.one_shot_epoch.is_closed:
+            self._epoch = engine.one_shot_epoch
+            return self
+        meter = DeviceMeter(engine.device) if has_streams(engine.device) else Meter()
+        meter.add_to_startup(self._seconds_in_iter)
+        if self._opened is None:
+            engine.prepare_to_open()
+            self._open_source()
+        elif self._after_iter is not None and self._epochs_told != engine.progress.epochs_told():
+            self._reopen_source()
+        self._epoch = self._build_epoch(meter)
+        self._epoch.next_index += skipped
+        return self
+
+    def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
         if self._epoch is None:
-            self._epoch = self._start()
-        return next(self._epoch)
+            if self._before_start is not None:
+                self._before_start()
+            self.start()
+        return next(self._epoch)  # type: ignore[arg-type]
 
     def __len__(self) -> int:
         return self._length()
 
     def __bool__(self) -> bool:
         return True
+
+    def release_source(self) -> None:
+        """Let go of workers that have not been read from. `start` would open the source anew."""
+        if self._opened is not None:
+            position, self._opened = self._opened[1], None
+            position.is_open = False
+
+    def __del__(self) -> None:
+        self.release_source()
+        if self._to_resume is not None:
+            self._to_resume.was_open = False  # if dropped unread, do not exhaust the sampler
+
+    def _open_source(self) -> None:
+        """Call `iter()` on the source: where a loaded state left it, or for a new epoch."""
+        engine = self._engine
+        source, progress = engine.source, engine.progress
+        saved = progress.pending
+        if saved is not None and progress.will_resume():
+            workers, position = Resumption(source, progress, saved).resume(engine.resumes_strictly)
+            self._after_iter = None
+        else:
+            if saved is not None and saved.has_begun:
+                Resumption(source, progress, saved).leave()
+            elif saved.warm if saved else source.is_warm:
+                warm_up(source, progress)
+            workers, position = self._open_new_epoch()
+        get_state = progress.opened(position, workers)
+        if source.bookmark is not None:
+            source.bookmark.get_state = get_state
+        self._opened = workers, position
+        engine.unread_iterators.add(self)
+
+    def _open_new_epoch(self) -> tuple[Workers, Position]:
+        """Open the source at an epoch's beginning, and record what a checkpoint needs of that."""
+        source, progress = self._engine.source, self._engine.progress
+        position, indices = progress.new_position(source.is_warm), Draws()
+        position.at_iter = progress.snapshots.take(whole=not progress.is_stateful)
+        position.log = indices.log
+        self._torchdata_state = copying.loaded_state(source.loader)  # which `iter()` consumes
+        workers = source.open(indices)
+        if indices.log.last_draw_due <= 0:
+            indices.log.make_last_draw()
+        position.is_tapped = workers.tap is not None
+        self._epochs_told, self._after_iter = progress.epochs_told(), {}
+        if self._epochs_told:  # so `set_epoch` may yet come, and `_reopen_source` with it
+            self._after_iter = progress.snapshots.take(whole=False)
+        elif progress.watches_rngs(position):
+            self._after_iter = progress.snapshots.rngs()
+        return workers, position
+
+    def _reopen_source(self) -> None:
+        """Undo `open` and repeat it, as if a `set_epoch` that came after it had come before."""
+        assert self._opened is not None and self._after_iter is not None
+        source, snapshots = self._engine.source, self._engine.progress.snapshots
+        position, after, now = self._opened[1], self._after_iter, snapshots.take(whole=False)
+        self.release_source()
+        if not position.warm:
+            source.stop_workers()
+        if self._torchdata_state is not None:
+            copying.set_loaded_state(source.loader, self._torchdata_state)
+        untouched = [key for key in now if key in GLOBAL or now[key] == after.get(key)]
+        snapshots.restore({k: position.at_iter[k] for k in untouched if k in position.at_iter})
+        try:
+            self._open_source()
+        finally:
+            drawn_since = [name for name in GLOBAL if now[name] != after[name]]
+            snapshots.restore({name: now[name] for name in drawn_since})
+
+    def _build_epoch(self, meter: Meter) -> Epoch:
+        """Join the opened source to a batch's stages: reader, stager and issuer."""
+        assert self._opened is not None
+        (workers, position), self._opened = self._opened, None
+        engine, progress = self._engine, self._engine.progress
+        position.epoch = progress.next_epoch
+        progress.begin(position, self._after_iter)
+
+        stager = _make_stager(engine, workers)
+        transform = None
+        if engine.transform is not None:
+            transform = SeededCalls(engine.transform, position.seed, position.epoch)
+        issuer = Issuer(stager, engine.steps, transform, meter, engine.depth)
+        why_no_thread = _why_no_thread(engine, workers)
+        reader = _make_reader(engine, workers, stager, meter, position, not why_no_thread)
+        epoch = Epoch(reader, issuer, progress, position)
+
+        engine.add_epoch(epoch)
+        source = engine.source
+        engine.fast_paths.update(
+            source.loader, why_no_thread, source.why_not_shared, workers.shared
+        )
+        engine.stats.begin(position.epoch, meter)
+        return epoch
+
+
+def _make_stager(engine: Engine, workers: Workers) -> Stager:
+    refills = traits.may_refill(workers.loader)
+    return Stager(
+        engine.device,
+        engine.fields,
+        allocate=engine.pinned.take,
+        reuse=engine.pinned.reuse,
+        refills=refills,
+        may_be_pinned=not refills and getattr(workers.loader, "pin_memory", True),
+        shared=workers.shared,
+        keeps_layout=workers.keeps_layout,
+    )
+
+
+def _why_no_thread(engine: Engine, workers: Workers) -> str | None:
+    loader = engine.source.loader
+    if engine.background is False or engine.depth == 0:
+        return "depth=0" if engine.depth == 0 else "background=False"
+    if traits.may_restart(loader):
+        name = type(loader).__name__
+        return f"what is read ahead of a {name} would be lost, as its __iter__ may restart it"
+    return None if engine.background else traits.thread_obstacle(loader, workers.tap is not None)
+
+
+def _make_reader(
+    engine: Engine,
+    workers: Workers,
+    stager: Stager,
+    meter: Meter,
+    position: Position,
+    on_thread: bool,
+) -> Reader:
+    loader, device = engine.source.loader, engine.device
+    parts = workers, stager, meter, position.record
+    if not on_thread:
+        return Reader(*parts, reads_ahead=not traits.may_restart(loader))
+    stream = device_module(device).current_stream(device) if has_streams(device) else None
+    carries_over = traits.is_persistent(loader) or bool(traits.own_generators(loader))
+    set_up = partial(_select_stream, device, stream)
+    return ThreadReader(*parts, depth=engine.depth, set_up=set_up, drain=carries_over)
+
+
+def _select_stream(device: torch.device, stream: Any) -> None:
+    """Give the reader thread the loop's device and stream, for a source that uses them."""
+    if stream is not None:
+        module = device_module(device)
+        module.set_device(device.index)  # first, or the thread opens a context on device 0
+        module.set_stream(stream)

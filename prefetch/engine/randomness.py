@@ -28,11 +28,6 @@ class SeededTransform:
     def swap(self) -> "_Swap":
         return (_CudaSwap if self._device.type == "cuda" else _Swap)(self._device)
 
-    @property
-    def kind(self) -> Any:
-        """The same for a transform that is made anew for each loader."""
-        return getattr(self.call, "__code__", None) or type(self.call)
-
 
 class SeededCalls:
     """Calls a transform with torch's generators seeded for the batch, and then restores them.
@@ -53,6 +48,12 @@ class SeededCalls:
                 self._alike.append(other._transform)
                 other._alike.append(transform)
         _unseeded.add(self)
+
+    @property
+    def kind(self) -> Any:
+        """Identifies the transform's code, also where it is made anew for each loader."""
+        call = self._transform.call
+        return getattr(call, "__code__", None) or type(call)
 
     def __call__(self, batch: Any, index: int) -> Any:
         transform = self._transform

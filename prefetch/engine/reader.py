@@ -11,11 +11,11 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any, NamedTuple
+from typing import Any
 
-from prefetch.engine.work import NOTHING, Issued
+from prefetch.engine.issuer import NOTHING, Issued
+from prefetch.extension import Unfinished
 from prefetch.source import traits
-from prefetch.source.setup import WorkerSetup
 from prefetch.source.workers import Workers, is_timeout, stands_for_a_batch
 from prefetch.stats.meter import Meter
 from prefetch.transfer.staging import Staged, Stager
@@ -36,13 +36,6 @@ class Item:
     took_room: bool = True
 
 
-class Unfinished(NamedTuple):
-    """A batch that other threads are still filling. It may not be read before `finish` returns."""
-
-    batch: Any
-    finish: Callable[[], None]
-
-
 Record = Callable[[Any], Any]  # makes `source_state` from the batch, or from None without one
 
 
@@ -57,7 +50,7 @@ class Reader:
         record: Record | None,
         reads_ahead: bool = True,
     ) -> None:
-        read = next if type(workers.setup) is WorkerSetup else workers.setup.read
+        read = next if workers.extension.is_identity else workers.extension.read
         self._work: tuple[Workers, Callable[[Any], Any], Stager, Record | None] | None
         self._work = workers, read, stager, record
         self._meter = meter

@@ -32,7 +32,7 @@ class Resumption:
         self._shared_rngs = progress.snapshots.rngs()  # the loop may have drawn since the load
         self._now = saved.now | self._shared_rngs
 
-    def go_on(self, strict: bool) -> tuple[Workers, Position]:
+    def resume(self, strict: bool) -> tuple[Workers, Position]:
         """Start the source after the saved batch."""
         saved = self._saved
         position = Position(saved.epoch, saved.seed, saved.epochs_told, saved.warm, saved.batches)
@@ -63,7 +63,7 @@ class Resumption:
                 f"The loaded state is at batch {saved.batches} of epoch {saved.epoch}, but "
                 "set_epoch has since chosen another epoch, which starts from its beginning. "
                 "To finish the saved epoch, resume the loop at that one.",
-                stacklevel=6,
+                stacklevel=5,
             )
         if progress.is_stateful:
             source.open(Draws())  # uses up the state that it was given
@@ -162,7 +162,7 @@ def _read(workers: Workers, count: int, marked: set[int]) -> dict[int, Any]:
     failure, found = None, {}
     for number in range(1, count + 1):
         try:
-            batch = workers.setup.read(workers.batches)
+            batch = workers.extension.read(workers.batches)
         except StopIteration:
             raise RuntimeError(
                 f"Cannot resume after batch {count}: the source ended after {number - 1}. "

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from prefetch.engine.iterator import Batches
+from prefetch.engine.iterator import LoaderIterator
 from prefetch.integrations.support import check_unwrapped, for_one_loader, require
 from prefetch.loader import PrefetchLoader
 from prefetch.source import traits
@@ -102,12 +102,10 @@ def _insert(prepared: Any, options: dict[str, Any], skipped: int) -> Any:
 class _Loader(PrefetchLoader[Any]):
     """Accelerate shards it, counts its epochs and keeps its state."""
 
-    def start(self, epoch: int, first_index: int) -> Iterator[Any]:
+    def start(self, epoch: int, skipped: int) -> Iterator[Any]:
         self._engine.assume_sharded()
         self._engine.next_epoch = epoch
-        started = self._engine.open()()
-        started.issued += first_index  # so that `transform` draws as if uninterrupted
-        return Batches(lambda: started, self.__len__)
+        return LoaderIterator(self._engine, self.__len__).start(skipped=skipped)
 
     def source_state(self) -> Any:
         return self._engine.source_state()

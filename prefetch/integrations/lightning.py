@@ -10,8 +10,7 @@ from importlib import import_module
 from typing import Any
 
 from prefetch.distributed import all_gather_object
-from prefetch.engine.epoch import Epoch
-from prefetch.engine.iterator import Batches
+from prefetch.engine.iterator import LoaderIterator
 from prefetch.integrations.support import check_unwrapped, for_one_loader, options_by_stage, require
 from prefetch.loader import PrefetchLoader
 from prefetch.stats.summary import Stats
@@ -154,11 +153,8 @@ class _Loader(PrefetchLoader[Any]):
 
 class _FabricLoader(_Loader):
     def __iter__(self) -> Iterator[Any]:
-        return Batches(self._start, self.__len__)  # Fabric's own starts at the first `next()` too
-
-    def _start(self) -> Epoch:
-        self._tell_samplers_the_epoch()
-        return self._engine.open()()
+        # Not opened yet, since Fabric's own loader starts only at the first `next()` too.
+        return LoaderIterator(self._engine, self.__len__, self._tell_samplers_the_epoch)
 
 
 class _TrainersLoader(_Loader):
@@ -177,7 +173,7 @@ class _TrainersLoader(_Loader):
     def __iter__(self) -> Iterator[Any]:
         # A later Trainer finds it in a CombinedLoader, and calls this only to see that it can.
         if self._has_left:
-            return Batches(lambda: self._engine.open()(), self.__len__)
+            return LoaderIterator(self._engine, self.__len__)
         return self._for_the_trainer()
 
     def _for_the_trainer(self) -> Iterator[Any]:
@@ -203,11 +199,11 @@ class _TrainingLoader(_TrainersLoader):
 
     def _for_the_trainer(self) -> Iterator[Any]:
         self._report("train", self._trainer.train_dataloader)
+        iterator = LoaderIterator(self._engine, self.__len__, self._follow_trainers_epoch)
         # After a load, the Trainer knows only at the first `next()` which epoch goes on.
-        start = None if self._is_just_loaded else self._engine.open()
-        return Batches(partial(self._start, start), self.__len__)
+        return iterator if self._is_just_loaded else iterator.open()
 
-    def _start(self, start: Callable[[], Epoch] | None) -> Epoch:
+    def _follow_trainers_epoch(self) -> None:
         if self._is_at_epoch_start():
             self._engine.leave_saved_epoch()
         trainers_epoch = self._trainer.fit_loop.epoch_progress.current.processed
@@ -216,7 +212,6 @@ class _TrainingLoader(_TrainersLoader):
         elif self._engine.next_epoch != trainers_epoch:
             self._tell_samplers_the_epoch()  # under max_steps it counts a resumed epoch twice
         self._is_just_loaded = False
-        return (start or self._engine.open())()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, strict: bool = True) -> None:
         try:

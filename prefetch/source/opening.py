@@ -9,13 +9,11 @@ from torch.utils.data import DataLoader, default_collate
 
 from prefetch import torch_private
 from prefetch.device import has_streams
+from prefetch.extension import Extension
 from prefetch.source import copying, traits
 from prefetch.source.sampling import Draws, NoDraws, Tap
-from prefetch.source.setup import WorkerSetup
 from prefetch.source.workers import Workers
 from prefetch.transport.buffers import SharedBuffers, obstacle
-
-__all__ = ["Source", "Workers"]
 
 
 class Source:
@@ -32,10 +30,10 @@ class Source:
         depth: int,
         shared_buffers: bool | None,
         normalizing: bool,
-        setup: WorkerSetup,
+        extension: Extension,
     ) -> None:
-        self.loader: Any = setup.unwrap(loader)
-        self.setup = setup
+        self.loader: Any = extension.unwrap(loader)
+        self._extension = extension
         self.bookmark: copying.Bookmark | None = None
         self._wrapped = loader
         self._device = device
@@ -86,11 +84,11 @@ class Source:
         self.open(NoDraws())
 
     def set_attribute(self, name: str, value: Any) -> None:
-        """Each new copy follows the user's loader, and running workers ignore it, as in torch."""
+        """Assign to the user's loader. As in torch, only workers that start later see it."""
         resets_workers = name == "_iterator" and traits.can_copy(self.loader)
         if resets_workers and value is not None:
             raise AttributeError("A PrefetchLoader runs its own iterator. Assign None, or nothing.")
-        self.setup.set_attribute(self._wrapped, name, value)
+        setattr(self._wrapped, name, value)
         if resets_workers:  # how Lightning and others have persistent workers start anew
             self._persistent = None
 
@@ -102,7 +100,7 @@ class Source:
     def close(self) -> None:
         self.stop_workers()
         self._shared = None
-        self.setup.close()
+        self._extension.close()
 
     def _reusable_workers(self) -> Workers | None:
         loader, workers = self.loader, self._persistent
@@ -117,14 +115,14 @@ class Source:
     def _new_workers(self) -> Workers:
         self._check_shared()
         if self._why_not_copied():
-            return Workers(self.loader, self.setup)
+            return Workers(self.loader, self._extension)
         # Made anew each time, so that it follows what the user has assigned meanwhile.
         loader = copying.private_copy(self.loader)
         if traits.is_torchdatas(loader):
             copying.move_state(self.loader, loader)
         settings = vars(loader)  # a DataLoader refuses assignment to some of these
-        settings.update(self.setup.changes(loader))
-        workers = Workers(loader, self.setup, is_private=True)
+        settings.update(self._extension.changes(loader))
+        workers = Workers(loader, self._extension, is_private=True)
         if self._is_tappable():
             name = "sampler" if loader.batch_sampler is None else "batch_sampler"
             lead = loader.num_workers * (loader.prefetch_factor or 0)
@@ -170,8 +168,8 @@ class Source:
         loader, name = self.loader, type(self.loader).__name__
         if not traits.can_copy(loader):
             return f"a {name} does not iterate as torch's DataLoader does"
-        # New workers would draw other random numbers. Only a setup is worth that.
-        is_optional = type(self.setup) is WorkerSetup and type(loader) is not DataLoader
+        # New workers would draw other random numbers. Only an extension is worth that.
+        is_optional = self._extension.is_identity and type(loader) is not DataLoader
         if is_optional and self._has_own_workers():
             return f"the {name} has started its workers already"
         return None

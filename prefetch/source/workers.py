@@ -8,9 +8,9 @@ from contextlib import nullcontext
 from typing import Any
 
 from prefetch import torch_private
+from prefetch.extension import Extension
 from prefetch.source import forkserver, traits
 from prefetch.source.sampling import Tap
-from prefetch.source.setup import WorkerSetup
 from prefetch.transport.buffers import SharedBuffers
 from prefetch.transport.collate import SharedCollate
 
@@ -24,9 +24,9 @@ class Workers:
     Whichever thread reads from it holds it, so the workers are never stopped under a read.
     """
 
-    def __init__(self, loader: Any, setup: WorkerSetup, *, is_private: bool = False) -> None:
+    def __init__(self, loader: Any, extension: Extension, *, is_private: bool = False) -> None:
         self.loader = loader
-        self.setup = setup
+        self.extension = extension
         self.is_private = is_private
         self.batches: Iterator[Any] = iter(())
         self.tap: Tap | None = None
@@ -42,7 +42,7 @@ class Workers:
 
     def start_epoch(self) -> None:
         with forkserver.preloading() if self.is_private else nullcontext():
-            previous, self.batches = self.batches, self.setup.start(self.loader)
+            previous, self.batches = self.batches, self.extension.start(self.loader)
         if self.batches is previous or not traits.has_workers(self.loader):
             return
         self.timeout = self.loader.timeout if traits.is_stock(self.loader) else 0

@@ -3,25 +3,16 @@
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar
 
 import torch
 from torch.utils.data import DataLoader
 
 from prefetch.device import has_streams
+from prefetch.extension import Extension
 from prefetch.normalize import Normalize
 from prefetch.source import traits
 from prefetch.transport.buffers import SharedBuffers
-
-
-class Reporter(Protocol):
-    """What a loader's extension tells the statistics."""
-
-    def paths(self) -> dict[str, str]: ...
-
-    def sample_times(self) -> dict[str, float]: ...
-
-    def cache_figures(self) -> Any: ...
 
 
 class FastPaths:
@@ -37,7 +28,7 @@ class FastPaths:
     _loader: "weakref.ref[Any] | None" = None
 
     def __init__(
-        self, device: torch.device, normalize: Normalize | None, extension: Reporter
+        self, device: torch.device, normalize: Normalize | None, extension: Extension
     ) -> None:
         self.extension = extension
         self.device = device
@@ -65,7 +56,7 @@ class FastPaths:
     @property
     def fidelity(self) -> str | None:
         """None without `optimize`."""
-        return getattr(self.extension, "fidelity", None)
+        return self.extension.arguments.get("fidelity")
 
     @property
     def could_be_optimized(self) -> bool:
@@ -73,10 +64,6 @@ class FastPaths:
         loader = self._loader and self._loader()
         is_optimized = "decode" in self.extension.paths()
         return not is_optimized and loader is not None and FastPaths.optimize_helps(loader)
-
-    @property
-    def unreadable_files(self) -> list[str]:
-        return getattr(self.extension, "unreadable_files", list)()
 
     def as_dict(self) -> dict[str, str]:
         no_streams = None if has_streams(self.device) else f"{self.device.type} has none"

@@ -49,7 +49,7 @@ def describe(epoch: int | None, figures: "Figures", paths: FastPaths) -> str:
     rows |= {name.replace("_", " "): state for name, state in paths.as_dict().items()}
     if (cache := paths.extension.cache_figures()) is not None:
         rows["cache use"] = str(cache)
-    if files := paths.unreadable_files:
+    if files := paths.extension.unreadable_files():
         more = ", ..." if len(files) > _FILES_SHOWN else ""
         rows["unreadable"] = f"{len(files)} skipped: {', '.join(files[:_FILES_SHOWN])}{more}"
     title = (

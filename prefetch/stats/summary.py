@@ -125,7 +125,7 @@ class Stats:
     @property
     def unreadable_files(self) -> list[str]:
         """The files that `skip_unreadable` has skipped so far."""
-        return self._paths.unreadable_files
+        return self._paths.extension.unreadable_files()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or not hasattr(Figures, name):

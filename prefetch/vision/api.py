@@ -11,7 +11,7 @@ from prefetch.device import DeviceLike
 from prefetch.loader import PrefetchLoader
 from prefetch.normalize import Normalize
 from prefetch.source import traits
-from prefetch.vision.extension import Vision
+from prefetch.vision.extension import ImageExtension
 from prefetch.vision.loaders import is_timms
 from prefetch.vision.obstacles import refusal
 from prefetch.vision.scope import Scope
@@ -85,7 +85,7 @@ def enable(
 def loader_options(**options: Any) -> dict[str, Any]:
     """`optimize`'s options as those of a `PrefetchLoader`. Call it once for each loader."""
     own = Options(**{name: options.pop(name) for name in OWN_OPTIONS if name in options})
-    extension = Vision(own, options)
+    extension = ImageExtension(own, options)
     extension.function, extension.arguments = "optimize", vars(own)
     return options | {"_extension": extension}
 
@@ -121,7 +121,7 @@ def _strict_options(**options: Any) -> dict[str, Any]:
     # These two apply to every image, in whichever field it is.
     form = {name: options.pop(name) for name in list(options) if name in ("dtype", "channels_last")}
     Normalize(max_value=255, **form)  # checks them
-    extension = Vision(Options(), form, strict=True)
+    extension = ImageExtension(Options(), form, strict=True)
     extension.function, extension.arguments = "normalize_on_device", form
     return options | {"_extension": extension}
 

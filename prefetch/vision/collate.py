@@ -11,7 +11,7 @@ from torch.utils.data import IterableDataset
 
 from prefetch.batch.fields import is_empty
 from prefetch.batch.tree import Node, Tree
-from prefetch.engine.reader import Unfinished
+from prefetch.extension import Unfinished
 from prefetch.subclass import like, plain
 from prefetch.torch_private import COLLATE
 from prefetch.transport.collate import batch_memory

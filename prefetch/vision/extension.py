@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from prefetch.engine.extension import Extension
+from prefetch.extension import Extension
 from prefetch.source import traits
 from prefetch.transfer.staging import Staged
 from prefetch.vision import collate, loaders
@@ -17,7 +17,7 @@ from prefetch.vision.session import Session
 from prefetch.vision.setup import Options, Setup
 
 
-class Vision(Extension):
+class ImageExtension(Extension):
     """Connects a `Setup` to a loader. `read` is for the reading thread, the figures for any.
 
     A DataLoader that iterates as torch's does runs as a private copy. Any other iterable runs
@@ -26,7 +26,7 @@ class Vision(Extension):
 
     def __init__(self, own: Options, options: dict[str, Any], *, strict: bool = False) -> None:
         self._setup = Setup(own, strict=strict)
-        self.fidelity, self.cache = own.fidelity, self._setup.cache
+        self.cache = self._setup.cache
         self._step = _Step(options, strict)
         self.steps = (self._step,)
         names = ("mean", "std", "max_value")

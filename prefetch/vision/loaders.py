@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from prefetch.device import device_module, has_streams
+from prefetch.extension import Extension
 from prefetch.source import forkserver
 from prefetch.source.copying import private_copy
-from prefetch.source.setup import WorkerSetup
 from prefetch.torch_private import write_count
 from prefetch.transport.collate import stack
 from prefetch.vision.collate import unseal
@@ -113,9 +113,9 @@ class WebPipeline:
         has_stages: If not, the engine runs the DataLoader itself, with shared buffers.
     """
 
-    def __init__(self, pipeline: Any, setup: WorkerSetup) -> None:
+    def __init__(self, pipeline: Any, extension: Extension) -> None:
         self._pipeline = pipeline
-        self._setup = weakref.proxy(setup)  # which holds this object
+        self._extension = weakref.proxy(extension)  # which holds this object
         self.has_stages = _has_stages(pipeline)
         self._persistent: DataLoader[Any] | None = None
 
@@ -135,7 +135,7 @@ class WebPipeline:
         loader = self._persistent
         if loader is None:
             loader = private_copy(users)
-            vars(loader).update(self._setup.changes(loader))
+            vars(loader).update(self._extension.changes(loader))
             self._persistent = loader if loader.persistent_workers else None
         private = copy.copy(self._pipeline)
         private.pipeline = [partial(_start, loader), partial(map, unseal), *stages]

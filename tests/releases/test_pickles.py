@@ -61,7 +61,7 @@ def test_a_loader(load, release, name, use, tmp_path):
     assert (tmp_path / "kept").is_dir() == (name == "kept")
     if name not in ("wrapped", "subclass"):
         default = "close" if release == "607bfb9" else "exact"
-        assert loader._extension.fidelity == FIDELITIES.get(name, default)
+        assert loader._extension._setup.options.fidelity == FIDELITIES.get(name, default)
     assert_alike(loader, name, tmp_path / "kept")
 
 

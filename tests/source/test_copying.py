@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from prefetch import PrefetchLoader
-from prefetch.engine.extension import Extension
+from prefetch.extension import Extension
 from tests.support import Numbered, labels_of, worker_pids
 
 WORKERS = [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}]

@@ -22,7 +22,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch):
     clock = Clock()
-    for module in ("stats.meter", "stats.timer", "engine.engine"):
+    for module in ("stats.meter", "stats.timer", "engine.iterator"):
         monkeypatch.setattr(f"prefetch.{module}.perf_counter", lambda: clock.now)
     return clock
 
@@ -174,7 +174,7 @@ def test_timer_waits_for_a_start_on_another_stream(sim):
 
 def test_the_start_up_has_the_time_in_iter_but_not_the_time_until_next(monkeypatch):
     now = [0.0]
-    for module in ("prefetch.engine.engine", "prefetch.stats.meter"):
+    for module in ("prefetch.engine.iterator", "prefetch.stats.meter"):
         monkeypatch.setattr(f"{module}.perf_counter", lambda: now[0])
 
     class SlowToStart:

@@ -11,7 +11,6 @@ from prefetch.engine.checkpoint.fingerprints import Fingerprint, Marker
 from prefetch.engine.checkpoint.generators import GLOBAL
 from prefetch.engine.checkpoint.position import Checkpoint, Position
 from prefetch.engine.checkpoint.snapshots import Snapshot, Snapshots
-from prefetch.engine.reader import Item
 from prefetch.source import traits
 from prefetch.source.sampling import NEVER
 from prefetch.source.workers import Workers
@@ -65,6 +64,11 @@ class Progress:
         """Whether the epoch that would begin now is the one that `saved` is in."""
         return (saved.epoch, saved.epochs_told) == (epoch, self.epochs_told())
 
+    def will_resume(self) -> bool:
+        """Whether the next epoch goes on from the middle of a loaded one."""
+        saved = self.pending
+        return saved is not None and saved.has_begun and self.resumes(saved, self.next_epoch)
+
     def new_position(self, warm: bool) -> Position:
         seed = torch.initial_seed() if self.seed is None else self.seed
         return Position(self.next_epoch, seed, self.epochs_told(), warm)
@@ -98,10 +102,11 @@ class Progress:
         is_known = self._watched_with == traits.own_generators(self.loader)
         return not (self.is_stateful or (position.is_tapped and is_known))
 
-    def advance(self, position: Position, item: Item) -> None:
+    def advance(self, position: Position, source_state: Any) -> None:
+        """Count a batch that is being yielded."""
         position.batches += 1
         position.earlier_source_states = position.source_state, position.earlier_source_states[0]
-        position.source_state = item.source_state
+        position.source_state = source_state
         self.current = position
         if self._before_first_batch is not None:
             self._note_first_batch(position)

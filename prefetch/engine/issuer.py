@@ -1,31 +1,25 @@
 """The device's half of a batch's way: copy, normalize, transform."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from prefetch.batch.fields import Fields, is_empty
+from prefetch.batch.fields import is_empty
 from prefetch.batch.flat import take_apart
 from prefetch.batch.leaves import is_dense
 from prefetch.batch.movers import rebuild
-from prefetch.buffers import BufferPool, lasting_bytes
+from prefetch.buffers import lasting_bytes
 from prefetch.device import has_streams
-from prefetch.engine.randomness import SeededCalls, SeededTransform
+from prefetch.engine.randomness import SeededCalls
+from prefetch.extension import Step
 from prefetch.normalize import Normalize
-from prefetch.source import traits
-from prefetch.source.opening import Workers
-from prefetch.stats.meter import DeviceMeter, Meter
+from prefetch.stats.meter import Meter
 from prefetch.subclass import like, plain
 from prefetch.torch_private import write_count
 from prefetch.transfer.staging import Staged, Stager
-from prefetch.transfer.stream import COPIES_IN_FLIGHT, SideStream
-
-# Work on a batch's tensors, which are on the device, with the side stream current. It puts its
-# results in the place of their inputs in the list, and is responsible for their memory layout.
-Step = Callable[[list[Tensor], Staged], None]
+from prefetch.transfer.stream import SideStream
 
 
 @dataclass(slots=True, eq=False)
@@ -43,34 +37,6 @@ class Issued:
 NOTHING = Issued(None, ())
 
 
-class DeviceWork:
-    """What a loader does to each batch. Owns the pinned pool, which `close` empties."""
-
-    def __init__(
-        self,
-        device: torch.device,
-        fields: Fields,
-        steps: Sequence[Step],
-        transform: SeededTransform | None,
-        depth: int,
-    ) -> None:
-        self.device = device
-        self.fields = fields
-        self.steps = steps
-        self.transform = transform
-        self.depth = depth
-        self.pinned = BufferPool(depth + COPIES_IN_FLIGHT, pinned=True)
-
-    def new_meter(self) -> Meter:
-        return DeviceMeter(self.device) if has_streams(self.device) else Meter()
-
-    def begin_epoch(self, workers: Workers, meter: Meter, seed: int, epoch: int) -> "Issuer":
-        return Issuer(self, workers, meter, seed, epoch)
-
-    def close(self) -> None:
-        self.pinned.clear()
-
-
 class Issuer:
     """Turns one epoch's staged batches into finished ones, on the loop's thread.
 
@@ -78,31 +44,25 @@ class Issuer:
     """
 
     def __init__(
-        self, work: DeviceWork, workers: Workers, meter: Meter, seed: int, epoch: int
+        self,
+        stager: Stager,
+        steps: Sequence[Step],
+        transform: SeededCalls | None,
+        meter: Meter,
+        depth: int,
     ) -> None:
-        device, transform = work.device, work.transform
-        refills = traits.may_refill(workers.loader)
-        self.stager = Stager(
-            device,
-            work.fields,
-            allocate=work.pinned.take,
-            reuse=work.pinned.reuse,
-            refills=refills,
-            may_be_pinned=not refills and getattr(workers.loader, "pin_memory", True),
-            shared=workers.shared,
-            keeps_layout=workers.keeps_layout,
-        )
         self.meter = meter
-        self.transform = None if transform is None else SeededCalls(transform, seed, epoch)
+        self.transform = transform
         self.side = None
-        if has_streams(device):
-            self.side = SideStream.borrow(device, transform and transform.kind)
-        self.looks_ahead = self.side is not None and work.depth > 0
-        self._device = device
-        self._steps = work.steps
+        if has_streams(stager.device):
+            self.side = SideStream.borrow(stager.device, transform and transform.kind)
+        self.looks_ahead = self.side is not None and depth > 0
+        self._stager, self._device = stager, stager.device
+        self._steps = steps
 
     def issue(self, staged: Staged, index: int) -> Issued:
-        side, meter, stager = self.side, self.meter, self.stager
+        """Queue the batch's copies and its work. `index` seeds `transform`."""
+        side, meter, stager = self.side, self.meter, self._stager
         if side is None:
             with meter.copy:
                 leaves, moved = staged.send(self._device)
@@ -159,7 +119,7 @@ class Issuer:
         if self.side is not None:
             self.side.release(in_flight=0)
             self.side.give_back()
-        self.stager.shared = None  # last, as this may free the buffers that those copies read
+        self._stager.shared = None  # last, as this may free the buffers that those copies read
 
 
 def _shown_to_movers(host: list[Tensor], arrived: list[Tensor], done: list[Tensor]) -> list[Tensor]:

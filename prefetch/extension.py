@@ -1,0 +1,82 @@
+"""The one interface through which a higher layer, which is `optimize`, changes a loader."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from prefetch.transfer.staging import Staged
+
+# Work on a batch's tensors, which are on the device, with the side stream current. It puts its
+# results in the place of their inputs in the list, and is responsible for their memory layout.
+Step = Callable[[list[Tensor], Staged], None]
+
+
+class Unfinished(NamedTuple):
+    """A batch that other threads are still filling. It may not be read before `finish` returns."""
+
+    batch: Any
+    finish: Callable[[], None]
+
+
+class Extension:
+    """Changes how a loader runs, but never the user's object. This base class changes nothing.
+
+    Attributes:
+        steps: Work on the device, in order, before the loader's own `Normalize` and `transform`.
+        function, arguments: The public function that makes such a loader, and its arguments beyond
+            the loader's own options. A pickle holds these in place of the extension.
+    """
+
+    steps: Sequence[Step] = ()
+    function: str = "PrefetchLoader"
+    arguments: Mapping[str, Any] = {}
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether it changes nothing."""
+        return type(self) is Extension
+
+    # Loading, in the order of the calls.
+
+    def unwrap(self, loader: Any) -> Any:
+        """The loader to read in place of the user's. Called once, at construction."""
+        return loader
+
+    def changes(self, loader: DataLoader[Any]) -> dict[str, Any]:
+        """Attributes to replace, such as `collate_fn`, on the private copy of a DataLoader.
+
+        Called with each new copy, which is each time that workers start, and only where
+        `traits.can_copy` holds.
+        """
+        return {}
+
+    def start(self, loader: Any) -> Iterator[Any]:
+        """Start an epoch of the loader that `unwrap` has returned, or of its private copy."""
+        return iter(loader)
+
+    def read(self, batches: Iterator[Any]) -> Any:
+        """The next batch, which may be `Unfinished`. Called on the thread that reads."""
+        return next(batches)
+
+    def close(self) -> None:
+        """Stop the threads that `read` has started. A later read may start new ones."""
+
+    # Statistics, which any thread may ask for.
+
+    def paths(self) -> dict[str, str]:
+        """Entries to add to `stats.paths`, or to replace there."""
+        return {}
+
+    def sample_times(self) -> dict[str, float]:
+        """The mean seconds that a sample spends in each stage of loading."""
+        return {}
+
+    def cache_figures(self) -> Any:
+        """What `stats.cache` shows, or None without a cache."""
+        return None
+
+    def unreadable_files(self) -> list[str]:
+        """The files that were skipped, and replaced by other samples."""
+        return []
