@@ -9,10 +9,13 @@ import os
 import numpy as np
 import torch
 
+_SERVER = os.getpid()
+
 
 def _reseed() -> None:
-    np.random.seed()
-    torch.default_generator.seed()
+    if os.getppid() == _SERVER:  # What a worker forks must keep the worker's seeded state.
+        np.random.seed()
+        torch.default_generator.seed()
 
 
 os.register_at_fork(after_in_child=_reseed)

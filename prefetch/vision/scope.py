@@ -2,6 +2,9 @@
 
 Some libraries keep torch's iterator, and some make it without a DataLoader. So a scope hooks the
 iterator's classes, and the iterator stays torch's own. Nothing is read ahead.
+
+Only running a dataset shows whether it loads images, so every loader is set up. Until an image
+appears, its batches are collated and sent as without us.
 """
 
 import functools
@@ -15,26 +18,26 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, Self
 
-import numpy as np
 import torch
-from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from prefetch import torch_private
-from prefetch.batch.tree import Tree
 from prefetch.forking import finalize_in_this_process, protect_forked_children
-from prefetch.source import copying, forkserver
+from prefetch.source import copying, forkserver, traits
 from prefetch.transport import file
 from prefetch.transport.buffers import SharedBuffers
-from prefetch.transport.collate import SharedCollate, batch_memory
-from prefetch.vision import collate, loading, lookup
-from prefetch.vision.prospects import refers_to_images
-from prefetch.vision.record.tensor import floats_of
+from prefetch.transport.collate import SharedCollate
+from prefetch.vision import loading
+from prefetch.vision.cpu_batches import IMAGE_BATCHES, OnceImagesAppear, WithRealFloats
+from prefetch.vision.prospects import holds_images
 from prefetch.vision.session import Session, current
 from prefetch.vision.setup import Options, Setup
-from prefetch.vision.table import Floats, image_at
 
 _STATE = "_prefetch"  # the attribute in which an iterator that has been seen keeps its `_Started`
+_MAX_RECORDS = 64  # A program may make a dataset for each step.
+# Without workers, patching for a batch costs as much as loading a small one of tensors. So until
+# an image appears, only the first few batches of every so many are watched.
+_WATCHED, _WATCHED_EVERY = 2, 256
 
 
 @dataclass(eq=False)
@@ -42,16 +45,21 @@ class Record:
     """What a scope knows of the loaders over one dataset.
 
     Attributes:
-        setup: None if they are left alone.
         waiting, working: The seconds that the loop has spent in them, and between their batches.
     """
 
     name: str
-    setup: Setup | None
+    setup: Setup
     process: int
+    has_images: bool = False
     batches: int = 0
     waiting: float = 0
     working: float = 0
+
+    @property
+    def watches_next_batch(self) -> bool:
+        is_due = self.batches % _WATCHED_EVERY < _WATCHED
+        return self.has_images or is_due or self.setup.options.skip_unreadable > 0
 
 
 @dataclass(eq=False)
@@ -60,7 +68,7 @@ class _Started:
 
     scope: "Scope"
     record: Record
-    setup: Setup
+    is_persistent: bool
     session: Session | None = None  # without workers
     buffers: SharedBuffers | None = None  # with workers
     last_batch_time: float | None = None
@@ -77,7 +85,8 @@ class Scope:
         self.options, self.setup = options, setup
         self.records: list[Record] = []
         self.has_warned = False
-        self._by_dataset: dict[tuple[int, Any], Record] = {}
+        self._by_dataset: dict[tuple[Any, ...], Record] = {}
+        self._running: weakref.WeakSet[_Started] = weakref.WeakSet()
 
     def open(self, *, outermost: bool = False) -> Self:
         """Cover all threads. Of several open scopes, the innermost applies."""
@@ -90,9 +99,17 @@ class Scope:
             return
         _open_scopes.remove(self)
         _hooks.remove_user()
-        for record in self.records:
-            if record.setup is not None:
-                record.setup.close()
+        self._by_dataset.clear()
+        running = list(self._running)
+        for started in running:
+            started.record.setup.close()
+        has_workers = any(each.session is None and each.record.has_images for each in running)
+        if has_workers and (self.options.fidelity != "exact" or self.options.skip_unreadable):
+            warnings.warn(
+                f"A DataLoader's workers outlive this block, and keep {self.options}. To load "
+                "without that, build the loader anew after the block.",
+                stacklevel=3,
+            )
         self.warn_if_idle("this block", "Iterate over the loader within the block")
 
     def __enter__(self) -> Self:
@@ -112,7 +129,7 @@ class Scope:
 
     @property
     def is_idle(self) -> bool:
-        return not any(record.setup for record in self.records)
+        return not any(record.has_images for record in self.records)
 
     def warn_if_idle(self, place: str, remedy: str) -> None:
         if self.options != _DEFAULTS and self.is_idle:
@@ -120,17 +137,19 @@ class Scope:
                 f"{self.options} has no effect, as no DataLoader of images has started inside "
                 f"{place}. {remedy}."
             )
+            if self.setup is not None:
+                self.setup.checks_cache = False  # which would say the same again
 
     def start(self, iterator: Any, loader: Any, initialize: Callable[[Any], None]) -> None:
         """Call `initialize` with `loader`, or with a view of it that has our settings."""
-        record = None if copying.is_private(loader) else self._record_of(loader)
-        if record is None or record.setup is None:
-            vars(iterator)[_STATE] = None
+        if copying.is_private(loader):
             with _on_this_thread(None):
                 return initialize(loader)
-        started = vars(iterator)[_STATE] = _Started(self, record, record.setup)
-        changes = record.setup.changes(loader, _WithRealFloats(loader.collate_fn))
+        record = self._record_of(loader)
+        started = _Started(self, record, traits.is_persistent(loader))
+        changes = record.setup.changes(loader, WithRealFloats(loader.collate_fn))
         view: Any = _View(loader, changes)
+        send = ours = changes["collate_fn"]
         if not loader.num_workers:
             started.session = record.setup.new_session(0)
             finalize_in_this_process(started, loading.close, started.session)
@@ -138,7 +157,12 @@ class Scope:
             protect_forked_children()
             with suppress(OSError):  # Batches then take the DataLoader's own way.
                 started.buffers = SharedBuffers(torch.device("cpu"), depth=0)
-                changes["collate_fn"] = started.buffers.collate_for(view, keep_layout=False)
+                send = started.buffers.collate_for(view, keep_layout=False)
+        changes["collate_fn"] = OnceImagesAppear(
+            loader.collate_fn, ours, send, started.session, record.has_images
+        )
+        vars(iterator)[_STATE] = started
+        self._running.add(started)
         with _on_this_thread(None), forkserver.preloading():
             initialize(view)
 
@@ -151,29 +175,33 @@ class Scope:
         last_batch_time, started.last_batch_time = started.last_batch_time, None
         record.working += began - (last_batch_time or began)
         try:
-            batch = read() if started.session is None else started.setup.load(read, started.session)
+            is_watched = started.session is not None and record.watches_next_batch
+            batch = record.setup.load(read, started.session) if is_watched else read()
         except StopIteration:
-            if self.setup is None:
-                started.setup.end_epoch()
+            if started.session is None and not started.is_persistent:
+                self._running.discard(started)
+            if self.setup is None and record.has_images:
+                record.setup.end_epoch()
             raise
         started.last_batch_time = perf_counter()
         record.waiting += started.last_batch_time - began
         record.batches += 1
+        record.has_images = record.has_images or IMAGE_BATCHES in record.setup.totals.counts()
         return batch
 
     def _record_of(self, loader: Any) -> Record:
         """By dataset, as trainers build a new loader for each epoch or evaluation."""
-        dataset, collate_fn = loader.dataset, loader.collate_fn
-        key = id(dataset), getattr(collate_fn, "__code__", type(collate_fn))
+        dataset, workers = loader.dataset, loader.num_workers
+        key = id(dataset), workers, getattr(loader.collate_fn, "__code__", type(loader.collate_fn))
         record = self._by_dataset.get(key)
         if record is not None and record.process == os.getpid():
             return record
-        setup = None
-        is_asked_for = self.setup is not None and self.options != _DEFAULTS
-        if is_asked_for or refers_to_images(dataset, collate_fn):
-            setup = self.setup or Setup(self.options)
-        name = f"{type(dataset).__name__}, num_workers={loader.num_workers}"
-        record = self._by_dataset[key] = Record(name, setup, os.getpid())
+        name = f"{type(dataset).__name__}, num_workers={workers}"
+        record = self._by_dataset[key] = Record(
+            name, self.setup or Setup(self.options), os.getpid()
+        )
+        if len(self.records) >= _MAX_RECORDS:
+            self.records.remove(min(self.records, key=lambda each: (each.has_images, each.batches)))
         self.records.append(record)
         try:
             weakref.finalize(dataset, self._by_dataset.pop, key, None)
@@ -184,20 +212,19 @@ class Scope:
     def _check_foreign(self, iterator: Any, started: _Started | None) -> None:
         """Warn of an image loader that has started outside this scope, and lacks its options."""
         if started is None:
-            if _STATE in vars(iterator):
-                return
             vars(iterator)[_STATE] = None
             dataset, collate_fn = torch_private.dataset_and_collate(iterator)
             is_ours = isinstance(collate_fn, loading.Collate | SharedCollate)
-            if is_ours or not refers_to_images(dataset, collate_fn):
-                return
-        elif started.session is None and started.scope.options == self.options:
-            return
-        self._warn(
-            "A DataLoader had started before prefetch could set it up, so it goes on as it was, "
-            "workers and all. Call prefetch.enable() before the loader is built, or use "
-            "`prefetch run`."
-        )
+            misses_out = not is_ours and holds_images(dataset, collate_fn)
+        else:
+            has_our_workers = started.session is None and started.scope.options == self.options
+            misses_out = started.record.has_images and not has_our_workers
+        if misses_out:
+            self._warn(
+                "A DataLoader had started before prefetch could set it up, so it goes on as it "
+                "was, workers and all. Call prefetch.enable() before the loader is built, or use "
+                "`prefetch run`."
+            )
 
     def _warn(self, text: str) -> None:
         if not self.has_warned:
@@ -213,41 +240,6 @@ class _View:
 
     def __getattr__(self, name: str) -> Any:
         return self._changes[name] if name in self._changes else getattr(self._loader, name)
-
-
-@dataclass
-class _WithRealFloats:
-    """A `collate_fn` that computes the lazy images of its batch, straight into the shared buffer.
-
-    Sending uint8 would move that work to the training loop's thread.
-    """
-
-    __wrapped__: Callable[[Any], Any]
-
-    def __call__(self, samples: Any) -> Any:
-        batch = self.__wrapped__(samples)
-        if current() is None:
-            return batch
-        tree = Tree(batch)
-        real = {}
-        for leaf in tree.leaves:
-            if id(leaf) not in real and (floats := floats_of(leaf)) is not None:
-                values, kind = _compute(floats), leaf._kind  # type: ignore[attr-defined]
-                real[id(leaf)] = values if kind is Tensor else values.as_subclass(kind)
-        return collate._replaced(tree, real)
-
-
-def _compute(floats: Floats) -> Tensor:
-    if get_worker_info() is None:
-        return floats.compute()
-    layout = floats.empty("meta")
-    values = batch_memory((layout.numel(),), layout.dtype).as_strided(layout.shape, layout.stride())
-    for position, (pixels, table, patches) in enumerate(floats.frames):
-        image = image_at(values, position)
-        lookup.on_cpu(np.asarray(pixels), table.values, image)
-        for box, patch in patches:
-            image[box] = patch
-    return values
 
 
 _DEFAULTS = Options()
@@ -278,6 +270,7 @@ def _hook_start(original: Callable[..., None]) -> Callable[..., None]:
         def initialize(settings: Any) -> None:
             original(iterator, settings, *arguments, **options)
 
+        vars(iterator).setdefault(_STATE, None)  # It is left alone, unless a scope sets it up.
         if (scope := _applicable_scope()) is None:
             return initialize(loader)
         scope.start(iterator, loader, initialize)

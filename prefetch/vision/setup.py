@@ -72,6 +72,7 @@ class Setup:
     Attributes:
         cache: The image cache, or None.
         strict: Only normalization moves, and an obstacle to that is an error.
+        checks_cache: Whether to warn at the end of an epoch, should the cache have had no effect.
     """
 
     def __init__(self, options: Options, *, strict: bool = False) -> None:
@@ -84,7 +85,7 @@ class Setup:
         self.totals = Totals(self.cache, skip_unreadable=options.skip_unreadable)
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         self._threads: int | None = None
-        self._checks_cache = self.cache is not None
+        self.checks_cache = self.cache is not None
 
     def changes(
         self, loader: Any, collate_fn: Callable[[Any], Any], *, is_last: bool = True
@@ -128,8 +129,8 @@ class Setup:
 
     def end_epoch(self) -> None:
         self.totals.end_epoch()
-        if self._checks_cache and self.totals.has_reports:
-            self._checks_cache = False
+        if self.checks_cache and self.totals.has_reports:
+            self.checks_cache = False
             if self.totals.state_of("cache") is None:
                 warnings.warn(
                     f"cache={self.options.cache!r} has no effect on a loader in which "

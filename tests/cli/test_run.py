@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from prefetch.cli import run
+from prefetch.cli.startup import sitecustomize
 from tests.support import ROOT
 from tests.vision.pipelines import write_photos
 
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.skipif(os.name == "nt", reason="Windows cannot replace 
 TRAIN = """
 import json, sys
 FACTS = [sys.argv, __name__, sys.path[0], "torch" in sys.modules, sys.stdout.write_through]
-import hashlib, torch
+import hashlib, random, numpy, torch
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms as T
 
@@ -30,8 +31,10 @@ def rank():
     print(digest(), flush=True)
 
 if __name__ == "__main__":
+    random.seed(0), numpy.random.seed(0)
     list(DataLoader(range(4)))
-    print(json.dumps([*FACTS, digest(num_workers=1), sys.modules["sitecustomize"].OWN]), flush=True)
+    FACTS += [digest(num_workers=1), random.random(), numpy.random.rand(), torch.rand(1).item()]
+    print(json.dumps([*FACTS, "rich" in sys.modules, sys.modules["sitecustomize"].OWN]), flush=True)
     process = torch.multiprocessing.get_context("spawn").Process(target=rank)
     process.start()
     process.join()
@@ -73,6 +76,15 @@ time.sleep(20)
         process.terminate()
         assert "no DataLoader has started" in process.stderr.read()
     assert process.returncode == 7
+
+
+def test_a_scripts_own_module_of_our_name_is_named_and_not_run(tmp_path, monkeypatch, capsys):
+    (tmp_path / "prefetch.py").write_text("raise SystemExit")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "prefetch")
+    monkeypatch.setattr(sitecustomize, "_has_started", False)
+    sitecustomize._new_iterator(object)
+    assert f"{tmp_path / 'prefetch.py'} hides it" in capsys.readouterr().err
 
 
 def test_the_options_reach_the_scripts_process(prefetch, monkeypatch, tmp_path):

@@ -28,7 +28,10 @@ class Facts(torch.utils.data.Dataset):
         return 1
 
     def __getitem__(self, index):
-        PIL.Image.new("L", (1, 1))
+        seed = torch.initial_seed()
+        if not os.fork():
+            os._exit(torch.initial_seed() != seed)
+        assert os.wait()[1] == 0, "a worker's child has lost its seed"
         return json.dumps([PRELOADED, own.PROCESS == os.getpid(), *DRAWS])
 
 def report(queue):

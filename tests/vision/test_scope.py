@@ -12,14 +12,14 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, dataloader
 
 from prefetch import PrefetchLoader, enable, optimize
-from prefetch.vision.prospects import refers_to_images
+from prefetch.vision import scope as scopes
 from prefetch.vision.run import jobs
 from tests.support import resources, run_python, settles_at
 from tests.vision.datasets import Pictures, assert_equal, loader_of, seeded_epoch
 from tests.vision.pipelines import COUNT, PIPELINES, folder, training
 from tests.vision.test_pipelines import loader_for
 
-pytestmark = pytest.mark.filterwarnings("error:.*(had started before|has no effect)")
+pytestmark = pytest.mark.filterwarnings("error:.*(had started before|has no effect|outlive this)")
 WORKERS = pytest.mark.parametrize("workers", [0, 1])
 
 
@@ -170,33 +170,98 @@ def test_nothing_is_left_of_a_dropped_loader(photos):
         assert settles_at(before)
 
 
+def holding_itself(samples):
+    """A batch that `prefetch` could not take apart."""
+    batch = [torch.stack(samples)]
+    batch.append(batch)
+    return batch
+
+
 @WORKERS
-def test_other_data_is_left_alone(workers):
-    loader = DataLoader(TensorDataset(torch.arange(8)), 4, num_workers=workers)
-    with enable() as scope:
-        batches = iter(loader)
-        assert batches._collate_fn is loader.collate_fn and len(list(batches)) == 2
-    assert scope.is_idle
+def test_other_data_takes_torchs_way_and_gets_no_warning(photos, workers):
+    loader = DataLoader(
+        list(torch.rand(8, 9000)), 2, num_workers=workers, collate_fn=holding_itself
+    )
+    early = iter(loader)
+    with enable(cache=True) as scope:
+        for found, expected in zip(list(loader), early, strict=True):
+            assert torch.equal(found[0], expected[0]) and found[1] is found
+            assert found[0].is_shared() == expected[0].is_shared()
+        assert scope.is_idle
+        list(photos())  # or the block would warn that it has had no effect
 
 
-def test_a_reader_is_found_in_a_helper_method_that_imports_it():
-    class Text(Dataset):
+def test_without_workers_few_batches_of_other_data_are_patched_for():
+    original = Image.open.__code__
+    loader = DataLoader(range(300), collate_fn=lambda _: Image.open.__code__ is not original)
+    with enable():
+        patched = [number for number, is_patched in enumerate(loader) if is_patched]
+    assert patched == [0, 1, 256, 257]
+
+
+@WORKERS
+@pytest.mark.parametrize("reads_in", ["dataset", "collate_fn"])
+def test_images_are_found_wherever_and_whenever_they_appear(
+    photo_root, monkeypatch, workers, reads_in
+):
+    monkeypatch.setattr(scopes, "_WATCHED_EVERY", 4)
+    images = folder(photo_root, training())
+
+    def read(index):
+        return images[index][0] if index > 2 else torch.zeros(1)
+
+    class Late(Dataset):
         def __getitem__(self, index):
-            return self.read(index)
+            return read(index) if reads_in == "dataset" else index
 
-        def read(self, index):
-            return str(index)
+    convert = read if reads_in == "collate_fn" else None
+    loader = DataLoader(Late(), None, sampler=range(COUNT), num_workers=workers, collate_fn=convert)
+    with enable() as scope:
+        found = seeded_epoch(loader)
+    assert_equal(found, seeded_epoch(loader))
+    assert is_decoding(scope) == [True] and {type(image) for image in found} == {torch.Tensor}
 
-        def plot(self):
-            return Image.new("L", (1, 1))
 
-    class Files(Text):
-        def read(self, index):
-            import cv2
+def test_without_workers_a_tensor_that_the_dataset_keeps_is_the_loops_too(photo_root):
+    images, kept = folder(photo_root, training()), []
 
-            return cv2.imread(index)
+    def keep(index):
+        kept.append(images[index][0])
+        return kept[-1]
 
-    assert refers_to_images(Files(), None) and not refers_to_images(Text(), None)
+    with enable():
+        assert next(iter(DataLoader([0], None, collate_fn=keep))) is kept[0]
+
+
+def test_an_iterator_that_another_loaders_worker_inherits_gives_plain_batches(photos):
+    def read():
+        torch.manual_seed(0)
+        inner = iter(photos())
+        options = {"num_workers": 1, "multiprocessing_context": "fork"}
+        return list(DataLoader(range(2), collate_fn=lambda _: next(inner)[0] * 2, **options))
+
+    with enable():
+        found = read()
+    assert_equal(found, read())
+
+
+def test_a_dataset_for_each_step_does_not_pile_up(photos, monkeypatch):
+    monkeypatch.setattr(scopes, "_MAX_RECORDS", 3)
+    with enable() as scope:
+        list(photos())
+        for _ in range(5):
+            list(DataLoader(TensorDataset(torch.arange(8))))
+    assert is_decoding(scope) == [True, False, False]
+
+
+def test_workers_that_keep_other_pixels_after_the_block_get_a_warning(photos):
+    kept = photos(1, persistent_workers=True)
+    warning = "outlive this block, and keep fidelity='draft'"
+    with pytest.warns(UserWarning, match=warning), enable(fidelity="draft"):
+        list(kept)
+    with enable(fidelity="draft"):
+        list(finished := iter(photos(1)))
+    del finished
 
 
 @WORKERS
@@ -286,6 +351,9 @@ def test_an_option_without_effect_gets_one_warning():
         loader = optimize([1, 2], "cpu", cache=True)
         assert list(loader) == list(loader) == [1, 2]
     assert len(caught) == 1 and "inside this list" in loader.stats.paths["decode"]
+    with pytest.warns(UserWarning, match="cache=True has no effect") as caught:
+        list(optimize(Wrapper(TensorDataset(torch.ones(2), torch.ones(2))), "cpu", cache=True))
+    assert len(caught) == 1
     with pytest.warns(UserWarning, match="threads=2 has no effect.* within the"), enable(threads=2):
         pass
     loader = loader_of(Pictures())

@@ -37,10 +37,14 @@ def _new_iterator(kind: type, *arguments: Any, **options: Any) -> Any:
     global _has_started
     if not _has_started:
         _has_started = True
-        if importlib.util.find_spec("prefetch") is None:
+        spec = importlib.util.find_spec("prefetch")
+        if spec is None:
             print(f"prefetch: it is not installed for {sys.executable}.", file=sys.stderr)
+        elif not os.path.isdir(os.path.join(os.path.dirname(spec.origin or ""), "cli", "startup")):
+            hider = spec.origin or spec.submodule_search_locations
+            print(f"prefetch: it is off, as {hider} hides it. Rename that.", file=sys.stderr)
         else:
-            importlib.import_module("prefetch.cli.run").enable_from_environment()
+            importlib.import_module("prefetch.vision.script").enable_from_environment()
     return object.__new__(kind)
 
 
