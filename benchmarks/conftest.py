@@ -1,11 +1,13 @@
 """Races between rivals in one run, and the table of targets that ends the run."""
 
 import statistics
+import tempfile
 import time
 
 import pytest
 import torch
 
+from prefetch.vision.cache import cache
 from prefetch.vision.run import kernels
 
 WITHOUT_GPU_TARGETS = ("test_against_pinned_workers", "test_jpeg_folder")
@@ -58,6 +60,14 @@ class Race:
 def race(benchmark, record_property):
     kernels.wait()  # A compiler that is still running would take a core.
     return Race(benchmark, record_property)
+
+
+@pytest.fixture(autouse=True)
+def own_temporary_cache(monkeypatch):
+    """`cache=True` lasts as long as the process, and would serve one benchmark another's images."""
+    with tempfile.TemporaryDirectory(dir=cache.temporary_folder()) as folder:
+        monkeypatch.setattr(cache, "temporary_folder", lambda: folder)
+        yield
 
 
 def pytest_collection_modifyitems(items):

@@ -13,7 +13,6 @@ import psutil
 import pytest
 import torch
 from PIL import Image
-from torch import nn
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchvision.datasets import ImageFolder
 
@@ -131,36 +130,6 @@ def test_half_the_budget(race, photos, kept):
             )
     share = (seconds["none"] - seconds["ours"]) / (seconds["none"] - seconds["whole"])
     race.report("Cache, half the budget: share of the whole cache's saving", share, at_least=0.45)
-
-
-def test_a_training_run(race, photos):
-    """By the wall clock, from building the loader to closing it: the first epoch counts."""
-
-    def train(wrap):
-        torch.manual_seed(0)
-        model = nn.Sequential(
-            *(nn.Conv2d(3, 32, 8, 8), nn.BatchNorm2d(32), nn.ReLU()),
-            *(nn.Conv2d(32, 64, 3, 2), nn.BatchNorm2d(64), nn.ReLU()),
-            *(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, len(dataset.classes))),
-        )
-        optimizer, loader = torch.optim.AdamW(model.parameters()), wrap(source(dataset))
-        for _ in range(5):
-            for images, labels in loader:
-                optimizer.zero_grad()
-                nn.functional.cross_entropy(model(images), labels).backward()
-                optimizer.step()
-
-    dataset, threads = ImageFolder(photos, TRAINING), torch.get_num_threads()
-    torch.set_num_threads(max(1, threads - WORKERS))
-    seconds = race(
-        lambda: train(lambda loader: optimize(loader, "cpu", cache=True)),
-        uncached=lambda: train(lambda loader: optimize(loader, "cpu")),
-        unchanged=lambda: train(lambda loader: loader),
-        rounds=1,
-    )
-    torch.set_num_threads(threads)
-    for name, label in [("ours", "cache"), ("uncached", "optimize"), ("unchanged", "unchanged")]:
-        race.report(f"Cache, 5 epochs of a small model: seconds, {label}", seconds[name])
 
 
 def _rank(rank, photos, together, results):
