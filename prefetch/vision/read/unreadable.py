@@ -1,7 +1,6 @@
 """Puts another sample in the place of one whose file cannot be read or decoded."""
 
 import errno
-import itertools
 import os
 import sys
 import traceback
@@ -16,7 +15,7 @@ from prefetch.vision.session import Session
 Function = Callable[..., Any]
 
 _NOT_THE_FILES_FAULT = errno.EMFILE, errno.ENFILE, errno.ENOMEM
-_MAX_TRIES = 100  # for one place in a batch
+_MAX_TRIES = 100  # beyond the allowance, as many samples may need one and the same file
 
 
 class Unreadable:
@@ -34,14 +33,14 @@ class Unreadable:
 
     def begin_sample(self) -> None:
         self.last_opened: Any = None
-        self._raised: tuple[BaseException, str] | None = None
+        self._raised: list[tuple[BaseException, str]] = []
         self._gave_none: str | None = None
 
     def note_error(self, error: BaseException, name: str) -> None:
         """A reader has raised `error` for the file of that name, which is empty for mere bytes."""
         is_shortage = isinstance(error, OSError) and error.errno in _NOT_THE_FILES_FAULT
         if not is_shortage and not isinstance(error, MemoryError):
-            self._raised = error, name
+            self._raised.append((error, name))
 
     def note_none(self, name: str) -> None:
         """OpenCV has returned None, which makes a later line fail."""
@@ -55,8 +54,9 @@ class Unreadable:
 
     def blame(self, error: Exception) -> str | None:
         """The name of the file that `error` is due to. None if it has another cause."""
-        if self._raised is not None and self._raised[0] is error:
-            return self._raised[1]
+        for raised, its_file in reversed(self._raised):
+            if raised is error:
+                return its_file
         if (name := self._gave_none) is None:
             return None
         text, opencv_error = str(error), sys.modules["cv2"].error
@@ -99,6 +99,7 @@ class Substituting:
 
     def __init__(self, dataset: Any, state: Unreadable, session: Session) -> None:
         self._dataset, self._state, self._session = dataset, state, session
+        self._failed: set[int] = set()  # positions in the batch
 
     def __getitem__(self, index: Any) -> Any:
         return self._load([index], 0, lambda each: self._dataset[each])[1]
@@ -108,45 +109,60 @@ class Substituting:
         positions = range(len(listed))
         if not (load := getattr(self._dataset, "__getitems__", None)):
             return [self._load(listed, p, lambda each: self._dataset[each])[1] for p in positions]
-        self._state.begin_sample()
-        try:
-            samples = load(iter(listed) if isinstance(indices, Iterator) else indices)
-        except Exception as error:
-            if self._state.blame(error) is None:
-                raise
-        else:
-            self._state.earlier_indices.extend(listed)
-            return samples
-        # Only loading them one by one tells which samples fail.
-        return load([self._load(listed, p, lambda each: load([each]))[0] for p in positions])
+        chosen, given = listed, iter(listed) if isinstance(indices, Iterator) else indices
+        # A later try can fail too, if a sample also reads files at random, as a mosaic does.
+        for _ in range(_MAX_TRIES):
+            self._state.begin_sample()
+            try:
+                samples = load(given)
+            except Exception as error:
+                if (name := self._state.blame(error)) is None:
+                    raise
+                if name:
+                    self._skip(name, error)
+            else:
+                self._state.earlier_indices.extend(chosen)
+                return samples
+            # Only loading them one by one tells which samples fail.
+            chosen = given = [self._load(listed, p, lambda i: load([i]))[0] for p in positions]
+        return load(given)
 
     def _load(self, indices: list[Any], position: int, load: Function) -> tuple[Any, Any]:
         """The first of the candidates for a place in the batch that loads, and its sample."""
         state = self._state
-        for candidate in itertools.islice(self._candidates(indices, position), _MAX_TRIES):
+        for place, candidate in self._candidates(indices, position):
             state.begin_sample()
             try:
                 sample = load(candidate)
             except Exception as error:
                 if (name := state.blame(error)) is None:
                     raise
-                name, failure = name or f"the image of sample {candidate}", error
-                if not state.skip(name, error, self._session):
-                    error.add_note(
-                        f"{name} is unreadable, and skip_unreadable={self._session.skip_unreadable}"
-                        " is used up. Repair or remove the files, or allow more."
-                    )
-                    raise
+                self._skip(name or f"the image of sample {candidate}", failure := error)
+                self._failed.add(place)
             else:
                 state.earlier_indices.append(candidate)
                 return candidate, sample
         failure.add_note("skip_unreadable found no readable sample to take this one's place.")
         raise failure
 
-    def _candidates(self, indices: list[Any], position: int) -> Iterator[Any]:
-        """The sampler's own indices come first, as it may keep to a training split."""
-        yield (index := indices[position])
-        yield from (*indices[position + 1 :], *indices[:position], *self._state.earlier_indices)
+    def _skip(self, name: str, error: Exception) -> None:
+        if not self._state.skip(name, error, self._session):
+            error.add_note(
+                f"{name} is unreadable, and skip_unreadable={self._session.skip_unreadable} is "
+                "used up. Repair or remove the files, or allow more."
+            )
+            raise error
+
+    def _candidates(self, indices: list[Any], position: int) -> Iterator[tuple[int, Any]]:
+        """Indices, and their positions in the batch or -1.
+
+        The sampler's own come first, as it may keep to a training split.
+        """
+        yield position, (index := indices[position])
+        others = *range(position + 1, len(indices)), *range(position)
+        yield from ((other, indices[other]) for other in others if other not in self._failed)
+        yield from ((-1, earlier) for earlier in tuple(self._state.earlier_indices))
         if isinstance(index, Integral) and isinstance(self._dataset, Sized):
             length = len(self._dataset)
-            yield from ((int(index) + step) % length for step in range(1, length))
+            steps = range(1, min(length, self._session.skip_unreadable + _MAX_TRIES))
+            yield from ((-1, (int(index) + step) % length) for step in steps)

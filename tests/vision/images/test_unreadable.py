@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
 from torchvision.datasets.folder import pil_loader
 from torchvision.io import decode_jpeg, read_file, read_image
 
@@ -176,6 +176,58 @@ def test_one_file_that_every_sample_needs_raises(tmp_path):
         pytest.raises(FileNotFoundError, match="no readable sample"),
     ):
         run(loader)
+
+
+def test_a_long_run_of_bad_files_is_within_a_large_allowance(paths):
+    tried, missing = [], [f"{paths[0]}.{number}" for number in range(250)]
+    dataset = Files([*missing, *paths[:6]], lambda path: tried.append(path) or pil_loader(path))
+    with skipping(dataset, 250, batch_size=128) as loader:
+        batches, texts = run(loader)
+    assert batches == [[250] * 128, [250] * 122 + list(range(250, 256))] and len(texts) == 250
+    assert len(tried) < 5 * len(dataset)
+
+
+def test_a_batch_that_meets_another_bad_file_as_it_loads_again(paths):
+    def read(path):
+        calls.append(path)
+        pil_loader(f"{path}.partner" if len(calls) == 8 else path)  # as a mosaic's choice may be
+
+    calls = []
+    os.remove(paths[1])
+    with skipping(Subset(Files(paths, read), range(4)), 2) as loader:
+        assert run(loader)[0] == [[0, 2, 2, 3]]
+        assert loader.stats.unreadable_files == [paths[1], f"{paths[0]}.partner"]
+
+
+def test_a_dataset_may_try_another_file_before_it_raises_the_first_error(paths):
+    def read(path):
+        try:
+            pil_loader(path)
+        except OSError:
+            with suppress(OSError):
+                return pil_loader(f"{path}.png")
+            raise
+
+    os.remove(paths[1])
+    with skipping(Files(paths, read), 1) as loader:
+        assert run(loader)[0][0] == [0, 2, 2, 3] and loader.stats.unreadable_files == [paths[1]]
+
+
+def test_ranks_stay_in_step_and_take_none_of_each_others_samples(paths):
+    def rank(number):
+        sampler = DistributedSampler(paths, 2, number, shuffle=False)
+        with skipping(Files(paths), 1, sampler=sampler, batch_size=3) as loader:
+            return run(loader)[0]
+
+    os.remove(paths[6])
+    assert [rank(0), rank(1)] == [[[0, 2, 4], [0]], [[1, 3, 5], [7]]]
+
+
+def test_enable_skips_too_and_warns_in_this_process(paths):
+    os.remove(paths[1])
+    with prefetch.enable(skip_unreadable=1):
+        batches, (text,) = run(DataLoader(Files(paths), 4, num_workers=1))
+    assert batches == [[0, 2, 2, 3], [4, 5, 6, 7]] and paths[1] in text
 
 
 def test_a_datasets_own_except_comes_first(paths):
