@@ -24,7 +24,8 @@ QUICK, MISSED = "files are read quickly", "their paths cannot be guessed from th
 
 _THREADS = 16
 _AHEAD, _BEHIND = 48, 16  # files around the latest one asked for. Each holds a descriptor.
-_PROBED_BYTES, _MAX_BYTES = 256 << 10, 16 << 20  # of one file
+_START_BYTES = 256 << 10  # what a probe reads
+_MAX_BYTES = 16 << 20  # Of a larger file, such as a video or a volume, a sample may read little.
 _PROBED_EVERY = 4  # batches
 _SLOW_TO_START, _QUICK_TO_STOP = 3, 8  # probes. A slow one or two may be the scheduler's doing.
 _MAX_FILES_PER_SAMPLE = 8
@@ -124,7 +125,7 @@ class ReadAhead:
     def _probe(self, path: str, probes: list[bool]) -> EncodedFile | None:
         """Time one file. A read that never slept was only kept from a core, however late it is."""
         sleeps, start = _sleeps(), perf_counter()
-        file = self._fetch(path, _PROBED_BYTES)
+        file = self._fetch(path, _START_BYTES)
         is_late = perf_counter() - start > SLOW_SECONDS
         probes.append(is_late and (not sleeps or _sleeps() > sleeps))
         slow, quick = probes.count(True), probes.count(False)
@@ -141,7 +142,7 @@ class ReadAhead:
         with suppress(OSError, ValueError):  # The dataset's own call meets the error again.
             file = EncodedFile(path)
             if not self._is_cached(file):
-                file.preload(nbytes)
+                file.preload(nbytes if file.size <= _MAX_BYTES else _START_BYTES)
             return file
         return None
 

@@ -275,6 +275,28 @@ def test_a_path_that_takes_two_columns_costs_few_guesses(tmp_path, monkeypatch):
     assert batch == [name for _, name in rows] and len(fetched) <= 3 + 2 * COUNT
 
 
+def test_only_the_start_of_a_large_file_is_read(root, monkeypatch):
+    asked = set()
+    monkeypatch.setattr(ahead, "_MAX_BYTES", 100)
+    monkeypatch.setattr(ahead, "_START_BYTES", 10)
+    monkeypatch.setattr(origin.EncodedFile, "preload", lambda file, nbytes: asked.add(nbytes))
+    assert epoch(listed(root), Session())[1]["on"] and asked == {10}
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "BMP"])
+@pytest.mark.parametrize("step", [T.RandomCrop(8), T.Resize(8)], ids=["decoded", "resized"])
+def test_a_hit_opens_no_file_while_it_is_off_either(root, cache, monkeypatch, format, step):
+    monkeypatch.setattr(ahead, "SLOW_SECONDS", 1000)
+    for seed, path in enumerate(paths_in(root)):
+        photo(16, 16, seed).save(path, format)
+    dataset = listed(root, lambda path: np.array(step(pil_loader(path))))
+    epoch(dataset, Session(cache=cache))
+    with opens() as threads:
+        batches, _ = epoch(dataset, Session(cache=cache))  # as a new worker's
+    assert_same(batches, epoch(dataset))
+    assert threads.total() <= 2
+
+
 def test_an_index_of_another_type_is_not_searched_for(root):
     class Index(int):
         def __eq__(self, other):
