@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -13,7 +13,7 @@ from prefetch.transfer.staging import Staged
 from prefetch.vision import collate, loaders
 from prefetch.vision.device import NormalizeRaw
 from prefetch.vision.scope import Scope
-from prefetch.vision.session import Session
+from prefetch.vision.session import Session, current
 from prefetch.vision.setup import Options, Setup
 
 
@@ -76,7 +76,7 @@ class ImageExtension(Extension):
             if self._scope is not None:
                 return self._read_within(self._scope, batches)
             if self._loads_here and self._session is not None:
-                return self._setup.load(partial(self._load, batches, self._session), self._session)
+                return self._setup.load(partial(self._load, batches), self._session)
             return next(batches)
         except StopIteration:
             self._setup.end_epoch()
@@ -110,9 +110,9 @@ class ImageExtension(Extension):
     def unreadable_files(self) -> list[str]:
         return self._setup.totals.unreadable_files()
 
-    def _load(self, batches: Iterator[Any], session: Session) -> Any:
+    def _load(self, batches: Iterator[Any]) -> Any:
         """The next batch, where the user's code runs in this process."""
-        batch = next(batches)
+        batch, session = next(batches), cast(Session, current())
         if self._web is not None and self._web.has_stages:
             return collate.finish(batch, session)
         return collate.with_late_copies(batch, session) if session.overlaps else batch

@@ -5,7 +5,8 @@ Outside a session, the reporting functions do nothing.
 
 import os
 import threading
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -56,6 +57,26 @@ class _Active(threading.local):
 
 active = _Active()
 _UNTIMED = nullcontext()
+_claims: dict[Session, object] = {}
+
+
+@contextmanager
+def claimed(session: Session) -> Iterator[Session]:
+    """`session` for one batch, or a spare one if another iterator's thread is loading with it."""
+    claim = object()
+    if _claims.setdefault(session, claim) is not claim:
+        yield Session(
+            session.fidelity,
+            session.cache,
+            session.strict,
+            skip_unreadable=session.skip_unreadable,
+            unreadable_list=session.unreadable_list,
+        )
+        return
+    try:
+        yield session
+    finally:
+        del _claims[session]
 
 
 def current() -> Session | None:

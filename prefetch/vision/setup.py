@@ -14,7 +14,7 @@ from prefetch.vision.record import patching
 from prefetch.vision.report import Totals
 from prefetch.vision.run import kernels
 from prefetch.vision.run.jobs import default_threads
-from prefetch.vision.session import Fidelity, Session
+from prefetch.vision.session import Fidelity, Session, claimed
 
 _NEVER_MET = {
     "decode": "no image is decoded by a reader that it knows",
@@ -118,14 +118,15 @@ class Setup:
 
     def load(self, read: Callable[[], Any], session: Session) -> Any:
         """The result of `read`, which runs the user's code for a batch in this process."""
-        try:
-            with patching.patched(loading.routes(session), session):
-                try:
-                    return read()
-                finally:
-                    loading.end_batch(session)
-        finally:
-            self.totals.add(loading.take_report(session))
+        with claimed(session) as session:
+            try:
+                with patching.patched(loading.routes(session), session):
+                    try:
+                        return read()
+                    finally:
+                        loading.end_batch(session)
+            finally:
+                self.totals.add(loading.take_report(session))
 
     def end_epoch(self) -> None:
         self.totals.end_epoch()

@@ -5,13 +5,14 @@ A pointwise operation is recorded by applying the user's own function to the tab
 
 import math
 from collections.abc import Callable, Hashable, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from prefetch.forking import cached_property
 from prefetch.subclass import plain
 from prefetch.vision import lookup
 from prefetch.vision.plan import Pixels

@@ -1,20 +1,27 @@
 """Plans that run later, and on other threads."""
 
+import gc
 import io
 import multiprocessing
+import os
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader
+from torchvision.transforms import Resize
 
 from prefetch import optimize, to_cpu
+from prefetch.vision import collate
 from prefetch.vision.record.image import later_pixels_of
-from prefetch.vision.run import jobs, runner
+from prefetch.vision.run import jobs, kernels, runner
 from prefetch.vision.session import Session
-from tests.vision.datasets import assert_equal, seeded_epoch
+from tests.support import eventually
+from tests.vision.datasets import assert_equal, seeded_epoch, usual
 from tests.vision.images.support import encode, optimized, photo
 from tests.vision.pipelines import OwnFiles, Views, folder, training
 
@@ -111,6 +118,59 @@ def test_on_an_accelerator_the_pool_works_during_the_step(photo_root, accelerato
     assert len(finished) == 4
     in_step.set()
     assert_equal(to_cpu([first, *batches]), expected)
+
+
+def test_two_iterators_may_load_at_once(photo_root, monkeypatch):
+    """One begins a batch after the other has collated, and before that has left the loader."""
+
+    def sample(image):
+        if has_collated.is_set():
+            has_begun.set()
+        return resize(image)
+
+    pytest.importorskip("simplejpeg")
+    resize, has_collated, has_begun = usual(Resize((9, 9))), threading.Event(), threading.Event()
+    loader = DataLoader(OwnFiles(photo_root, sample), 8)
+    expected = list(loader)
+    late_copies = collate.with_late_copies
+
+    def meet(*arguments):
+        if not has_collated.is_set():
+            has_collated.set()
+            assert has_begun.wait(30)
+        return late_copies(*arguments)
+
+    monkeypatch.setattr(collate, "with_late_copies", meet)
+    with optimize(loader, "cpu", threads=2, background=True) as ours, ThreadPoolExecutor() as other:
+        first = other.submit(list, iter(ours))
+        assert has_collated.wait(30)
+        assert_equal([list(ours), first.result()], [expected] * 2)
+
+
+def test_a_dropped_loader_leaves_no_thread(photo_root):
+    before = set(pool_threads())
+    next(iter(ours := optimize(DataLoader(OwnFiles(photo_root), 4), "cpu", threads=3)))
+    del ours
+    gc.collect()
+    assert eventually(lambda: set(pool_threads()) <= before)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="forks")
+def test_a_fork_waits_for_the_thread_that_loads_a_kernel(monkeypatch):
+    def load(module, compile):
+        is_loading.set()
+        time.sleep(0.2)  # A fork that did not wait would come now.
+        return "loaded"
+
+    is_loading = threading.Event()
+    monkeypatch.setattr(kernels, "_found", {})
+    monkeypatch.setattr(kernels.compiling, "load", load)
+    (thread := threading.Thread(target=kernels.wait, args=["copy"])).start()
+    assert is_loading.wait(30)
+    if (child := os.fork()) == 0:
+        os._exit(kernels._found != {"copy": "loaded"})
+    thread.join()
+    assert os.waitpid(child, 0)[1] == 0
 
 
 @pytest.mark.parametrize("threads", [1, 3])

@@ -81,26 +81,30 @@ class _Job:
 
 
 class Jobs:
-    """One session's waiting plans. Those of one source run on one thread, which decodes it once."""
+    """One session's waiting plans. Those of one source run on one thread, which decodes it once.
+
+    It needs no lock for a dataset's own threads: a plan that a race drops or takes twice is run
+    where its pixels are used, and always gives the same ones.
+    """
 
     def __init__(self, session: Session) -> None:
         self._session = weakref.proxy(session)  # which holds this object
         self._threads, self._is_timed = session.threads, False
         self._latest: list[_Job] = []  # of the latest source, to which more views may come
         self._queue: deque[list[_Job]] = deque()
-        self._sizes: deque[int] = deque()  # of the queued sources, and of some that have left it
-        self._queued_bytes = 0
+        self._queued_bytes = 0  # since the last `finish`
         self._is_first = session.cache is not None
         self._helpers: list[Future[Report]] = []
         self._pool = Pool(self._threads - 1, "prefetch-images")
 
     def add(self, plan: Plan) -> Later:
-        source = plan.source
-        if self._latest and (first := self._latest[0].plan) and first.source is source:
+        source, latest = plan.source, self._latest
+        first = latest[0].plan if latest else None
+        if first and first.source is source:
             if not isinstance(source, np.ndarray):
                 source.has_views = True
-        elif self._latest:
-            if (first := self._latest[0].plan) and _is_worth_a_thread(first):
+        elif latest:
+            if first and _is_worth_a_thread(first):
                 self.start()
             self._enqueue()
             if self._is_first or self._queued_bytes > _MAX_QUEUED_BYTES:
@@ -121,6 +125,7 @@ class Jobs:
     def finish(self) -> None:
         """Run all that waits, together with the pool."""
         self._enqueue()
+        self._queued_bytes = 0
         if not self._queue and not self._helpers:
             return
         with timed(""):  # The reports have these times by operation.
@@ -139,10 +144,7 @@ class Jobs:
         group, self._latest = self._latest, []
         if group and (plan := group[0].plan):
             self._queue.append(group)
-            self._sizes.append(getattr(plan.source, "held_bytes", plan.source.nbytes))
-            self._queued_bytes += self._sizes[-1]
-        while len(self._sizes) > len(self._queue):
-            self._queued_bytes -= self._sizes.popleft()
+            self._queued_bytes += getattr(plan.source, "held_bytes", plan.source.nbytes)
 
     def _work(self) -> Report:
         """Empty the queue. Each thread reports on its own, as a stopwatch serves only one."""
