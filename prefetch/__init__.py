@@ -5,7 +5,8 @@ from prefetch.batch.tree import register_container
 from prefetch.device import get_device
 from prefetch.loader import PrefetchLoader
 from prefetch.normalize import Normalize
-from prefetch.stats.summary import Figures, Ranks, Stats
+from prefetch.stats.figures import Figures
+from prefetch.stats.summary import Ranks, Stats
 from prefetch.stats.timer import Timer
 from prefetch.transfer.download import Download, to_cpu, to_cpu_async, to_numpy
 from prefetch.transfer.upload import to_device

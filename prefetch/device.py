@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from prefetch.limits import cores as cores
 from prefetch.torch_private import cuda_index_getter, cuda_stream_handle_getter, has_cuda_context
 
 DeviceLike = torch.device | str | int | None

@@ -7,13 +7,14 @@ from prefetch.buffers import BufferPool
 from prefetch.normalize import cpu, cuda
 from prefetch.normalize.constants import Constants
 from prefetch.normalize.layout import Layout
+from prefetch.normalize.replay import Replay
 
 KERNEL = "Triton kernel"
 
 
 def run(
     x: Tensor, constants: Constants, layout: Layout, dtype: torch.dtype, outputs: BufferPool
-) -> tuple[Tensor, str, cuda.Replay | None]:
+) -> tuple[Tensor, str, Replay | None]:
     """The normalized tensor, the name of the path that made it, and a replay if it has one."""
     if watcher := _watcher(x):
         result = _fused(x, constants, layout).to(dtype)
@@ -39,7 +40,7 @@ def _watcher(x: Tensor) -> str | None:
 
 def _fill(
     result: Tensor, x: Tensor, constants: Constants, layout: Layout
-) -> tuple[str, cuda.Replay | None]:
+) -> tuple[str, Replay | None]:
     if not (x.is_cpu or x.is_cuda):
         reason = f"no kernel for {x.device.type}"
     elif layout.blocks is None or x.is_neg():

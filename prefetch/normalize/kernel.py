@@ -7,8 +7,8 @@ from torch import Tensor
 from triton.compiler import CompiledKernel
 
 from prefetch.normalize.constants import REPEATS
-from prefetch.normalize.cuda import ALIGNMENT, Relaunch
 from prefetch.normalize.layout import Blocks
+from prefetch.normalize.replay import ALIGNMENT, Relaunch
 
 _LANES = 1024
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from prefetch.buffers import BufferPool
 from prefetch.normalize import dispatch
 from prefetch.normalize.constants import Constants
-from prefetch.normalize.cuda import Replay
 from prefetch.normalize.formula import Formula, Statistic
 from prefetch.normalize.layout import CHANNELS_LAST, plan_layout
+from prefetch.normalize.replay import Replay
 from prefetch.subclass import like, plain
 
 _MAX_REPLAYS = 256  # each size of image has one

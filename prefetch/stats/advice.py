@@ -1,14 +1,9 @@
 """The one change that is most likely to shorten a loop, given its figures and settings."""
 
-import math
-import os
-from typing import TYPE_CHECKING
-
-from prefetch.device import cores, has_streams
+from prefetch.device import has_streams
+from prefetch.limits import cores_for_this_rank
 from prefetch.stats.fast_paths import FastPaths
-
-if TYPE_CHECKING:
-    from prefetch.stats.summary import Figures
+from prefetch.stats.figures import Figures
 
 LEAST_GAIN = 0.1  # of the loop's time; a smaller one is not worth advice
 LARGE_PHOTO_SECONDS = 0.015  # to decode about two megapixels
@@ -23,7 +18,7 @@ OPERATIONS = (
 OPTIMIZE = "prefetch.optimize(loader) in place of PrefetchLoader (optimize=True under a framework)"
 
 
-def advise(figures: "Figures", paths: FastPaths) -> str:
+def advise(figures: Figures, paths: FastPaths) -> str:
     if _restart_dominates(figures, paths):
         return "persistent_workers=True, so that later epochs do not start the workers again"
     if figures.bottleneck == "compute":
@@ -39,7 +34,7 @@ def advise(figures: "Figures", paths: FastPaths) -> str:
     return _more_workers(paths) or _cheaper_samples(paths)
 
 
-def _restart_dominates(figures: "Figures", paths: FastPaths) -> bool:
+def _restart_dominates(figures: Figures, paths: FastPaths) -> bool:
     if not paths.workers or paths.is_persistent:
         return False
     loop = figures.wait_seconds + figures.step_seconds
@@ -65,7 +60,7 @@ def _fewer_bytes(paths: FastPaths) -> str:
     )
 
 
-def _faster_iterable(figures: "Figures", paths: FastPaths) -> str:
+def _faster_iterable(figures: Figures, paths: FastPaths) -> str:
     """For a source that is no DataLoader."""
     loop = figures.wait_seconds + figures.step_seconds
     overlapped = max(figures.read_seconds + figures.stage_seconds, figures.step_seconds)
@@ -80,7 +75,7 @@ def _faster_iterable(figures: "Figures", paths: FastPaths) -> str:
 
 
 def _more_workers(paths: FastPaths) -> str | None:
-    available = _cores_for_this_rank()
+    available = cores_for_this_rank()
     if paths.workers is None or paths.workers >= available:
         return None
     condition = "" if paths.is_indexed else ", if the dataset splits its data among that many"
@@ -88,11 +83,6 @@ def _more_workers(paths: FastPaths) -> str | None:
         f"num_workers={available} in place of {paths.workers}{condition}. "
         "`prefetch tune` finds the best number"
     )
-
-
-def _cores_for_this_rank() -> int:
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return math.ceil(cores() / max(int(ranks) if ranks.isdecimal() else 1, 1))
 
 
 def _cheaper_samples(paths: FastPaths) -> str:

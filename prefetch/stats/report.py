@@ -2,13 +2,10 @@
 
 import textwrap
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from prefetch.stats.advice import advise
 from prefetch.stats.fast_paths import FastPaths
-
-if TYPE_CHECKING:
-    from prefetch.stats.summary import Figures
+from prefetch.stats.figures import Figures
 
 WIDTH = 80
 _INDENT = 18
@@ -16,7 +13,7 @@ _FILES_SHOWN = 3
 _LEAST_SHARE = 0.03  # of a sample's time, for a stage to be listed
 
 
-def verdict(figures: "Figures") -> str:
+def verdict(figures: Figures) -> str:
     if figures.bottleneck is None:
         return "too few steps for a verdict"
     return f"waited {figures.wait_fraction:.0%} of the loop, bottleneck: {figures.bottleneck}"
@@ -31,7 +28,7 @@ def sample_breakdown(times: Mapping[str, float]) -> str:
     return ", ".join([first, *(f"{name} {s:.0%}" for name, s in shares if s >= _LEAST_SHARE)])
 
 
-def describe(epoch: int | None, figures: "Figures", paths: FastPaths) -> str:
+def describe(epoch: int | None, figures: Figures, paths: FastPaths) -> str:
     if epoch is None:
         return "No batch has been read yet."
     count = max(figures.batches, 1)

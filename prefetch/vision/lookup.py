@@ -12,6 +12,7 @@ from prefetch.normalize import cpu, cuda
 from prefetch.normalize.constants import DeviceTable
 from prefetch.normalize.dispatch import KERNEL
 from prefetch.normalize.layout import Layout, plan_layout
+from prefetch.normalize.replay import Replay
 from prefetch.vision.run import kernels
 
 _MAX_TABLES = 64
@@ -35,7 +36,7 @@ class _Table(DeviceTable):
         dense = values.detach().contiguous()
         super().__init__(dense, device)
         self.bits = _bits(dense)
-        self.replays: dict[Hashable, cuda.Replay] = {}
+        self.replays: dict[Hashable, Replay] = {}
         self._values = values  # While it lives, no other table can get its id.
 
 
@@ -143,7 +144,7 @@ def _on_device(
     result = torch.empty_strided(shape, layout.strides, dtype=known.table.dtype, device=device)
     if layout.blocks is None or not pixels.numel():
         return result, "no pixels"
-    outcome: cuda.Replay | str | None = f"no kernel for {device.type}"
+    outcome: Replay | str | None = f"no kernel for {device.type}"
     if pixels.is_cuda:
         outcome = cuda.look_up(pixels, result, known, layout.blocks)
     if isinstance(outcome, str):

@@ -18,9 +18,9 @@ from PIL.JpegImagePlugin import JpegImageFile
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 from torchvision import transforms
 
-from prefetch import PrefetchLoader, optimize
+from prefetch import PrefetchLoader, limits, optimize
 from prefetch.stats import advice
-from prefetch.stats.summary import Figures
+from prefetch.stats.figures import Figures
 from prefetch.vision import plan
 from prefetch.vision.cache.store import Store
 from prefetch.vision.read import jpeg
@@ -38,7 +38,7 @@ def cores(monkeypatch):
     monkeypatch.delenv("LOCAL_WORLD_SIZE", raising=False)
 
     def set_count(count):
-        monkeypatch.setattr(advice, "cores", lambda: count)
+        monkeypatch.setattr(limits, "cores", lambda: count)
 
     set_count(1)
     threads = torch.get_num_threads()

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from prefetch import PrefetchLoader, Timer
-from prefetch.stats.summary import Figures, Ranks
+from prefetch.stats.figures import Figures
+from prefetch.stats.summary import Ranks
 from tests.support import filled, numbered_loader
 
 
