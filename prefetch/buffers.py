@@ -10,10 +10,10 @@ from torch import Tensor
 
 
 def tensor_on(memory: Any, dtype: torch.dtype = torch.uint8) -> Tensor:
-    """A flat tensor on an array or other buffer, which lasts for as long as the storage does.
+    """A flat tensor on an array or other buffer, which it keeps alive as long as its storage.
 
     A multiprocessing queue moves a tensor's storage to new memory, on another thread, while arrays
-    and running operations still read the old. A DataLoader's batches are safe from that.
+    and running operations still read the old. Keeping the old memory makes that safe.
     """
     tensor = torch.frombuffer(memory, dtype=dtype)
     vars(tensor.untyped_storage())["_prefetch_memory"] = memory
@@ -21,7 +21,7 @@ def tensor_on(memory: Any, dtype: torch.dtype = torch.uint8) -> Tensor:
 
 
 def lasting_bytes(nbytes: int) -> Tensor:
-    """New memory for `tensor_on`, aligned as torch's own."""
+    """A new flat uint8 tensor, aligned as torch's own, with the guarantee of `tensor_on`."""
     memory = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
     return tensor_on(memory.numpy()) if nbytes else memory
 
@@ -44,7 +44,7 @@ class _Block:
 
 
 class BufferPool:
-    """Up to `limit` blocks, each lent until every tensor on the loan has died. Thread-safe."""
+    """Lends up to `limit` blocks, each until every tensor on it has died. Thread-safe."""
 
     def __init__(self, limit: int, *, pinned: bool = False) -> None:
         self._limit = limit

@@ -1,4 +1,4 @@
-"""Choosing a device, and what can be asked of it."""
+"""Choosing a device, and reaching its streams."""
 
 import os
 from collections.abc import Callable
@@ -60,6 +60,7 @@ def resolve_device(device: DeviceLike) -> torch.device:
 
 
 def has_streams(device: torch.device) -> bool:
+    """Whether the device can run copies on a side stream."""
     return device.type not in ("cpu", "mps")
 
 
@@ -69,7 +70,7 @@ def device_module(device: torch.device) -> Any:
 
 
 def selected(device: torch.device) -> AbstractContextManager[Any]:
-    """Makes `device` current. Even a look at an event may open a context on the current one."""
+    """Make `device` current. Even querying an event may open a context on the current one."""
     context: AbstractContextManager[Any] = device_module(device).device(device.index)
     return context
 
@@ -123,5 +124,5 @@ def _default_index(kind: str, count: int) -> int:
 
 
 def _uses_only_first_gpu(count: int) -> bool:
-    """Tells a chosen device 0 from the default one."""
+    """Whether only GPU 0 has a context, which tells a chosen device 0 from the default one."""
     return [index for index in range(count) if has_cuda_context(index)] == [0]

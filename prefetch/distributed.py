@@ -1,4 +1,4 @@
-"""Several devices, on `torch.distributed`."""
+"""Helpers for several devices, built on `torch.distributed`."""
 
 import io
 import os
@@ -84,7 +84,7 @@ def broadcast_object(obj: Any, src: int = 0) -> Any:
 
 
 def _own_device() -> AbstractContextManager[Any]:
-    """Torch sends objects through the current device, which is 0 on every rank until chosen."""
+    """Select this rank's device. Torch sends objects through the current one, 0 by default."""
     if "gloo" in dist.get_backend():
         return nullcontext()
     device = resolve_device(getattr(dist.group.WORLD, "bound_device_id", None))
@@ -98,7 +98,7 @@ def _dumps(obj: Any) -> bytes:
 
 
 class _Pickler(pickle.Pickler):
-    """Plain pickle would have the receiver open a context on the sender's device."""
+    """Loads storages on the receiver's device. Plain pickle opens a context on the sender's."""
 
     def reducer_override(self, obj: Any) -> Any:
         if not torch.is_storage(obj):

@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Job:
-    """An executor would do, but refuses work once the main thread has ended."""
+    """Runs one call on a new thread. An executor refuses work once the main thread has ended."""
 
     def __init__(self, name: str, work: Callable[..., Any], *arguments: Any) -> None:
         self._outcome: Future[Any] = Future()

@@ -11,7 +11,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 
 
 def cores() -> int:
-    """Those that it may run on, or fewer if its CPU quota cannot keep them all busy."""
+    """The cores that this process may run on, or fewer if its CPU quota is lower."""
     counts = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()]
     for names in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
         counts += (math.ceil(quota / period) for quota, period in _limits("cpu", *names))
@@ -19,13 +19,13 @@ def cores() -> int:
 
 
 def cores_for_this_rank() -> int:
-    """Its share of the cores, among the ranks that a launcher has started on this machine."""
+    """This rank's share of `cores`, if a launcher has started several on this machine."""
     ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
     return math.ceil(cores() / max(int(ranks) if ranks.isdecimal() else 1, 1))
 
 
 def memory_limits() -> list[int]:
-    """In bytes. There are none outside a container."""
+    """The cgroups' memory limits in bytes. There are none outside a container."""
     names = "memory.max", "memory.high", "memory.limit_in_bytes"
     return [limit for name in names for (limit,) in _limits("memory", name)]
 

@@ -1,4 +1,4 @@
-"""`PrefetchLoader`: its options, and the face of the DataLoader that it wraps."""
+"""`PrefetchLoader`: its options, and how it forwards attributes to the loader that it wraps."""
 
 import functools
 import inspect
@@ -28,8 +28,8 @@ _OWN = ("_engine", "_extension", "_options", "_wrapped")
 _ARGUMENTS, _PICKLE_FORMAT = "_prefetch_arguments", 2
 
 
-class Options(TypedDict, total=False):
-    """`PrefetchLoader`'s keyword options but for `transform`, which decides the batches' type."""
+class LoaderOptions(TypedDict, total=False):
+    """`PrefetchLoader`'s keyword options, except `transform`, which decides the batch type."""
 
     mean: Statistic | None
     std: Statistic | None
@@ -75,7 +75,7 @@ class PrefetchLoader(Generic[Batch]):
         device: DeviceLike = None,
         *,
         transform: None = None,
-        **options: Unpack[Options],
+        **options: Unpack[LoaderOptions],
     ) -> None: ...
 
     @overload
@@ -85,7 +85,7 @@ class PrefetchLoader(Generic[Batch]):
         device: DeviceLike = None,
         *,
         transform: Callable[[Any], Batch] | None,
-        **options: Unpack[Options],
+        **options: Unpack[LoaderOptions],
     ) -> None: ...
 
     def __init__(
@@ -178,17 +178,18 @@ class PrefetchLoader(Generic[Batch]):
             return True
 
     def set_epoch(self, epoch: int) -> None:
-        """Tell the samplers, the dataset and the wrapped loader, and seed `transform` by it."""
+        """Set the epoch of the samplers, the dataset, the wrapped loader and `transform`."""
         self._engine.progress.set_epoch(operator.index(epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch yielded."""
+        """Save the position after the last batch yielded."""
         return self._engine.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, strict: bool = True) -> None:
-        """Have the next iteration go on from a saved position.
+        """Make the next iteration continue from a saved position.
 
-        That raises if the source does not repeat the saved epoch. With `strict=False` it warns.
+        That iteration raises if the source does not repeat the saved epoch. With `strict=False` it
+        warns.
         """
         self._engine.load_state_dict(state_dict, strict=strict)
 
@@ -211,11 +212,11 @@ class PrefetchLoader(Generic[Batch]):
             return self._options[name]
         value = getattr(loader, name)
         if inspect.ismethod(value) and value.__self__ is loader and hasattr(type(loader), name):
-            return self._keeping_wrapper(value)
+            return self._wrapping_result(value)
         return value
 
-    def _keeping_wrapper(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        """A chained call, such as `.with_epoch(3)`, must not lose the normalization."""
+    def _wrapping_result(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Keep the wrapper around a loader that `method` returns, as `.with_epoch(3)` does."""
 
         @functools.wraps(method)
         def call(*arguments: Any, **options: Any) -> Any:
@@ -264,7 +265,7 @@ class PrefetchLoader(Generic[Batch]):
         return not hasattr(self._wrapped, name) and (is_subclass or not can_take_it)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A subclass's attributes, and the call that makes this loader. A copy starts afresh."""
+        """Return the arguments that rebuild this loader, and a subclass's attributes."""
         arguments = {
             "format": _PICKLE_FORMAT,
             "function": self._extension.function,

@@ -49,7 +49,7 @@ def _settings_of(extension: Any) -> dict[str, Any] | None:
 
 
 class _NotStarted(Extension):
-    """What 607bfb9 showed for `optimize`, as its pickles leave out the workers' reports."""
+    """Reports every path as not started, as 607bfb9 did after unpickling."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self._is_strict, self._cache = settings["strict"], settings["cache"]

@@ -19,13 +19,13 @@ COMPILED_CALL = "torch._dynamo.eval_frame", "_callback_from_stance"
 
 
 def collate_table() -> dict[Any, Any]:
-    """Torch's documented way to extend `default_collate`, which has no public import path."""
+    """The table that extends `default_collate`. It is documented, but has no public import."""
     from torch.utils.data._utils.collate import default_collate_fn_map
 
     return default_collate_fn_map
 
 
-def is_torchs_own(entry: object) -> bool:
+def is_stock_collate(entry: object) -> bool:
     """Whether an entry of `collate_table` is the one that torch put there."""
     return getattr(entry, "__module__", None) == default_collate.__module__
 
@@ -80,7 +80,7 @@ class IteratorStandIn:
     """Base for an object that takes the place of a DataLoader's kept iterator."""
 
     def _reset(self, loader: Any) -> None:
-        """The loader calls this to reuse persistent workers, and a stand-in has none."""
+        """Start new workers. The loader calls this to reuse persistent ones, and there are none."""
         loader._iterator = loader._get_iterator()
 
 
@@ -94,7 +94,7 @@ def forget_unread_iterator(loader: Any) -> None:
 
 
 def has_forward_hooks(attributes: dict[str, Any]) -> bool:
-    """Takes the `vars` of a module."""
+    """Whether a module, given by its `vars`, has forward hooks."""
     return bool(attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks"))
 
 
@@ -114,7 +114,7 @@ def write_count(tensor: Tensor) -> int:
 
 
 def coo_parts(tensor: Tensor) -> tuple[Tensor, Tensor]:
-    """The public accessors refuse a sparse tensor that is not coalesced."""
+    """The indices and values. The public accessors refuse a tensor that is not coalesced."""
     return tensor._indices(), tensor._values()
 
 
@@ -123,7 +123,7 @@ def is_profiling() -> bool:
 
 
 def cuda_stream_handle_getter() -> Callable[[int], int]:
-    """Gives the `cudaStream_t` that is current on a device, without making a `Stream` for it."""
+    """A function that gives a device's current `cudaStream_t`, without making a `Stream`."""
     return torch._C._cuda_getCurrentRawStream
 
 
@@ -137,6 +137,6 @@ def has_cuda_context(index: int) -> bool:
 
 
 def empty_pinned_cache() -> None:
-    """Torch 2.11 has no public name for this."""
+    """Free torch's cached pinned memory. Older releases have no public function for it."""
     private = getattr(torch._C, "_host_emptyCache", lambda: None)
     getattr(torch.accelerator, "empty_host_cache", private)()

@@ -19,6 +19,8 @@ class Attribute(NamedTuple):
 
 
 class Opened(NamedTuple):
+    """A container taken apart."""
+
     source: Any  # an object whose interface still shows the parts
     parts: dict[Any, Any]
     close: Callable[[dict[Any, Any]], Any]  # new parts -> new container; called at most once

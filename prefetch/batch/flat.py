@@ -9,10 +9,10 @@ from prefetch.batch.tree import TENSOR_TYPES, Node, Outline, Tree
 
 
 class FlatTree(Tree):
-    """Makes its nodes only if somebody asks for `root`, as a search for a field's name does."""
+    """A tree that makes its nodes only when `root` is read, as in a search by field name."""
 
     __slots__ = ("_cls", "_keys", "_root", "_values")
-    has_movers = hides_parts = False
+    has_custom_to = hides_parts = False
     unmovable: Any = ()
 
     def __init__(self, cls: type, keys: tuple[Any, ...] | None, values: tuple[Tensor, ...]) -> None:

@@ -9,6 +9,8 @@ from prefetch.batch.tree import Node, Tree
 
 
 class Field(NamedTuple):
+    """One part of a container, given by its key there."""
+
     owner: Node
     key: Any
 
@@ -66,7 +68,7 @@ def named(node: Node, name: str) -> Field | None:
 
 
 def items(node: Node) -> dict[str, Field]:
-    """What the container shows of itself, by name."""
+    """The container's items or public attributes, by name."""
     fields = list(_fields(node))
     if not _is_object(node):
         own = [field for field in fields if not isinstance(field.key, Attribute)]

@@ -110,7 +110,7 @@ class Node:
         return parts if self.close is None else self.close(parts)
 
     def outline(self, found: list[Any]) -> bool:
-        """Add its type, keys and children to `found`. False unless these say all about it."""
+        """Add its type, keys and children to `found`. Returns whether these describe it fully."""
         cls, parts = type(self.source), self.parts
         if cls is dict:
             if not _STRINGS.issuperset(map(type, parts)):
@@ -138,13 +138,13 @@ class Node:
 class Tree:
     """A batch taken apart. It can be built once, and never writes to the batch."""
 
-    __slots__ = ("has_movers", "hides_parts", "leaves", "root", "unmovable")
+    __slots__ = ("has_custom_to", "hides_parts", "leaves", "root", "unmovable")
 
     def __init__(self, batch: Any, *, owned: bool = False) -> None:
-        """`owned` treats the batch like the inside of an object with a `.to()`: see `_walk`."""
+        """Walk the batch. `owned` treats it like the inside of an object with a `.to()`."""
         self.leaves: list[Tensor] = []
         self.unmovable: list[Any] = []  # objects that nothing here can move
-        self.has_movers = False
+        self.has_custom_to = False
         self.hides_parts = False  # there may be tensors or arrays besides the leaves
         self.root = Node(None, [batch])
         self._walk(self.root, ((0, batch),), 0, owned)
@@ -153,7 +153,10 @@ class Tree:
         return self.root.build(leaves, move)[0]
 
     def outline(self) -> Outline | None:
-        """Equal for batches of one structure. None for all but tensors in plain containers."""
+        """A value that is equal for batches of one structure.
+
+        None unless the batch is only tensors in plain containers.
+        """
         found: Outline = []
         return found if self.leaves and not self.unmovable and self.root.outline(found) else None
 
@@ -204,7 +207,7 @@ class Tree:
         node = Node(*opener(value))
         if containers.moves_itself(type(value)) and opener not in _registered.values():
             raw = raw or not (owned or isinstance(value, Mapping))
-            node.moves_itself = self.has_movers = owned = True
+            node.moves_itself = self.has_custom_to = owned = True
         self._walk(node, node.parts.items(), depth, owned, raw)
         return node
 

@@ -11,7 +11,7 @@ import torch
 from prefetch.batch.fields import Fields
 from prefetch.buffers import BufferPool
 from prefetch.device import rank_and_world_size
-from prefetch.engine.checkpoint import fit, format, saving
+from prefetch.engine.checkpoint import compatibility, format, saving
 from prefetch.engine.checkpoint.progress import Progress
 from prefetch.engine.epoch import Epoch
 from prefetch.engine.randomness import SeededTransform
@@ -84,7 +84,7 @@ class Engine:
 
     def load_state_dict(self, state: Any, *, strict: bool) -> None:
         saved = format.decode(state, rank_and_world_size()[0])
-        fit.check(saved.loader, self.source.loader, saved.batches, strict)
+        compatibility.check(saved.loader, self.source.loader, saved.batches, strict)
         self._stop_reading(_LOADED)
         self.source.stop_workers()
         saving.load(self.progress, saved)

@@ -58,6 +58,7 @@ class Epoch:
         return item.issued.batch
 
     def _advance(self) -> Item:
+        """Hand batch N to the loop, and issue batch N+1 if it is ready."""
         issuer, reader = self._issuer, self.reader
         side, meter = issuer.side, issuer.meter
         meter.step_ended()
@@ -82,6 +83,7 @@ class Epoch:
         return item
 
     def _issue(self, item: Item) -> Item:
+        """Queue the item's work on the device. An error there becomes the item's error."""
         staged, item.staged = item.staged, None
         if staged is None:
             self.next_index += not item.is_failed_wait
@@ -97,6 +99,7 @@ class Epoch:
         return item
 
     def _issue_after(self, current: Issued, ahead: Item) -> Item:
+        """Issue `ahead`, and raise if its transform overwrites the batch that is yielded next."""
         if self._issuer.transform is None:
             return self._issue(ahead)
         write_counts = current.write_counts()
@@ -109,6 +112,7 @@ class Epoch:
         return ahead
 
     def close(self, because: str | None = None) -> None:
+        """Stop reading. With `because`, a later `next()` raises an error that gives the reason."""
         if self.is_closed or is_exiting():
             return
         self.is_closed, self._closed_because, self._position.is_open = True, because, False
@@ -124,6 +128,7 @@ class Epoch:
 
 
 def _not_an_end(error: Exception) -> Exception:
+    """Turn a `StopIteration` into an error, so that it cannot end the epoch silently."""
     if not isinstance(error, StopIteration):
         return error
     wrapped = RuntimeError("transform raised StopIteration, which would end the epoch early.")

@@ -1,4 +1,4 @@
-"""The device's half of a batch's way: copy, normalize, transform."""
+"""The device's work on a batch: copy, normalize, transform."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
+from prefetch.batch.custom_to import rebuild
 from prefetch.batch.fields import is_empty
 from prefetch.batch.flat import take_apart
 from prefetch.batch.leaves import is_dense
-from prefetch.batch.movers import rebuild
 from prefetch.buffers import lasting_bytes
 from prefetch.device import has_streams
 from prefetch.engine.randomness import SeededCalls
@@ -94,17 +94,20 @@ class Issuer:
                 return self._compute(staged, leaves, index)
 
     def _compute(self, staged: Staged, leaves: list[Tensor], index: int) -> Issued:
+        """Run the steps on the arrived tensors, rebuild the batch, and transform it."""
         tree = staged.tree
         if staged.resident:
             self.meter.bytes += staged.send_resident(leaves, self._device)
         arrived = leaves.copy()
         for step in self._steps:
             step(leaves, staged)
-        shown = _shown_to_movers(staged.leaves, arrived, leaves) if tree.has_movers else leaves
+        inputs = leaves
+        if tree.has_custom_to:
+            inputs = _inputs_for_custom_to(staged.leaves, arrived, leaves)
         if staged.keeps_layout:
             _make_contiguous(leaves, arrived)
         is_transformed = self.transform is not None and not is_empty(tree)
-        batch, tensors = rebuild(tree, shown, leaves, self._device)
+        batch, tensors = rebuild(tree, inputs, leaves, self._device)
         if self.transform is None or not is_transformed:
             return Issued(batch, tensors)
         batch = self.transform(batch, index)
@@ -122,13 +125,15 @@ class Issuer:
         self._stager.shared = None  # last, as this may free the buffers that those copies read
 
 
-def _shown_to_movers(host: list[Tensor], arrived: list[Tensor], done: list[Tensor]) -> list[Tensor]:
-    """An object's own `.to()` sees a step's result, and else the tensor as the source made it."""
+def _inputs_for_custom_to(
+    host: list[Tensor], arrived: list[Tensor], done: list[Tensor]
+) -> list[Tensor]:
+    """The tensors that an object's own `.to()` gets: a step's result, or else the source's."""
     return [old if new is raw else new for old, raw, new in zip(host, arrived, done, strict=True)]
 
 
 def _make_contiguous(leaves: list[Tensor], arrived: list[Tensor]) -> None:
-    """As the DataLoader would have stacked them, but for those that a step has laid out."""
+    """Give the tensors the DataLoader's own layout, except those that a step has replaced."""
     for position, leaf in enumerate(leaves):
         if leaf is arrived[position] and is_dense(leaf) and not leaf.is_contiguous():
             leaves[position] = _contiguous(leaf)

@@ -18,7 +18,7 @@ from prefetch.engine.randomness import SeededCalls
 from prefetch.engine.reader import Reader, ThreadReader
 from prefetch.engine.resuming import Resumption, warm_up
 from prefetch.source import copying, traits
-from prefetch.source.sampling import Draws
+from prefetch.source.sampling import RecordingIterator
 from prefetch.source.workers import Workers
 from prefetch.stats.meter import DeviceMeter, Meter
 from prefetch.transfer.staging import Stager
@@ -135,14 +135,14 @@ class LoaderIterator:
     def _open_new_epoch(self) -> tuple[Workers, Position]:
         """Open the source at an epoch's beginning, and record what a checkpoint needs of that."""
         source, progress = self._engine.source, self._engine.progress
-        position, indices = progress.new_position(source.is_warm), Draws()
+        position, indices = progress.new_position(source.is_warm), RecordingIterator()
         position.at_iter = progress.snapshots.take(whole=not progress.is_stateful)
         position.log = indices.log
         self._torchdata_state = copying.loaded_state(source.loader)  # which `iter()` consumes
         workers = source.open(indices)
         if indices.log.last_draw_due <= 0:
             indices.log.make_last_draw()
-        position.is_tapped = workers.tap is not None
+        position.has_sampler_proxy = workers.sampler_proxy is not None
         self._epochs_told, self._after_iter = progress.epochs_told(), {}
         if self._epochs_told:  # so `set_epoch` may yet come, and `_reopen_source` with it
             self._after_iter = progress.snapshots.take(whole=False)
@@ -215,7 +215,11 @@ def _why_no_thread(engine: Engine, workers: Workers) -> str | None:
     if traits.may_restart(loader):
         name = type(loader).__name__
         return f"what is read ahead of a {name} would be lost, as its __iter__ may restart it"
-    return None if engine.background else traits.thread_obstacle(loader, workers.tap is not None)
+    return (
+        None
+        if engine.background
+        else traits.thread_obstacle(loader, workers.sampler_proxy is not None)
+    )
 
 
 def _make_reader(

@@ -1,4 +1,4 @@
-"""An RNG state of its own for each call of `transform`."""
+"""Gives each call of `transform` its own RNG state."""
 
 import hashlib
 import warnings
@@ -25,8 +25,8 @@ class SeededTransform:
         self._device = device
 
     @cached_property
-    def swap(self) -> "_Swap":
-        return (_CudaSwap if self._device.type == "cuda" else _Swap)(self._device)
+    def swap(self) -> "_RngSwap":
+        return (_CudaRngSwap if self._device.type == "cuda" else _RngSwap)(self._device)
 
 
 class SeededCalls:
@@ -38,15 +38,15 @@ class SeededCalls:
 
     def __init__(self, transform: SeededTransform, default_seed: int, epoch: int) -> None:
         self._transform = transform
-        self._alike: list[SeededTransform] = []  # of other loaders, with the same seeds
+        self._same_seeds: list[SeededTransform] = []  # of other loaders, with the same seeds
         if transform.seed is not None:
             self._coordinates: tuple[int, ...] = (transform.seed, epoch)
             return
         self._coordinates = (default_seed, rank_and_world_size()[0], epoch)
         for other in list(_unseeded):
             if other._coordinates == self._coordinates and other._transform is not transform:
-                self._alike.append(other._transform)
-                other._alike.append(transform)
+                self._same_seeds.append(other._transform)
+                other._same_seeds.append(transform)
         _unseeded.add(self)
 
     @property
@@ -61,7 +61,7 @@ class SeededCalls:
         seed = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little") >> 1
         saved = transform.swap.seed(seed)
         try:
-            if self._alike and not transform.has_warned:
+            if self._same_seeds and not transform.has_warned:
                 return self._call_and_warn(batch)
             return transform.call(batch)
         finally:
@@ -71,13 +71,13 @@ class SeededCalls:
         _unseeded.discard(self)
 
     def _call_and_warn(self, batch: Any) -> Any:
-        """Equal seeds matter only if both transforms draw."""
+        """Call the transform, and warn if it and another loader's both draw from the same seeds."""
         transform = self._transform
         before = transform.swap.states()
         batch = transform.call(batch)
         transform.has_drawn |= not all(map(torch.equal, before, transform.swap.states()))
-        if transform.has_drawn and any(other.has_drawn for other in self._alike):
-            for each in (transform, *self._alike):
+        if transform.has_drawn and any(other.has_drawn for other in self._same_seeds):
+            for each in (transform, *self._same_seeds):
                 each.has_warned = True
             warnings.warn(
                 "Two running PrefetchLoaders give their transforms the same random numbers, batch "
@@ -87,7 +87,7 @@ class SeededCalls:
         return batch
 
 
-class _Swap:
+class _RngSwap:
     """Saves, seeds and restores the generators of the CPU and of the current device."""
 
     def __init__(self, device: torch.device) -> None:
@@ -111,9 +111,12 @@ class _Swap:
             self._module.set_rng_state(saved[1], self._device)
 
 
-class _CudaSwap(_Swap):
-    """Points CUDA's generator at another state. Seeding it, or `set_state`, would make cuDNN
-    initialize the dropout of RNNs again, with a synchronization, in the next step."""
+class _CudaRngSwap(_RngSwap):
+    """Points CUDA's generator at another state, in place of seeding it.
+
+    Seeding it, or `set_state`, would make cuDNN initialize the dropout of RNNs again, with a
+    synchronization, in the next step.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)

@@ -25,7 +25,7 @@ PATIENCE_SECONDS = 1.0  # for a read under way, when an iterator is dropped or t
 
 @dataclass(slots=True)
 class Item:
-    """One turn of the source on its way to the user: a batch, an error or the end."""
+    """The result of one `next()` on the source: a batch, an error or the end."""
 
     staged: Staged | None = None
     error: BaseException | None = None
@@ -59,7 +59,7 @@ class Reader:
         self._unfinished: Unfinished | None = None
 
     def _read(self, may_leave_unfinished: bool = False) -> Any:
-        """The next `Item`. None if its batch is left unfinished, for the next call to take up."""
+        """Read and stage one `Item`. None if its batch is left unfinished for the next call."""
         assert self._work is not None
         workers, read, stager, record = self._work
         item, batch, is_read = Item(), None, False
@@ -90,6 +90,7 @@ class Reader:
     get: Callable[..., Item] = _read
 
     def get_if_ready(self) -> Item | None:
+        """The next item, for reading ahead. None if there is none yet."""
         if not self._reads_ahead:
             return None
         item: Item | None = self._read(may_leave_unfinished=True)
@@ -97,7 +98,7 @@ class Reader:
         return None if item and item.is_failed_wait and self._may_retry(item) else item
 
     def make_room(self) -> None:
-        """A batch was yielded."""
+        """Allow one more read, as a batch has been yielded."""
 
     def close(self) -> None:
         self._work = self._unfinished = None
@@ -110,6 +111,7 @@ class Reader:
 
 
 def _no_batch(error: Exception, record: Record | None) -> Item:
+    """The item for a `next()` that raised: the end, a failed wait or a failed batch."""
     if not stands_for_a_batch(error):
         return Item(error=error, is_failed_wait=True)
     state = None if record is None else record(None)
@@ -125,8 +127,11 @@ class ThreadReader(Reader):
     """
 
     def __init__(self, *work: Any, depth: int, set_up: Callable[[], None], drain: bool) -> None:
-        """With `drain`, a closed reader first makes the reads that it had room for. What the
-        source carries into the next epoch then does not depend on timing."""
+        """Start the thread, which first calls `set_up`.
+
+        With `drain`, a closed reader first makes the reads that it had room for. What the source
+        carries into the next epoch then does not depend on timing.
+        """
         super().__init__(*work)
         self._drain = drain
         self._stopping = self._is_closed = False
@@ -145,7 +150,7 @@ class ThreadReader(Reader):
         self._thread.start()
 
     def get(self) -> Item:
-        """The DataLoader's `timeout` counts from here. The thread's own waiting does not count."""
+        """Wait for the next item. Only this wait counts towards the DataLoader's `timeout`."""
         while True:
             outstanding = self._tasks_outstanding()
             try:
@@ -197,6 +202,7 @@ class ThreadReader(Reader):
                 _running.discard(self)
 
     def _pass_on(self, item: Item) -> bool:
+        """Queue the item for the loop, and return whether to read on."""
         while item.is_failed_wait and self._may_retry(item):
             if self._is_closed or self._stopping:
                 return False
@@ -211,7 +217,7 @@ _exiting = threading.Event()
 
 @atexit.register
 def _stop_readers() -> None:
-    """A thread that is inside torch when the interpreter ends can abort the process."""
+    """Stop the threads at exit. One that is still inside torch can abort the process."""
     _exiting.set()
     deadline = time.monotonic() + PATIENCE_SECONDS
     for reader in list(_running):
@@ -221,7 +227,7 @@ def _stop_readers() -> None:
 
 
 def _forget_readers() -> None:
-    """A forked child has none of the threads, and must not wait for them."""
+    """Make the readers raise in a forked child, which has none of their threads."""
     error = RuntimeError("This iterator belongs to the parent process. Iterate over the loader.")
     for reader in _running:
         reader._items.put(Item(error=error, is_end=True))

@@ -4,19 +4,19 @@ import warnings
 from functools import partial
 from typing import Any
 
-from prefetch.engine.checkpoint import fingerprints, fit
+from prefetch.engine.checkpoint import compatibility, fingerprints
 from prefetch.engine.checkpoint.generators import GLOBAL
 from prefetch.engine.checkpoint.position import Checkpoint, Position
 from prefetch.engine.checkpoint.progress import Progress
 from prefetch.engine.checkpoint.snapshots import Snapshot
 from prefetch.source import traits
 from prefetch.source.opening import Source
-from prefetch.source.sampling import Draws, Redraws
+from prefetch.source.sampling import RecordingIterator, ReplayingIterator
 from prefetch.source.workers import Workers, stands_for_a_batch
 
 
 def warm_up(source: Source, progress: Progress) -> None:
-    """Start persistent workers without a draw, as the plain loader has started them already."""
+    """Start persistent workers that the plain loader already has, and leave the RNGs unchanged."""
     if source.needs_warm_up and not progress.is_stateful:
         before = progress.snapshots.take(whole=not source.can_skip)
         source.warm_up()
@@ -24,7 +24,7 @@ def warm_up(source: Source, progress: Progress) -> None:
 
 
 class Resumption:
-    """Takes up one checkpoint of an epoch that has begun. The loop's thread calls it."""
+    """Restarts the source from a checkpoint saved within an epoch. The loop's thread calls it."""
 
     def __init__(self, source: Source, progress: Progress, saved: Checkpoint) -> None:
         self._source, self._progress, self._saved = source, progress, saved
@@ -38,14 +38,14 @@ class Resumption:
         position = Position(saved.epoch, saved.seed, saved.epochs_told, saved.warm, saved.batches)
         position.at_iter, position.at_first_read = saved.at_iter, saved.at_first_read
         if self._progress.is_stateful:
-            return self._source.open(Draws()), position
+            return self._source.open(RecordingIterator()), position
         try:
             if self._source.can_skip:
-                workers, draws = self._redraw(skip=saved.batches)
-                position.log, position.is_tapped = draws.log, True
-                problem = "" if draws.matches else self._describe_other_indices()
+                workers, indices = self._replay_sampler(skip=saved.batches)
+                position.log, position.has_sampler_proxy = indices.log, True
+                problem = "" if indices.matches else self._describe_other_indices()
             else:
-                workers, problem = self._reread()
+                workers, problem = self._replay_stream()
                 position.source_state = saved.source_state
             if problem:
                 self._refuse(problem, strict)
@@ -56,9 +56,11 @@ class Resumption:
         return workers, position
 
     def leave(self) -> None:
-        """Bring the source to where the saved run was when it went on to another epoch."""
+        """Skip the rest of the saved epoch, leaving samplers and RNGs as the saved run would."""
         source, progress, saved = self._source, self._progress, self._saved
-        if saved.next_epoch is None and 0 < saved.batches < (fit.length_of(source.loader) or 0):
+        if saved.next_epoch is None and 0 < saved.batches < (
+            compatibility.length_of(source.loader) or 0
+        ):
             warnings.warn(
                 f"The loaded state is at batch {saved.batches} of epoch {saved.epoch}, but "
                 "set_epoch has since chosen another epoch, which starts from its beginning. "
@@ -66,54 +68,60 @@ class Resumption:
                 stacklevel=5,
             )
         if progress.is_stateful:
-            source.open(Draws())  # uses up the state that it was given
+            source.open(RecordingIterator())  # uses up the state that it was given
             return
         told, loader = progress.epochs_told(), source.loader
         carries_over = traits.has_custom_sampler(loader) or traits.own_generators(loader)
         if saved.drawn and source.can_skip and carries_over:
-            progress.tell(saved.epochs_told)
+            progress.set_source_epochs(saved.epochs_told)
             self._end_sampler()
         else:
             self._snapshots.restore(self._now)
-        progress.tell(told)
+        progress.set_source_epochs(told)
         warm_up(source, progress)
 
     def _end_sampler(self) -> None:
+        """Replay the saved epoch's sampler alone, for its effect on later epochs."""
         saved = self._saved
-        draws = self._redraw(skip=saved.sampler_drawn.entries, is_read=False)[1]
+        indices = self._replay_sampler(skip=saved.sampler_progress.entries, is_read=False)[1]
         # A loop that saved at the last batch went on to ask for another, which ends the sampler.
-        if saved.was_open and draws.log.entries == saved.batches:
-            if draws.has_more():
+        if saved.was_open and indices.log.entries == saved.batches:
+            if indices.has_more():
                 self._snapshots.restore(self._now)
             else:
-                draws.log.make_last_draw()
+                indices.log.make_last_draw()
 
-    def _open_as_saved(self, draws: Draws) -> Workers:
+    def _open_as_saved(self, indices: RecordingIterator) -> Workers:
+        """Open the source with the RNGs and sampler attributes of the saved epoch's start."""
         if self._saved.warm:
             warm_up(self._source, self._progress)
         self._snapshots.restore(self._saved.at_iter)
-        return self._source.open(draws)
+        return self._source.open(indices)
 
-    def _redraw(self, skip: int, is_read: bool = True) -> tuple[Workers, Redraws]:
+    def _replay_sampler(self, skip: int, is_read: bool = True) -> tuple[Workers, ReplayingIterator]:
+        """Open the source, with its sampler replayed and its first `skip` batches left out."""
         saved = self._saved
         # Without a record of how far the sampler was drawn, its RNGs stay where they get to.
         now = self._now if saved.drawn else {name: self._now[name] for name in GLOBAL}
-        draws = Redraws(saved.sampler_drawn, skip, partial(self._snapshots.restore, now), is_read)
-        workers = self._open_as_saved(draws)
-        if not draws.has_caught_up:
+        indices = ReplayingIterator(
+            saved.sampler_progress, skip, partial(self._snapshots.restore, now), is_read
+        )
+        workers = self._open_as_saved(indices)
+        if not indices.has_caught_up:
             self._snapshots.restore(saved.at_first_read)
-            draws.catch_up()
-        return workers, draws
+            indices.catch_up()
+        return workers, indices
 
-    def _reread(self) -> tuple[Workers, str]:
+    def _replay_stream(self) -> tuple[Workers, str]:
+        """Read and drop the delivered batches. Also returns how they differ from the saved ones."""
         saved, snapshots = self._saved, self._snapshots
-        marks = saved.source_state or ()
-        workers = self._open_as_saved(Draws())
+        expected = saved.source_state or ()
+        workers = self._open_as_saved(RecordingIterator())
         snapshots.restore(saved.at_first_read)
         before = snapshots.take(whole=False)
-        replayed = _read(workers, saved.batches, {number for number, _ in marks})
-        snapshots.restore(self._loops_share(before, snapshots.take(whole=False)))
-        verdict = fingerprints.compare(marks, replayed, saved.first_ever)
+        replayed = _read(workers, saved.batches, {number for number, _ in expected})
+        snapshots.restore(self._rng_states_to_restore(before, snapshots.take(whole=False)))
+        verdict = fingerprints.compare(expected, replayed, saved.first_ever)
         name = type(self._source.loader).__name__
         if verdict == "unsure":
             warnings.warn(
@@ -128,8 +136,12 @@ class Resumption:
         )
         return workers, problem if verdict == "other" else ""
 
-    def _loops_share(self, before: Snapshot, after: Snapshot) -> Snapshot:
-        """An RNG that the stream reads from stays where it is, as the saved one was read ahead."""
+    def _rng_states_to_restore(self, before: Snapshot, after: Snapshot) -> Snapshot:
+        """The RNG states to put back after a replay.
+
+        A `generator=` that the stream drew from is left out. Its saved state includes the batches
+        that were read ahead, so the state after the replay is the right one.
+        """
         return {
             name: state
             for name, state in self._shared_rngs.items()
@@ -157,8 +169,8 @@ class Resumption:
         warnings.warn(f"The resume {where} is not exact: {problem}.", stacklevel=6)
 
 
-def _read(workers: Workers, count: int, marked: set[int]) -> dict[int, Any]:
-    """Read `count` batches, and return the fingerprints of the `marked` ones."""
+def _read(workers: Workers, count: int, numbers: set[int]) -> dict[int, Any]:
+    """Read `count` batches, and return the fingerprints of those with these `numbers`."""
     failure, found = None, {}
     for number in range(1, count + 1):
         try:
@@ -173,6 +185,6 @@ def _read(workers: Workers, count: int, marked: set[int]) -> dict[int, Any]:
                 raise
             failure = error  # the first run has had this error, and counted it
         else:
-            if number in marked:
+            if number in numbers:
                 found[number] = fingerprints.fingerprint(batch)
     return found

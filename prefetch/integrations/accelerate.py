@@ -100,7 +100,7 @@ def _insert(prepared: Any, options: dict[str, Any], skipped: int) -> Any:
 
 
 class _Loader(PrefetchLoader[Any]):
-    """Accelerate shards it, counts its epochs and keeps its state."""
+    """A loader that leaves sharding, counting epochs and keeping state to Accelerate."""
 
     def start(self, epoch: int, skipped: int) -> Iterator[Any]:
         self._engine.assume_sharded()
@@ -115,15 +115,19 @@ class _Loader(PrefetchLoader[Any]):
 
 
 class _Feed:
-    """Stands where Accelerate's loader keeps its DataLoader, and so gets its unknown attributes."""
+    """Takes the place of `base_dataloader` in Accelerate's loader, and prefetches from that.
+
+    Accelerate's loader forwards unknown attributes, such as `stats`, to this object.
+    """
+
+    report: Callable[[Stats], None] | None = None
+    closes = False  # after each epoch
+    _resumed_at = _open_iterators = 0
 
     def __init__(self, prepared: Any, options: dict[str, Any], skipped: int) -> None:
         self.source = prepared.base_dataloader
         self.options = options
         self.skipped = skipped
-        self.report: Callable[[Stats], None] | None = None
-        self.closes = False
-        self._resumed_at = self._open_iterators = 0
         self._prepared = prepared
         is_dispatcher = isinstance(prepared, data_loader.DataLoaderDispatcher)
         self._broadcasts = is_dispatcher and prepared.state.num_processes > 1
@@ -169,7 +173,7 @@ class _Feed:
 
 
 class _StatefulFeed(_Feed):
-    """The state is torchdata's, as without us: Accelerate edits it, and saves one for all ranks."""
+    """Also passes torchdata's own state through, as Accelerate edits and saves that."""
 
     def state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = self._loader.source_state()
@@ -190,5 +194,5 @@ def _batches_in(state: dict[str, Any]) -> int:
 
 
 def _contiguous(batch: Any) -> Any:
-    """A broadcast sends memory as it lies, and the other ranks assume this layout."""
+    """Make the tensors contiguous, as the ranks that receive a broadcast assume that layout."""
     return recursively_apply(torch.Tensor.contiguous, batch)

@@ -27,7 +27,7 @@ _Callback: Any = type("_Callback", tuple(_CALLBACKS), {})
 from lightning_utilities import apply_to_collection  # noqa: E402
 
 # Of the training loaders' states: in the fit loop's state, and at the top of a checkpoint.
-_LIGHTNINGS_KEY, _OUR_KEY = "combined_loader", "prefetch_loaders"
+_LIGHTNING_KEY, _OUR_KEY = "combined_loader", "prefetch_loaders"
 
 
 class PrefetchCallback(_Callback):
@@ -64,29 +64,31 @@ class PrefetchCallback(_Callback):
 
     def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         # Where Lightning has put the states, a Trainer without this callback would raise.
-        if states := _fit_loop_state(checkpoint).pop(_LIGHTNINGS_KEY, None):
+        if states := _fit_loop_state(checkpoint).pop(_LIGHTNING_KEY, None):
             checkpoint[_OUR_KEY] = states
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
         fit_loop = _fit_loop_state(checkpoint)
         if _OUR_KEY in checkpoint:
-            fit_loop[_LIGHTNINGS_KEY] = checkpoint[_OUR_KEY]
+            fit_loop[_LIGHTNING_KEY] = checkpoint[_OUR_KEY]
         # Lightning itself drops these at the end of an epoch, where they still hold the shuffles
         # to come, and whenever `estimated_stepping_batches` has made the loaders early.
-        self._states = list(fit_loop.get(_LIGHTNINGS_KEY, ()))
+        self._states = list(fit_loop.get(_LIGHTNING_KEY, ()))
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str | None) -> None:
         vars(trainer.strategy).pop("process_dataloader", None)
         for reference in self._loaders:
             if (loader := reference()) is not None:
-                loader.leave()
+                loader.detach()
         self._loaders, self._states = [], []
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self.teardown(trainer, pl_module, None)
 
     def _wrap(self, trainer: Any, source: Any) -> PrefetchLoader:
-        if isinstance(source, _Loader):  # a CombinedLoader keeps what an earlier run put in it
+        if isinstance(
+            source, _LightningLoader
+        ):  # a CombinedLoader keeps what an earlier run put in it
             source = source.loader
         check_unwrapped(source)
         strategy = trainer.strategy
@@ -95,7 +97,7 @@ class PrefetchCallback(_Callback):
         options = self._training if is_training else self._evaluation
         kind = _TrainingLoader if is_training else _TrainersLoader
         loader = kind(source, **for_one_loader(options, strategy.root_device))
-        loader.join(trainer, self._is_strict, self.stats)
+        loader.attach(trainer, self._is_strict, self.stats)
         if is_training and self._states:
             loader.load_state_dict(self._states.pop(0))
         self._loaders.append(weakref.ref(loader))
@@ -121,18 +123,18 @@ def setup_dataloader(fabric: Any, loader: Any, **options: Any) -> PrefetchLoader
     check_unwrapped(loader)
     shards = options.pop("use_distributed_sampler", True)
     is_strict = options.pop("strict_resume", True)
-    fabrics = fabric.setup_dataloaders(loader, use_distributed_sampler=shards)
+    sharded = fabric.setup_dataloaders(loader, use_distributed_sampler=shards)
     # Fabric's wrapper would hide the DataLoader, whose workers and sampler we need.
-    ours = _FabricLoader(fabrics._dataloader, **for_one_loader(options, fabric.device))
+    ours = _FabricLoader(sharded._dataloader, **for_one_loader(options, fabric.device))
     ours._is_strict = is_strict
     return ours
 
 
-class _Loader(PrefetchLoader[Any]):
+class _LightningLoader(PrefetchLoader[Any]):
     _is_strict = True
 
     def state_dict(self) -> dict[str, Any]:
-        """The positions of all ranks, as only rank 0's dict is saved. Every rank must call this."""
+        """Gather the positions of all ranks, as only rank 0's is saved. Every rank must call it."""
         states = all_gather_object(self._engine.state_dict(without_last=self._unused_batches()))
         return {key: value for state in states for key, value in state.items()}
 
@@ -142,8 +144,8 @@ class _Loader(PrefetchLoader[Any]):
     def _unused_batches(self) -> int:
         return 0
 
-    def _tell_samplers_the_epoch(self) -> None:
-        """As Lightning does, but by a count that stays right across a checkpoint."""
+    def _set_samplers_epoch(self) -> None:
+        """Call the samplers' `set_epoch` as Lightning does, by a count that survives a resume."""
         batch_sampler = getattr(self, "batch_sampler", None)
         samplers = (getattr(owner, "sampler", None) for owner in (self, batch_sampler))
         for sampler in {id(sampler): sampler for sampler in samplers}.values():
@@ -151,32 +153,34 @@ class _Loader(PrefetchLoader[Any]):
                 set_epoch(self._engine.next_epoch)
 
 
-class _FabricLoader(_Loader):
+class _FabricLoader(_LightningLoader):
     def __iter__(self) -> Iterator[Any]:
         # Not opened yet, since Fabric's own loader starts only at the first `next()` too.
-        return LoaderIterator(self._engine, self.__len__, self._tell_samplers_the_epoch)
+        return LoaderIterator(self._engine, self.__len__, self._set_samplers_epoch)
 
 
-class _TrainersLoader(_Loader):
+class _TrainersLoader(_LightningLoader):
+    """The loader for any stage of a Trainer. It is attached to that for one run."""
+
     _trainer: Any = None
-    _reports: Any = None  # the callback's `stats`
-    _has_left = False
+    _stats_by_stage: Any = None  # the callback's `stats`
+    _is_detached = False
 
-    def join(self, trainer: Any, is_strict: bool, reports: dict[str, Stats]) -> None:
-        self._trainer, self._is_strict, self._reports = trainer, is_strict, reports
+    def attach(self, trainer: Any, is_strict: bool, stats_by_stage: dict[str, Stats]) -> None:
+        self._trainer, self._is_strict, self._stats_by_stage = trainer, is_strict, stats_by_stage
         self._engine.next_epoch = trainer.current_epoch  # the loaders may be made anew for each
 
-    def leave(self) -> None:
-        self._has_left = True
+    def detach(self) -> None:
+        self._is_detached = True
         self.close()
 
     def __iter__(self) -> Iterator[Any]:
         # A later Trainer finds it in a CombinedLoader, and calls this only to see that it can.
-        if self._has_left:
+        if self._is_detached:
             return LoaderIterator(self._engine, self.__len__)
-        return self._for_the_trainer()
+        return self._iterate()
 
-    def _for_the_trainer(self) -> Iterator[Any]:
+    def _iterate(self) -> Iterator[Any]:
         trainer = self._trainer
         if trainer.testing:
             self._report("test", trainer.test_dataloaders)
@@ -190,27 +194,30 @@ class _TrainersLoader(_Loader):
         flat: list[Any] = []
         apply_to_collection(loaders, PrefetchLoader, flat.append)
         index = next((index for index, loader in enumerate(flat) if loader is self), 0)
-        self._reports[f"{stage}/{index}" if index else stage] = self.stats
+        self._stats_by_stage[f"{stage}/{index}" if index else stage] = self.stats
 
 
 class _TrainingLoader(_TrainersLoader):
+    """The loader for the training stage, whose position goes into checkpoints."""
+
     _is_resumed = False
     _is_just_loaded = False
 
-    def _for_the_trainer(self) -> Iterator[Any]:
+    def _iterate(self) -> Iterator[Any]:
         self._report("train", self._trainer.train_dataloader)
         iterator = LoaderIterator(self._engine, self.__len__, self._follow_trainers_epoch)
         # After a load, the Trainer knows only at the first `next()` which epoch goes on.
         return iterator if self._is_just_loaded else iterator.open()
 
     def _follow_trainers_epoch(self) -> None:
+        """Make the loader's epoch agree with the Trainer's, before the first batch is read."""
         if self._is_at_epoch_start():
             self._engine.leave_saved_epoch()
         trainers_epoch = self._trainer.fit_loop.epoch_progress.current.processed
         if not self._is_resumed:
             self._engine.next_epoch = trainers_epoch
         elif self._engine.next_epoch != trainers_epoch:
-            self._tell_samplers_the_epoch()  # under max_steps it counts a resumed epoch twice
+            self._set_samplers_epoch()  # under max_steps it counts a resumed epoch twice
         self._is_just_loaded = False
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *, strict: bool = True) -> None:

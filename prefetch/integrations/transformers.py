@@ -52,7 +52,7 @@ def prepare(
 
 
 def _train_with_our_skipping(train: Callable[..., Any], /, *args: Any, **named: Any) -> Any:
-    """An older Trainer has no method for this, and calls the function that its module imported."""
+    """Train with our `skip_first_batches` in the Trainer's module. Older ones have no hook."""
     names = vars(trainer_module)
     theirs, names["skip_first_batches"] = names["skip_first_batches"], accelerate.skip_first_batches
     try:

@@ -10,7 +10,7 @@ REPEATS = 16
 
 
 class DeviceTable:
-    """Uploaded once, then valid on every stream for as long as queued work needs them."""
+    """A table that is uploaded once, and stays valid on every stream whose queued work needs it."""
 
     def __init__(self, values: Tensor, device: torch.device) -> None:
         # Autograd refuses tensors that were made in inference mode.

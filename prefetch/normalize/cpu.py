@@ -33,7 +33,7 @@ def can_read(dtype: torch.dtype) -> bool:
 def allocate(
     pool: BufferPool, shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype
 ) -> Tensor:
-    """An output in recycled memory: page faults in fresh memory cost more than the arithmetic."""
+    """Make an output in recycled memory, as page faults would cost more than the arithmetic."""
     nbytes = shape.numel() * dtype.itemsize
     storage = (lasting_bytes if nbytes < _POOLED else pool.take)(nbytes).untyped_storage()
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage, 0, shape, strides)
@@ -104,7 +104,7 @@ def _affine(values: np.ndarray, scale: np.ndarray, shift: np.ndarray) -> None:
 def _convert_and_round(
     convert: _Converter, source: np.ndarray, target: Tensor, blocks: Blocks
 ) -> None:
-    """For half precision, which only torch rounds to quickly."""
+    """Convert in float32, then round to half precision, which only torch does quickly."""
     exact = torch.empty_like(target, dtype=torch.float32)
     convert(source, exact.numpy())
     if blocks.target_interleaved:
@@ -122,7 +122,7 @@ def _by_channel(tensor: Tensor, blocks: Blocks, interleaved: bool) -> Tensor:
 
 
 def _chunks(blocks: Blocks) -> Iterator[Chunk]:
-    """Several small images at a time, or a part of a large one. Threads may share the result."""
+    """Slices of several small images, or of a part of a large one. Threads may share them."""
     pixels = max(_CHUNK // blocks.channels, 1)
     images = max(pixels // blocks.pixels, 1)
     chunks = [

@@ -16,10 +16,10 @@ def run(
     x: Tensor, constants: Constants, layout: Layout, dtype: torch.dtype, outputs: BufferPool
 ) -> tuple[Tensor, str, Replay | None]:
     """The normalized tensor, the name of the path that made it, and a replay if it has one."""
-    if watcher := _watcher(x):
+    if reason := _why_torch_operators(x):
         result = _fused(x, constants, layout).to(dtype)
         result = result.contiguous(memory_format=layout.memory_format)
-        return result, f"torch operators ({watcher})", None
+        return result, f"torch operators ({reason})", None
     if x.is_cpu:
         result = cpu.allocate(outputs, x.shape, layout.strides, dtype)
     else:
@@ -27,8 +27,8 @@ def run(
     return result, *_fill(result, x, constants, layout)
 
 
-def _watcher(x: Tensor) -> str | None:
-    """What has to see the computation, and would miss a write to raw memory."""
+def _why_torch_operators(x: Tensor) -> str | None:
+    """Why torch operators must do the work, as autograd or a trace would miss a raw write."""
     if x.requires_grad:
         return "the input requires grad"
     if type(x) is not Tensor:

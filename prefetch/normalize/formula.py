@@ -1,4 +1,4 @@
-"""The statistics, and which inputs they make sense for."""
+"""The statistics of a `Normalize`, their checks, and the constants that follow from them."""
 
 import math
 from collections.abc import Sequence

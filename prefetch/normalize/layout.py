@@ -31,7 +31,7 @@ class Layout(NamedTuple):
 def plan_layout(
     shape: tuple[int, ...], strides: tuple[int, ...], channel_dim: int | None, channels_last: bool
 ) -> Layout:
-    """`channel_dim` counts from 0, and is None if all channels are treated alike."""
+    """Choose the output's layout. `channel_dim` counts from 0, or is None if all are alike."""
     channels_last = channels_last and len(shape) in CHANNELS_LAST
     memory_format = CHANNELS_LAST[len(shape)] if channels_last else torch.contiguous_format
     target = _dense_strides(shape, innermost=1 if channels_last else None)

@@ -101,8 +101,10 @@ class Normalize:
         return x if result is source else like(result, x)
 
     def check_range(self, x: Tensor, *, may_wait: bool = False) -> None:
-        """Warn if floats lie far outside 0..1. Looks only at the first non-empty tensor, and at
-        one on a device only if it `may_wait` for that."""
+        """Warn if the first non-empty tensor has floats far outside 0..1.
+
+        One on a device is checked only with `may_wait`, as that synchronizes.
+        """
         if not (self._range_is_unchecked and (may_wait or x.is_cpu) and _is_dense(x) and x.numel()):
             return
         self._range_is_unchecked = False
@@ -154,7 +156,7 @@ class Normalize:
         return replay(x)
 
     def _trace(self, x: Tensor) -> Tensor:
-        """For `torch.compile` and `torch.export`: operators only, and no state is read or kept."""
+        """Normalize by operators and without state, for `torch.compile` and `torch.export`."""
         if not self._has_arithmetic:
             return self._convert(x)
         dim = self._find_channels(x.shape)

@@ -11,9 +11,9 @@ from prefetch.source import traits
 
 
 def private_copy(loader: DataLoader[Any]) -> DataLoader[Any]:
-    """A loader with the same settings and no workers, for one that passes `traits.can_copy`.
+    """Copy a loader that passes `traits.can_copy`, with its settings but not its workers.
 
-    It is of torch's or torchdata's own class, so no `__del__` or `__copy__` of a subclass runs.
+    The copy has torch's or torchdata's own class, so no `__del__` or `__copy__` of a subclass runs.
     """
     base = traits.stock_class(loader)
     private = object.__new__(base)
@@ -54,7 +54,7 @@ class Bookmark(torch_private.IteratorStandIn):
 
 def loaded_state(loader: Any) -> Any:
     """The state that a `StatefulDataLoader` was given and has not started from yet, or None."""
-    return loader.next_iter_state if traits.is_torchdatas(loader) else None
+    return loader.next_iter_state if traits.is_torchdata_loader(loader) else None
 
 
 def set_loaded_state(loader: Any, state: Any) -> None:

@@ -11,15 +11,15 @@ from prefetch import torch_private
 from prefetch.device import has_streams
 from prefetch.extension import Extension
 from prefetch.source import copying, traits
-from prefetch.source.sampling import Draws, NoDraws, Tap
+from prefetch.source.sampling import EmptyIterator, RecordingIterator, SamplerProxy
 from prefetch.source.workers import Workers
 from prefetch.transport.buffers import SharedBuffers, obstacle
 
 
 class Source:
-    """Owns the persistent workers and the shared buffers of one loader, until `close`.
+    """Opens the wrapped loader for each epoch. The loop's thread calls it.
 
-    The loop's thread calls it.
+    It owns the persistent workers and the shared buffers, until `close`.
     """
 
     def __init__(
@@ -44,27 +44,27 @@ class Source:
         self._shared: SharedBuffers | None = None
         self._check_shared()
 
-    def open(self, draws: Draws) -> Workers:
-        """Call `iter()` on the loader. Where the result has a tap, `draws` reads the sampler."""
+    def open(self, indices: RecordingIterator) -> Workers:
+        """Call `iter()` on the loader. If its sampler can be proxied, `indices` reads that."""
         self._persistent = self._reusable_workers()
         workers = self._persistent or self._new_workers()
-        if workers.tap is not None:
-            workers.tap.draws = draws
+        if workers.sampler_proxy is not None:
+            workers.sampler_proxy.next_iterator = indices
         workers.start_epoch()
         if traits.is_persistent(workers.loader):
             self._persistent = workers
         self.bookmark = None
-        if workers.is_private and traits.is_torchdatas(self.loader):
+        if workers.is_private and traits.is_torchdata_loader(self.loader):
             self.bookmark = copying.Bookmark()
             torch_private.set_persistent_iterator(self.loader, self.bookmark)
         return workers
 
     @property
     def can_skip(self) -> bool:
-        """Whether the next `open` has a tap, and so can skip samples without loading them."""
+        """Whether the next `open` proxies the sampler, and so can skip samples unloaded."""
         if workers := self._reusable_workers():
-            return workers.tap is not None
-        return self._is_tappable() and not self._why_not_copied()
+            return workers.sampler_proxy is not None
+        return self._can_proxy_sampler() and not self._why_not_copied()
 
     @property
     def is_warm(self) -> bool:
@@ -81,7 +81,7 @@ class Source:
 
     def warm_up(self) -> None:
         """Start persistent workers, as an earlier epoch would have."""
-        self.open(NoDraws())
+        self.open(EmptyIterator())
 
     def set_attribute(self, name: str, value: Any) -> None:
         """Assign to the user's loader. As in torch, only workers that start later see it."""
@@ -118,15 +118,15 @@ class Source:
             return Workers(self.loader, self._extension)
         # Made anew each time, so that it follows what the user has assigned meanwhile.
         loader = copying.private_copy(self.loader)
-        if traits.is_torchdatas(loader):
+        if traits.is_torchdata_loader(loader):
             copying.move_state(self.loader, loader)
         settings = vars(loader)  # a DataLoader refuses assignment to some of these
         settings.update(self._extension.changes(loader))
         workers = Workers(loader, self._extension, is_private=True)
-        if self._is_tappable():
+        if self._can_proxy_sampler():
             name = "sampler" if loader.batch_sampler is None else "batch_sampler"
             lead = loader.num_workers * (loader.prefetch_factor or 0)
-            settings[name] = workers.tap = Tap(settings[name], lead)
+            settings[name] = workers.sampler_proxy = SamplerProxy(settings[name], lead)
         if not self.why_not_shared:
             self._share_buffers(workers)
         return workers
@@ -161,7 +161,7 @@ class Source:
                 "Change that, or leave shared_buffers out."
             )
 
-    def _is_tappable(self) -> bool:
+    def _can_proxy_sampler(self) -> bool:
         return traits.is_indexed(self.loader) and not traits.is_stateful(self.loader)
 
     def _why_not_copied(self) -> str | None:

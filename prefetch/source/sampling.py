@@ -1,4 +1,4 @@
-"""Stands between a private DataLoader and its sampler, to record what is drawn and to skip."""
+"""A proxy for a private DataLoader's sampler, which records its indices and can replay them."""
 
 import copy
 import marshal
@@ -20,7 +20,7 @@ from prefetch.source import traits
 NEVER = sys.maxsize
 
 
-class Drawn(NamedTuple):
+class SamplerProgress(NamedTuple):
     """How far a sampler has been read. An entry is the indices of one batch."""
 
     entries: int = 0
@@ -29,11 +29,11 @@ class Drawn(NamedTuple):
     has_postponed: bool = False
 
 
-class DrawLog:
-    """One epoch's draws so far. The thread that reads writes it, under `lock`.
+class SamplerLog:
+    """Counts and hashes one epoch's entries. The thread that reads writes it, under `lock`.
 
     Torch's RandomSampler ends with one more draw, which it throws away. The reader thread would
-    race the loop for the generator there, so the loop's thread calls `make_last_draw` once it has
+    race the loop for the generator there. So the loop's thread calls `make_last_draw` once it has
     got `last_draw_due` batches, which is when the plain loader makes it.
     """
 
@@ -51,19 +51,21 @@ class DrawLog:
         indices, self._indices, self.last_draw_due = self._indices, iter(()), NEVER
         next(indices, None)
 
-    def summary(self) -> Drawn:
-        return Drawn(self.entries, self.digest, self.is_exhausted, self.last_draw_due != NEVER)
+    def summary(self) -> SamplerProgress:
+        return SamplerProgress(
+            self.entries, self.digest, self.is_exhausted, self.last_draw_due != NEVER
+        )
 
 
-class Draws:
-    """The iterator that a DataLoader gets in place of its sampler's, for one epoch."""
+class RecordingIterator:
+    """Iterates over the sampler for one epoch, and records each entry in `log`."""
 
     def __init__(self) -> None:
-        self.log = DrawLog()
+        self.log = SamplerLog()
         self._entries: Iterator[Any] = iter(())
 
     def start(self, sampler: Any, lead: int) -> Iterator[Any]:
-        """`lead` is how many entries the DataLoader draws ahead of the batch that it returns."""
+        """Call `iter()` on the sampler, which the DataLoader reads `lead` entries ahead."""
         self._entries = iter(_with_last_draw_postponed(sampler, self.log, lead))
         return self
 
@@ -90,21 +92,23 @@ class Draws:
         return entry
 
 
-class NoDraws(Draws):
-    """An empty epoch, which only starts the workers."""
+class EmptyIterator(RecordingIterator):
+    """Yields no indices, for an epoch that only starts the workers."""
 
     def start(self, sampler: Any, lead: int) -> Iterator[Any]:
         return iter(())
 
 
-class Redraws(Draws):
-    """Draws again as far as `saved`, calls `then`, and leaves out the first `skip` entries.
+class ReplayingIterator(RecordingIterator):
+    """Replays the sampler as far as `saved`, calls `then`, and omits the first `skip` entries.
 
-    That happens at the first `next()`, so that the sampler draws at the moments that it did.
+    The replay happens at the first `next()`, so that the sampler draws at the moments that it did.
+    Without `is_read`, the DataLoader gets an empty epoch.
     """
 
-    def __init__(self, saved: Drawn, skip: int, then: Callable[[], None], is_read: bool) -> None:
-        """Without `is_read`, the DataLoader gets an empty epoch."""
+    def __init__(
+        self, saved: SamplerProgress, skip: int, then: Callable[[], None], is_read: bool
+    ) -> None:
         super().__init__()
         self._is_read = is_read
         self.has_caught_up = False
@@ -143,22 +147,24 @@ class Redraws(Draws):
         self._then()
 
 
-class Tap:
-    """The private copy's sampler. Set `draws` before each `iter(loader)`."""
+class SamplerProxy:
+    """The private copy's sampler. Set `next_iterator` before each `iter(loader)`."""
 
     def __init__(self, sampler: Any, lead: int) -> None:
-        self.draws: Draws = NoDraws()
+        self.next_iterator: RecordingIterator = EmptyIterator()
         self._sampler, self._lead = sampler, lead
 
     def __len__(self) -> int:
         return len(self._sampler)
 
     def __iter__(self) -> Iterator[Any]:
-        return self.draws.start(self._sampler, self._lead)
+        return self.next_iterator.start(self._sampler, self._lead)
 
 
-class _Postponing:
-    def __init__(self, sampler: Any, log: DrawLog, lead: int) -> None:
+class _LastDrawPostponed:
+    """Wraps a RandomSampler, and leaves its discarded last draw to `log.make_last_draw`."""
+
+    def __init__(self, sampler: Any, log: SamplerLog, lead: int) -> None:
         self._sampler, self._log, self._lead = sampler, log, lead
 
     def __len__(self) -> int:
@@ -173,11 +179,11 @@ class _Postponing:
         yield from ()
 
 
-def _with_last_draw_postponed(sampler: Any, log: DrawLog, lead: int) -> Any:
+def _with_last_draw_postponed(sampler: Any, log: SamplerLog, lead: int) -> Any:
     if not traits.is_known_sampler(sampler):
         return sampler
     if traits.ends_with_a_draw(sampler):
-        return _Postponing(sampler, log, lead)
+        return _LastDrawPostponed(sampler, log, lead)
     for name in ("sampler", "batch_sampler"):
         inner = getattr(sampler, name, None)
         if inner is not None and (new := _with_last_draw_postponed(inner, log, lead)) is not inner:
@@ -187,6 +193,7 @@ def _with_last_draw_postponed(sampler: Any, log: DrawLog, lead: int) -> Any:
 
 
 def _as_plain(value: Any, depth: int = 4) -> Any:
+    """The entry as lists and scalars, which can be hashed. Anything else becomes None."""
     if type(value) in (int, float, str, bytes) or value is None:
         return value
     with suppress(Exception):

@@ -17,18 +17,19 @@ from torch.utils.data import (
 from prefetch.torch_private import iterates_as
 
 
-def is_torchs(code: Any) -> bool:
+def is_from_torch(code: Any) -> bool:
+    """Whether torch or torchdata defines this class or function."""
     return getattr(code, "__module__", "").partition(".")[0] in ("torch", "torchdata")
 
 
 def is_stock(loader: Any) -> bool:
     """Whether it is a DataLoader that iterates as torch or torchdata wrote it."""
-    return isinstance(loader, DataLoader) and is_torchs(type(loader).__iter__)
+    return isinstance(loader, DataLoader) and is_from_torch(type(loader).__iter__)
 
 
 def stock_class(loader: DataLoader[Any]) -> type[DataLoader[Any]]:
     """The nearest of its classes that is torch's or torchdata's."""
-    return next(c for c in type(loader).__mro__ if is_torchs(c) and issubclass(c, DataLoader))
+    return next(c for c in type(loader).__mro__ if is_from_torch(c) and issubclass(c, DataLoader))
 
 
 def can_copy(loader: Any) -> bool:
@@ -40,7 +41,7 @@ def can_copy(loader: Any) -> bool:
     return iterates_as(type(loader), base) and is_stateful(loader) == is_stateful(base)
 
 
-def is_torchdatas(loader: Any) -> bool:
+def is_torchdata_loader(loader: Any) -> bool:
     """Whether it is a `StatefulDataLoader`, or a subclass that iterates as one."""
     return can_copy(loader) and stock_class(loader) is not DataLoader
 
@@ -49,13 +50,13 @@ def is_dataloader(loader: Any) -> bool:
     return isinstance(loader, DataLoader)
 
 
-def is_accelerates(loader: Any) -> bool:
+def is_accelerate_loader(loader: Any) -> bool:
     """Whether Accelerate has prepared it. A wrapper that only forwards its attributes is not."""
     return {"base_dataloader", "gradient_state"} <= getattr(loader, "__dict__", {}).keys()
 
 
-def is_fixed(loader: Any) -> bool:
-    """Whether it holds its batches, so that reading runs none of the user's code."""
+def is_in_memory(loader: Any) -> bool:
+    """Whether it is a list, tuple or range, so that reading it runs none of the user's code."""
     return type(loader) in (list, tuple, range)
 
 
@@ -92,13 +93,14 @@ def own_generators(loader: Any) -> list[torch.Generator]:
 
 
 def epoch_listeners(loader: Any) -> list[Any]:
+    """The samplers, dataset and loader, as far as they have a `set_epoch`."""
     owners = (*samplers(loader), getattr(loader, "dataset", None), loader)
     return [owner for owner in owners if callable(getattr(owner, "set_epoch", None))]
 
 
 def is_stock_sampler(sampler: Any) -> bool:
     """Whether it keeps nothing from one epoch to the next but its `generator` and `epoch`."""
-    return is_fixed(sampler) or (is_torchs(type(sampler)) and not is_stateful(sampler))
+    return is_in_memory(sampler) or (is_from_torch(type(sampler)) and not is_stateful(sampler))
 
 
 def has_custom_sampler(loader: Any) -> bool:
@@ -106,9 +108,11 @@ def has_custom_sampler(loader: Any) -> bool:
 
 
 def is_known_sampler(sampler: Any) -> bool:
-    """Whether we know when it draws. Accelerate's only shard, skip or seed."""
+    """Whether we know when it draws: it is a list, or comes from torch or Accelerate."""
     kind = type(sampler)
-    return is_fixed(sampler) or is_torchs(kind) or kind.__module__ == "accelerate.data_loader"
+    return (
+        is_in_memory(sampler) or is_from_torch(kind) or kind.__module__ == "accelerate.data_loader"
+    )
 
 
 def ends_with_a_draw(sampler: Any) -> bool:
@@ -123,10 +127,10 @@ def _draws_throughout(sampler: Any) -> bool:
     return bool(sampler.replacement or sampler.num_samples > len(sampler.data_source))
 
 
-def thread_obstacle(loader: Any, is_tapped: bool) -> str | None:
+def thread_obstacle(loader: Any, has_sampler_proxy: bool) -> str | None:
     """Why reading on another thread might change the results, or would not help.
 
-    With `is_tapped`, the loop's thread makes a sampler's last draw.
+    With `has_sampler_proxy`, the loop's thread makes a sampler's last draw.
     """
     if not is_stock(loader):
         return f"a {type(loader).__name__} may be tied to its thread or share a random generator"
@@ -135,7 +139,7 @@ def thread_obstacle(loader: Any, is_tapped: bool) -> str | None:
     for sampler in samplers(loader):
         if not is_known_sampler(sampler):
             return f"a {type(sampler).__name__} may draw from the loop's random generators"
-        if _draws_throughout(sampler) or (ends_with_a_draw(sampler) and not is_tapped):
+        if _draws_throughout(sampler) or (ends_with_a_draw(sampler) and not has_sampler_proxy):
             return "the sampler draws in mid-epoch from a generator that the loop may share"
     if any(generator is torch.default_generator for generator in own_generators(loader)):
         return "the sampler draws from the loop's random generator"
@@ -150,7 +154,7 @@ def may_refill(loader: Any) -> bool:
 
 
 def has_independent_iterators(loader: Any) -> bool | None:
-    """None where that cannot be known."""
+    """Whether a second `iter()` leaves the first iterator intact. None if unknown."""
     if is_persistent(loader) or isinstance(loader, Iterator):
         return False
     if is_stock(loader) or type(loader) in (list, tuple):
@@ -161,7 +165,8 @@ def has_independent_iterators(loader: Any) -> bool | None:
 def may_restart(loader: Any) -> bool:
     """Whether it is an iterator whose `__iter__` might rewind it, or might go on where it was.
 
-    Batches read ahead are stale in the one case and owed in the other, so none may be.
+    Batches that were read ahead would have to be dropped in one case and kept in the other, so none
+    may be read ahead.
     """
     code = (
         getattr(type(loader).__iter__, "__code__", None) if isinstance(loader, Iterator) else None
@@ -179,6 +184,6 @@ def is_unsharded(loader: Any) -> bool:
     """Whether each process that has this loader is sure to read the whole dataset."""
     whole = (BatchSampler, RandomSampler, SequentialSampler)
     return is_indexed(loader) and all(
-        is_torchs(type(sampler)) and type(sampler).__name__ in [kind.__name__ for kind in whole]
+        is_from_torch(type(sampler)) and type(sampler).__name__ in [kind.__name__ for kind in whole]
         for sampler in samplers(loader)
     )

@@ -1,4 +1,4 @@
-"""A loader that has been started, and the stopping of its workers."""
+"""A started loader, which stops its worker processes when it is dropped."""
 
 import os
 import sys
@@ -10,7 +10,7 @@ from typing import Any
 from prefetch import torch_private
 from prefetch.extension import Extension
 from prefetch.source import forkserver, traits
-from prefetch.source.sampling import Tap
+from prefetch.source.sampling import SamplerProxy
 from prefetch.transport.buffers import SharedBuffers
 from prefetch.transport.collate import SharedCollate
 
@@ -29,7 +29,7 @@ class Workers:
         self.extension = extension
         self.is_private = is_private
         self.batches: Iterator[Any] = iter(())
-        self.tap: Tap | None = None
+        self.sampler_proxy: SamplerProxy | None = None
         self.shared: SharedBuffers | None = None
         self.collate: SharedCollate | None = None
         self.keeps_layout = False
@@ -50,7 +50,7 @@ class Workers:
         weakref.finalize(self, id, torch_private.index_queues(self.batches)).atexit = False
 
     def tasks_outstanding(self) -> Any:
-        """Changes whenever any worker delivers, which restarts torch's `timeout`."""
+        """A count that changes whenever a worker delivers, which restarts torch's `timeout`."""
         return torch_private.tasks_outstanding(self.batches)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
@@ -74,6 +74,6 @@ def is_timeout(error: BaseException) -> bool:
 
 
 def stands_for_a_batch(error: BaseException) -> bool:
-    """False for the errors of a DataLoader's waiting, after which the batch is still to come."""
+    """Whether the error takes the place of a batch. A timeout or a dead worker does not."""
     is_death = type(error) is RuntimeError and str(error).startswith("DataLoader worker (pid")
     return not (is_death or is_timeout(error))

@@ -61,7 +61,7 @@ def _fewer_bytes(paths: FastPaths) -> str:
 
 
 def _faster_iterable(figures: Figures, paths: FastPaths) -> str:
-    """For a source that is no DataLoader."""
+    """Advice for a source that is not a DataLoader."""
     loop = figures.wait_seconds + figures.step_seconds
     overlapped = max(figures.read_seconds + figures.stage_seconds, figures.step_seconds)
     thread = paths.as_dict()["reader_thread"]

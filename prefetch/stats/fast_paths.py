@@ -55,7 +55,7 @@ class FastPaths:
 
     @property
     def fidelity(self) -> str | None:
-        """None without `optimize`."""
+        """The `fidelity` of `optimize`, or None without it."""
         return self.extension.arguments.get("fidelity")
 
     @property

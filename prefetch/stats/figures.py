@@ -10,7 +10,7 @@ Bottleneck = Literal["loader", "copy", "compute"]
 
 @dataclass(frozen=True)
 class Figures:
-    """The stages overlap one another and the step, so their times do not add up to the loop's."""
+    """Counts and seconds. The stages overlap, so their times do not add up to the loop's."""
 
     batches: int = 0
     bytes: int = 0
@@ -35,7 +35,7 @@ class Figures:
 
     @property
     def bottleneck(self) -> Bottleneck | None:
-        """None until a step has been timed."""
+        """What limits the loop, or None until a step has been timed."""
         if not self.step_seconds:
             return None
         if self.wait_fraction < NEGLIGIBLE_WAIT:

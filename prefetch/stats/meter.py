@@ -68,7 +68,7 @@ class Meter:
         self._last = perf_counter()
 
     def add_to_startup(self, seconds: float) -> None:
-        """Time that was spent on the epoch before this meter was made."""
+        """Count time that was spent on the epoch before this meter was made."""
         self._last -= seconds
 
     def step_ended(self) -> None:
@@ -79,7 +79,7 @@ class Meter:
             self._last = now
 
     def mark(self, phase: str) -> None:
-        """The end of a phase of the wait, as the caller's stream sees it."""
+        """End a phase of the wait, on the loop's stream. Only a `DeviceMeter` records it."""
 
     def step_began(self, delivered: bool) -> None:
         now = perf_counter()
@@ -112,7 +112,7 @@ class Meter:
         }
 
 
-class _Samples:
+class _EventIntervals:
     """Intervals between device events, each read once it has passed."""
 
     def __init__(self, device: torch.device) -> None:
@@ -159,7 +159,7 @@ class _Samples:
 class _DeviceSpan(Span):
     __slots__ = ("_event", "_samples", "_stage")
 
-    def __init__(self, name: str, nvtx: Any, samples: _Samples) -> None:
+    def __init__(self, name: str, nvtx: Any, samples: _EventIntervals) -> None:
         super().__init__(name, nvtx)
         self._stage, self._samples = name, samples
 
@@ -181,15 +181,18 @@ _UNWATCHED: Any = _NoSpan(), _NoSpan()
 
 
 class DeviceMeter(Meter):
-    """By the device's clock. A host that waits while the device has work costs nothing, so the
-    wait is measured as the gap between two steps on the caller's stream."""
+    """A meter that uses the device's clock.
+
+    A host that waits while the device has work costs nothing. So the wait is measured as the gap
+    between two steps on the loop's stream.
+    """
 
     def __init__(self, device: torch.device) -> None:
         # Nsight loads its collector by this variable. Without one, a range only costs time.
         is_collected = device.type == "cuda" and "NVTX_INJECTION64_PATH" in os.environ
         nvtx = torch.cuda.nvtx if is_collected else None
         super().__init__(nvtx)
-        self._samples = _Samples(device)
+        self._samples = _EventIntervals(device)
         self._spans = tuple(
             _DeviceSpan(name, nvtx, self._samples) for name in ("copy", "transform")
         )
@@ -211,7 +214,7 @@ class DeviceMeter(Meter):
         self.copy, self.transform = self._spans if is_watched else _UNWATCHED
 
     def _is_sampled(self, step: int) -> bool:
-        """A sample takes dozens of CUDA calls, so a loop of short steps gets fewer."""
+        """Whether to time this step. That takes dozens of CUDA calls, so short steps get fewer."""
         if step < ALWAYS_SAMPLED:
             return True
         turn = step * _GOLDEN_RATIO % 1

@@ -1,4 +1,4 @@
-"""The statistics in words."""
+"""The text of `print(loader.stats)`."""
 
 import textwrap
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ def verdict(figures: Figures) -> str:
 
 
 def sample_breakdown(times: Mapping[str, float]) -> str:
-    """Such as "RandAugment takes 61% of a sample (4.10 ms), decoding 30%, resizing 8%"."""
+    """A summary such as "RandAugment takes 61% of a sample (4.10 ms), decoding 30%"."""
     whole = sum(times.values()) or 1.0
     largest, *others = sorted(times, key=times.__getitem__, reverse=True)
     first = f"{largest} takes {times[largest] / whole:.0%} of a sample ({1000 * whole:.2f} ms)"

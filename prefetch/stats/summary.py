@@ -120,7 +120,7 @@ class Stats:
         return restore_stats, (figures,)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """For the pickles of e3398d8 and 607bfb9."""
+        """Load a pickle of e3398d8 or 607bfb9. Later ones go through `restore_stats`."""
         from prefetch.old_pickles import repair_paths
 
         vars(self).update(state)
@@ -133,6 +133,8 @@ def restore_stats(figures: dict[str, Any]) -> Stats:
 
 
 class _SavedStats(Stats):
+    """Unpickled statistics, which no longer change."""
+
     def __init__(self, figures: dict[str, Any]) -> None:
         self.epoch, self._figures = figures["epoch"], figures
 

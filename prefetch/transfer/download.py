@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from prefetch.batch.custom_to import rebuild
 from prefetch.batch.fields import Fields
-from prefetch.batch.movers import rebuild
 from prefetch.batch.tree import Node, Tree
 from prefetch.device import CPU, has_streams, selected
 from prefetch.subclass import like, plain
-from prefetch.transfer.shipment import Shipment, gather, room_for
+from prefetch.transfer.copy_plan import CopyPlan, gather, room_for
 from prefetch.transfer.stream import SideStream
 from prefetch.transfer.upload import reported_types
 
@@ -25,7 +25,7 @@ class Download:
         self._overlap = overlap
         self._before = [like(plain(leaf).detach(), leaf) for leaf in self._tree.leaves]
         self._leaves = list(self._before)
-        self._copies: list[tuple[torch.device, Shipment, list[Tensor], Any]] = []
+        self._copies: list[tuple[torch.device, CopyPlan, list[Tensor], Any]] = []
         self._result = None
         by_device = defaultdict(list)
         for position, leaf in enumerate(self._leaves):
@@ -44,30 +44,30 @@ class Download:
         self._before[position] = self._leaves[position] = taken
 
     def _start(self, device: torch.device, positions: list[int]) -> None:
-        shipment = Shipment(self._leaves, positions, from_cpu=False)
-        shipment.send_odd(self._leaves, CPU)
+        plan = CopyPlan(self._leaves, positions, from_cpu=False)
+        plan.send_irregular(self._leaves, CPU)
         # A copy that overlaps needs a snapshot: the next step may overwrite these tensors, as
         # the replay of a CUDA graph does.
-        pieces = shipment.pieces if self._overlap else shipment.packs
+        pieces = plan.pieces if self._overlap else plan.packs
         buffer = torch.empty(room_for(pieces), dtype=torch.uint8, device=device)
         gather(pieces, buffer)
         side = SideStream.borrow(device)
         try:
             side.wait_for(side.callers_stream(), [buffer])  # that stream computes the results
             with side:
-                self._copies.append((device, shipment, shipment.send(CPU), side.mark()))
+                self._copies.append((device, plan, plan.send(CPU), side.mark()))
         finally:
             side.give_back()
 
     def result(self) -> Any:
         """Wait for the copies, and for nothing that was queued after them."""
         if self._tree is not None:
-            for device, shipment, arrived, ended in self._copies:
+            for device, plan, arrived, ended in self._copies:
                 with selected(device):
                     ended.synchronize()  # until then the host memory holds garbage
                 if not self._overlap:  # results are often collected, and pinned memory is scarce
                     arrived = [tensor.clone() for tensor in arrived]
-                shipment.unpack(arrived, self._leaves)
+                plan.unpack(arrived, self._leaves)
             self._result = rebuild(self._tree, self._before, self._leaves, CPU)[0]
             self._tree, self._before, self._leaves, self._copies = None, [], [], []
         return self._result

@@ -1,4 +1,4 @@
-"""The host's half of a move to a device: take a batch apart and make it safe to copy later."""
+"""The host's work on a batch: take it apart, and make it safe to copy later."""
 
 import functools
 import warnings
@@ -15,11 +15,11 @@ from prefetch.batch.flat import take_apart
 from prefetch.batch.leaves import is_compact, is_dense
 from prefetch.batch.tree import Tree
 from prefetch.device import CPU, device_module, has_streams
-from prefetch.transfer.shipment import SMALL_BYTES, Pack, Shipment, Single, gather, room_for
-from prefetch.transfer.snapshot import snapshot
+from prefetch.transfer.cloning import clone_tensor
+from prefetch.transfer.copy_plan import SMALL_BYTES, CopyPlan, Pack, Single, gather, room_for
 
 _nbytes = attrgetter("nbytes")
-_nature = attrgetter("__class__", "layout", "is_nested", "is_cpu")
+_properties = attrgetter("__class__", "layout", "is_nested", "is_cpu")
 _ORDINARY = {(Tensor, torch.strided, False, True)}
 _ON_MPS = {torch.float64: torch.float32, torch.complex128: torch.complex64}
 
@@ -50,8 +50,8 @@ class Staged:
     images: Sequence[int]
     kept: Set[int]
     keeps_layout: bool  # the workers stacked samples in their own memory order
-    shipment: Shipment | None = None
-    is_direct: bool = False  # needs no shipment: each leaf is copied from where it lies
+    plan: CopyPlan | None = None
+    is_direct: bool = False  # needs no plan: each leaf is copied from where it lies
     ungathered: Sequence[Single | Pack] = ()  # yet to be copied into pinned memory
     in_place: Sequence[Single] = ()  # expected to be pinned or lockable where they lie
     resident: Sequence[int] = ()  # on an accelerator already
@@ -62,12 +62,12 @@ class Staged:
         if self.is_direct:
             arrived = [leaf.to(device, non_blocking=True) for leaf in self.leaves]
             return arrived, sum(map(_nbytes, arrived))
-        leaves, shipment = self.leaves.copy(), self.shipment
-        if shipment is None:
+        leaves, plan = self.leaves.copy(), self.plan
+        if plan is None:
             return leaves, self._move(leaves, range(len(leaves)), device)
-        moved = shipment.unpack(shipment.send(device), leaves)
-        if shipment.odd:
-            shipment.send_odd(leaves, device)
+        moved = plan.unpack(plan.send(device), leaves)
+        if plan.irregular:
+            plan.send_irregular(leaves, device)
         return leaves, moved
 
     def send_resident(self, leaves: list[Tensor], device: torch.device) -> int:
@@ -76,7 +76,7 @@ class Staged:
 
     def sources(self) -> list[Tensor]:
         """The host memory that the queued copies read."""
-        return [piece.source for piece in self.shipment.pieces] if self.shipment else self.leaves
+        return [piece.source for piece in self.plan.pieces] if self.plan else self.leaves
 
     def _move(self, leaves: list[Tensor], positions: Iterable[int], device: torch.device) -> int:
         moved = 0
@@ -123,44 +123,45 @@ class Stager:
         self._has_streams = has_streams(self.device)
 
     def stage(self, batch: Any) -> Staged:
-        """Afterwards the source is free to reuse its tensors."""
+        """Take the batch apart and plan its copies. The source may then reuse its tensors."""
         tree = take_apart(batch)
         images, kept = self.fields.locate(tree)
         staged = Staged(tree, tree.leaves, images, kept, self.keeps_layout)
         if not self._has_streams:
             if self.refills:
-                staged.leaves = [snapshot(leaf) for leaf in staged.leaves]
+                staged.leaves = [clone_tensor(leaf) for leaf in staged.leaves]
             return staged
-        if len(tree.leaves) == self._direct_leaves and not kept and not tree.has_movers:
-            staged.is_direct = _ORDINARY.issuperset(map(_nature, tree.leaves))
+        if len(tree.leaves) == self._direct_leaves and not kept and not tree.has_custom_to:
+            staged.is_direct = _ORDINARY.issuperset(map(_properties, tree.leaves))
             if staged.is_direct:  # the last batch's plan, which `check_pinned` confirms
                 return staged
-        if self.shared is not None and (tree.hides_parts or tree.has_movers):
+        if self.shared is not None and (tree.hides_parts or tree.has_custom_to):
             # The user could copy from locked memory without blocking, and we would not see it.
             self.shared.stop_locking("the batches hold objects that may keep tensors on the CPU")
-        self._plan(staged, self.refills and tree.has_movers)
+        self._plan(staged, self.refills and tree.has_custom_to)
         if staged.ungathered:
             buffer = self.reuse(room_for(staged.ungathered))
             if buffer is not None:
                 gather(staged.ungathered, buffer)
                 staged.ungathered = ()
-            elif self.refills and not tree.has_movers:
-                self._plan(staged, snapshot_all=True)
+            elif self.refills and not tree.has_custom_to:
+                self._plan(staged, clone_all=True)
         return staged
 
-    def _plan(self, staged: Staged, snapshot_all: bool) -> None:
+    def _plan(self, staged: Staged, clone_all: bool) -> None:
+        """Decide which tensors are copied from where they lie, and which through pinned memory."""
         leaves, kept, shared = staged.leaves, staged.kept, self.shared
-        if snapshot_all:
-            leaves[:] = map(snapshot, leaves)
+        if clone_all:
+            leaves[:] = map(clone_tensor, leaves)
         travelling: Sequence[int] = range(len(leaves))
         if kept:
             travelling = [position for position in travelling if position not in kept]
-        shipment = staged.shipment = Shipment(leaves, travelling, staged.images)
-        if kept or shipment.odd:
-            self._plan_others(staged, shipment, self.refills and not snapshot_all)
+        plan = staged.plan = CopyPlan(leaves, travelling, staged.images)
+        if kept or plan.irregular:
+            self._plan_others(staged, plan, self.refills and not clone_all)
         in_place: list[Single] = []
-        ungathered: list[Single | Pack] = [*shipment.packs]
-        for single in shipment.singles:
+        ungathered: list[Single | Pack] = [*plan.packs]
+        for single in plan.singles:
             source = single.source
             if shared is not None and single.nbytes > SMALL_BYTES and shared.holds(source):
                 may_stay = shared.can_lock
@@ -172,18 +173,18 @@ class Stager:
                 ungathered.append(single)
         staged.in_place, staged.ungathered = in_place, ungathered
 
-    def _plan_others(self, staged: Staged, shipment: Shipment, may_change: bool) -> None:
-        """The leaves that stay on the CPU, are on a device already, or that torch moves itself."""
-        leaves, others = staged.leaves, (*staged.kept, *shipment.odd)
+    def _plan_others(self, staged: Staged, plan: CopyPlan, may_change: bool) -> None:
+        """Handle the leaves that stay on the CPU, are on a device already, or that torch moves."""
+        leaves, others = staged.leaves, (*staged.kept, *plan.irregular)
         staged.resident = [position for position in others if not leaves[position].is_cpu]
         if staged.resident:
             staged.producer = device_module(self.device).current_stream(self.device)
-            shipment.odd = [position for position in shipment.odd if leaves[position].is_cpu]
+            plan.irregular = [position for position in plan.irregular if leaves[position].is_cpu]
         for position in others:
             # A field that stays on the CPU must not keep a whole shared buffer busy.
             leaf, shared = leaves[position], self.shared
             if may_change or (shared is not None and is_dense(leaf) and shared.holds(leaf)):
-                leaves[position] = snapshot(leaf)
+                leaves[position] = clone_tensor(leaf)
 
     def check_pinned(self, staged: Staged) -> None:
         """Page-lock or confirm what was left in place. The rest joins `staged.ungathered`."""
@@ -191,7 +192,7 @@ class Stager:
             for leaf in staged.leaves:
                 if not (leaf.is_contiguous() and leaf.is_pinned()):
                     staged.is_direct = False
-                    self._plan(staged, snapshot_all=False)
+                    self._plan(staged, clone_all=False)
                     break
             else:
                 return

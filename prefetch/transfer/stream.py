@@ -15,7 +15,7 @@ from prefetch.forking import protect_forked_children
 COPIES_IN_FLIGHT = 2
 STEPS_AHEAD = 2
 
-_nature = attrgetter("device", "layout", "is_nested", "is_quantized")
+_properties = attrgetter("device", "layout", "is_nested", "is_quantized")
 
 # The allocator caches memory for each stream, so a stream for each loader would reserve ever more
 # of it. One with extra waits is filed under the transform that needs them, all others under None.
@@ -25,8 +25,10 @@ _all: list["SideStream"] = []
 
 
 class _CudaStream(torch.cuda.Stream):
-    """Spares `other.wait_stream(self)` the creation of an event. A later record on the same event
-    does not change a wait that is queued already."""
+    """A stream that reuses one event, so that `other.wait_stream(self)` need not create one.
+
+    A later record on the same event does not change a wait that is queued already.
+    """
 
     event: torch.cuda.Event
 
@@ -46,7 +48,7 @@ class SideStream:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._index = device.index
-        self._ordinary = device, torch.strided, False, False  # as `_nature` gives it
+        self._ordinary = device, torch.strided, False, False  # as `_properties` gives it
         self._module = module = device_module(device)
         self._current_index = index_getter(device)
         self.callers_stream = stream_getter(device)
@@ -73,7 +75,7 @@ class SideStream:
 
     @classmethod
     def borrow(cls, device: torch.device, borrower: Hashable = None) -> "SideStream":
-        """An idle stream. It has extra waits only if the same `borrower` has caused them."""
+        """Take an idle stream. It has extra waits only if the same `borrower` has caused them."""
         for key in (borrower, None):
             try:
                 side = _idle[device, key].pop()
@@ -131,7 +133,7 @@ class SideStream:
         # Freed memory goes straight back to the stream that allocated it, which would overwrite
         # it while the queued kernels of `user` still read it.
         for tensor in tensors:
-            if type(tensor) is Tensor and _nature(tensor) == self._ordinary:
+            if type(tensor) is Tensor and _properties(tensor) == self._ordinary:
                 tensor.record_stream(user)
                 continue
             for part in dense_parts(tensor):
@@ -139,7 +141,7 @@ class SideStream:
                     part.record_stream(user)
 
     def mark(self, stream: Any = None) -> Any:
-        """An event after all that is queued on `stream`, by default this one."""
+        """Record an event after all that is queued on `stream`, by default this one."""
         spare = self._spare_events
         event = spare.pop() if spare else self._module.Event(**self._event_options)
         event.record(self._stream if stream is None else stream)
@@ -158,7 +160,7 @@ class SideStream:
             self._spare_events.append(copies.popleft()[0])
 
     def limit_run_ahead(self) -> None:
-        """Called once a step. Waits for an earlier step, never for the latest ones."""
+        """Wait on the host for the step before the last `STEPS_AHEAD`. Call it once a step."""
         # A freed batch is reusable only when the device has passed its step, so a host that runs
         # ahead without limit allocates without limit.
         steps = self._steps

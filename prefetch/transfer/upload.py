@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from prefetch.batch.custom_to import rebuild
 from prefetch.batch.fields import FieldNames, Fields
-from prefetch.batch.movers import rebuild
 from prefetch.device import DeviceLike, has_streams, resolve_device, selected
 from prefetch.transfer.staging import Stager
 from prefetch.transfer.stream import SideStream
@@ -40,12 +40,13 @@ def scatter(batches: Sequence[Any], devices: Sequence[DeviceLike]) -> list[Any]:
         )
     targets = [resolve_device(device) for device in devices]
     return [
-        _move_aside(batch, target) if has_streams(target) else to_device(batch, target)
+        _move_on_side_stream(batch, target) if has_streams(target) else to_device(batch, target)
         for batch, target in zip(batches, targets, strict=True)
     ]
 
 
-def _move_aside(batch: Any, device: torch.device) -> Any:
+def _move_on_side_stream(batch: Any, device: torch.device) -> Any:
+    """Move the batch on a side stream, and make it ready for the device's current stream."""
     side = SideStream.borrow(device)
     try:
         side.limit_run_ahead()

@@ -16,7 +16,7 @@ _leaseholders: dict[tuple[int, int], "Arena"] = {}
 
 @dataclass
 class Status:
-    """What the statistics say of an arena, also after it is gone."""
+    """An arena's entry in `stats.paths`. It outlives the arena."""
 
     misses: int = 0  # batches that fell back to the DataLoader's IPC
     locking: str = ""
@@ -28,7 +28,7 @@ class Status:
 
 
 @dataclass(frozen=True)
-class Lease:
+class SlotLease:
     """The slots of one set of workers. They get a copy of this, by fork or by pickle."""
 
     name: tuple[int, int]  # the parent's process id, and a number
@@ -59,8 +59,8 @@ class Arena:
         self._lock = threading.Lock()  # epochs that run at once each have a reader thread
         self._is_retired = False
 
-    def lease(self, workers: int, per_worker: int) -> Lease:
-        """Slots for a new set of workers: the lowest, whose pages are there and locked already."""
+    def lease(self, workers: int, per_worker: int) -> SlotLease:
+        """Reserve slots for new workers: the lowest, which are mapped and locked already."""
         with self._lock:
             idle = (slot for slot in itertools.count() if slot not in self._leased)
             slots = [list(itertools.islice(idle, per_worker)) for _ in range(workers)]
@@ -70,7 +70,7 @@ class Arena:
             self._file.resize(offset_of(count))
             self._count = count
             self._leased.update(*slots)
-        lease = Lease((os.getpid(), next(_numbers)), self._file, slots)
+        lease = SlotLease((os.getpid(), next(_numbers)), self._file, slots)
         _leaseholders[lease.name] = self
         return lease
 

@@ -16,14 +16,14 @@ from prefetch.job import Job
 from prefetch.transport import file
 from prefetch.transport.arena import Arena
 from prefetch.transport.collate import SharedCollate
-from prefetch.transport.file import Mapping
+from prefetch.transport.file import MemoryMap
 
 logger = logging.getLogger("prefetch")
 
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 
 # Locked pages must stay mapped until they are unlocked, in whatever order the GC finalizes things.
-_kept_mapped: set[Mapping] = set()
+_kept_mapped: set[MemoryMap] = set()
 
 
 def obstacle(loader: Any) -> str | None:
@@ -52,8 +52,8 @@ class SharedBuffers:
         self._device, self._depth = device, depth
         self.can_lock = has_streams(device) and hasattr(device_module(device), "cudart")
         self.has_locks = False
-        self._locked: list[Mapping] = []
-        self._mapping_at: Callable[[int], Mapping | None] = lambda address: None
+        self._locked: list[MemoryMap] = []
+        self._mapping_at: Callable[[int], MemoryMap | None] = lambda address: None
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not is_finalizing() and self._pid == os.getpid():
@@ -79,6 +79,7 @@ class SharedBuffers:
         return collate
 
     def holds(self, tensor: Tensor) -> bool:
+        """Whether the tensor lies in one of the buffers."""
         return self._mapping_at(tensor.data_ptr()) is not None
 
     def lock(self, tensor: Tensor) -> bool:
@@ -92,10 +93,10 @@ class SharedBuffers:
             self.arena.status.locking = f"staged, as {because}"
 
     def unlock_all(self) -> None:
-        """Only once every copy from these slots has ended."""
+        """Unlock every slot. Call it only once every copy from them has ended."""
         self._unlock(list(self._locked))
 
-    def _lock(self, mapping: Mapping) -> bool:
+    def _lock(self, mapping: MemoryMap) -> bool:
         if not self.can_lock:
             return False
         # A slot's outgrown mappings stay locked, since unlocking waits for the whole device. They
@@ -114,7 +115,7 @@ class SharedBuffers:
             self.arena.status.locking = "page-locked"
         return True
 
-    def _register(self, mapping: Mapping) -> int:
+    def _register(self, mapping: MemoryMap) -> int:
         def register() -> int:
             module = device_module(self._device)
             module.set_device(self._device.index)
@@ -125,7 +126,7 @@ class SharedBuffers:
         error: int = Job("prefetch-lock", register).result()
         return error
 
-    def _unlock(self, mappings: list[Mapping]) -> None:
+    def _unlock(self, mappings: list[MemoryMap]) -> None:
         for mapping in mappings:
             with selected(self._device):
                 device_module(self._device).cudart().cudaHostUnregister(mapping.start)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import default_collate, get_worker_info
 
-from prefetch.transport.arena import Lease
+from prefetch.transport.arena import SlotLease
 from prefetch.transport.message import Message
 from prefetch.transport.stacking import Stacker, batch_memory, stack
 from prefetch.transport.writer import Writer
@@ -20,12 +20,12 @@ class SharedCollate:
     """Collates into the slots of one set of workers, each of which calls its own copy."""
 
     collate: Callable[[Any], Any]
-    lease: Lease
+    lease: SlotLease
     keep_layout: bool  # stack samples as they lie in memory; the parent makes them contiguous
     copy_small_fields: bool  # the parent copies them out, as the user gets the slot's memory
 
     def release(self) -> None:
-        """In the parent, once nobody reads from these workers: later ones may use their slots."""
+        """Free the slots for later workers. The parent calls it once nobody reads from these."""
         self.lease.release()
 
     def __call__(self, samples: Any) -> Any:

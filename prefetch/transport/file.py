@@ -91,7 +91,7 @@ def _attach(duplicate: Any) -> SharedFile:
     return SharedFile(duplicate.detach())
 
 
-class Mapping:
+class MemoryMap:
     """Whole pages of a `SharedFile`, mapped until this object and every array on it have died."""
 
     def __init__(self, file: SharedFile, offset: int, nbytes: int) -> None:

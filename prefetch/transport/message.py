@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from prefetch.buffers import tensor_on
-from prefetch.transfer.shipment import SMALL_BYTES
+from prefetch.transfer.copy_plan import SMALL_BYTES
 from prefetch.transport import pickling
 from prefetch.transport.arena import Arena
 from prefetch.transport.file import Bytes, address_of
@@ -27,7 +27,7 @@ Place = Extent | bytearray | int
 
 
 class Message:
-    """Made in a worker. Unpickles as the batch, so one that is discarded frees its slot too."""
+    """What a worker queues. It unpickles as the batch, so a discarded one frees its slot too."""
 
     def __init__(
         self,
@@ -88,7 +88,7 @@ def _receive(
     body: Any,
     fallbacks: list[Tensor],
 ) -> Any:
-    """Runs in the parent, on the thread that reads the workers' queue."""
+    """Rebuild the batch. Runs in the parent, on the thread that reads the workers' queue."""
     arena = Arena.of_lease(lease)
     arena.status.misses += overflowed
     loan: Any = None if slot is None else arena.lend(slot, used)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from prefetch.batch.leaves import is_dense
 from prefetch.subclass import plain, with_metadata
-from prefetch.transfer.shipment import SMALL_BYTES
+from prefetch.transfer.copy_plan import SMALL_BYTES
 from prefetch.transport.regions import empty
 
 
@@ -38,7 +38,7 @@ def loads(pickled: bytes, tensors: dict[int, Tensor], buffers: list[Any]) -> Any
 
 
 class _Pickler(ForkingPickler):
-    """What it leaves alone is pickled as the DataLoader would, through torch's own reducers."""
+    """Takes the plain CPU tensors out of the pickle. Torch's own reducers handle the others."""
 
     tensors: list[Tensor]
 

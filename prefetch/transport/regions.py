@@ -26,7 +26,7 @@ class Region(NamedTuple):
 
 
 def regions_of(tensors: list[Tensor]) -> Iterator[Region]:
-    """The tensors are plain, dense and not empty."""
+    """Group the tensors by the memory that they share. They must be plain, dense and not empty."""
     by_storage: dict[int, list[tuple[int, Tensor]]] = {}
     for number, tensor in enumerate(tensors):
         if tensor.is_conj() or tensor.is_neg():

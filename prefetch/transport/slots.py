@@ -6,7 +6,7 @@ Each state has one party that may leave it, so nobody ever waits for a lock.
 
 from bisect import bisect
 
-from prefetch.transport.file import Mapping, SharedFile
+from prefetch.transport.file import MemoryMap, SharedFile
 
 FREE, CLAIMED, LENT = range(3)
 
@@ -23,12 +23,12 @@ class Slots:
 
     def __init__(self, file: SharedFile) -> None:
         self._file = file
-        self.states = Mapping(file, 0, MAX_SLOTS).array().data
-        self._mappings: dict[int, Mapping] = {}
-        self._by_address: tuple[list[int], list[Mapping]] = [], []
+        self.states = MemoryMap(file, 0, MAX_SLOTS).array().data
+        self._mappings: dict[int, MemoryMap] = {}
+        self._by_address: tuple[list[int], list[MemoryMap]] = [], []
         self._capacity = 0  # of a new mapping
 
-    def map(self, slot: int, nbytes: int) -> Mapping:
+    def map(self, slot: int, nbytes: int) -> MemoryMap:
         """A mapping of at least the slot's first `nbytes`. Raises OSError if there is no room."""
         mapping = self._mappings.get(slot)
         if mapping is not None and mapping.nbytes >= nbytes:
@@ -38,15 +38,15 @@ class Slots:
             headroom = nbytes // (2 if self._capacity else 4)
             self._capacity = min(nbytes + headroom, SLOT_BYTES)
         try:
-            mapping = Mapping(self._file, offset_of(slot), self._capacity)
+            mapping = MemoryMap(self._file, offset_of(slot), self._capacity)
         except OSError:  # out of address space, as under `ulimit -v`
             self._unmap_idle()
-            mapping = Mapping(self._file, offset_of(slot), nbytes)
+            mapping = MemoryMap(self._file, offset_of(slot), nbytes)
         self._keep(self._mappings | {slot: mapping})
         return mapping
 
-    def mapping_at(self, address: int) -> Mapping | None:
-        """Any thread may call this, also while another calls `map`."""
+    def mapping_at(self, address: int) -> MemoryMap | None:
+        """The mapping that holds `address`. Any thread may call this, also during a `map`."""
         starts, mappings = self._by_address
         after = bisect(starts, address)
         return mappings[after - 1] if after and address < mappings[after - 1].stop else None
@@ -55,7 +55,7 @@ class Slots:
         mapped = self._mappings.items()
         self._keep({slot: m for slot, m in mapped if m.is_locked or self.states[slot] == LENT})
 
-    def _keep(self, mappings: dict[int, Mapping]) -> None:
+    def _keep(self, mappings: dict[int, MemoryMap]) -> None:
         self._mappings = mappings
         in_order = sorted(mappings.values(), key=lambda mapping: mapping.start)
         self._by_address = [mapping.start for mapping in in_order], in_order

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from prefetch.batch.leaves import is_dense
-from prefetch.torch_private import collate_table, is_torchs_own
-from prefetch.transfer.shipment import SMALL_BYTES
+from prefetch.torch_private import collate_table, is_stock_collate
+from prefetch.transfer.copy_plan import SMALL_BYTES
 from prefetch.transport.regions import empty
 from prefetch.transport.writer import Writer
 
@@ -88,7 +88,7 @@ class Stacker:
             stacked = self.stack(tensors) if is_ours else None
             return stock(tensors, **options) if stacked is None else stacked
 
-        if is_torchs_own(stock):
+        if is_stock_collate(stock):
             table[Tensor] = collate_tensors
         _current.stacker = self
         try:
@@ -97,7 +97,7 @@ class Stacker:
             table[Tensor], _current.stacker = stock, None
 
     def stack(self, samples: Sequence[Tensor], keep_layout: bool | None = None) -> Tensor | None:
-        """None leaves it to torch."""
+        """Stack the samples into the slot if they belong there. None leaves it to torch."""
         first = samples[0]
         # Torch gives the batch the class that `new` returns, which for most images is plain.
         if not (is_dense(first) and first.is_cpu and type(first.new(0)) is Tensor):

@@ -2,7 +2,7 @@
 
 import weakref
 
-from prefetch.transfer.shipment import aligned
+from prefetch.transfer.copy_plan import aligned
 from prefetch.transport.file import Bytes, SharedFile
 from prefetch.transport.slots import CLAIMED, FREE, SLOT_BYTES, Slots
 
@@ -38,7 +38,7 @@ class Writer:
         return start, array[start : self.used]
 
     def abandon(self) -> None:
-        """The batch has failed, so the parent will never hear of its slot."""
+        """Free the slot of a batch that has failed, as the parent will never hear of it."""
         if self._slots is not None and self.slot is not None:
             self._slots.states[self.slot] = FREE
 
@@ -55,7 +55,7 @@ class Writer:
         return array
 
     def _free_slot(self, slots: Slots) -> int | None:
-        """The lowest, so that few are ever touched."""
+        """The lowest free slot, so that few are ever touched."""
         for slot, arrays in self._arrays.items():
             # The file lock keeps a slot to one writer, should an earlier worker still be alive.
             if slot not in self._owned and self._file.try_lock(slot):

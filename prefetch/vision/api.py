@@ -56,7 +56,7 @@ def optimize(
     options |= vars(Options(fidelity, cache, cache_size, threads, skip_unreadable))
     if type(loader) is PrefetchLoader and loader._extension.function == "optimize":
         loader = loader.loader
-    if traits.is_accelerates(loader):
+    if traits.is_accelerate_loader(loader):
         from prefetch.integrations import accelerate  # which imports this module
 
         return accelerate.optimize_prepared(loader, device, options)

@@ -144,7 +144,7 @@ def finish(batch: Any, session: Session, count: int | None = None, *, is_last: b
         if isinstance(leaf, LazyTensor) and id(leaf) not in packed:
             floats = floats_of(leaf)
             # An object with a `.to()`, such as a TensorDict, may not take a flat tensor.
-            raw = floats and _pack(floats, leaf._kind, session, may_be_flat=not tree.has_movers)
+            raw = floats and _pack(floats, leaf._kind, session, may_be_flat=not tree.has_custom_to)
             packed[id(leaf)] = realize(leaf, "to") if raw is None else raw
             if floats and raw is not None:
                 are_normalized.append(floats.is_normalized)
@@ -192,7 +192,7 @@ def end_batch(session: Session) -> None:
     state.obstacles.clear()
 
 
-def unseal(batch: Any) -> Any:
+def unpack_images(batch: Any) -> Any:
     """The batch with lazy tensors for its raw images, for the stages that go on to work on it."""
     tree = Tree(batch)
     return _replaced(tree, {id(raw): _unpack(raw) for raw in tree.leaves if type(raw) is RawImages})

@@ -1,4 +1,4 @@
-"""What `optimize` adds to a `PrefetchLoader`: how it loads, its step on the device, its figures."""
+"""The extension that `optimize` gives a `PrefetchLoader`."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -18,7 +18,7 @@ from prefetch.vision.setup import Options, Setup
 
 
 class ImageExtension(Extension):
-    """Connects a `Setup` to a loader. `read` is for the reading thread, the figures for any.
+    """Connects a `Setup` to a loader.
 
     A DataLoader that iterates as torch's does runs as a private copy. Any other iterable runs
     within a `Scope`, which sets up the DataLoaders inside it.
@@ -27,7 +27,7 @@ class ImageExtension(Extension):
     def __init__(self, own: Options, options: dict[str, Any], *, strict: bool = False) -> None:
         self._setup = Setup(own, strict=strict)
         self.cache = self._setup.cache
-        self._step = _Step(options, strict)
+        self._step = _MakeFloats(options, strict)
         self.steps = (self._step,)
         names = ("mean", "std", "max_value")
         self._normalizes_anyway = any(options.get(name) is not None for name in names)
@@ -125,7 +125,7 @@ class ImageExtension(Extension):
         return batch
 
 
-class _Step:
+class _MakeFloats:
     """Makes floats of a batch's uint8 images, on the device.
 
     Attributes:

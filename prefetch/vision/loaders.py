@@ -18,7 +18,7 @@ from prefetch.source import forkserver
 from prefetch.source.copying import private_copy
 from prefetch.torch_private import write_count
 from prefetch.transport.collate import stack
-from prefetch.vision.collate import unseal
+from prefetch.vision.collate import unpack_images
 from prefetch.vision.lookup import Lookup
 
 _TIMM = "timm.data.loader"
@@ -138,7 +138,7 @@ class WebPipeline:
             vars(loader).update(self._extension.changes(loader))
             self._persistent = loader if loader.persistent_workers else None
         private = copy.copy(self._pipeline)
-        private.pipeline = [partial(_start, loader), partial(map, unseal), *stages]
+        private.pipeline = [partial(_start, loader), partial(map, unpack_images), *stages]
         return iter(private)
 
 

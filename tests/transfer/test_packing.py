@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from prefetch import PrefetchLoader, to_cpu, to_device
-from prefetch.transfer.shipment import PACK_BYTES
+from prefetch.transfer.copy_plan import PACK_BYTES
 from tests.support import assert_same
 
 

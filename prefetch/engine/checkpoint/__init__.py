@@ -1,1 +1,1 @@
-"""Saving where a loader is, and going on from there."""
+"""Saving a loader's position, and restoring it."""

@@ -1,4 +1,4 @@
-"""What a sampler keeps in its attributes: RNGs, numbers and plain data, found by their paths."""
+"""Finds and restores the state in a sampler's attributes: RNGs, numbers and plain data."""
 
 import inspect
 import random
@@ -26,16 +26,18 @@ _LARGE_LENGTH, _LARGE_BYTES = 100_000, 8 << 20
 
 
 def roots(loader: Any) -> dict[str, Any]:
-    """Where paths start. The names are part of the saved format."""
+    """The samplers or stream at which attribute paths start. The names are in the saved format."""
     found = {f"sampler {index}": sampler for index, sampler in enumerate(traits.samplers(loader))}
     if not (traits.is_indexed(loader) or traits.is_stateful(loader)):
         found["stream"] = loader.dataset if isinstance(loader, DataLoader) else loader
     return found
 
 
-class Search:
-    """The values under a loader's samplers. Of any other object, only the RNGs count, as a
-    sampler may refer to a dataset or to a whole trainer."""
+class AttributeSearch:
+    """Collects the values in the attributes of a loader's samplers, by their paths.
+
+    Of any other object it takes only the RNGs, as a sampler may refer to a dataset or a trainer.
+    """
 
     def __init__(self, loader: Any) -> None:
         self.values: dict[Path, Any] = {}
@@ -108,12 +110,13 @@ def _members(owner: Any) -> list[tuple[Any, Any]]:
 
 
 def _is_samplers_part(value: Any) -> bool:
+    """Whether the object is a helper of a sampler, whose data is then sampler state too."""
     is_helper = isinstance(value, Iterable) and not hasattr(value, "__getitem__")
     return is_helper or is_dataclass(value) or isinstance(value, (SimpleNamespace, *_CONTAINERS))
 
 
 def _is_data(value: Any, depth: int = 4) -> bool:
-    """A long container is judged by its first member."""
+    """Whether the value is plain data. A long container is judged by its first member."""
     if not isinstance(value, _CONTAINERS):
         is_file = isinstance(value, np.memmap)  # a copy would read all of it
         return isinstance(value, (*_SCALARS, *_ARRAYS, range)) and not is_file
@@ -136,7 +139,7 @@ def is_large(value: Any) -> bool:
 
 
 def look_up(starts: dict[str, Any], path: Path) -> Any:
-    """Raises LookupError or AttributeError where there is no such value."""
+    """The value at `path`. Raises LookupError or AttributeError if there is none."""
     value = starts[path[0]]
     for key in path[1:]:
         if isinstance(value, _CONTAINERS):
@@ -149,7 +152,7 @@ def look_up(starts: dict[str, Any], path: Path) -> Any:
 
 
 def assign(starts: dict[str, Any], path: Path, value: Any) -> None:
-    """In place where that is possible, as the sampler's running iterator may hold the object."""
+    """Set the value at `path`, in place if possible, as the sampler's iterator may hold it."""
     with suppress(LookupError, AttributeError, ValueError, TypeError, RuntimeError):
         if _copy_into(look_up(starts, path), value):
             return

@@ -1,4 +1,4 @@
-"""Digests of a stream's batches, to notice a replay that went another way."""
+"""Hashes of a stream's batches, which show whether a replay gives the same ones."""
 
 import zlib
 from collections.abc import Iterator, Mapping
@@ -13,23 +13,26 @@ from prefetch.subclass import plain
 # The kind and the digest of each of a batch's first few fields, by its path.
 Fingerprint = dict[str, tuple[str, int]]
 # The number and the fingerprint of an epoch's first batch, and of the latest that has one.
-Marks = tuple[tuple[int, Fingerprint], ...]
+Fingerprints = tuple[tuple[int, Fingerprint], ...]
 
 _ALWAYS, _THEN_EVERY = 4, 32  # batches. One takes 5-20 µs, and a replay that strays stays astray
 _FIELDS, _VALUES = 12, 256
 
 
-class Marker:
-    """The thread that reads calls it with each batch, and with None for an error."""
+class FingerprintRecorder:
+    """Keeps the fingerprints of an epoch's first batch and of a recent one.
 
-    def __init__(self, count: int = 0, marks: Marks = ()) -> None:
-        self._count, self._marks = count, marks
+    The thread that reads calls it with each batch, and with None for an error.
+    """
 
-    def __call__(self, batch: Any) -> Marks:
+    def __init__(self, count: int = 0, recorded: Fingerprints = ()) -> None:
+        self._count, self._fingerprints = count, recorded
+
+    def __call__(self, batch: Any) -> Fingerprints:
         self._count = count = self._count + 1
         if count <= _ALWAYS or not count % _THEN_EVERY:
-            self._marks = (*self._marks[:1], (count, fingerprint(batch)))
-        return self._marks
+            self._fingerprints = (*self._fingerprints[:1], (count, fingerprint(batch)))
+        return self._fingerprints
 
 
 def fingerprint(batch: Any) -> Fingerprint:
@@ -72,10 +75,11 @@ def _digest(value: Any) -> int:
 
 
 def compare(
-    saved: Marks, replayed: dict[int, Fingerprint], first_ever: Fingerprint | None
+    saved: Fingerprints, replayed: dict[int, Fingerprint], first_ever: Fingerprint | None
 ) -> Literal["same", "unsure", "other"]:
-    """Random augmentation changes values in a replay that is right, but leaves ids and labels.
+    """Judge whether a replay gave the saved run's samples.
 
+    Random augmentation changes values even in a correct replay, but not ids and labels.
     `first_ever` is the first batch of the saved run's first epoch.
     """
     pairs = [(before, replayed.get(number, {})) for number, before in saved]

@@ -47,9 +47,11 @@ def decode(state: Any, rank: int) -> Checkpoint:
             f"This loader state is for {', '.join(keys)}, not rank_{rank}. Save each rank's own, "
             "or merge the dicts that prefetch.distributed.all_gather_object(state) returns."
         )
-    sealed = state[f"rank_{rank}"]
+    payload = state[f"rank_{rank}"]
     digest, saved = (
-        (sealed[:_DIGEST_BYTES], sealed[_DIGEST_BYTES:]) if type(sealed) is bytes else (None, b"")
+        (payload[:_DIGEST_BYTES], payload[_DIGEST_BYTES:])
+        if type(payload) is bytes
+        else (None, b"")
     )
     if hashlib.sha256(saved).digest() != digest:
         raise ValueError("This loader state is damaged: its checksum is wrong. Load another.")

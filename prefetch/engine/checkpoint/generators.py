@@ -18,19 +18,19 @@ _last_numpy: tuple[bytes, tuple[Any, ...]] = b"", ()
 
 
 class Generators:
-    """Their states by name. The names and the forms of the states are part of the saved format."""
+    """Gets and sets the RNG states. Their names and forms are part of the saved format."""
 
     def __init__(self, loader: Any) -> None:
         own = {f"own {index}": rng for index, rng in enumerate(traits.own_generators(loader))}
-        self._torchs = own | {"torch": torch.default_generator}
+        self._torch_generators = own | {"torch": torch.default_generator}
 
     def get(self, names: Iterable[str] | None = None) -> dict[str, Any]:
-        states = {name: rng_state(generator) for name, generator in self._torchs.items()}
+        states = {name: rng_state(generator) for name, generator in self._torch_generators.items()}
         states |= {"python": random.getstate(), "numpy": _numpy_state()}
         return states if names is None else {name: states[name] for name in names}
 
     def set(self, states: Mapping[str, Any]) -> None:
-        for name, generator in self._torchs.items():
+        for name, generator in self._torch_generators.items():
             if name in states:
                 set_rng_state(generator, states[name])
         if "python" in states:
@@ -41,7 +41,7 @@ class Generators:
 
 
 def _numpy_state() -> tuple[Any, ...]:
-    """`get_state` takes 100 µs, so it is called only when the generator's memory has changed."""
+    """NumPy's global state. `get_state` takes 100 µs, so it is called only after a change."""
     global _last_numpy
     generator = vars(np.random)["get_bit_generator"]()  # public, but missing from the type stubs
     if type(generator) is not np.random.MT19937:

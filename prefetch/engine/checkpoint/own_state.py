@@ -10,17 +10,17 @@ from prefetch.source.workers import Workers
 
 
 class StateRecorder:
-    """The thread that reads calls it after each batch, since by its yield the source has moved on.
+    """Copies the source's state after each read, as it has moved on when that batch is yielded.
 
-    It refers to the iterator only weakly, as the books outlast an epoch's workers.
+    It refers to the iterator only weakly, since a `Position` outlives its epoch's workers.
     """
 
     def __init__(self, loader: Any, workers: Workers, latest: Any) -> None:
         # Torchdata's loader answers for its newest iterator, which may not be this one.
-        is_torchdatas = traits.is_torchdatas(loader)
-        self._holder = weakref.proxy(workers.batches) if is_torchdatas else loader
+        is_torchdata_loader = traits.is_torchdata_loader(loader)
+        self._holder = weakref.proxy(workers.batches) if is_torchdata_loader else loader
         # Others, such as litdata's, are disturbed by a call between `iter()` and the first read.
-        self.latest = copied_state(self._holder) if is_torchdatas else latest
+        self.latest = copied_state(self._holder) if is_torchdata_loader else latest
 
     def __call__(self, batch: Any) -> Any:
         self.latest = copied_state(self._holder)
@@ -28,6 +28,7 @@ class StateRecorder:
 
 
 def copied_state(holder: Any) -> Any:
+    """A deep copy of `holder.state_dict()`, or the error that it raised."""
     try:
         return copy.deepcopy(holder.state_dict())  # it may alias what the next read changes
     except Exception as error:  # of no concern unless somebody saves
@@ -38,7 +39,7 @@ def as_saved_by(loader: Any, recorded: Any) -> Any:
     """A recorded state, as the loader's own `state_dict()` gives it. A subclass may add to it."""
     if isinstance(recorded, Exception):
         raise recorded
-    if not traits.is_torchdatas(loader):
+    if not traits.is_torchdata_loader(loader):
         return copy.deepcopy(recorded)
     iterator = torch_private.persistent_iterator(loader)
     torch_private.set_persistent_iterator(loader, copying.Bookmark(lambda: recorded))
@@ -50,6 +51,8 @@ def as_saved_by(loader: Any, recorded: Any) -> Any:
 
 def is_unstarted(loader: Any) -> bool:
     """Whether `state_dict()` would start torchdata's workers only to save the sampler."""
-    is_blank = traits.is_torchdatas(loader) and torch_private.persistent_iterator(loader) is None
+    is_blank = (
+        traits.is_torchdata_loader(loader) and torch_private.persistent_iterator(loader) is None
+    )
     is_indexed = is_blank and traits.is_indexed(loader) and copying.loaded_state(loader) is None
     return is_indexed and not traits.is_stateful(loader.dataset)

@@ -16,7 +16,7 @@ _COLLECTIONS = (OrderedDict, Counter, defaultdict, deque)
 
 
 def dumps(value: Any) -> bytes:
-    """Equal values give equal bytes. Raises TypeError for what `loads` would not load."""
+    """Pickle `value`, with equal bytes for equal values. Raises TypeError if `loads` would fail."""
     file = io.BytesIO()
     pickler = _Pickler(file, 5)
     pickler.fast = True  # no memo, which would make the bytes depend on object identity
@@ -58,7 +58,7 @@ def set_rng_state(rng: Any, state: Any) -> None:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
-        """Pickle calls this for all but numbers, strings and the built-in containers."""
+        """Reduce all but numbers, strings and built-in containers to the allowed functions."""
         kind = type(value)
         if kind in (*_COLLECTIONS, complex, range, slice) or any(value is v for v in _NAMED):
             return NotImplemented
@@ -79,7 +79,7 @@ class _Pickler(pickle.Pickler):
 
 
 def _narrowed(array: Any) -> Any:
-    """A permutation of 10 million indices then takes 40 MB, and not 80."""
+    """Large int64 arrays as int32 where they fit, which halves a saved permutation."""
     is_wide = array.dtype == np.int64 and array.size > 1000
     return (
         array.astype(np.int32)

@@ -5,24 +5,24 @@ from typing import Any
 
 from prefetch.engine.checkpoint.fingerprints import Fingerprint
 from prefetch.engine.checkpoint.snapshots import Snapshot
-from prefetch.source.sampling import DrawLog, Drawn
+from prefetch.source.sampling import SamplerLog, SamplerProgress
 
 
 @dataclass(eq=False, slots=True)
 class Position:
-    """An epoch's books. The loop's thread writes them, but for `log`."""
+    """Progress within one epoch. The reading thread writes `log`, and the loop's all else."""
 
     epoch: int
     seed: int  # of `transform`
-    epochs_told: list[int | None]  # to each of `traits.epoch_listeners`
+    epochs_told: list[int | None]  # what each of `traits.epoch_listeners` was set to
     warm: bool  # the epoch reuses persistent workers
     batches: int = 0  # yielded, with the errors that stood for one
     at_iter: Snapshot = field(default_factory=dict)
     at_first_read: Snapshot = field(default_factory=dict)  # unless `iter()` has read the sampler
-    source_state: Any = None  # a stateful source's own, or a stream's `Marks`
+    source_state: Any = None  # a stateful source's own, or a stream's `Fingerprints`
     earlier_source_states: tuple[Any, Any] = (None, None)  # one and two batches ago
-    log: DrawLog = field(default_factory=DrawLog)
-    is_tapped: bool = False  # `log` is being written
+    log: SamplerLog = field(default_factory=SamplerLog)
+    has_sampler_proxy: bool = False  # `log` is being written
     is_open: bool = True  # its iterator is alive
     successor: tuple[int, int] | None = None  # `set_epoch` named another epoch, at this batch
     record: Any = None  # makes `source_state`, on the thread that reads
@@ -47,10 +47,10 @@ class Checkpoint:
     batches: int = 0
     at_iter: Snapshot = field(default_factory=dict)
     at_first_read: Snapshot = field(default_factory=dict)
-    drawn: tuple[Any, ...] | None = None  # the fields of `Drawn`
+    drawn: tuple[Any, ...] | None = None  # the fields of `SamplerProgress`
     was_open: bool = False
     next_epoch: int | None = None
 
     @property
-    def sampler_drawn(self) -> Drawn:
-        return Drawn(*self.drawn) if self.drawn else Drawn(self.batches)
+    def sampler_progress(self) -> SamplerProgress:
+        return SamplerProgress(*self.drawn) if self.drawn else SamplerProgress(self.batches)

@@ -1,4 +1,4 @@
-"""Where a loader is: the last batch yielded, not the last one read."""
+"""Tracks a loader's position: the last batch yielded, not the last one read."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from prefetch.engine.checkpoint import own_state
-from prefetch.engine.checkpoint.fingerprints import Fingerprint, Marker
+from prefetch.engine.checkpoint.fingerprints import Fingerprint, FingerprintRecorder
 from prefetch.engine.checkpoint.generators import GLOBAL
 from prefetch.engine.checkpoint.position import Checkpoint, Position
 from prefetch.engine.checkpoint.snapshots import Snapshot, Snapshots
@@ -17,7 +17,7 @@ from prefetch.source.workers import Workers
 
 
 class Progress:
-    """Keeps the books of one loader, on the loop's thread. It starts and reads nothing."""
+    """Tracks a loader's epoch and position, on the loop's thread. It starts and reads nothing."""
 
     def __init__(self, loader: Any) -> None:
         self.loader = loader
@@ -41,7 +41,7 @@ class Progress:
         # A sampler may shuffle in `set_epoch`, and the saved one has done so for this epoch.
         is_repeat = pending is not None and pending.has_begun and self.resumes(pending, epoch)
         if not (is_repeat and set(self.epochs_told()) <= {epoch}):
-            self.tell([epoch] * len(self.epochs_told()))
+            self.set_source_epochs([epoch] * len(self.epochs_told()))
         self.next_epoch = self._told = epoch
         if current is not None:
             current.successor = None if current.epoch == epoch else (epoch, current.batches)
@@ -49,13 +49,15 @@ class Progress:
             if current.successor and not (current.is_open or self.is_stateful):
                 self.current = None
 
-    def tell(self, epochs: list[int | None]) -> None:
+    def set_source_epochs(self, epochs: list[int | None]) -> None:
+        """Call `set_epoch` on each of `traits.epoch_listeners`, with its own entry of `epochs`."""
         for listener, epoch in zip(traits.epoch_listeners(self.loader), epochs, strict=True):
             if epoch is not None:
                 listener.set_epoch(epoch)
                 self._told = epoch
 
     def epochs_told(self) -> list[int | None]:
+        """The epoch that each of `traits.epoch_listeners` is set to, where that is known."""
         # Users and frameworks also call the sampler's `set_epoch` directly.
         epochs = (getattr(owner, "epoch", None) for owner in traits.epoch_listeners(self.loader))
         return [epoch if type(epoch) is int else self._told for epoch in epochs]
@@ -74,17 +76,17 @@ class Progress:
         return Position(self.next_epoch, seed, self.epochs_told(), warm)
 
     def opened(self, position: Position, workers: Workers) -> Callable[[], Any]:
-        """`iter()` has been called. Returns a function that gives the source's yielded state."""
+        """Record that `iter()` was called. Returns a getter of the source's last yielded state."""
         self.has_run, self.pending, self.unread = True, None, position
         if self.is_stateful:
             position.record = own_state.StateRecorder(self.loader, workers, self.last_source_state)
             position.source_state = position.record.latest
-        elif not (position.is_tapped or traits.is_fixed(self.loader)):
-            position.record = Marker(position.batches, position.source_state or ())
+        elif not (position.has_sampler_proxy or traits.is_in_memory(self.loader)):
+            position.record = FingerprintRecorder(position.batches, position.source_state or ())
         return partial(getattr, position, "source_state")
 
     def begin(self, position: Position, after_iter: Snapshot | None) -> None:
-        """The first `next()` has been called. `after_iter` is None for a resumed epoch."""
+        """Record the first `next()`. `after_iter` is None for a resumed epoch."""
         if self.unread is position:
             self.unread = None
         self.current, self.next_epoch = position, position.epoch + 1
@@ -98,9 +100,12 @@ class Progress:
             self._before_first_batch = position, by_iter, before
 
     def watches_rngs(self, position: Position) -> bool:
-        """Whether to find the global RNGs that an epoch's start consumes. Once, for a sampler."""
+        """Whether to find out which global RNGs this epoch's start consumes.
+
+        For a DataLoader with a sampler that is needed only once.
+        """
         is_known = self._watched_with == traits.own_generators(self.loader)
-        return not (self.is_stateful or (position.is_tapped and is_known))
+        return not (self.is_stateful or (position.has_sampler_proxy and is_known))
 
     def advance(self, position: Position, source_state: Any) -> None:
         """Count a batch that is being yielded."""
@@ -114,6 +119,7 @@ class Progress:
             position.log.make_last_draw()
 
     def finish(self, position: Position) -> None:
+        """Record that the source is exhausted."""
         if position.log.last_draw_due != NEVER:
             position.log.make_last_draw()
         if self.is_stateful:
@@ -122,7 +128,7 @@ class Progress:
             self.current = None
 
     def _note_first_batch(self, position: Position) -> None:
-        """A checkpoint restores only the global RNGs that the start of an epoch consumes."""
+        """Find the global RNGs that the epoch's start consumed. Only those are saved."""
         assert self._before_first_batch is not None
         watched, by_iter, before = self._before_first_batch
         if watched is position:

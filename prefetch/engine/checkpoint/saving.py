@@ -1,11 +1,11 @@
-"""From a loader's books to a checkpoint, and back."""
+"""Converts a loader's `Progress` to a `Checkpoint`, and back."""
 
 import copy
 import warnings
 from dataclasses import replace
 from typing import Any
 
-from prefetch.engine.checkpoint import fit, own_state
+from prefetch.engine.checkpoint import compatibility, own_state
 from prefetch.engine.checkpoint.fingerprints import fingerprint
 from prefetch.engine.checkpoint.generators import GLOBAL
 from prefetch.engine.checkpoint.position import Checkpoint, Position
@@ -17,7 +17,7 @@ _SAMPLER_PATIENCE_SECONDS = 1.0  # a sampler on the reader thread may be waiting
 
 
 def save(progress: Progress, *, is_warm: bool, without_last: int) -> Checkpoint:
-    """The last `without_last` batches that were yielded, at most two, count as still to come."""
+    """The checkpoint after the last batch yielded, or `without_last` (0 to 2) batches earlier."""
     pending, position = progress.pending, _position(progress)
     if pending is not None and pending.has_begun:
         saved = replace(pending, now=pending.now | progress.snapshots.rngs())
@@ -38,18 +38,19 @@ def source_state(progress: Progress) -> Any:
 
 
 def _position(progress: Progress) -> Position | None:
+    """The position to save, or None between epochs."""
     current, unread = progress.current, progress.unread
     if unread is None or not unread.is_open or (current is not None and current.is_open):
         return current
     unread.epoch = progress.next_epoch
     # Any other stateful source has not been started yet, and answers for itself.
-    has_state = not progress.is_stateful or traits.is_torchdatas(progress.loader)
+    has_state = not progress.is_stateful or traits.is_torchdata_loader(progress.loader)
     return unread if has_state else None
 
 
 def _blank(progress: Progress, position: Position, now: Snapshot) -> Checkpoint:
     return Checkpoint(
-        fit.describe(progress.loader),
+        compatibility.describe(progress.loader),
         position.epoch,
         position.seed,
         position.epochs_told,
@@ -75,13 +76,13 @@ def _in_an_epoch(progress: Progress, position: Position, without_last: int) -> C
     is_locked = log.lock.acquire(timeout=_SAMPLER_PATIENCE_SECONDS)
     try:
         now = {} if progress.is_stateful else progress.snapshots.take(whole=False)
-        drawn = tuple(log.summary()) if position.is_tapped else None
+        drawn = tuple(log.summary()) if position.has_sampler_proxy else None
     finally:
         if is_locked:
             log.lock.release()
     batches = position.batches - without_last
     state = (position.source_state, *position.earlier_source_states)[without_last]
-    if traits.is_fixed(loader):
+    if traits.is_in_memory(loader):
         numbers = sorted({1, batches}) if 0 < batches <= len(loader) else []
         state = tuple((number, fingerprint(loader[number - 1])) for number in numbers)
     next_epoch, told_at = position.successor or (None, None)
@@ -99,7 +100,7 @@ def _in_an_epoch(progress: Progress, position: Position, without_last: int) -> C
 
 
 def _trimmed(saved: Checkpoint, progress: Progress) -> Checkpoint:
-    """Without the attributes that never changed, and the global RNGs that are not the shuffle's."""
+    """Drop the attributes that never changed, and the global RNGs that no shuffle uses."""
     snapshots = saved.now, saved.at_iter, saved.at_first_read
     kept = progress.snapshots.worth_saving(*snapshots) | progress.shuffling_rngs
     if traits.has_custom_sampler(progress.loader):  # which may draw at any time
@@ -115,12 +116,12 @@ def _trimmed(saved: Checkpoint, progress: Progress) -> Checkpoint:
 
 
 def load(progress: Progress, saved: Checkpoint) -> None:
-    """Put the books and the RNGs at `saved`, while nothing reads from the source.
+    """Restore the progress and the RNGs. Nothing may be reading from the source.
 
-    An epoch that has begun stays pending, until the engine replays it.
+    An epoch that has begun stays pending, until the next iterator replays it.
     """
     snapshots = progress.snapshots
-    progress.tell(saved.epochs_told)
+    progress.set_source_epochs(saved.epochs_told)
     if progress.is_stateful and saved.source_state is not None:
         progress.loader.load_state_dict(copy.deepcopy(saved.source_state))
     elif saved.unreadable:

@@ -1,10 +1,10 @@
-"""All that decides a loader's next shuffle, at one moment."""
+"""Snapshots of the RNGs and sampler attributes that decide a loader's next shuffle."""
 
 from contextlib import suppress
 from typing import Any
 
 from prefetch.engine.checkpoint import attributes, plain
-from prefetch.engine.checkpoint.attributes import Path, Search
+from prefetch.engine.checkpoint.attributes import AttributeSearch, Path
 from prefetch.engine.checkpoint.generators import Generators
 from prefetch.source import traits
 
@@ -23,17 +23,17 @@ class Snapshots:
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
-        self._is_empty = traits.is_fixed(loader)  # a list of batches has no shuffle
+        self._is_empty = traits.is_in_memory(loader)  # a list of batches has no shuffle
         self._initial: Snapshot = {}
         self._rngs: set[Path] = set()
         self._initial = self._attributes(whole=True)
 
     def rngs(self) -> Snapshot:
-        """Only the process's RNGs and `generator=`, which the loop may share."""
+        """A snapshot of only the global RNGs and `generator=`, which the loop may share."""
         return {} if self._is_empty else Generators(self._loader).get()
 
     def take(self, *, whole: bool) -> Snapshot:
-        """Only a `whole` one has the samplers' large data, and their own `state_dict()`."""
+        """A snapshot. Only a `whole` one has the samplers' large data and their `state_dict()`."""
         own_states = self._own_states() if whole else {}
         return self._attributes(whole) | own_states | self.rngs()
 
@@ -56,7 +56,7 @@ class Snapshots:
         starts = attributes.roots(self._loader)
         return [
             ".".join([type(starts[root]).__name__, *map(str, steps)])
-            for root, *steps in Search(self._loader).iterators
+            for root, *steps in AttributeSearch(self._loader).iterators
             if not traits.is_stateful(starts[root])
         ]
 
@@ -87,7 +87,7 @@ class Snapshots:
 
     def _attributes(self, whole: bool) -> Snapshot:
         found: Snapshot = {}
-        for path, value in ({} if self._is_empty else Search(self._loader).values).items():
+        for path, value in ({} if self._is_empty else AttributeSearch(self._loader).values).items():
             if whole or not attributes.is_large(value):
                 with suppress(TypeError, ValueError, RecursionError):  # not plain after all
                     data = plain.dumps(value)

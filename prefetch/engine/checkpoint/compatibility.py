@@ -1,4 +1,4 @@
-"""Whether a saved state is of a loader that was built as this one."""
+"""Checks that a saved state comes from a loader that was built like this one."""
 
 import warnings
 from collections.abc import Sized
@@ -13,7 +13,7 @@ _PERSISTENCE = "persistent_workers"
 
 
 def describe(loader: Any) -> dict[str, Any]:
-    """The keys are part of the saved format. One that either side lacks is not compared."""
+    """The settings that a state must match. The keys are part of the saved format."""
     is_dataloader, samplers = isinstance(loader, DataLoader), traits.samplers(loader)
     description: dict[str, Any] = {
         "world size": rank_and_world_size()[1],
@@ -36,6 +36,7 @@ def describe(loader: Any) -> dict[str, Any]:
 
 
 def check(saved: dict[str, Any], loader: Any, batches: int, strict: bool) -> None:
+    """Raise if the state does not fit `loader`. A key that either side lacks is not compared."""
     for name, value in describe(loader).items():
         if saved.get(name, value) != value and (strict or name != _PERSISTENCE):
             remedy = "pass strict=False" if name == _PERSISTENCE else "start without the state"
@@ -59,7 +60,7 @@ def check(saved: dict[str, Any], loader: Any, batches: int, strict: bool) -> Non
 
 
 def _sampler_that_torchdata_leaves_out(loader: Any) -> str:
-    if not (traits.is_torchdatas(loader) and traits.is_indexed(loader)):
+    if not (traits.is_torchdata_loader(loader) and traits.is_indexed(loader)):
         return ""
     for sampler in traits.samplers(loader):
         is_own = type(sampler).__module__.startswith("torchdata")

@@ -1,4 +1,4 @@
-"""The tensors of a batch, grouped into as few copies as is safe. Works in both directions."""
+"""Groups a batch's tensors into as few copies as is safe, to a device or from one."""
 
 import ctypes
 import functools
@@ -29,7 +29,7 @@ _QUANTIZED = (torch.qint8, torch.quint8, torch.qint32, torch.quint4x2, torch.qui
 
 @functools.lru_cache(maxsize=4096)
 def _measure(kind: tuple[Any, ...]) -> tuple[int, torch.dtype, Row, int, bool]:
-    """Its bytes (0 unless it is dense), dtype, row, number of rows and `is_cpu`."""
+    """A tensor's bytes (0 unless it is dense), dtype, row shape, number of rows and `is_cpu`."""
     dtype, shape, layout, requires_grad, is_cpu = kind
     is_dense = layout is torch.strided and not requires_grad and dtype not in _QUANTIZED
     row, rows = (tuple(shape[1:]), shape[0]) if shape else (None, 1)
@@ -97,14 +97,14 @@ class Pack:
 
 @functools.lru_cache(maxsize=256)
 def _strides(row: tuple[int, ...]) -> tuple[int, ...]:
-    """Of contiguous rows of that shape."""
+    """The strides of a contiguous tensor whose rows have this shape."""
     return tuple(math.prod(row[dim:]) for dim in range(len(row) + 1))
 
 
-class Shipment:
+class CopyPlan:
     """Plans the copies for the `leaves` at `positions`. Those in `alone` are never packed."""
 
-    __slots__ = ("_subclassed", "odd", "packs", "singles")
+    __slots__ = ("_subclassed", "irregular", "packs", "singles")
 
     def __init__(
         self,
@@ -116,21 +116,23 @@ class Shipment:
     ) -> None:
         self.singles: list[Single] = []
         self.packs: list[Pack] = []
-        self.odd: list[int] = []  # sparse, nested, empty or elsewhere: torch moves those itself
+        self.irregular: list[
+            int
+        ] = []  # sparse, nested, empty or elsewhere: torch moves those itself
         self._subclassed: list[tuple[int, Tensor]] = []
         small: dict[torch.dtype, Groups] = {}
         for position in positions:
             original = leaves[position]
             tensor = original
             if type(tensor) is not Tensor and type(tensor := plain(tensor)) is not Tensor:
-                self.odd.append(position)
+                self.irregular.append(position)
                 continue
             try:
                 nbytes, dtype, row, rows, is_cpu = _measure(_kind_of(tensor))
             except RuntimeError:  # a nested tensor has no shape
                 nbytes = 0
             if not nbytes or is_cpu != from_cpu:
-                self.odd.append(position)
+                self.irregular.append(position)
                 continue
             if tensor is not original:
                 self._subclassed.append((position, original))
@@ -175,8 +177,8 @@ class Shipment:
             leaves[position] = like(leaves[position], original)
         return moved
 
-    def send_odd(self, leaves: list[Tensor], device: torch.device) -> None:
-        for position in self.odd:
+    def send_irregular(self, leaves: list[Tensor], device: torch.device) -> None:
+        for position in self.irregular:
             leaves[position] = leaves[position].to(device)
 
 
@@ -205,6 +207,7 @@ def _view(
 
 
 def room_for(pieces: Iterable[Single | Pack]) -> int:
+    """The bytes that `gather` needs for these pieces."""
     return sum([aligned(piece.nbytes) for piece in pieces])
 
 

@@ -1,4 +1,4 @@
-"""A private copy of a tensor that its source may write to again."""
+"""Cloning a tensor that its source may write to again."""
 
 import torch
 from torch import Tensor
@@ -6,7 +6,7 @@ from torch import Tensor
 from prefetch.subclass import like, plain
 
 
-def snapshot(tensor: Tensor) -> Tensor:
+def clone_tensor(tensor: Tensor) -> Tensor:
     """A copy with the same class and attributes, and an autograd leaf if `tensor` is one."""
     if isinstance(tensor, torch.nn.Parameter):
         return tensor  # an optimizer knows it by its identity
@@ -21,7 +21,7 @@ def snapshot(tensor: Tensor) -> Tensor:
 
 
 def _forward_gradients(copy: Tensor, original: Tensor) -> None:
-    """Backward fills `.grad` on both, as they are one tensor without the wrapper."""
+    """Make backward fill `.grad` on both, as they are one tensor in the plain loader."""
     latest: list[Tensor] = []
 
     def remember(gradient: Tensor) -> None:

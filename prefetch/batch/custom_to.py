@@ -25,7 +25,7 @@ def rebuild(
 
     `before` is what an object's `.to()` gets to see of those leaves.
     """
-    if not tree.has_movers:
+    if not tree.has_custom_to:
         return tree.build(after), after
     tensors = list(after)
 
@@ -41,13 +41,15 @@ def rebuild(
 
 
 def _alias(tensor: Tensor) -> Tensor:
-    """Another object for the same values: `.to()` may assign to `.data`, as modules do."""
+    """A new object for the same values, since `.to()` may assign to `.data`, as modules do."""
     if is_dense(tensor):
         return like(plain(tensor).detach(), tensor)
     return copy.copy(tensor) if isinstance(tensor, torch.nn.Parameter) else tensor
 
 
 class _Arrivals(TorchFunctionMode):
+    """Answers each `tensor.to(device)` with the copy that is on the device already."""
+
     def __init__(self, arrived: dict[int, Tensor], device: torch.device, made: list[Tensor]):
         super().__init__()
         self._arrived = arrived
