@@ -15,8 +15,8 @@ from prefetch.cli.timing import OutOfTime
 from prefetch.cli.workload import Workload, workload_label
 from prefetch.limits import cores
 from prefetch.source import traits
+from prefetch.source.prospects import could_help
 from prefetch.stats.report import sample_breakdown
-from prefetch.vision import could_help
 from prefetch.vision.run import kernels
 
 VERSION = 1

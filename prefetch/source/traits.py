@@ -1,6 +1,7 @@
 """What can be known about the user's loader without reading from it."""
 
 import inspect
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -53,6 +54,21 @@ def is_dataloader(loader: Any) -> bool:
 def is_accelerate_loader(loader: Any) -> bool:
     """Whether Accelerate has prepared it. A wrapper that only forwards its attributes is not."""
     return {"base_dataloader", "gradient_state"} <= getattr(loader, "__dict__", {}).keys()
+
+
+def is_timm_loader(loader: Any) -> bool:
+    """Whether this is the prefetching loader that timm's `create_loader` returns."""
+    return type(loader) is getattr(sys.modules.get("timm.data.loader"), "PrefetchLoader", None)
+
+
+def is_web_loader(loader: Any) -> bool:
+    """Whether this is a webdataset pipeline that starts with a DataLoader, as `WebLoader` is."""
+    pipeline = getattr(sys.modules.get("webdataset"), "DataPipeline", None)
+    return (
+        pipeline is not None
+        and getattr(type(loader), "__iter__", None) is pipeline.__iter__
+        and [type(stage) for stage in loader.pipeline[:1]] == [DataLoader]
+    )
 
 
 def is_in_memory(loader: Any) -> bool:

@@ -1,9 +1,8 @@
 """Which fast paths a loader is on, and why it is not on the others."""
 
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -11,7 +10,7 @@ from torch.utils.data import DataLoader
 from prefetch.device import has_streams
 from prefetch.extension import Extension
 from prefetch.normalize import Normalize
-from prefetch.source import traits
+from prefetch.source import prospects, traits
 from prefetch.transport.buffers import SharedBuffers
 
 
@@ -20,9 +19,6 @@ class FastPaths:
 
     It holds no loader or worker, so statistics that are kept do not keep those alive.
     """
-
-    # `prefetch.vision` puts its `could_help` here, as this layer may not import it.
-    optimize_helps: ClassVar[Callable[[Any], bool]] = lambda loader: False
 
     is_persistent = is_indexed = False
     _loader: "weakref.ref[Any] | None" = None
@@ -63,7 +59,7 @@ class FastPaths:
         """Whether `optimize` is not in use, and has something to offer this loader."""
         loader = self._loader and self._loader()
         is_optimized = "decode" in self.extension.paths()
-        return not is_optimized and loader is not None and FastPaths.optimize_helps(loader)
+        return not is_optimized and loader is not None and prospects.could_help(loader)
 
     def as_dict(self) -> dict[str, str]:
         no_streams = None if has_streams(self.device) else f"{self.device.type} has none"

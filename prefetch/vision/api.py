@@ -12,7 +12,6 @@ from prefetch.loader import PrefetchLoader
 from prefetch.normalize import Normalize
 from prefetch.source import traits
 from prefetch.vision.extension import ImageExtension
-from prefetch.vision.loaders import is_timms
 from prefetch.vision.obstacles import refusal
 from prefetch.vision.scope import Scope
 from prefetch.vision.session import Fidelity
@@ -60,7 +59,7 @@ def optimize(
         from prefetch.integrations import accelerate  # which imports this module
 
         return accelerate.optimize_prepared(loader, device, options)
-    if device is None and is_timms(loader):
+    if device is None and traits.is_timm_loader(loader):
         device = getattr(loader, "device")  # noqa: B009
     return PrefetchLoader(loader, device, **loader_options(**options))
 

@@ -39,10 +39,10 @@ class ImageExtension(Extension):
         self._loads_here = False
 
     def unwrap(self, loader: Any) -> Any:
-        if loaders.is_timms(loader):
+        if traits.is_timm_loader(loader):
             self._step.timm_loader = loader
             loader = loader.loader
-        elif loaders.is_web_loader(loader):
+        elif traits.is_web_loader(loader):
             self._web = loaders.WebPipeline(loader, self)
             return self._web if self._web.has_stages else loader.pipeline[0]
         if not traits.can_copy(loader):

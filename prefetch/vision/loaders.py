@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -21,20 +20,13 @@ from prefetch.transport.collate import stack
 from prefetch.vision.collate import unpack_images
 from prefetch.vision.lookup import Lookup
 
-_TIMM = "timm.data.loader"
-
-
-def is_timms(loader: Any) -> bool:
-    """Whether this is the prefetching loader that timm's `create_loader` returns."""
-    return type(loader) is getattr(sys.modules.get(_TIMM), "PrefetchLoader", None)
-
 
 def faster_timm_collate(collate: Callable[[Any], Any]) -> Callable[[Any], Any]:
     return _fast_collate if collate is _timms_fast_collate() else collate
 
 
 def _timms_fast_collate() -> Any:
-    return importlib.import_module(_TIMM).fast_collate
+    return importlib.import_module("timm.data.loader").fast_collate
 
 
 def _fast_collate(samples: Any) -> Any:
@@ -94,16 +86,6 @@ def _normalize_as_timm(loader: Any, images: Tensor) -> Tensor:
     """Each of the two operations rounds to `img_dtype`."""
     floats = images.to(loader.img_dtype, copy=True, memory_format=torch.contiguous_format)
     return floats.sub_(loader.mean.to(images.device)).div_(loader.std.to(images.device))
-
-
-def is_web_loader(loader: Any) -> bool:
-    """Whether this is a webdataset pipeline that starts with a DataLoader, as `WebLoader` is."""
-    pipeline = getattr(sys.modules.get("webdataset"), "DataPipeline", None)
-    return (
-        pipeline is not None
-        and getattr(type(loader), "__iter__", None) is pipeline.__iter__
-        and [type(stage) for stage in loader.pipeline[:1]] == [DataLoader]
-    )
 
 
 class WebPipeline:

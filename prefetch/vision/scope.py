@@ -24,12 +24,12 @@ from torch.utils.data import get_worker_info
 from prefetch import torch_private
 from prefetch.forking import finalize_in_this_process, protect_forked_children
 from prefetch.source import copying, forkserver, traits
+from prefetch.source.prospects import holds_images
 from prefetch.transport import file
 from prefetch.transport.buffers import SharedBuffers
 from prefetch.transport.collate import SharedCollate
 from prefetch.vision import loading
 from prefetch.vision.cpu_batches import IMAGE_BATCHES, OnceImagesAppear, WithRealFloats
-from prefetch.vision.prospects import holds_images
 from prefetch.vision.session import Session, current
 from prefetch.vision.setup import Options, Setup
 

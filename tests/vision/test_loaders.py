@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision.transforms import CenterCrop
 
 from prefetch import optimize
-from prefetch.vision import could_help
+from prefetch.source.prospects import could_help
 from tests.support import run_python
 from tests.vision.datasets import Pictures, seeded_epoch, usual
 from tests.vision.pipelines import folder, shards, training

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from prefetch import PrefetchLoader, optimize
-from prefetch.vision import could_help
+from prefetch.source.prospects import could_help
 from tests.vision.datasets import assert_equal, seeded_epoch
 from tests.vision.pipelines import PIPELINES, Everything, OwnFiles, training
 

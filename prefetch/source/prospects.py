@@ -8,8 +8,6 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
 from prefetch.source import traits
-from prefetch.stats.fast_paths import FastPaths
-from prefetch.vision.loaders import is_timms, is_web_loader
 
 _LIBRARIES = ("PIL", "torchvision", "cv2", "albumentations", "timm")
 _DECODERS = ("webdataset.autodecode", "datasets.features.image")
@@ -20,9 +18,9 @@ _MAX_ITEMS = 12  # of a list or a dict: enough for a pipeline, and a million pat
 
 def could_help(loader: Any) -> bool:
     """Whether it is a loader that `optimize` can run, and that seems to load images."""
-    if is_timms(loader):
+    if traits.is_timm_loader(loader):
         loader = loader.loader
-    elif is_web_loader(loader):
+    elif traits.is_web_loader(loader):
         loader = loader.pipeline[0]
     return traits.is_dataloader(loader) and holds_images(loader.dataset, loader.collate_fn)
 
@@ -63,6 +61,3 @@ def _parts(value: Any) -> Iterable[Any]:
     if isinstance(value, type | ModuleType):
         return ()
     return list(getattr(value, "__dict__", {}).values())
-
-
-FastPaths.optimize_helps = could_help  # for the advice in `stats`, which may not import this
