@@ -204,8 +204,11 @@ def test_scatter_touches_only_the_devices_named(sim):
 
 def test_downloads_and_timers_touch_only_their_device(sim):
     with Timer("sim:1") as timer:
+        with torch.sim.device(1):
+            torch.sim.sleep(2000)
         result = to_cpu(torch.ones(2, device="sim:1"))
-    assert result.tolist() == [1, 1] and timer.seconds >= 0 and sim.touched == {1}
+    assert timer.seconds == pytest.approx(2, rel=0.1)
+    assert result.tolist() == [1, 1] and sim.touched == {1}
 
 
 def test_a_bare_name_is_resolved_once_to_the_chosen_device(sim, monkeypatch):
