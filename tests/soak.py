@@ -1,5 +1,6 @@
 """Endurance: many epochs with breaks, errors, killed workers and varying shapes, then as many
-with an image cache that is too small, and whose images and entries change under it.
+under `optimize`: with threads, slow storage, unreadable files, and a cache that is too small, and
+whose images and entries change under it.
 
 `python -m tests.soak` checks every batch, and fails unless resources stay flat.
 """
