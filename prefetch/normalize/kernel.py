@@ -11,6 +11,10 @@ from prefetch.normalize.layout import Blocks
 from prefetch.normalize.replay import ALIGNMENT, Relaunch
 
 _LANES = 1024
+# A relaunch calls Triton's launcher, which is not public. Add a version once you have checked that
+# its `JITFunction.run` passes the same arguments. Triton 3.2 does not: it leaves out the constants.
+_CHECKED_VERSIONS = ("3.3.", "3.4.", "3.5.", "3.6.", "3.7.", "3.8.", "3.9.")
+CAN_RELAUNCH = triton.__version__.startswith(_CHECKED_VERSIONS)
 
 
 @triton.jit
@@ -101,13 +105,14 @@ def launch(
 ) -> Relaunch | None:
     """Queue the kernel on the current stream of the current device.
 
-    Returns a quicker way to launch it there again. Triton specializes a kernel on the alignment of
-    its pointers, so that serves only addresses that are multiples of 16, as these must have been.
+    Returns a quicker way to launch it there again, if there is one. Triton specializes a kernel on
+    the alignment of its pointers, so that serves only addresses that are multiples of 16, as these
+    must have been.
     """
     options = settings(blocks, table.shape[1], target.dtype, lookup)
     programs = blocks.images * ((blocks.pixels - 1) // options["TILE"] + 1)
     compiled = normalize_kernel[(programs,)](source, target, table, blocks.pixels, **options)
-    if not isinstance(compiled, CompiledKernel) or source.data_ptr() % ALIGNMENT:
+    if not (CAN_RELAUNCH and isinstance(compiled, CompiledKernel)) or source.data_ptr() % ALIGNMENT:
         return None
     constants = [options[name] for name in normalize_kernel.arg_names if name in options]
     same = table.data_ptr(), blocks.pixels, *constants

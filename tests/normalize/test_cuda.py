@@ -106,14 +106,13 @@ class TestOnAGpu:
             assert_matches(result[index], expected(x[index]))
 
     def test_new_sizes_do_not_recompile(self, monkeypatch):
-        import triton
-
+        knobs = pytest.importorskip("triton.knobs", reason="Triton has this hook from 3.4 on")
         normalize = Normalize(MEAN, STD)
         for side in (224, 15):  # pixel counts that are and are not multiples of 16
             normalize(images(2, 3, side, side).cuda())
         compiled = []
         hook = lambda **details: compiled.append(details["key"])  # noqa: E731
-        monkeypatch.setattr(triton.knobs.runtime, "jit_post_compile_hook", hook)
+        monkeypatch.setattr(knobs.runtime, "jit_post_compile_hook", hook)
         for count, side in itertools.product([1, 7, 16], [32, 33, 299]):
             normalize(images(count, 3, side, side).cuda())
         assert (compiled, normalize.path) == ([], "Triton kernel")

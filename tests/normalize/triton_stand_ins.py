@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import types
+from pathlib import Path
 
 import pytest
 import torch
@@ -26,6 +27,11 @@ def load_kernel(monkeypatch):
     return module
 
 
+def skip_unless_launches_are_replayed():
+    if not pytest.importorskip(KERNEL).CAN_RELAUNCH:
+        pytest.skip("launches are not replayed with this version of Triton")
+
+
 @pytest.fixture
 def interpreted(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
@@ -44,7 +50,8 @@ def compile_for(monkeypatch, tmp_path):
             get_current_stream=lambda device: 0,
             get_current_target=lambda: GPUTarget("cuda", arch, 32),
         )
-        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+        name = "active" if "active" in vars(triton.runtime.driver) else "_active"  # by version
+        monkeypatch.setitem(vars(triton.runtime.driver), name, driver)
         monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
         kernel, launched = load_kernel(monkeypatch).normalize_kernel, []
         run = kernel.run
@@ -57,12 +64,13 @@ def compile_for(monkeypatch, tmp_path):
 
 
 def assert_wide_stores_and_no_spills(compiled, folder):
-    from triton import knobs
+    import triton
 
     assert re.findall(r"st\.global\S*", compiled.asm["ptx"]) == ["st.global.v4.b32"] * 3
     cubin = folder / "kernel.cubin"
     cubin.write_bytes(compiled.asm["cubin"])
-    command = [knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin]
+    cuobjdump = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+    command = [cuobjdump, "--dump-resource-usage", cubin]
     usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert re.search(r"STACK:0 SHARED:\d+ LOCAL:0", usage), usage
     assert compiled.metadata.shared == 0

@@ -3,12 +3,13 @@
 import gc
 import itertools
 import sys
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 
-from prefetch.normalize import cuda
+from prefetch.normalize import Normalize, cuda
 from prefetch.normalize.layout import CHANNELS_LAST, Blocks
 from prefetch.vision import lookup
 from prefetch.vision.lookup import Lookup
@@ -228,6 +229,7 @@ def test_a_replayed_launch_serves_only_calls_like_the_first(dtype):
 
 @pytest.mark.gpu
 def test_later_calls_neither_synchronize_nor_go_through_triton(monkeypatch):
+    stand_ins.skip_unless_launches_are_replayed()
     look_up, pixels, table = Lookup(), make_pixels(2, 3, 8, 8).cuda(), make_table()
     look_up(pixels, table)
     monkeypatch.delattr(cuda, "look_up")
@@ -237,6 +239,21 @@ def test_later_calls_neither_synchronize_nor_go_through_triton(monkeypatch):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert_right(result, pixels, table)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("version", ["3.2.0", "3.30.0"])
+def test_both_kernels_take_the_ordinary_launch_with_an_unchecked_triton(version, monkeypatch):
+    monkeypatch.setattr(pytest.importorskip("triton"), "__version__", version)
+    kernel = stand_ins.load_kernel(monkeypatch).normalize_kernel
+    kernel.run = Mock(wraps=kernel.run)
+    look_up, normalize = Lookup(), Normalize(0.5, 0.5)
+    pixels, table = make_pixels(2, 3, 8, 8).cuda(), make_table()
+    normalized = normalize(pixels.cpu())
+    for _ in range(3):
+        assert_right(look_up(pixels, table), pixels, table)
+        assert torch.equal(normalize(pixels).cpu(), normalized)
+    assert kernel.run.call_count == 6
 
 
 def test_later_calls_neither_upload_nor_wait(sim):
