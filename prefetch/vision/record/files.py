@@ -107,7 +107,7 @@ def _load_file(original: Function, self: ImageFile.ImageFile) -> Any:
     state = vars(self)
     if "_im" not in state and not self.tile:
         return Image.Image.load(self)
-    stream = self.fp
+    stream = getattr(self, "fp", None)  # An unpickled or deep-copied image has none.
     file = getattr(self, "filename", None) or stream
     if state.get("_im", self) is None and _put_off_decoding(self):
         return Image.Image.load(self)

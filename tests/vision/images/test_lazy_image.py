@@ -71,6 +71,7 @@ USES = {
     "empty crop": lambda image: image.crop((3, 3, 3, 9)).size,
     "pickle": lambda image: type(pickle.loads(pickle.dumps(image))),
     "deepcopy": copy.deepcopy,
+    "deepcopy-convert": lambda image: copy.deepcopy(image).convert("L"),
     "save": saved,
     "equality": lambda image: (image.copy() == image.copy(), image.copy() == image.rotate(9)),
     "attributes": lambda image: (
