@@ -107,6 +107,9 @@ class LazyTensor(Tensor, metaclass=_EqualToItsKind):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """Constructors, such as `torch.tensor(image)`, do not call `__torch_function__`."""
+        if func is torch.ops.aten.as_strided.default and args[0]._memory is not None:
+            # Native code, such as torch 2.6's `to_dlpack`, has read the strides of the blank.
+            raise RuntimeError(_UNREADABLE)
         args, kwargs = _each_lazy(lambda tensor: _values(tensor, "Tensor"), (args, kwargs or {}))
         return func(*args, **kwargs)
 
