@@ -234,6 +234,10 @@ def test_albumentations_that_copies_between_the_two_steps_is_an_error(monkeypatc
 def processor_of(name):
     import transformers
 
+    if transformers.__version__.startswith("4."):
+        if name.endswith("Pil"):
+            pytest.skip("transformers 4 has no Pillow back end that its processors share")
+        name += "Fast"
     sizes = {"size": {"height": 16, "width": 16}}
     if name.startswith("CLIP"):
         sizes = {"size": {"shortest_edge": 16}, "crop_size": {"height": 16, "width": 16}}

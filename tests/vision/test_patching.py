@@ -58,3 +58,11 @@ def test_work_that_stops_halfway_leaves_no_patch_out_later(library, monkeypatch,
             pass
     with patched(library.routes, Session()):
         assert (library.first(), library.second()) == (-1, -1)
+
+
+def test_a_lazy_alias_of_a_module_is_not_made_to_import_it(library):
+    """Transformers 5 leaves such an alias where version 4 has a module that we patch."""
+    asked = []
+    library.__getattr__ = asked.append
+    with patched([Route(library.__name__, "Class.method", print)], Session()):
+        assert "Class" not in asked

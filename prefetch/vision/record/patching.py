@@ -161,8 +161,11 @@ class patched:
 
 def _find(route: Route) -> _Patch | None:
     *path, name = route.name.split(".")
+    module = sys.modules[route.module]
+    if path and path[0] not in vars(module):
+        return None  # To ask a lazy alias for it would import what the program has not.
     try:
-        owner = functools.reduce(getattr, path, sys.modules[route.module])
+        owner = functools.reduce(getattr, path, module)
         original = getattr(owner, name)
     except AttributeError:  # another version of the library
         return None

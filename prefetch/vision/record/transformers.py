@@ -1,6 +1,7 @@
 """The rescaling and normalizing of Hugging Face's image processors, in both back ends."""
 
 import sys
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from prefetch.vision.session import timed
 from prefetch.vision.table import Floats, Frame, derive, levels
 
 _BACKENDS = "transformers.image_processing_backends"
+_FAST = "transformers.image_processing_utils_fast"  # torchvision's back end in transformers 4
 _SETTINGS = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
 
 
@@ -21,18 +23,25 @@ def _preprocess(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any
         return original(self, *args, **kwargs)
 
 
-def _is_stock(processor: Any, backend: str) -> bool:
+def _is_stock(processor: Any, module: str, backend: str) -> bool:
     """A model's own `rescale` or `normalize` need not be pointwise."""
-    base = getattr(sys.modules[_BACKENDS], backend)
+    base = getattr(sys.modules[module], backend)
     methods = {name: getattr(processor, name) for name in ("rescale", "normalize")}
     return all(getattr(m, "__func__", None) is getattr(base, name) for name, m in methods.items())
 
 
-def _with_torchvision(original: Function, self: Any, images: Any, *args: Any, **kwargs: Any) -> Any:
+def _torchvision_route(module: str, backend: str) -> Route:
+    handler = partial(_with_torchvision, module, backend)
+    return Route(module, f"{backend}.rescale_and_normalize", handler)
+
+
+def _with_torchvision(
+    module: str, backend: str, original: Function, self: Any, images: Any, *args: Any, **kwargs: Any
+) -> Any:
     def function(pixels: Tensor) -> Any:
         return original(self, pixels, *args, **kwargs)
 
-    is_stock = _is_stock(self, "TorchvisionBackend")
+    is_stock = _is_stock(self, module, backend)
     floats = from_uint8(images, original, (args, kwargs), function) if is_stock else None
     return function(images) if floats is None else floats
 
@@ -45,7 +54,8 @@ def _with_pillow(original: Function, self: Any, images: Any, *args: Any, **optio
         return original(self, [pixels.numpy()], **only_floats)["pixel_values"][0]
 
     is_usual = not args and options.get("return_tensors") == "pt" and not options.get("do_pad")
-    if is_usual and _is_stock(self, "PilBackend") and len(forms := {*map(_form, images)}) == 1:
+    is_stock = _is_stock(self, _BACKENDS, "PilBackend")
+    if is_usual and is_stock and len(forms := {*map(_form, images)}) == 1:
         channels, settings = forms.pop(), [options.get(name) for name in _SETTINGS]
         if channels and (derived := derive(levels(channels), original, settings, function)):
             as_uint8 = options | {"do_rescale": False, "do_normalize": False}
@@ -66,6 +76,8 @@ def _form(image: Any) -> int | None:
 
 ROUTES = (
     Route("transformers.image_processing_utils", "BaseImageProcessor.preprocess", _preprocess),
-    Route(_BACKENDS, "TorchvisionBackend.rescale_and_normalize", _with_torchvision),
+    Route(_FAST, "BaseImageProcessorFast.preprocess", _preprocess),
+    _torchvision_route(_BACKENDS, "TorchvisionBackend"),
+    _torchvision_route(_FAST, "BaseImageProcessorFast"),
     Route(_BACKENDS, "PilBackend._preprocess", _with_pillow),
 )
