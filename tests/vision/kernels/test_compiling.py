@@ -56,7 +56,8 @@ def starts(tmp_path, monkeypatch):
     kernels._declared()
     package = tmp_path / "prefetch/vision/run/kernels"
     shutil.copytree(compiling._HERE, package, ignore=shutil.ignore_patterns("__pycache__"))
-    shutil.copy(plan.__file__, package.parents[1])
+    for module in Path(plan.__file__).parent.glob("*.py"):
+        shutil.copy(module, package.parents[1])
     (package / "tiny.py").write_text(TINY)
     monkeypatch.setattr(compiling, "_HERE", package)
     monkeypatch.setattr(compiling, "sources", compiling.sources.__wrapped__)
