@@ -1,9 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
+OLDEST_VENV ?= .venv-oldest
 BIN := $(VENV)/bin
+OLDEST_BIN := $(OLDEST_VENV)/bin
 DRY_CUDA := tests/dry_cuda/run $(BIN)/python
 
-.PHONY: bench test test-dry-cuda lint benchmarks host-cost gpu-report soak install-check
+.PHONY: bench test test-dry-cuda test-oldest lint benchmarks host-cost gpu-report soak install-check
 
 bench: $(VENV)/.base
 	$(BIN)/prefetch bench
@@ -16,6 +18,13 @@ test: $(VENV)/.dev
 # Status 77: dry CUDA cannot be built here, and has said why. CI may not skip it.
 test-dry-cuda: $(VENV)/.dev
 	$(DRY_CUDA) -m pytest -m gpu -n 2 --dist loadfile || { [ $$? = 77 ] && [ -z "$$CI" ]; }
+
+# The tests with every floor of pyproject.toml. Outside CI, as it installs a second torch.
+test-oldest:
+	test -x $(OLDEST_BIN)/pip || $(PYTHON) -m venv $(OLDEST_VENV)
+	$(OLDEST_BIN)/python tests/oldest.py > $(OLDEST_VENV)/floors.txt
+	$(OLDEST_BIN)/pip install --quiet --constraint $(OLDEST_VENV)/floors.txt --editable ".[dev]"
+	$(OLDEST_BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

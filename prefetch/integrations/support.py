@@ -12,8 +12,8 @@ from prefetch.vision.api import OWN_OPTIONS, loader_options
 OLDEST = {
     "lightning": "2.6",
     "pytorch_lightning": "2.6",
-    "accelerate": "1.15",
-    "transformers": "5.17",
+    "accelerate": "1.10",
+    "transformers": "4.57",
 }
 
 
