@@ -144,8 +144,10 @@ class Engine:
         is_due, self._checks_sharding = self._checks_sharding, False
         if is_due and rank_and_world_size()[1] > 1 and traits.is_unsharded(self.source.loader):
             warnings.warn(
-                "This DataLoader is not sharded, so every rank reads its whole dataset. Give it "
-                "sampler=DistributedSampler(dataset), unless each rank has its own dataset. Under "
-                "Lightning or Accelerate, prefetch.integrations lets the framework shard it.",
+                "This DataLoader is not sharded, so every rank reads all the data. Give it "
+                "sampler=DistributedSampler(dataset), unless each rank has its own dataset. "
+                "Accelerate cannot shard a loader that is wrapped already, so the right order is "
+                "optimize(accelerator.prepare(loader)). Under Lightning, prefetch.integrations "
+                "lets the framework shard it.",
                 stacklevel=5,
             )

@@ -5,6 +5,7 @@ dataset. Python's `random` reseeds itself at a fork.
 """
 
 import os
+import sys
 
 import numpy as np
 import torch
@@ -18,4 +19,7 @@ def _reseed() -> None:
         torch.default_generator.seed()
 
 
-os.register_at_fork(after_in_child=_reseed)
+# Newer Pythons run the script's top level once, in the server. The plain loader's workers then
+# inherit what that has seeded.
+if sys.modules["__main__"].__name__ != "__mp_main__":
+    os.register_at_fork(after_in_child=_reseed)

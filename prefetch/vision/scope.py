@@ -7,6 +7,7 @@ Only running a dataset shows whether it loads images, so every loader is set up.
 appears, its batches are collated and sent as without us.
 """
 
+import atexit
 import functools
 import os
 import threading
@@ -84,7 +85,7 @@ class Scope:
     def __init__(self, options: Options, setup: Setup | None = None) -> None:
         self.options, self.setup = options, setup
         self.records: list[Record] = []
-        self.has_warned = False
+        self._warnings: set[str] = set()
         self._by_dataset: dict[tuple[Any, ...], Record] = {}
         self._running: weakref.WeakSet[_Started] = weakref.WeakSet()
 
@@ -92,12 +93,14 @@ class Scope:
         """Cover all threads. Of several open scopes, the innermost applies."""
         _hooks.add_user()
         _open_scopes.insert(0 if outermost else len(_open_scopes), self)
+        atexit.register(self._check_at_exit)
         return self
 
     def close(self) -> None:
         if self not in _open_scopes:
             return
         _open_scopes.remove(self)
+        atexit.unregister(self._check_at_exit)
         _hooks.remove_user()
         self._by_dataset.clear()
         running = list(self._running)
@@ -132,20 +135,26 @@ class Scope:
         return not any(record.has_images for record in self.records)
 
     def warn_if_idle(self, place: str, remedy: str) -> None:
-        if self.options != _DEFAULTS and self.is_idle:
+        # An earlier warning has named the cause more exactly.
+        if self.options != _DEFAULTS and self.is_idle and not self._warnings:
             self._warn(
                 f"{self.options} has no effect, as no DataLoader of images has started inside "
                 f"{place}. {remedy}."
             )
-            if self.setup is not None:
-                self.setup.checks_cache = False  # which would say the same again
+        if self.setup is not None and self._warnings:
+            self.setup.checks_cache = False  # which would say the same again
 
     def start(self, iterator: Any, loader: Any, initialize: Callable[[Any], None]) -> None:
         """Call `initialize` with `loader`, or with a view of it that has our settings."""
         if copying.is_private(loader):
+            if self.options != _DEFAULTS and holds_images(loader.dataset, loader.collate_fn):
+                self._warn(
+                    f"{self.options} has no effect on a loader inside optimize or PrefetchLoader, "
+                    "which keeps its own options. Pass that to prefetch.optimize for this loader."
+                )
             with _on_this_thread(None):
                 return initialize(loader)
-        record = self._record_of(loader)
+        record, began = self._record_of(loader), perf_counter()
         started = _Started(self, record, traits.is_persistent(loader))
         changes = record.setup.changes(loader, WithRealFloats(loader.collate_fn))
         view: Any = _View(loader, changes)
@@ -165,6 +174,7 @@ class Scope:
         self._running.add(started)
         with _on_this_thread(None), forkserver.preloading():
             initialize(view)
+        record.waiting += perf_counter() - began
 
     def next_batch(self, iterator: Any, read: Callable[[], Any]) -> Any:
         started = vars(iterator).get(_STATE)
@@ -178,6 +188,7 @@ class Scope:
             is_watched = started.session is not None and record.watches_next_batch
             batch = record.setup.load(read, started.session) if is_watched else read()
         except StopIteration:
+            record.waiting += perf_counter() - began  # for the workers to stop
             if started.session is None and not started.is_persistent:
                 self._running.discard(started)
             if self.setup is None and record.has_images:
@@ -226,9 +237,14 @@ class Scope:
                 "`prefetch run`."
             )
 
+    def _check_at_exit(self) -> None:
+        if self.records:  # A process that only launches ranks has none.
+            remedy = "Read the images with Pillow, OpenCV or torchvision.io, or leave that out"
+            self.warn_if_idle("this process", remedy)
+
     def _warn(self, text: str) -> None:
-        if not self.has_warned:
-            self.has_warned = True
+        if text not in self._warnings:
+            self._warnings.add(text)
             warnings.warn(text, stacklevel=3)
 
 

@@ -3,6 +3,7 @@
 It is not in `cli`, as that imports rich, whose import draws from the script's `random`.
 """
 
+import atexit
 import json
 import os
 import sys
@@ -21,7 +22,13 @@ def enable_from_environment() -> None:
     if OPTIONS in os.environ and get_worker_info() is None:
         scope = Scope(Options(**json.loads(os.environ[OPTIONS]))).open(outermost=True)
         _summarize_at_exit(scope)
+        atexit.register(_say_if_unused, scope)
         register_after_fork(scope, _summarize_at_exit)
+
+
+def _say_if_unused(scope: Scope) -> None:
+    if not scope.records:
+        print("prefetch: run did nothing, as the script calls prefetch itself.", file=sys.stderr)
 
 
 def _summarize_at_exit(scope: Scope) -> None:

@@ -6,11 +6,20 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from torch.utils.data import DataLoader
+from torchvision import transforms as T
 
+from prefetch import optimize
 from prefetch.cli import run
 from prefetch.cli.startup import sitecustomize
+from prefetch.vision import script
+from prefetch.vision.scope import Scope
+from prefetch.vision.setup import Options
+from tests.ranks import _torchrun
 from tests.support import ROOT
-from tests.vision.pipelines import write_photos
+from tests.vision.datasets import assert_equal, seeded_epoch
+from tests.vision.pipelines import folder, write_photos
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="Windows cannot replace a process")
 
@@ -42,18 +51,18 @@ if __name__ == "__main__":
 """
 
 
-def python(folder, *arguments):
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(folder)])}
+def python(root, *arguments):
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT), str(root)])}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    return subprocess.Popen([sys.executable, *arguments], cwd=folder, env=environment, **pipes)
+    return subprocess.Popen([sys.executable, *arguments], cwd=root, env=environment, **pipes)
 
 
 def test_the_script_and_its_ranks_run_as_they_do_alone(tmp_path):
     (write_photos(tmp_path) / "train.py").write_text(TRAIN)
     (tmp_path / "sitecustomize.py").write_text("OWN = True")
-    script = ["train.py", "folder", "--cache", "--", "-m", "two words"]
-    plain = python(tmp_path, "-u", *script)
-    ours = python(tmp_path, "-u", "-m", "prefetch", "run", "--threads=2", *script)
+    words = ["train.py", "folder", "--cache", "--", "-m", "two words"]
+    plain = python(tmp_path, "-u", *words)
+    ours = python(tmp_path, "-u", "-m", "prefetch", "run", "--threads=2", *words)
     (expected, _), (output, summary) = (each.communicate(timeout=200) for each in (plain, ours))
     assert (output, ours.returncode) == (expected, 3), summary
     assert json.loads(output.splitlines()[0])[3:5] == [False, True]
@@ -61,6 +70,37 @@ def test_the_script_and_its_ranks_run_as_they_do_alone(tmp_path):
         assert summary.count(f"ImageFolder, num_workers={workers}: 4 batches, and the loop") == 1
     assert summary.count("threads     on: 2 in each") == 2
     assert "range, num_workers=0: left alone" in summary and "no DataLoader" not in summary
+
+
+def test_a_module_under_torchrun_with_spawned_workers(tmp_path):
+    code = """
+import torch
+from torchvision import datasets, transforms as T
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    images = datasets.ImageFolder("folder", T.Compose([T.RandomResizedCrop(8), T.ToTensor()]))
+    loader = torch.utils.data.DataLoader(images, 4, num_workers=1, multiprocessing_context="spawn")
+    torch.save(list(loader), "batches.pt")
+"""
+    (write_photos(tmp_path) / "train.py").write_text(code)
+    process = python(tmp_path, *_torchrun(1), "-m", "prefetch", "run", "-m", "train")
+    output, summary = process.communicate(timeout=200)
+    assert (output, process.returncode) == ("", 0), summary
+    assert summary.count("prefetch") == 1 and "decode      on" in summary
+    assert "prefetch (rank 0): ImageFolder, num_workers=1: 2 batches" in summary
+    images = folder(tmp_path, T.Compose([T.RandomResizedCrop(8), T.ToTensor()]))
+    expected = seeded_epoch(DataLoader(images, 4, num_workers=1))
+    assert_equal(torch.load(tmp_path / "batches.pt"), expected)
+
+
+def test_a_script_that_calls_prefetch_itself_is_told_so(capsys):
+    with Scope(Options()).open() as scope:
+        list(optimize(DataLoader(range(2)), "cpu"))
+        script._say_if_unused(scope)
+        list(DataLoader(range(2)))
+        script._say_if_unused(scope)
+    assert capsys.readouterr().err.count("the script calls prefetch itself") == 1
 
 
 def test_a_module_gets_its_arguments_and_signals(tmp_path):

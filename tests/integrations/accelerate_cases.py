@@ -172,6 +172,17 @@ def case_optimize_of_a_prepared_loader_and_enable_keep_the_steps(folder):
     assert not scope.is_idle
 
 
+def case_preparing_an_optimized_loader_names_the_right_order(folder):
+    loader = accelerator_of().prepare(optimize(loader_of(Samples(8), num_workers=0), DEVICE))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        epochs = [flat(batch["ids"].tolist() for batch in loader) for _ in range(2)]
+    assert epochs == [list(range(8))] * 2
+    texts = [str(w.message) for w in caught if "every rank reads all the data" in str(w.message)]
+    assert len(texts) == (WORLD > 1)
+    assert all("optimize(accelerator.prepare(loader))" in text for text in texts)
+
+
 def case_optimize_reaches_a_stateful_loader_that_accelerate_has_started(folder):
     accelerator = accelerator_of(use_stateful_dataloader=True)
     loader = prepare(accelerator, loader_of(Photos(16, folder), shuffle=True), **optimizing(folder))

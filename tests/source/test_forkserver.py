@@ -2,6 +2,8 @@
 
 import json
 import multiprocessing
+import os
+import runpy
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -67,3 +69,12 @@ def test_nothing_is_preloaded_beside_a_scripts_own_copy_of_a_library(monkeypatch
     assert make_server(0) is not pythons
     monkeypatch.setitem(sys.modules, "numpy", SimpleNamespace(__file__=tmp_path / "numpy.py"))
     assert make_server(0) is pythons
+
+
+@pytest.mark.parametrize(("main", "reseeds"), [("__main__", True), ("__mp_main__", False)])
+def test_what_a_preloaded_script_has_seeded_stays_seeded(monkeypatch, main, reseeds):
+    hooks = []
+    monkeypatch.setattr(os, "register_at_fork", lambda **hook: hooks.append(hook))
+    monkeypatch.setitem(sys.modules, "__main__", SimpleNamespace(__name__=main))
+    runpy.run_module("prefetch.source.reseeding")
+    assert bool(hooks) == reseeds

@@ -6,6 +6,7 @@ import os
 import pickle
 import threading
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -108,6 +109,60 @@ def test_optimize_reaches_the_loader_inside(photos, kind, workers):
     assert_equal(epochs(make), epochs(lambda: photos(workers, kind)))
     assert (made[0].stats.cache.hits, made[0].stats.cache.misses) == (COUNT, COUNT)
     assert "may use its DataLoader's floats" in made[0].stats.paths["normalization"]
+
+
+@WORKERS
+def test_fastais_way_with_images_is_sped_up(photo_root, workers):
+    """It loads a file at once, changes its class, and has a tuple class of its own for sizes."""
+    files = [path for path, _ in folder(photo_root, None).samples]
+
+    class Own(Image.Image):
+        pass
+
+    def read(path):
+        image = Image.open(path)
+        image.load()
+        image = image._new(image.im).convert("RGB").crop((0, 0, 80, 80))
+        image.__class__ = Own
+        image = image.crop(torch.Size([1, 2, 70, 75])).resize(torch.Size([9, 7]), Image.BILINEAR)
+        return torch.tensor(np.array(image))
+
+    loader = DataLoader(files, None, num_workers=workers, collate_fn=read)
+    with enable() as scope:
+        found = seeded_epoch(loader)
+    assert_equal(found, seeded_epoch(loader))
+    assert scope.records[0].setup.paths()["resize"] == "on"
+
+
+def test_the_wait_includes_a_loaders_start_and_end(monkeypatch):
+    clock = [0]
+    monkeypatch.setattr(scopes, "perf_counter", lambda: clock[0])
+
+    class Slow(IterableDataset):
+        def __iter__(self):
+            clock[0] += 100
+            return self.samples()
+
+        def samples(self):
+            clock[0] += 10
+            yield 0
+            clock[0] += 1
+
+    with enable() as scope:
+        for _ in DataLoader(Slow()):
+            clock[0] += 1000
+    assert (scope.records[0].waiting, scope.records[0].working) == (111, 1000)
+
+
+def test_the_cache_serves_a_dataset_that_is_built_again(photos):
+    for _ in range(2):
+        gc.collect()
+        with enable(cache=True) as scope:
+            list(photos(1))
+        setup = scope.records[0].setup
+        misses = setup.cache.figures(setup.totals.counts()).misses
+        del scope, setup
+    assert misses == 0
 
 
 def test_the_loop_and_a_dataset_without_workers_share_their_draws(photos):
@@ -267,11 +322,11 @@ def test_workers_that_keep_other_pixels_after_the_block_get_a_warning(photos):
 @WORKERS
 @pytest.mark.parametrize("wrap", [optimize, PrefetchLoader])
 def test_our_own_loaders_are_not_set_up_again(photos, wrap, workers):
-    with enable(fidelity="draft") as scope:
+    warning = "'draft' has no effect on a loader inside optimize"
+    with pytest.warns(UserWarning, match=warning) as caught, enable(fidelity="draft") as scope:
         found = seeded_epoch(wrap(photos(workers), "cpu"))
         wrapped = seeded_epoch(optimize(photos(workers, Wrapper), "cpu"))
-        assert scope.records == []
-        list(photos())  # or the block would warn that it has had no effect
+    assert scope.records == [] and len(caught) == 1
     assert_equal(found, seeded_epoch(photos(workers)))
     assert_equal(wrapped, seeded_epoch(photos(workers, Wrapper)))
 
@@ -304,17 +359,21 @@ def test_a_stateful_loader_resumes(photos, workers):
         assert [batch[1].tolist() for batch in second] == [batch[1].tolist() for batch in batches]
 
 
-def test_a_library_that_is_imported_later_is_covered():
+def test_a_call_covers_the_process_and_libraries_that_are_imported_later():
     pytest.importorskip("torchdata")
     code = """
-import prefetch
+import warnings, prefetch
 from tests.vision.datasets import Pictures
-with prefetch.enable() as scope:
-    from torchdata.stateful_dataloader import StatefulDataLoader
-    list(StatefulDataLoader(Pictures(), 4, num_workers=1, multiprocessing_context="fork"))
-print(scope.records[0].setup.totals.has_reports)
+scope = prefetch.enable(threads=2)
+from torchdata.stateful_dataloader import StatefulDataLoader
+list(StatefulDataLoader(Pictures(), 4, num_workers=1, multiprocessing_context="fork"))
+print(scope.is_idle)
+prefetch.enable(threads=3)
+list(StatefulDataLoader(range(4)))
+warnings.showwarning = lambda text, *_: print(text)
 """
-    assert run_python(code) == "True\n"
+    is_idle, warning_at_exit = run_python(code).splitlines()
+    assert is_idle == "False" and warning_at_exit.startswith("threads=3 has no effect")
 
 
 @pytest.mark.parametrize("cover", ["enable", "optimize"])

@@ -193,7 +193,7 @@ def _colour_of(mode: str, colour: Any) -> tuple[int, ...]:
 
 def are_numbers(values: Any, count: int) -> bool:
     """Whether `values` is a tuple or list of `count` finite numbers of ordinary size."""
-    if type(values) not in (tuple, list) or len(values) != count:
+    if not isinstance(values, tuple | list) or len(values) != count:
         return False
     return all(isinstance(value, _REAL) and abs(value) < 2**30 for value in values)
 
@@ -204,7 +204,7 @@ def is_too_large(width: int, height: int) -> bool:
 
 def is_size(size: Any) -> bool:
     """Whether `size` is two whole numbers that Pillow takes for an image's sides."""
-    if type(size) not in (tuple, list) or len(size) != 2:
+    if not isinstance(size, tuple | list) or len(size) != 2:
         return False
     width, height = size
     are_whole = isinstance(width, _WHOLE) and isinstance(height, _WHOLE)
