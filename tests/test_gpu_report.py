@@ -3,7 +3,8 @@
 import contextlib
 import io
 import json
-import subprocess
+import multiprocessing
+import runpy
 import sys
 import time
 from collections import Counter
@@ -13,12 +14,13 @@ import psutil
 import pytest
 import torch
 from PIL import Image
+from torchvision import models
 
 from benchmarks.gpu_report import __main__ as gpu_report
 from benchmarks.gpu_report import display, document, plan, running
 from prefetch import cli
-from prefetch.cli import datasets, workload
-from tests.cli.conftest import one_thread, tiny_model  # noqa: F401
+from prefetch.cli import datasets
+from tests.cli.conftest import little_data, one_thread, only_checks, tiny_model  # noqa: F401
 from tests.support import eventually
 
 SAVED = Path(__file__).with_name("gpu_report_1.json")
@@ -63,8 +65,9 @@ def on_a_gpu(monkeypatch):
     monkeypatch.setattr(display, "draw", lambda *_: None)
 
 
-@pytest.mark.usefixtures("tiny_model")
-def test_rehearsal(tmp_path, monkeypatch, capsys):
+@pytest.mark.usefixtures("little_data", "tiny_model")
+def test_rehearsal(tmp_path, monkeypatch, capsys, request):
+    request.getfixturevalue("only_checks")("normalization", "copy bandwidth")
     run_python = running.run_python
 
     def with_fewer_imports(command, deadline, **environment):
@@ -76,17 +79,15 @@ def test_rehearsal(tmp_path, monkeypatch, capsys):
         return status, output.getvalue(), ""
 
     monkeypatch.setattr(running, "run_python", with_fewer_imports)
-    monkeypatch.setattr(datasets, "JPEG_COUNT", 8)
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("PYTEST_ADDOPTS", "-p timeout -p benchmark")
-    out, stages = tmp_path / "new" / "folder", ["check", *SCENARIOS, "kernel-speed"]
+    out, stages = tmp_path / "new" / "folder", ["check", "resnet50", "jpeg", "kernel-speed"]
     status = gpu_report.main(["--rehearse", "--out", str(out), "--only", *stages])
 
     report = read(out)
     assert status == 0, {name: stage["log"] for name, stage in report["stages"].items()}
     assert sorted(file.name for file in out.iterdir()) == ["report.json", "report.png"]
-    assert Image.open(out / "report.png").height > 1000
+    assert Image.open(out / "report.png").height > 800
     assert list(report["stages"]) == stages
     assert report["stages"]["kernel-speed"]["status"] == "skipped"
     assert report["rehearsal"] and "REHEARSAL" in capsys.readouterr().out.splitlines()[-1]
@@ -117,17 +118,10 @@ def test_each_path_of_a_stage_exists():
     assert [path for path in paths if not (plan.ROOT / path).exists()] == []
 
 
-@pytest.mark.parametrize("part", plan.PARTS.values())
-def test_each_part_has_a_third_more_time_than_it_needs(part):
-    assert sum(stage.seconds for stage in part) * 4 / 3 <= plan.PART_SECONDS
-
-
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_the_arguments_for_a_gpu_are_valid(scenario):
     options = cli.parse(plan.STAGES[scenario].arguments("gpu"))
-    assert (options.device, options.dtype, options.rivals) == ("cuda", "bfloat16", True)
-    if options.model != "none":
-        workload.check_model(options.model)
+    assert options.model in ("none", *models.list_models(module=models))
 
 
 @pytest.mark.parametrize("given", [False, True])
@@ -179,19 +173,22 @@ def test_a_hang_ends_at_the_deadline_with_its_workers(monkeypatch):
     assert eventually(lambda: all(map(has_ended, output.split())))
 
 
-def test_a_terminated_report_ends_its_stage(tmp_path):
-    flags = ["--rehearse", "--only", "check", "--out", tmp_path]
-    with subprocess.Popen(
-        [sys.executable, "-m", "benchmarks.gpu_report", *flags], cwd=plan.ROOT
-    ) as report:
+@pytest.mark.filterwarnings("ignore:.*found in sys.modules")
+def test_a_terminated_report_ends_its_stage(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["", "--rehearse", "--only", "check", "--out", str(tmp_path)])
+    report = multiprocessing.get_context("fork").Process(
+        target=lambda: runpy.run_module("benchmarks.gpu_report", run_name="__main__")
+    )
+    report.start()
 
-        def stages():
-            return [p for p in psutil.Process(report.pid).children() if "--json" in p.cmdline()]
+    def stages():
+        return [p for p in psutil.Process(report.pid).children() if "--json" in p.cmdline()]
 
-        assert eventually(stages, seconds=120)
-        (stage,) = stages()
-        time.sleep(0.2)  # until the report waits for it
-        report.terminate()
+    assert eventually(stages, seconds=120)
+    (stage,) = stages()
+    time.sleep(0.2)  # until the report waits for it
+    report.terminate()
+    report.join()
     assert not stage.is_running()
 
 

@@ -58,7 +58,7 @@ class Suite(Stage):
 
 
 # A scenario takes about 20 s to start, then 10 setups x (1 + rounds) x (--seconds + 1 to 2.5 s to
-# start workers and warm up).
+# start workers and warm up). Keep each part within three quarters of PART_SECONDS.
 PARTS = {
     1: [  # a wrong batch is the worst fault
         Check("check", 80),  # on a fresh machine, it compiles the image kernels
@@ -75,19 +75,19 @@ PARTS = {
     3: [  # JPEG files
         Suite("vision", 70, "tests/vision"),
         Suite("optimize", 100, "benchmarks/test_optimize.py", needs_photos=True),
-        Suite("threads", 50, "benchmarks/test_threads.py", needs_photos=True),
+        Suite("threads", 100, "benchmarks/test_threads.py", needs_photos=True),  # no workers
         Suite("cache", 65, "benchmarks/test_cache.py", needs_photos=True),
-        Scenario("jpeg", 125, "resnet18", "--source jpeg --batch-size 64 --seconds 0.7 --rounds 2"),
     ],
     4: [
+        Scenario("jpeg", 125, "resnet18", "--source jpeg --batch-size 64 --seconds 0.7 --rounds 2"),
         Suite("kernel-speed", 40, "benchmarks/test_normalize.py benchmarks/test_transfer.py"),
-        Suite("benchmarks", 220, "benchmarks", needs_photos=True),
         Scenario("detection", 95, "resnet18", "--source detection --seconds 0.5 --rounds 2"),
     ],
     5: [
         Suite("tests", 200, "tests"),
         Suite("frameworks", 130, "tests/integrations"),
     ],
+    6: [Suite("benchmarks", 220, "benchmarks", needs_photos=True)],
 }
 STAGES = {stage.name: stage for part in PARTS.values() for stage in part}
 

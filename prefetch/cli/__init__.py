@@ -10,6 +10,7 @@ import importlib
 import json
 import math
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
@@ -36,7 +37,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             return command.launch(options)
         if "device" in options:
             options.device = _select_device(options.device)
-        with contextlib.redirect_stdout(sys.stderr):  # The user's loader may print.
+        # The user's loader may print.
+        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+            # The commands try a cache on any loader, and their output says if it applied.
+            warnings.filterwarnings("ignore", "cache=.* has no effect")
             document = command.run(options)
     except BadInput as error:
         print(f"prefetch: {error.line}", file=sys.stderr)

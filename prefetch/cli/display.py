@@ -33,10 +33,10 @@ def _console() -> Console:
 
 
 def _print(console: Console, content: Cell | Table, **options: Any) -> None:
-    # Through `print`, as rich would exit with status 1 if the reader has closed the pipe.
+    # Rich exits with status 1 if its own write or flush finds the pipe closed, so leave it neither.
     with console.capture() as captured:
         console.print(content, **options)
-    print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")
+    print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n", flush=True)
 
 
 def say(text: str = "", style: str = "") -> None:

@@ -153,28 +153,20 @@ class Search:
 
 
 def _lines_to_paste(work: Workload, best: Settings, optimizes: bool) -> list[str]:
-    """Code that applies the settings.
+    """Code that applies the settings to the user's `loader`, and leaves its data as it is.
 
-    It must not change the user's data. So it leaves out the normalization, dtype and layout that
-    the trials used. It names no device either, so that the script goes on choosing the best.
+    So it omits the trials' normalization, dtype and layout. It makes no new DataLoader, which would
+    lose the sampler and `collate_fn`. It names no device, so that the script still picks the best.
     """
     lines, loader = [], work.source.loader
     threads = timing.threads_beside(best.workers)
     if work.device.type == "cpu" and threads < torch.get_num_threads():
         lines.append(f"torch.set_num_threads({threads})  # on the CPU, leaves cores to the workers")
     if loader is not None:
-        arguments = ["dataset"]
-        # Without batching, `batch_size=None` has to stay. With a batch sampler, it is refused.
-        if loader.batch_size is not None or loader.batch_sampler is None:
-            arguments.append(f"batch_size={loader.batch_size}")
-        arguments.append(f"num_workers={best.workers}")
-        keep = "# Keep your other arguments"
-        if best.workers:
-            arguments.append(f"prefetch_factor={best.prefetch_factor or 2}")
-        elif loader.num_workers:  # A DataLoader without workers would refuse these.
-            keep += ", but not persistent_workers, prefetch_factor, timeout"
-            keep += " or multiprocessing_context"
-        lines += [f"{keep}.", f"loader = DataLoader({', '.join(arguments)})"]
+        lines.append(f"loader.num_workers = {best.workers}")
+        lines.append(f"loader.prefetch_factor = {best.prefetch_factor}")
+        if loader.timeout and not best.workers:
+            lines.append("loader.timeout = 0  # only workers can time out")
     wrapper = "prefetch.optimize" if optimizes else "PrefetchLoader"
     return [*lines, f"loader = {wrapper}(loader, depth={best.depth})"]
 

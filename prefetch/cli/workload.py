@@ -23,7 +23,6 @@ from prefetch.cli.errors import BadInput, describe
 from prefetch.device import has_streams
 
 CHECKED_BATCHES = 4
-MAX_CHANNELS = 4
 
 
 def normalized_in_float64(images: Tensor) -> Tensor:
@@ -41,7 +40,7 @@ class Workload:
         )
         self.model = None if name == "none" else name
         if self.model:
-            check_model(self.model)
+            _check_model(self.model)
         self._size = options.size or 224
         self.source = sources.choose_source(options, self._size)
         self.first_batches = self.source.first(CHECKED_BATCHES)
@@ -146,7 +145,7 @@ class Workload:
             return found
         # A 3-D tensor may also be a whole batch, such as of spectrograms.
         is_one_per_sample = self._samples_per_batch() in (None, len(found))
-        have_channels = all(tensor.dim() == 3 and len(tensor) <= MAX_CHANNELS for tensor in found)
+        have_channels = all(tensor.dim() == 3 and len(tensor) in (1, 3) for tensor in found)
         return found if is_one_per_sample and have_channels else []
 
     def _start_training(self, name: str) -> Callable[[list[Tensor]], None]:
@@ -180,7 +179,7 @@ def workload_label(workload: Document) -> str:
     return ", ".join(part for part in parts if part)
 
 
-def check_model(name: str) -> None:
+def _check_model(name: str) -> None:
     known = models.list_models(module=models)
     if name not in known:
         close = difflib.get_close_matches(name, known) or ["resnet50"]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from prefetch import cli
-from prefetch.cli import datasets
+from prefetch.cli import check, datasets
 from prefetch.cli.check import values
 
 
@@ -42,12 +42,32 @@ def tiny_model(monkeypatch):
 
 
 @pytest.fixture
-def prefetch(capsys, monkeypatch, tmp_path):
-    """`prefetch("bench --json", path)`: the words of the first argument, then the others."""
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+def little_data(monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cli-photos"))
     monkeypatch.setattr(datasets, "JPEG_COUNT", 8)
     monkeypatch.setattr(values, "SIZE", 24)
+    monkeypatch.setattr(values, "BATCH_SIZE", 2)
     monkeypatch.setattr(values, "BATCHES", 1)
+    monkeypatch.setattr(values, "SHAPES", values.SHAPES[1:])
+
+
+@pytest.fixture
+def only_checks(monkeypatch):
+    """`only_checks(*names)` leaves the others out of `prefetch check`."""
+    checks = check._checks
+
+    def select(*names):
+        def selected(*arguments):
+            return {name: run for name, run in checks(*arguments).items() if name in names}
+
+        monkeypatch.setattr(check, "_checks", selected)
+
+    return select
+
+
+@pytest.fixture
+def prefetch(capsys, monkeypatch, little_data):
+    """`prefetch("bench --json", path)`: the words of the first argument, then the others."""
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # `bench` turns it on
 

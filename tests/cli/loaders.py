@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
@@ -29,6 +29,17 @@ def images():
 def with_its_own_generator():
     generator = torch.Generator().manual_seed(1)
     return DataLoader(Numbered(12, (3, 8, 8)), 4, True, generator=generator)
+
+
+def shuffled_and_collated():
+    """Its batches depend on arguments other than the dataset and the batch size."""
+    options = {"num_workers": 1, "persistent_workers": True, "timeout": 60, "drop_last": True}
+    order = [5, 3, 1, 4, 0]
+    return DataLoader(Numbered(6, (3, 8, 8)), 2, sampler=order, collate_fn=_flipped, **options)
+
+
+def _flipped(samples):
+    return default_collate(samples[::-1])
 
 
 def _photos(*last_steps, copies=1):

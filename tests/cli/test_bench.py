@@ -1,16 +1,19 @@
 import importlib.util
 import sys
+import threading
 import time
 
 import pytest
 import torch
 from PIL import Image
+from torch.utils.data import DataLoader
 
-from prefetch import Normalize
+from prefetch import Normalize, cli
 from prefetch.cli import bench
 from prefetch.cli.bench import report, timeline
-from prefetch.cli.bench.rows import RIVALS, Setup, baseline
+from prefetch.cli.bench.rows import RIVALS, ByHand, Setup, baseline
 from prefetch.cli.timing import Timing, time_loop
+from prefetch.cli.workload import Workload
 from prefetch.transfer.stream import SideStream
 from tests.cli import loaders
 from tests.support import worker_pids
@@ -63,6 +66,27 @@ def test_rivals_do_the_same_work_or_say_why_not(prefetch, device, options, able)
     assert set(statuses(result)) >= {"timm", "spdl", "torchdata", "torchtnt", "accelerate"}
 
 
+def test_torchdatas_thread_ends_with_its_row(monkeypatch):
+    pytest.importorskip("torchdata")
+    options, reading = cli.parse(QUICK.split()), threading.Event()
+    options.device, readers = torch.device("cpu"), []
+    hand = ByHand(Workload(options))
+
+    def slow_loader():
+        yield hand.work.sample
+        readers.append(threading.current_thread())
+        reading.set()
+        time.sleep(0.7)  # longer than torchdata waits for its thread
+        yield hand.work.sample
+
+    monkeypatch.setattr(hand, "loader", slow_loader)
+    batches = RIVALS["torchdata"](hand)[0].start()
+    next(batches)
+    assert reading.wait(10)
+    batches.close()
+    assert not readers[0].is_alive()
+
+
 def test_a_detectors_images_feed_a_model(prefetch, tiny_model):
     result = prefetch(f"{QUICK} --source detection --model squeezenet1_1")
     assert "ceiling" in measured(result)
@@ -83,6 +107,33 @@ def test_the_users_loader(prefetch, loader, unit, checked):
     assert measured(result) == LOADERS
     assert result.document["workload"]["unit"] == unit
     assert result.document["values_checked"] == checked
+
+
+def batched(samples, batch_size, **options):
+    return lambda: DataLoader(samples, batch_size, **options)
+
+
+@pytest.mark.parametrize(
+    ("make", "size", "unit"),
+    [
+        (batched(torch.zeros(64, 80, 100), 64), 64, "samples"),
+        (batched(torch.zeros(6, 8, 10, dtype=torch.uint8), 3), 3, "samples"),
+        (batched(torch.zeros(5, 8, 10), 64), 5, "samples"),
+        (batched(torch.zeros(4, 3, 5, 8, 8), 2), 2, "samples"),
+        (lambda: [torch.zeros(4, 80, 100)], None, "batches"),
+        (batched(torch.zeros(4, 3, 8, 8), 2, collate_fn=lambda s: (s, 0)), 2, "images"),
+        (batched(torch.zeros(4, 3, 8, 8), None), 1, "images"),
+    ],
+    ids=["audio", "three clips", "a short epoch", "video", "no DataLoader", "a list", "unbatched"],
+)
+def test_a_rate_counts_what_a_batch_holds(prefetch, monkeypatch, make, size, unit):
+    monkeypatch.setattr(loaders, "make", make, raising=False)
+    monkeypatch.setattr(bench, "ROWS", {"plain": bench.ROWS["plain"]})
+    monkeypatch.setattr(bench, "_time", lambda *_: Timing(10, 0))
+    document = prefetch(f"{BENCH} --device cpu --loader {loaders.__name__}:make").document
+    work = document["workload"]
+    assert (work["batch_size"], work["unit"], work["normalizes"]) == (size, unit, False)
+    assert document["rows"][0]["median"] == 10 * (size or 1)
 
 
 def test_wrong_batches_of_ours_fail_the_run(prefetch, monkeypatch):

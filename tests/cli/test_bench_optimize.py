@@ -105,6 +105,7 @@ def test_the_users_loader_is_told_what_applied(prefetch, capsys, loader, normali
     assert state in output and "of a sample" in output and "100% hits" in output
 
 
+@pytest.mark.filterwarnings("error:cache=")
 def test_a_loader_that_decodes_nothing_is_told_so(prefetch):
     cached = prefetch(f"{CPU} {loaders.option(loaders.images)}").named("rows")["cached"]
     assert cached["status"] == "unavailable" and "nothing is decoded" in cached["reason"]
@@ -159,7 +160,7 @@ def test_the_headline():
     assert report.comparison(row("ours", 680, 690, 700), rows[0]) == "15% faster"
 
 
-@pytest.mark.usefixtures("prefetch")
+@pytest.mark.usefixtures("little_data")
 def test_generated_photos_are_encoded_like_imagenets():
     """Decoding time follows the pixels, the chroma layout and the bytes."""
     for file in datasets.generated_jpegs().glob("*/*"):

@@ -11,8 +11,10 @@ from prefetch.cli.check import streams, values
 from prefetch.cli.errors import WrongResult
 from prefetch.cli.sources import Source, difference
 from prefetch.transfer.stream import SideStream
+from prefetch.vision.run import kernels
 from tests import dry_cuda
 from tests.cli import loaders
+from tests.cli.test_formats import assert_keeps_its_format
 
 RACES = ["race: late side stream", "race: late consumer"]
 NEED_STREAMS = [*RACES, "copy bandwidth"]
@@ -41,28 +43,34 @@ def _less_work_for_tritons_interpreter(monkeypatch):
 
 
 @pytest.fixture
-def without_recipes(monkeypatch):
-    """They take a few seconds, and test_check_optimize.py is about them."""
-    for check in ("own_recipes", "own_recipes_cached"):
-        monkeypatch.setattr(values, check, lambda *arguments: "left out")
+def only_the_users_loader(only_checks):
+    only_checks(*YOURS)
+
+
+@pytest.fixture
+def kernels_off():
+    """The check that is skipped where a kernel is not in use, as without Numba."""
+    return ["image kernels"] if kernels.wait() else []
 
 
 def having(status, result):
     return [name for name, check in result.named("checks").items() if check["status"] == status]
 
 
-def test_what_needs_a_gpu_is_skipped_on_the_cpu(prefetch):
+def test_what_needs_a_gpu_is_skipped_on_the_cpu(prefetch, kernels_off):
     result = prefetch("check --json --device cpu")
     assert result.status == 0
-    assert having("passed", result) == ["loader with workers", "normalization", *OF_OPTIMIZE]
-    assert having("skipped", result) == ["Triton kernel", *NEED_STREAMS, *YOURS]
-    for path in ("decode", "resize", "kernels", "cache"):
+    assert_keeps_its_format("check", result.document)
+    passed = ["loader with workers", "normalization", *OF_OPTIMIZE]
+    assert having("passed", result) == [name for name in passed if name not in kernels_off]
+    assert having("skipped", result) == ["Triton kernel", *NEED_STREAMS, *kernels_off, *YOURS]
+    for path in ("decode", "resize", "cache", *([] if kernels_off else ["kernels"])):
         assert result.document["paths"][path].startswith("on"), path
     assert result.document["paths"]["side_stream"].startswith("off")
     assert result.document["copy_gigabytes_per_second"] == {}
 
 
-def test_an_accelerator_passes(prefetch, accelerator, monkeypatch):
+def test_an_accelerator_passes(prefetch, accelerator, monkeypatch, kernels_off):
     if accelerator.type == "sim":  # it would report the controls' races, and only those are wanted
         monkeypatch.setattr(streams, "without_the_wait", lambda device: 7)
         monkeypatch.setattr(streams, "without_record_stream", lambda device: 5)
@@ -71,15 +79,15 @@ def test_an_accelerator_passes(prefetch, accelerator, monkeypatch):
     assert having("inconclusive", result) == (RACES if dry_cuda.active() else [])
     assert all("unguarded control" in result.named("checks")[race]["detail"] for race in RACES)
     skipped = [] if accelerator.type == "cuda" else ["Triton kernel"]
-    assert having("skipped", result) == [*skipped, "your loader, cached"]
+    assert having("skipped", result) == [*skipped, *kernels_off, "your loader, cached"]
     assert result.document["paths"]["side_stream"] == "on"
     if accelerator.type == "sim":  # a megabyte in a virtual second
         assert 0.0005 < result.document["copy_gigabytes_per_second"]["pinned"] < 0.0011
 
 
-@pytest.mark.usefixtures("without_recipes")
 @pytest.mark.parametrize("fault", [lambda x: x * 1.00001, lambda x: x * torch.nan, lambda x: 1 / 0])
-def test_wrong_normalization_fails(prefetch, monkeypatch, fault):
+def test_wrong_normalization_fails(prefetch, monkeypatch, only_checks, fault):
+    only_checks("loader with workers", "normalization")
     normalize = Normalize.__call__
     monkeypatch.setattr(Normalize, "__call__", lambda self, x: fault(normalize(self, x)))
     result = prefetch("check --json --device cpu")
@@ -87,7 +95,7 @@ def test_wrong_normalization_fails(prefetch, monkeypatch, fault):
     assert having("failed", result) == ["loader with workers", "normalization"]
 
 
-@pytest.mark.usefixtures("without_recipes")
+@pytest.mark.usefixtures("only_the_users_loader")
 @pytest.mark.parametrize(
     ("loader", "passed"),
     [
@@ -106,7 +114,7 @@ def test_the_users_loader(prefetch, loader, passed):
     assert result.status == 0
 
 
-@pytest.mark.usefixtures("without_recipes")
+@pytest.mark.usefixtures("only_the_users_loader")
 def test_a_loader_that_only_sometimes_repeats_itself_raises_no_alarm(prefetch):
     assert prefetch(f"check --device cpu {loaders.option(loaders.alternating)}").status == 0
 
@@ -117,7 +125,7 @@ def test_batches_in_the_order_of_arrival_never_count_as_repeated():
         assert source.repeats(source.first(4), 4) == in_order
 
 
-@pytest.mark.usefixtures("without_recipes")
+@pytest.mark.usefixtures("only_the_users_loader")
 @pytest.mark.parametrize(
     ("fault", "detail"),
     [(lambda batches: batches[::-1], "batch 0.0 has other values"), (lambda b: b[:2], "2 batches")],

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from prefetch import optimize
+from prefetch.cli import recipes
 from prefetch.cli.check import values
 from prefetch.vision.lookup import Lookup
 from prefetch.vision.plan import Resize
@@ -17,6 +18,13 @@ from tests.cli.test_check import having
 
 CHECK = f"check --json --device cpu {loaders.option(loaders.photos)}"
 OPTIMIZED = ["optimize", "cache", "your loader, optimized", "your loader, cached"]
+
+
+@pytest.fixture(autouse=True)
+def _one_recipe_and_no_other_checks(monkeypatch, only_checks):
+    only_checks("image kernels", "table lookup", *OPTIMIZED)
+    monkeypatch.setattr(values, "RECIPES", ["multi-crop"])
+    monkeypatch.setattr(recipes, "LOCAL_VIEWS", 1)
 
 
 def nudge(images):
@@ -38,7 +46,8 @@ def test_a_wrong_bit_from_the_lookup(prefetch, monkeypatch):
 
 
 def test_a_wrong_pixel_from_a_kernel_that_passed_its_probe(prefetch, monkeypatch):
-    resize = kernels.find(Resize)
+    if isinstance(resize := kernels.find(Resize), str):
+        pytest.skip(resize)
 
     def wrong(pixels, operation):
         result = np.array(resize(pixels, operation))
@@ -64,15 +73,15 @@ def spoil_if(monkeypatch, condition):
 def test_a_fault_that_needs_workers(prefetch, monkeypatch):
     spoil_if(monkeypatch, lambda loader, cache: loader.num_workers)
     assert failures(prefetch(CHECK)) == {
-        "optimize": "with a worker, batch 0.multi-crop.0.9 has other values",
-        "cache": "with a worker, as the cache fills, batch 0.multi-crop.0.9 has other values",
+        "optimize": "with a worker, batch 0.multi-crop.0.2 has other values",
+        "cache": "with a worker, as the cache fills, batch 0.multi-crop.0.2 has other values",
     }
 
 
 def test_a_fault_that_needs_a_filled_cache(prefetch, monkeypatch):
     spoil_if(monkeypatch, lambda loader, cache: cache and os.listdir(cache))
     assert failures(prefetch(CHECK)) == {
-        "cache": "without workers, from the cache, batch 0.multi-crop.0.9 has other values",
+        "cache": "without workers, from the cache, batch 0.multi-crop.0.2 has other values",
         "your loader, cached": "from the cache, batch 0.0 has other values",
     }
 

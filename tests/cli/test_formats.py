@@ -27,19 +27,16 @@ def assert_has_the_fields(new, old, where):
             assert_has_the_fields(ours, theirs, where)
 
 
-@pytest.mark.parametrize(
-    ("command", "options"),
-    [
-        ("bench", "--size 8 --batch-size 1 --workers 0 --rounds 2 --seconds 0.005 --plot plot.svg"),
-        ("check", ""),
-    ],
-)
-def test_the_json_keeps_its_format(prefetch, monkeypatch, command, options):
-    monkeypatch.setattr("prefetch.cli.bench.report.save_plot", lambda document, file: None)
-    new = prefetch(f"{command} --json --device cpu {options}").document
+def assert_keeps_its_format(command, new):
     latest = saved(command, COMMANDS[command].VERSION)
     assert (new["format"], new["version"]) == (latest["format"], latest["version"])
     assert_has_the_fields(new, saved(command), command)
+
+
+def test_bench_keeps_its_format(prefetch, monkeypatch):
+    monkeypatch.setattr("prefetch.cli.bench.report.save_plot", lambda document, file: None)
+    options = "--size 8 --batch-size 1 --workers 0 --rounds 2 --seconds 0.005 --plot plot.svg"
+    assert_keeps_its_format("bench", prefetch(f"bench --json --device cpu {options}").document)
 
 
 def test_a_saved_bench_is_shown_as_plain_text(capsys):

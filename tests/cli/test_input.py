@@ -97,7 +97,7 @@ def test_a_folder_as_people_have_them(prefetch, tmp_path):
     assert result.status == 0 and "folder data" in result.output
 
 
-@pytest.mark.usefixtures("prefetch")
+@pytest.mark.usefixtures("little_data")
 def test_generated_images_are_kept_and_completed():
     first, second, *_ = files = sorted(datasets.generated_jpegs().glob("*/*"))
     content, written = first.read_bytes(), second.stat().st_mtime_ns
@@ -106,6 +106,7 @@ def test_generated_images_are_kept_and_completed():
     assert (first.read_bytes(), second.stat().st_mtime_ns) == (content, written)
 
 
-def test_a_cache_that_cannot_be_written(prefetch, tmp_path):
+def test_a_cache_that_cannot_be_written(prefetch, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     (tmp_path / "cache").touch()
     assert_refused(prefetch(BENCH), "XDG_CACHE_HOME")

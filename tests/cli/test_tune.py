@@ -1,14 +1,12 @@
-import importlib
-
 import pytest
 import torch
-from torch.utils.data import DataLoader
 
+import prefetch as package
 from prefetch import PrefetchLoader
 from prefetch.cli import timing, tune
+from prefetch.cli.sources import difference
 from prefetch.cli.tune import Search
 from tests.cli import loaders
-from tests.support import Numbered
 
 TUNE = "tune --json --device cpu --source decoded --size 8 --batch-size 2 --model none"
 
@@ -16,6 +14,13 @@ TUNE = "tune --json --device cpu --source decoded --size 8 --batch-size 2 --mode
 def have_cores(monkeypatch, count):
     for module in (tune, timing):
         monkeypatch.setattr(module, "cores", lambda: count)
+
+
+@pytest.fixture
+def short_trials(monkeypatch):
+    """Real trials of one batch each, so that no test depends on how much fits into a budget."""
+    rate = Search._rate
+    monkeypatch.setattr(Search, "_rate", lambda self, settings, seconds: rate(self, settings, 0))
 
 
 @pytest.fixture
@@ -60,46 +65,45 @@ def test_a_lucky_trial_is_not_recommended(prefetch, speeds):
     assert not luck and document["best"] == document["trials"][0]
 
 
-def test_the_printed_lines_run(prefetch, monkeypatch):
+def pasted(lines, loader):
+    names = {"torch": torch, "prefetch": package, "PrefetchLoader": PrefetchLoader}
+    names["loader"] = loader
+    exec("\n".join(lines), names)
+    return names["loader"]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_the_printed_lines_change_the_settings_and_not_the_data(
+    prefetch, speeds, monkeypatch, workers
+):
+    speeds(lambda count, factor, depth: 100 + 100 * (count == workers))
     have_cores(monkeypatch, 2)
     torch.set_num_threads(2)
-    result = prefetch(f"{TUNE.replace('--json', '')} --workers 1 --budget 1.5 --dtype float16")
+    make = loaders.shuffled_and_collated
+    result = prefetch(f"tune --device cpu --dtype float16 --channels-last {loaders.option(make)}")
     assert result.status == 0 and "chosen" in result.output
-    names = {"torch": torch, "DataLoader": DataLoader, "PrefetchLoader": PrefetchLoader}
-    names["dataset"] = Numbered(2)
-    exec(result.output.rpartition("\n\n")[2], names)
-    ((images, _),) = names["loader"]
-    assert images.dtype == torch.uint8 and len(images) == 2
-    assert torch.get_num_threads() == (1 if names["loader"].num_workers else 2)
+    with pasted(result.output.rpartition("\n\n")[2].splitlines(), inner := make()) as loader:
+        batches = list(loader)
+    assert difference(batches, list(make())) is None and batches[0][0].is_contiguous()
+    assert (inner.num_workers, torch.get_num_threads()) == (workers, 1 if workers else 2)
 
 
+@pytest.mark.usefixtures("short_trials")
 def test_photos_are_tuned_under_optimize_and_no_device_is_named(prefetch, monkeypatch):
     have_cores(monkeypatch, 1)
-    command = f"tune --json --device cpu --budget 3 {loaders.option(loaders.photos)}"
-    document = prefetch(command).document
+    document = prefetch(f"tune --json --device cpu {loaders.option(loaders.photos)}").document
     assert document["optimize"] and document["sample_seconds"]["decoding"] > 0
-    assert (
-        document["lines"][-1]
-        == f"loader = prefetch.optimize(loader, depth={document['best']['depth']})"
-    )
-    names = {"torch": torch, "DataLoader": DataLoader, "dataset": loaders.photos().dataset}
-    names["prefetch"] = importlib.import_module("prefetch")
-    exec("\n".join(document["lines"]), names)
-    assert len(list(names["loader"])) == 4 and names["loader"].stats.paths["decode"][:2] == "on"
+    depth = document["best"]["depth"]
+    assert document["lines"][-1] == f"loader = prefetch.optimize(loader, depth={depth})"
+    with pasted(document["lines"], loaders.photos()) as loader:
+        assert len(list(loader)) == 4 and loader.stats.paths["decode"][:2] == "on"
 
 
-def test_dropping_the_workers_names_the_arguments_that_must_go(prefetch, speeds, monkeypatch):
-    speeds(lambda workers, factor, depth: 100 / (1 + workers))
-    have_cores(monkeypatch, 4)
-    *_, comment, line, _ = prefetch(f"{TUNE} --workers 2").document["lines"]
-    assert line == "loader = DataLoader(dataset, batch_size=2, num_workers=0)"
-    assert "not persistent_workers, prefetch_factor" in comment
-
-
+@pytest.mark.usefixtures("short_trials")
 def test_only_depth_is_searched_without_a_dataloader(prefetch, device):
-    result = prefetch(f"tune --json --budget 0.8 --device {device} {loaders.option(loaders.text)}")
+    result = prefetch(f"tune --json --device {device} {loaders.option(loaders.text)}")
     assert {trial["workers"] for trial in result.document["trials"]} == {0}
-    assert not any("DataLoader(" in line for line in result.document["lines"])
+    assert not any("num_workers" in line for line in result.document["lines"])
 
 
 def test_workers_inside_another_loader_are_counted_and_left_alone(prefetch, speeds):

@@ -258,17 +258,21 @@ class Reference:
 
     def check(self, batches: Iterator[Any]) -> None:
         """Read the first batches, and raise WrongResult if one differs."""
-        # Copied after each step and compared at the end, as a wait in between would hide a race.
-        seen = []
-        for batch in islice(batches, len(self._batches)):
-            # On the CPU there is no stream to race with, and dropout would shift the crops' RNG.
-            if self._work.device.type != "cpu":
-                self._work.step(batch)
-            tree = Tree(batch)
-            seen.append(([leaf.clone() for leaf in tree.leaves], self._images(tree)))
-        for number, ((leaves, images), wanted) in enumerate(zip(seen, self._batches, strict=True)):
-            if problem := self._problem(leaves, images, wanted):
+        first = islice(batches, len(self._batches))
+        # The CPU has no stream to race with, and a step's dropout would shift the crops' RNG.
+        seen = map(Tree, first) if self._work.device.type == "cpu" else self._after_steps(first)
+        for number, (tree, wanted) in enumerate(zip(seen, self._batches, strict=True)):
+            if problem := self._problem(tree, wanted):
                 raise WrongResult(f"batch {number} {problem}")
+
+    def _after_steps(self, batches: Iterator[Any]) -> list[Tree]:
+        """Copy each batch after its step. Comparing it then would wait, and so hide a race."""
+        copies = []
+        for batch in batches:
+            self._work.step(batch)
+            tree = Tree(batch)
+            copies.append(Tree(tree.build([leaf.clone() for leaf in tree.leaves])))
+        return copies
 
     def _images(self, tree: Tree) -> list[int]:
         return self._work.locate_images(tree) if self._work.normalizes else []
@@ -280,8 +284,8 @@ class Reference:
             leaves[position] = normalized_in_float64(leaves[position]).to(self._work.dtype)
         return leaves
 
-    def _problem(self, leaves: list[Tensor], images: list[int], wanted: list[Tensor]) -> str | None:
-        work = self._work
+    def _problem(self, tree: Tree, wanted: list[Tensor]) -> str | None:
+        work, leaves, images = self._work, tree.leaves, self._images(tree)
         if any(leaf.device != work.device for leaf in leaves):
             return f"is not all on {work.device}"
         for image in (leaves[position] for position in images):

@@ -17,19 +17,34 @@ _STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow", "inconc
 
 
 def run(options: Namespace) -> Document:
+    paths: dict[str, str] = {}
+    bandwidth: dict[str, float] = {}
+    checks = _checks(options, paths, bandwidth)
+    # First, as a fault on the device can make every later call fail.
+    document = display.header("prefetch-check", VERSION, options.device)
+    results = []
+    with display.progress() as announce:
+        for done, (name, check) in enumerate(checks.items()):
+            announce(name, done / len(checks))
+            status, detail = _attempt(check)
+            results.append({"name": name, "status": status, "detail": without_folders(detail)})
+    return document | {"paths": paths, "copy_gigabytes_per_second": bandwidth, "checks": results}
+
+
+def _checks(
+    options: Namespace, paths: dict[str, str], bandwidth: dict[str, float]
+) -> dict[str, Callable[[], str]]:
+    """The checks by name. One that passes returns what it found. Some fill in the two dicts."""
     device = options.device
     source = sources.users_source(options.loader) if options.loader else None
     wanted = source.first(options.batches) if source else []
-    paths: dict[str, str] = {}
-    bandwidth: dict[str, float] = {}
 
     def on_users_loader(check: Callable[..., str]) -> str:
         if source is None:
             raise Skipped("name it with --loader")
         return check(device, source, wanted, options.batches)
 
-    # A check that passes returns what it found.
-    checks: dict[str, Callable[[], str]] = {
+    return {
         "loader with workers": partial(values.loader_with_workers, device, paths),
         "normalization": partial(values.normalization, device),
         "Triton kernel": partial(values.triton_kernel, device),
@@ -48,15 +63,6 @@ def run(options: Namespace) -> Document:
         "your loader, optimized": partial(on_users_loader, values.optimized),
         "your loader, cached": partial(on_users_loader, values.cached),
     }
-    # First, as a fault on the device can make every later call fail.
-    document = display.header("prefetch-check", VERSION, device)
-    results = []
-    with display.progress() as announce:
-        for done, (name, check) in enumerate(checks.items()):
-            announce(name, done / len(checks))
-            status, detail = _attempt(check)
-            results.append({"name": name, "status": status, "detail": without_folders(detail)})
-    return document | {"paths": paths, "copy_gigabytes_per_second": bandwidth, "checks": results}
 
 
 def _attempt(check: Callable[[], str]) -> tuple[str, str]:
