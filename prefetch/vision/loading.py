@@ -128,7 +128,8 @@ def _fetch_by_index(
     listed = indices if fetcher.auto_collation else [indices]
     # A batch sampler may yield an iterator, which only the fetcher may use up.
     known = listed if type(listed) in (list, tuple, range, np.ndarray, Tensor) else ()
-    history.ahead.begin_batch(fetcher.dataset, known, partial(files.is_cached, session))
+    is_cached, is_full = partial(files.is_cached, session), session.cache and session.cache.was_full
+    history.ahead.begin_batch(fetcher.dataset, known, is_cached, is_cache_full=bool(is_full))
     if session.skip_unreadable:
         fetcher = copy.copy(fetcher)
         fetcher.dataset = Substituting(fetcher.dataset, history.unreadable, session)

@@ -52,10 +52,15 @@ class ReadAhead:
         self._failures = 0
 
     def begin_batch(
-        self, dataset: Any, indices: Sequence[Any], is_cached: Callable[[EncodedFile], bool]
+        self,
+        dataset: Any,
+        indices: Sequence[Any],
+        is_cached: Callable[[EncodedFile], bool],
+        *,
+        is_cache_full: bool,
     ) -> None:
         self._dataset, self._indices, self._is_cached = dataset, indices, is_cached
-        self._thread = threading.get_ident()
+        self._thread, self._is_cache_full = threading.get_ident(), is_cache_full
         if self._batches % _PROBED_EVERY == 0 and self._probes is None:
             self._probes = []
         self._batches += 1
@@ -127,7 +132,10 @@ class ReadAhead:
         sleeps, start = _sleeps(), perf_counter()
         file = self._fetch(path, _START_BYTES)
         is_late = perf_counter() - start > SLOW_SECONDS
-        probes.append(is_late and (not sleeps or _sleeps() > sleeps))
+        is_slow = is_late and (not sleeps or _sleeps() > sleeps)
+        # A quick hit says nothing of the files that a full cache has no room for.
+        if is_slow or not (self._is_cache_full and file is not None and not file.is_open):
+            probes.append(is_slow)
         slow, quick = probes.count(True), probes.count(False)
         if slow >= (1 if self._is_slow else _SLOW_TO_START):
             self._is_slow, self._probes = True, None

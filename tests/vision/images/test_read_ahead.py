@@ -252,6 +252,19 @@ def test_it_takes_three_reads_that_wait_to_turn_it_on(root, monkeypatch, late, s
     assert set(epoch(listed(root), Session())[1]) == {expected}
 
 
+def test_quick_hits_do_not_keep_it_off_for_what_a_full_cache_lacks(root, cache, monkeypatch):
+    def preload(file, nbytes):
+        clock.now += 1
+
+    dataset = listed(root)
+    epoch(Subset(dataset, [index for index in range(COUNT) if index % 6]), Session(cache=cache))
+    cache.budget, cache.was_full, clock = 0, True, SimpleNamespace(now=0)
+    monkeypatch.setattr(ahead, "SLOW_SECONDS", 0.5)
+    monkeypatch.setattr(ahead, "perf_counter", lambda: clock.now)
+    monkeypatch.setattr(origin.EncodedFile, "preload", preload)
+    assert set(epoch(dataset, Session(cache=cache))[1]) == {"on"}
+
+
 def test_a_read_that_sleeps_turns_it_on_in_a_worker(root, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(origin.EncodedFile, "preload", lambda *_: time.sleep(0.002))
