@@ -86,11 +86,13 @@ class Setup:
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         self._threads: int | None = None
         self.checks_cache = self.cache is not None
+        self._is_closed = False
 
     def changes(
         self, loader: Any, collate_fn: Callable[[Any], Any], *, is_last: bool = True
     ) -> dict[str, Any]:
         """The attributes that `loader` must start with, if it is to collate by `collate_fn`."""
+        self._is_closed = False
         if self.cache is not None:
             self.cache.attach()
         is_batched = getattr(loader, "batch_sampler", None) is not None
@@ -126,6 +128,8 @@ class Setup:
                     finally:
                         loading.end_batch(session)
             finally:
+                if self._is_closed:  # A reading thread has outlasted `close`.
+                    loading.close(session)
                 self.totals.add(loading.take_report(session))
 
     def end_epoch(self) -> None:
@@ -142,6 +146,7 @@ class Setup:
 
     def close(self) -> None:
         """Stop the threads that have loaded in this process."""
+        self._is_closed = True
         for session in list(self._sessions):
             loading.close(session)
 

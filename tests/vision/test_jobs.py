@@ -2,6 +2,7 @@
 
 import gc
 import io
+import itertools
 import multiprocessing
 import os
 import threading
@@ -13,7 +14,7 @@ import pytest
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader
-from torchvision.transforms import Resize
+from torchvision.transforms import CenterCrop, Resize
 
 from prefetch import optimize, to_cpu
 from prefetch.vision import collate
@@ -145,6 +146,39 @@ def test_two_iterators_may_load_at_once(photo_root, monkeypatch):
         first = other.submit(list, iter(ours))
         assert has_collated.wait(30)
         assert_equal([list(ours), first.result()], [expected] * 2)
+
+
+def test_a_batch_that_outlasts_close_leaves_no_thread(photo_root, monkeypatch):
+    def augment(image):
+        if next(calls) == 4:  # the second batch
+            is_loading.set()
+            assert is_closed.wait(30)
+        return transform(image)
+
+    pytest.importorskip("simplejpeg")
+    monkeypatch.setattr("prefetch.engine.reader.PATIENCE_SECONDS", 0)
+    is_loading, is_closed = threading.Event(), threading.Event()
+    calls, transform, before = itertools.count(), training(), set(threading.enumerate())
+    source = DataLoader(OwnFiles(photo_root, augment), 4)
+    with optimize(source, "cpu", threads=2, background=True) as ours:
+        next(batches := iter(ours))
+        assert is_loading.wait(30)
+    is_closed.set()
+    assert eventually(lambda: set(threading.enumerate()) <= before), batches
+
+
+def test_a_slow_pool_does_not_make_a_random_resize_look_fixed(photo_root, monkeypatch):
+    def start(self):
+        """The pool never gets a core."""
+
+    def augment(image):
+        return usual(Resize(next(sizes)), CenterCrop(8))(image)
+
+    monkeypatch.setattr(jobs.Jobs, "start", start)
+    sizes, source = itertools.count(10), DataLoader(OwnFiles(photo_root, augment), 4)
+    with optimize(source, "cpu", threads=2, cache=True) as ours:
+        list(ours), list(ours)
+        assert (ours.stats.cache.hits, ours.stats.cache.misses) == (8, 8)
 
 
 def test_a_dropped_loader_leaves_no_thread(photo_root):

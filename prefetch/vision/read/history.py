@@ -106,5 +106,12 @@ class History:
         self._open_files()  # The dataset has kept them.
         self.encoded_sizes.clear()
         self.unreadable.begin_sample()
+
+    @property
+    def has_unconfirmed(self) -> bool:
+        return bool(self._unconfirmed)
+
+    def save_unconfirmed(self) -> None:
+        """Call it once all the batch's images have been observed."""
         while self._unconfirmed:
             self._unconfirmed.pop()()

@@ -45,7 +45,8 @@ class Recording:
 
     def end_batch(self) -> None:
         """Make ordinary the images that the dataset keeps, or that the batch carries."""
-        if self._overlaps:
+        overlaps = self._overlaps and not self.history.has_unconfirmed
+        if overlaps:
             self.jobs.start()
         else:
             self.jobs.finish()
@@ -55,6 +56,8 @@ class Recording:
                 _ = image._im
                 _forget(image)  # one that was closed, or never loaded, still holds its source
         self.history.end_batch()
+        if not overlaps:
+            self.history.save_unconfirmed()
 
 
 def recording() -> Recording:
