@@ -9,6 +9,7 @@ import gc
 import importlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -27,10 +28,14 @@ def cases_in(module):
 
 
 class Launch:
-    """Starts at once. With several processes that is under torchrun, on loopback."""
+    """Starts at once, and runs the cases with each number of ranks in `worlds`, one after another.
 
-    def __init__(self, modules, folder, processes, device="cpu"):
-        self.folder, self.processes = folder, processes
+    One interpreter imports `libraries`, and then forks ranks that have torchrun's environment. With
+    `torchrun`, that program itself starts the ranks of the one world, which takes seconds more.
+    """
+
+    def __init__(self, modules, folder, worlds, device="cpu", libraries=(), torchrun=False):
+        self.folder = folder
         environment = os.environ | {
             "GLOO_SOCKET_IFNAME": "lo",
             "NCCL_SOCKET_IFNAME": "lo",
@@ -40,10 +45,11 @@ class Launch:
         }
         if device == "cpu":
             environment["CUDA_VISIBLE_DEVICES"] = ""
-        launcher = _torchrun(processes) if processes > 1 else []
+        launcher = _torchrun(*worlds) if torchrun else []
+        work = json.dumps([str(folder), modules, None if torchrun else worlds, libraries])
         with (folder / "log").open("w") as log:
             self._process = subprocess.Popen(
-                [sys.executable, *launcher, "-m", __name__, str(folder), *modules],
+                [sys.executable, *launcher, "-m", __name__, work],
                 cwd=ROOT,
                 env=environment,
                 stdout=log,
@@ -54,14 +60,14 @@ class Launch:
         try:
             self._process.wait(seconds)
         except subprocess.TimeoutExpired:
-            self._process.terminate()  # torchrun passes it on
+            self._process.terminate()  # it passes that on to the ranks
             self._process.wait()
         return self._process.returncode
 
-    def check(self, module, case):
+    def check(self, module, case, world):
         self.finish()
-        for rank in range(self.processes):
-            outcome = self.folder / f"{module}.{case}.{rank}.json"
+        for rank in range(world):
+            outcome = self.folder / f"{world}.{module}.{case}.{rank}.json"
             assert outcome.exists(), f"rank {rank} did not get through:\n{self.log()}"
             error = json.loads(outcome.read_text())["error"]
             assert error is None, f"on rank {rank}:\n{error}"
@@ -70,14 +76,54 @@ class Launch:
         return (self.folder / "log").read_text()[-4000:]
 
 
-def _torchrun(processes):
+def _free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def _torchrun(world):
     return [
-        *("-m", "torch.distributed.run", f"--nproc-per-node={processes}"),
-        *("--master-addr=127.0.0.1", f"--master-port={port}"),
+        *("-m", "torch.distributed.run", f"--nproc-per-node={world}"),
+        *("--master-addr=127.0.0.1", f"--master-port={_free_port()}"),
     ]
+
+
+def _fork_ranks(worlds):
+    """Returns in each rank. The parent exits once all have, or as soon as one fails."""
+    for world in worlds:
+        port, running = _free_port(), set()
+        for rank in range(world):
+            if not (pid := os.fork()):
+                os.environ.update(_torchruns_environment(rank, world, port) if world > 1 else {})
+                return
+            running.add(pid)
+        previous = signal.signal(signal.SIGTERM, lambda *_: sys.exit("The ranks ran out of time."))
+        try:
+            while running:
+                pid, status = os.wait()
+                running.remove(pid)
+                if status:
+                    sys.exit(f"A rank ended with status {os.waitstatus_to_exitcode(status)}.")
+        finally:
+            signal.signal(signal.SIGTERM, previous)
+            for pid in running:
+                os.kill(pid, signal.SIGTERM)
+    os._exit(0)  # unloading the libraries takes a second
+
+
+def _torchruns_environment(rank, world, port):
+    values = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "LOCAL_WORLD_SIZE": world}
+    values |= {"GROUP_RANK": 0, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    return {name: str(value) for name, value in values.items()} | {"TORCHELASTIC_RUN_ID": "cases"}
+
+
+def _import(modules):
+    gc.disable()
+    imported = [importlib.import_module(module) for module in modules]
+    gc.freeze()  # the frameworks collect often, and each pass over their code takes 0.5 s
+    gc.enable()
+    return imported
 
 
 def _run(folder, modules):
@@ -86,13 +132,9 @@ def _run(folder, modules):
     if sys.version_info < (3, 12) and "RANK" in os.environ:
         # A child forked while gloo's thread cleans up after a collective can hang inside fork().
         os.register_at_fork(before=lambda: time.sleep(0.01))
-    for module in modules:
-        gc.disable()
-        cases = importlib.import_module(module)
-        gc.freeze()  # the frameworks collect often, and each pass over their code takes 0.5 s
-        gc.enable()
+    for module, cases in zip(modules, _import(modules), strict=True):
         for case in cases_in(module):
-            own = folder / f"{module}.{case}"
+            own = folder / f"{os.environ.get('WORLD_SIZE', 1)}.{module}.{case}"
             own.mkdir(exist_ok=True)
             start, error = time.monotonic(), None
             try:
@@ -108,4 +150,8 @@ def _run(folder, modules):
 
 
 if __name__ == "__main__":
-    _run(Path(sys.argv[1]), sys.argv[2:])
+    folder, modules, worlds, libraries = json.loads(sys.argv[1])
+    if worlds and worlds != [1]:
+        _import(["prefetch", *libraries])
+        _fork_ranks(worlds)
+    _run(Path(folder), modules)

@@ -24,7 +24,7 @@ TWO_GPUS = [
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=TWO_GPUS)])
 def two_ranks(request, tmp_path_factory):
-    launch = Launch([CASES], tmp_path_factory.mktemp("ranks"), 2, request.param)
+    launch = Launch([CASES], tmp_path_factory.mktemp("ranks"), [2], request.param)
     yield launch
     assert launch.finish() == 0, launch.log()
 
@@ -38,7 +38,7 @@ def pair(request):
 
 @pytest.mark.parametrize("case", cases_in(CASES))
 def test_on_two_ranks(two_ranks, case):
-    two_ranks.check(CASES, case)
+    two_ranks.check(CASES, case, 2)
 
 
 def test_without_a_group_the_collectives_return_the_value_itself():

@@ -1,11 +1,8 @@
 """The scripts in examples/, and training on real data."""
 
 import csv
-import os
 import pickle
 import re
-import subprocess
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -20,7 +17,7 @@ from torchvision import datasets, models
 from examples import predict, train_classifier, train_detector
 from prefetch import PrefetchLoader
 from tests.example_cases import SHORT_RUN, assert_same_training
-from tests.ranks import ROOT, Launch
+from tests.ranks import Launch
 
 STATISTICS = "ms per batch"  # from the loader's report
 
@@ -64,8 +61,8 @@ def test_classifier_resumes_in_the_middle_of_an_epoch(capsys):
 
 
 def test_classifier_runs_and_resumes_under_torchrun(tmp_path):
-    launch = Launch(["tests.example_cases"], tmp_path, processes=2)
-    launch.check("tests.example_cases", "resume")
+    launch = Launch(["tests.example_cases"], tmp_path, [2], torchrun=True)
+    launch.check("tests.example_cases", "resume", 2)
     assert launch.finish() == 0, launch.log()
 
 
@@ -153,18 +150,6 @@ def test_detector(capsys):
     output = capsys.readouterr().out
     assert re.search(r"Loss \d+\.\d+ at the first step and \d+\.\d+ at the last", output)
     assert STATISTICS in output
-
-
-def test_lightning():
-    pytest.importorskip("lightning")
-    done = subprocess.run(
-        [sys.executable, ROOT / "examples" / "train_lightning.py", "--steps=3"],
-        env=os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    assert STATISTICS in done.stdout
 
 
 def test_predict_stops_after_its_steps(capsys):

@@ -139,8 +139,9 @@ def test_missing_cuda_is_never_replaced_in_silence(device):
 
 def test_importing_is_light():
     code = """
-import sys, torch, prefetch
-print([name for name in ("torchvision", "triton", "rich") if name in sys.modules])
+import sys, torch, prefetch.integrations
+heavy = "torchvision", "triton", "rich", "lightning", "accelerate", "transformers"
+print([name for name in heavy if name in sys.modules])
 print(torch.cuda.is_initialized())
 """
     assert run_python(code).split() == ["[]", "False"]

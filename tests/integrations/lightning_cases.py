@@ -1,5 +1,6 @@
 """Lightning's Trainer and Fabric, in however many processes were launched."""
 
+import functools
 import io
 import logging
 import multiprocessing
@@ -14,6 +15,7 @@ import lightning
 import pytest
 import pytorch_lightning
 import torch
+from lightning.fabric.utilities import registry
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
@@ -44,6 +46,8 @@ PLACEMENT = {"accelerator": DEVICE, "devices": WORLD, "strategy": "ddp" if WORLD
 
 for name in ("lightning.pytorch", "lightning.fabric", "pytorch_lightning"):
     logging.getLogger(name).setLevel(logging.ERROR)
+# Each new Trainer would read the metadata of every installed package again, to look for plug-ins.
+registry.entry_points = functools.cache(registry.entry_points)
 
 
 class Task:
