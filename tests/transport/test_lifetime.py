@@ -193,7 +193,7 @@ def test_a_batch_is_refused_once_its_slot_is_given_back():
 
 def test_a_parent_short_of_address_space_unmaps_idle_slots(monkeypatch):
     loader = shared(numbered_loader(80, num_workers=2), background=False, depth=0)
-    parent, others, mapping = os.getpid(), mappings(), slots.Mapping
+    parent, others, mapping = os.getpid(), mappings(), slots.MemoryMap
 
     refusals = []
 
@@ -204,7 +204,7 @@ def test_a_parent_short_of_address_space_unmaps_idle_slots(monkeypatch):
             raise OSError("Cannot allocate memory")
         return mapping(file, offset, nbytes)
 
-    monkeypatch.setattr(slots, "Mapping", limited)
+    monkeypatch.setattr(slots, "MemoryMap", limited)
     assert labels_of(loader) == labels_of(numbered_loader(80)) and refusals
 
 
