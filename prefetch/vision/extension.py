@@ -7,10 +7,10 @@ from typing import Any, cast
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from prefetch.extension import Extension
+from prefetch.extension import Extension, Unfinished
 from prefetch.source import traits
 from prefetch.transfer.staging import Staged
-from prefetch.vision import collate, loaders
+from prefetch.vision import collate, loaders, loading
 from prefetch.vision.device import NormalizeRaw
 from prefetch.vision.scope import Scope
 from prefetch.vision.session import Session, current
@@ -115,7 +115,16 @@ class ImageExtension(Extension):
         batch, session = next(batches), cast(Session, current())
         if self._web is not None and self._web.has_stages:
             return collate.finish(batch, session)
-        return collate.with_late_copies(batch, session) if session.overlaps else batch
+        if session.overlaps:
+            batch = collate.with_late_copies(batch, session)
+        if type(batch) is Unfinished:
+            return Unfinished(batch.batch, partial(self._finish, batch, session))
+        return batch
+
+    def _finish(self, batch: Unfinished, session: Session) -> None:
+        """Wait for the pool's images, and count them now, as the loop may not read again."""
+        batch.finish()
+        self._setup.totals.add(loading.take_report(session))
 
     def _read_within(self, scope: Scope, batches: Iterator[Any]) -> Any:
         batch = scope.call(next, batches)

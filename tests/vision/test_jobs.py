@@ -181,6 +181,14 @@ def test_a_slow_pool_does_not_make_a_random_resize_look_fixed(photo_root, monkey
         assert (ours.stats.cache.hits, ours.stats.cache.misses) == (8, 8)
 
 
+def test_a_batch_is_counted_although_no_read_follows_it(photo_root):
+    source = DataLoader(folder(photo_root, Views()), 8)
+    with optimize(source, "cpu", threads=2, cache=True) as ours:
+        for _ in range(2):
+            next(iter(ours))
+        assert (ours.stats.cache.hits, ours.stats.cache.misses) == (8, 8)
+
+
 def test_a_dropped_loader_leaves_no_thread(photo_root):
     before = set(pool_threads())
     next(iter(ours := optimize(DataLoader(OwnFiles(photo_root), 4), "cpu", threads=3)))
