@@ -196,10 +196,12 @@ def test_pinning_gets_ordinary_tensors(photos, workers):
 
 
 def test_after_the_block_all_is_as_it_was(photos):
+    others = set(threading.enumerate())
+
     def state():
         base = dataloader._BaseDataLoaderIter
         kinds = [dict(vars(kind)) for kind in (base, *base.__subclasses__())]
-        return kinds, Image.open.__code__, dict(vars(loader)), threading.active_count()
+        return kinds, Image.open.__code__, dict(vars(loader)), set(threading.enumerate()) - others
 
     loader, kept = photos(), photos(1, persistent_workers=True)
     before = state()
@@ -208,7 +210,7 @@ def test_after_the_block_all_is_as_it_was(photos):
             list(photos())
         unfinished = iter(loader)
         next(unfinished)
-        assert threading.active_count() > before[-1]
+        assert state()[-1]
     assert state() == before and len(inner.records) == len(scope.records) == 1
     assert type(next(unfinished)[0]) is torch.Tensor and scope.records[0].batches == 1
     with enable():
@@ -456,13 +458,13 @@ def test_optimizing_again_applies_the_new_options_to_the_original(photos):
 
 
 def test_threads_are_reported_copied_and_stopped(photos, monkeypatch):
-    before = threading.active_count()
+    before = set(threading.enumerate())  # Those of an earlier test may end at any time.
     original = optimize(photos(), "cpu", threads=3, skip_unreadable=2)
     for loader in (original, copy.copy(original), pickle.loads(pickle.dumps(original))):
         with loader:
             list(loader)
-            assert threading.active_count() > before
-        assert threading.active_count() == before
+            assert set(threading.enumerate()) - before
+        assert set(threading.enumerate()) <= before
         assert loader.stats.paths["threads"] == "on: 3 in each loading process"
         assert loader._extension.arguments["skip_unreadable"] == 2
     monkeypatch.setattr(jobs, "cores_for_this_rank", lambda: 2)

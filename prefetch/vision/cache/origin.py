@@ -67,7 +67,7 @@ class Encoded(Origin):
         self._data, self.size = data, len(data)
 
     @cached_property
-    def name(self) -> bytes:  # type: ignore[override]
+    def name(self) -> bytes:
         return xxh3_128_digest(self._data)
 
     @property

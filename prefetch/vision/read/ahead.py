@@ -42,6 +42,7 @@ class ReadAhead:
         self._batches = 0
         self._thread: int | None = None  # that is loading a batch
         self._pool = Pool(_THREADS, "prefetch-files")
+        self._returned: dict[Any, EncodedFile | None] = {}
         self._forget_batch()
         self.begin_epoch()
 
@@ -119,7 +120,7 @@ class ReadAhead:
         self._guesses: list[tuple[str, Rule]] | None = None  # in the order of the samples
         self._positions: dict[str, int] = {}
         self._files: dict[str, Future[EncodedFile | None]] = {}
-        self._returned: dict[Any, EncodedFile | None] = {}
+        self._returned = {}
         self._started: set[str] = set()
         self._asked: set[str] = set()
 

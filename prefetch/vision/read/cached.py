@@ -197,7 +197,7 @@ class CachedImage(EncodedImage):
         return rows.reshape(-(-self.size[1] // scale), -1, len(self.mode)).transpose(2, 0, 1)
 
     @cached_property
-    def _data(self) -> bytes:  # type: ignore[override]
+    def _data(self) -> bytes:
         if self._head is not None:
             self._history.needs_no_files = False
             if self._origin.digest != self._head.digest:
@@ -208,7 +208,7 @@ class CachedImage(EncodedImage):
         return self._origin.data
 
     @cached_property
-    def _frame(self) -> jpeg.Frame:  # type: ignore[override]
+    def _frame(self) -> jpeg.Frame:
         return jpeg.check(self._data)
 
     @cached_property
