@@ -102,6 +102,7 @@ def test_the_users_loader_is_told_what_applied(prefetch, capsys, loader, normali
     state = result.named("rows")["optimize"]["paths"]["normalization"]
     assert state.startswith(normalization) and ("tanh" in state) == (normalization == "off")
     output = shown(result.document, capsys)
+    assert "\nread ahead " in output and "\nthreads " in output
     assert state in output and "of a sample" in output and "100% hits" in output
 
 

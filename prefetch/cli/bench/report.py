@@ -27,7 +27,7 @@ _WAYS = {
     "optimize": "with optimize",
     "cached": "with its cache",
 }
-_SPEED_UPS = ("decode", "resize", "kernels", "normalization", "shared_buffers")
+_NOT_OF_OPTIMIZE = ("side_stream", "reader_thread", "cache")  # The cache has its own row.
 _COLUMNS = [
     ("spread", "spread", "{:.0%}", 1),
     ("CPU ms/batch", "cpu_seconds_per_batch", "{:,.1f}", 1e3),
@@ -151,7 +151,11 @@ def _note(row: Document) -> display.Cell:
 def _show_speed_ups(rows: dict[str, Document], *, is_users: bool) -> None:
     paths, cached = rows["optimize"]["paths"], rows.get("cached")
     if is_users:
-        states = [(name.replace("_", " "), paths[name]) for name in _SPEED_UPS if name in paths]
+        states = [
+            (name.replace("_", " "), state)
+            for name, state in paths.items()
+            if name not in _NOT_OF_OPTIMIZE
+        ]
         display.table(["speed-up", "under optimize"], states)
         display.say()
     if times := rows["optimize"]["sample_seconds"]:
