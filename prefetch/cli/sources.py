@@ -30,7 +30,7 @@ Batches = Generator[Any, None, None]
 _ENDLESS = 2**40
 
 
-class Source:
+class DataSource:
     """Opens the same stream of batches as often as asked, with other DataLoader settings."""
 
     def __init__(self, name: str, make: Callable[[], Any], *, is_users: bool = False) -> None:
@@ -143,7 +143,7 @@ def epochs_then_close(loader: PrefetchLoader) -> Batches:
         yield from epochs(loader)
 
 
-def choose_source(options: Namespace, size: int) -> Source:
+def choose_source(options: Namespace, size: int) -> DataSource:
     """The source that the flags of `bench` and `tune` name."""
     if options.loader:
         flags = {
@@ -180,10 +180,10 @@ def choose_source(options: Namespace, size: int) -> Source:
         num_workers=workers,
         collate_fn=datasets.collate_lists if name == "detection" else None,
     )
-    return Source(name, lambda: loader)
+    return DataSource(name, lambda: loader)
 
 
-def users_source(name: str) -> Source:
+def users_source(name: str) -> DataSource:
     """Import the function that `--loader` names."""
     module_name, _, function_name = name.partition(":")
     if not module_name or not function_name:
@@ -197,7 +197,7 @@ def users_source(name: str) -> Source:
     function = getattr(module, function_name, None)
     if not callable(function):
         raise BadInput(f"--loader {name}: {module_name} has no function {function_name}.")
-    return Source(name, function, is_users=True)
+    return DataSource(name, function, is_users=True)
 
 
 def difference(got: Any, wanted: Any, where: str = "batch") -> str | None:

@@ -9,10 +9,8 @@ from torch.utils.data import default_collate, get_worker_info
 
 from prefetch.transport.arena import SlotLease
 from prefetch.transport.message import Message
-from prefetch.transport.stacking import Stacker, batch_memory, stack
+from prefetch.transport.stacking import Stacker
 from prefetch.transport.writer import Writer
-
-__all__ = ["SharedCollate", "batch_memory", "stack"]
 
 
 @dataclass(eq=False)

@@ -14,7 +14,7 @@ from prefetch.batch.tree import Node, Tree
 from prefetch.extension import Unfinished
 from prefetch.subclass import like, plain
 from prefetch.torch_private import COLLATE
-from prefetch.transport.collate import batch_memory
+from prefetch.transport.stacking import batch_memory
 from prefetch.vision.obstacles import Kind, refusal
 from prefetch.vision.plan import Pixels
 from prefetch.vision.record import compose, operations, tensor

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from prefetch.batch.tree import Tree
-from prefetch.transport.collate import batch_memory
+from prefetch.transport.stacking import batch_memory
 from prefetch.vision import collate, loading, lookup
 from prefetch.vision.record.tensor import floats_of, realize
 from prefetch.vision.session import Session, count, current

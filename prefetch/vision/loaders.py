@@ -16,7 +16,7 @@ from prefetch.extension import Extension
 from prefetch.source import forkserver
 from prefetch.source.copying import private_copy
 from prefetch.torch_private import write_count
-from prefetch.transport.collate import stack
+from prefetch.transport.stacking import stack
 from prefetch.vision.collate import unpack_images
 from prefetch.vision.lookup import Lookup
 

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from prefetch import Normalize, PrefetchLoader
 from prefetch.cli.check import streams, values
 from prefetch.cli.errors import WrongResult
-from prefetch.cli.sources import Source, difference
+from prefetch.cli.sources import DataSource, difference
 from prefetch.transfer.stream import SideStream
 from prefetch.vision.run import kernels
 from tests import dry_cuda
@@ -121,7 +121,7 @@ def test_a_loader_that_only_sometimes_repeats_itself_raises_no_alarm(prefetch):
 
 def test_batches_in_the_order_of_arrival_never_count_as_repeated():
     for in_order in (True, False):
-        source = Source("", partial(DataLoader, range(4), in_order=in_order), is_users=True)
+        source = DataSource("", partial(DataLoader, range(4), in_order=in_order), is_users=True)
         assert source.repeats(source.first(4), 4) == in_order
 
 

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, default_collate
 
 from prefetch.transport import writer
 from prefetch.transport.buffers import SharedBuffers
-from prefetch.transport.collate import batch_memory, stack
+from prefetch.transport.stacking import batch_memory, stack
 from tests.support import Numbered, assert_same, labels_of, numbered_loader, shared_bytes
 from tests.transport.support import BATCH_BYTES, had_room, shared
 

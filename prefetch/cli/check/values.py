@@ -16,7 +16,7 @@ from prefetch.cli import datasets
 from prefetch.cli.datasets import MEAN, STD
 from prefetch.cli.errors import Skipped, WrongResult
 from prefetch.cli.recipes import RECIPES
-from prefetch.cli.sources import Source, difference
+from prefetch.cli.sources import DataSource, difference
 from prefetch.cli.workload import normalized_in_float64
 from prefetch.vision.lookup import Lookup
 from prefetch.vision.run import kernels
@@ -129,23 +129,23 @@ def own_recipes_cached(device: torch.device, paths: dict[str, str]) -> str:
     return "every recipe gives the plain loader's batches, on a miss and on a hit"
 
 
-def wrapped(device: torch.device, source: Source, wanted: list[Any], count: int) -> str:
+def wrapped(device: torch.device, source: DataSource, wanted: list[Any], count: int) -> str:
     _compare(PrefetchLoader(source.open(), device), source, wanted, count, "wrapped")
     return f"{len(wanted)} batches of {source.name} are equal, wrapped and unwrapped"
 
 
-def optimized(device: torch.device, source: Source, wanted: list[Any], count: int) -> str:
+def optimized(device: torch.device, source: DataSource, wanted: list[Any], count: int) -> str:
     _compare(optimize(source.open(), device), source, wanted, count, "under optimize")
     return f"{len(wanted)} batches of {source.name} are equal, optimized and plain"
 
 
-def cached(device: torch.device, source: Source, wanted: list[Any], count: int) -> str:
+def cached(device: torch.device, source: DataSource, wanted: list[Any], count: int) -> str:
     _compare_cached(device, source, wanted, count)
     return f"{len(wanted)} batches of {source.name} are equal, on a miss and on a hit"
 
 
 @contextmanager
-def _own_sources() -> Iterator[list[Source]]:
+def _own_sources() -> Iterator[list[DataSource]]:
     """Loaders of generated photos. A sample holds every recipe, so that few workers start."""
     with tempfile.TemporaryDirectory() as root:
         parts = {}
@@ -154,12 +154,14 @@ def _own_sources() -> Iterator[list[Source]]:
             parts[name] = datasets.normalized(datasets.Folder(folder, SIZE, name))
         make = partial(DataLoader, StackDataset(**parts), BATCH_SIZE, shuffle=True)
         yield [
-            Source("without workers", make),
-            Source("with a worker", partial(make, num_workers=1)),
+            DataSource("without workers", make),
+            DataSource("with a worker", partial(make, num_workers=1)),
         ]
 
 
-def _compare_cached(device: torch.device, source: Source, wanted: list[Any], count: int) -> Stats:
+def _compare_cached(
+    device: torch.device, source: DataSource, wanted: list[Any], count: int
+) -> Stats:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for reading in READINGS:
             how = reading if source.is_users else f"{source.name}, {reading}"
@@ -171,7 +173,7 @@ def _compare_cached(device: torch.device, source: Source, wanted: list[Any], cou
 
 
 def _compare(
-    loader: PrefetchLoader, source: Source, wanted: list[Any], count: int, how: str
+    loader: PrefetchLoader, source: DataSource, wanted: list[Any], count: int, how: str
 ) -> Stats:
     """Raise unless `loader` starts with `wanted`, which is `source.first(count)`."""
     with loader:
