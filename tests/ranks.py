@@ -17,6 +17,8 @@ import time
 import traceback
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 PATIENCE_SECONDS = 240
 
@@ -67,10 +69,12 @@ class Launch:
     def check(self, module, case, world):
         self.finish()
         for rank in range(world):
-            outcome = self.folder / f"{world}.{module}.{case}.{rank}.json"
-            assert outcome.exists(), f"rank {rank} did not get through:\n{self.log()}"
-            error = json.loads(outcome.read_text())["error"]
-            assert error is None, f"on rank {rank}:\n{error}"
+            path = self.folder / f"{world}.{module}.{case}.{rank}.json"
+            assert path.exists(), f"rank {rank} did not get through:\n{self.log()}"
+            outcome = json.loads(path.read_text())
+            if outcome["skipped"]:
+                pytest.skip(outcome["skipped"])
+            assert outcome["error"] is None, f"on rank {rank}:\n{outcome['error']}"
 
     def log(self):
         return (self.folder / "log").read_text()[-4000:]
@@ -136,13 +140,15 @@ def _run(folder, modules):
         for case in cases_in(module):
             own = folder / f"{os.environ.get('WORLD_SIZE', 1)}.{module}.{case}"
             own.mkdir(exist_ok=True)
-            start, error = time.monotonic(), None
+            start, error, skipped = time.monotonic(), None, None
             try:
                 getattr(cases, f"case_{case}")(own)
+            except pytest.skip.Exception as reason:
+                skipped = str(reason)
             except BaseException as failure:  # pytest's own failures are no Exceptions
                 *_, (frame, _) = traceback.walk_tb(failure.__traceback__)
                 error = f"{traceback.format_exc()}with {frame.f_locals}"
-            outcome = {"error": error, "seconds": time.monotonic() - start}
+            outcome = {"error": error, "skipped": skipped, "seconds": time.monotonic() - start}
             Path(f"{own}.{os.environ.get('RANK', 0)}.json").write_text(json.dumps(outcome))
     if dist.is_initialized():
         dist.barrier()

@@ -66,6 +66,7 @@ def skip_first_batches(loader: Any, num_batches: int = 0) -> Any:
         rest = data_loader.skip_first_batches(loader, num_batches)
     finally:
         loader.base_dataloader = feed
+    rest.iteration = loader.iteration  # Accelerate before 1.15 starts again from epoch 0.
     # From an iterable dataset Accelerate drops batches after us, so those count by themselves.
     skipped = feed.skipped + num_batches if traits.is_indexed(feed.source) else 0
     rest = _insert(rest, feed.options, skipped)

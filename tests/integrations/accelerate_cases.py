@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
+from packaging.version import Version
 from torch import nn
 
 from prefetch import PrefetchLoader, enable, optimize
@@ -183,7 +184,13 @@ def case_preparing_an_optimized_loader_names_the_right_order(folder):
     assert all("optimize(accelerator.prepare(loader))" in text for text in texts)
 
 
+def skip_where_accelerate_miscounts():
+    if WORLD > 1 and Version(accelerate.__version__) < Version("1.13"):
+        pytest.skip("on several ranks, this Accelerate miscounts or rejects any stateful loader")
+
+
 def case_optimize_reaches_a_stateful_loader_that_accelerate_has_started(folder):
+    skip_where_accelerate_miscounts()
     accelerator = accelerator_of(use_stateful_dataloader=True)
     loader = prepare(accelerator, loader_of(Photos(16, folder), shuffle=True), **optimizing(folder))
     assert of_all_ranks(flat(batch["ids"].tolist() for batch in loader)) == list(range(16))
@@ -220,6 +227,7 @@ def case_skip_first_batches_resumes_a_dispatched_stream(folder):
 
 
 def case_load_state_resumes_a_stateful_loader(folder):
+    skip_where_accelerate_miscounts()
     for workers in (0, 1):
         assert_resumes(
             folder / str(workers),

@@ -23,6 +23,11 @@ from tests.training import (
     network,
 )
 
+# On several CPU ranks, older Trainers load their optimizer to "cpu:0", which torch does not know.
+torch.serialization.register_package(
+    99, lambda storage: None, lambda storage, place: storage if place == "cpu:0" else None
+)
+
 LENGTH = 5 * BATCH * WORLD - 1  # five batches an epoch, which make three steps of the optimizer
 HELD_OUT = 7
 
