@@ -1,5 +1,6 @@
 """Fixtures that run the Triton kernel without a GPU: in the interpreter, or only to compile it."""
 
+import contextlib
 import importlib.util
 import mmap
 import re
@@ -35,7 +36,22 @@ def skip_unless_launches_are_replayed():
 @pytest.fixture
 def interpreted(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    return load_kernel(monkeypatch)
+    with language_restored():
+        yield load_kernel(monkeypatch)
+
+
+@contextlib.contextmanager
+def language_restored():
+    """Triton 3.2's interpreter leaves its patches in place, and then nothing compiles."""
+    tl = pytest.importorskip("triton.language")
+    before = {owner: dict(vars(owner)) for owner in (tl, tl.core, tl.math, tl.tensor, tl.dtype)}
+    yield
+    for name in vars(tl.tensor).keys() - before[tl.tensor].keys():
+        delattr(tl.tensor, name)
+    for owner, attributes in before.items():
+        for name, value in attributes.items():
+            if vars(owner)[name] is not value:
+                setattr(owner, name, value)
 
 
 @pytest.fixture
