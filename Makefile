@@ -20,6 +20,7 @@ test-dry-cuda: $(VENV)/.dev
 	$(DRY_CUDA) -m pytest -m gpu -n 2 --dist loadfile || { [ $$? = 77 ] && [ -z "$$CI" ]; }
 
 # The tests with every floor of pyproject.toml. Outside CI, as it installs a second torch.
+# The simulated device and dry CUDA need a newer one.
 test-oldest:
 	test -x $(OLDEST_BIN)/pip || $(PYTHON) -m venv $(OLDEST_VENV)
 	$(OLDEST_BIN)/python tests/oldest.py > $(OLDEST_VENV)/floors.txt
