@@ -149,8 +149,9 @@ class Plan(NamedTuple):
             size = left + size[0] + right, top + size[1] + bottom
         elif kind is ToGray or kind is ToRGB:
             mode = "L" if kind is ToGray else "RGB"
-        elif kind is Point and len(step.table) == 256 and operations:
-            if isinstance(last := operations[-1], Point):
+        elif kind is Point and len(step.table) == 256:
+            last = operations[-1] if operations else None
+            if isinstance(last, Point):
                 operations, operation = operations[:-1], Point(last.table.translate(step.table))
         return Plan(source, (*operations, operation), size, mode)
 

@@ -208,7 +208,7 @@ class CachedImage(EncodedImage):
         return self._origin.data
 
     @cached_property
-    def _frame(self) -> jpeg.Frame:
+    def _frame(self) -> jpeg.FrameHeader:
         return jpeg.check(self._data)
 
     @cached_property

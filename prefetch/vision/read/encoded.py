@@ -23,7 +23,7 @@ class EncodedImage:
         has_views: Whether several plans will read it, so that all rows are decoded at once.
     """
 
-    def __init__(self, data: bytes, frame: jpeg.Frame, *, is_draft: bool) -> None:
+    def __init__(self, data: bytes, frame: jpeg.FrameHeader, *, is_draft: bool) -> None:
         self.size, self.mode, self.is_draft = (frame.width, frame.height), frame.mode, is_draft
         self._data, self._frame = data, frame
         self._decoded: dict[int, tuple[int, Pixels]] = {}  # valid rows and pixels, by scale

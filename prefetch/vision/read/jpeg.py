@@ -32,7 +32,7 @@ _MAX_SIDE = 65500  # libjpeg's limit
 _IS_PILLOWS_LIBRARY = features.check_feature("libjpeg_turbo")  # IJG's libjpeg gives other pixels
 
 
-class Frame(NamedTuple):
+class FrameHeader(NamedTuple):
     """Where a file states its height and width, and what it holds."""
 
     size_offset: int
@@ -46,7 +46,7 @@ class Unsupported(Exception):
     """Pillow must decode this file. The message says why, for `loader.stats`."""
 
 
-def check(data: bytes) -> Frame:
+def check(data: bytes) -> FrameHeader:
     """Raise `Unsupported` unless the file decodes, and to the same pixels as in Pillow."""
     if not data.startswith(b"\xff\xd8\xff"):
         raise Unsupported(NOT_JPEG)
@@ -72,7 +72,7 @@ def check(data: bytes) -> Frame:
     return frame
 
 
-def decode(data: bytes, frame: Frame, rows: int, scale: int) -> Pixels:
+def decode(data: bytes, frame: FrameHeader, rows: int, scale: int) -> Pixels:
     """The image reduced by `scale`: 1, 2, 4 or 8. Below the first `rows`, its values are junk."""
     width, height = -(-frame.width // scale), -(-frame.height // scale)
     pixels = np.empty((height, width, len(frame.mode)), np.uint8)
@@ -85,7 +85,7 @@ def decode(data: bytes, frame: Frame, rows: int, scale: int) -> Pixels:
     return pixels.transpose(2, 0, 1)
 
 
-def _read_header(data: bytes) -> tuple[Frame, int]:
+def _read_header(data: bytes) -> tuple[FrameHeader, int]:
     """The frame, and where the first scan's coefficients start."""
     frame = None
     position = 2
@@ -96,7 +96,7 @@ def _read_header(data: bytes) -> tuple[Frame, int]:
             break
         if marker == _START_OF_SCAN and frame is not None:
             has_all_components = data[start] == len(frame.mode)
-            return Frame(*frame[:4], frame.has_one_scan and has_all_components), end
+            return FrameHeader(*frame[:4], frame.has_one_scan and has_all_components), end
         if marker in (*_SEQUENTIAL_FRAMES, _PROGRESSIVE_FRAME) and frame is None:
             frame = _read_frame(data[start:end], start, marker in _SEQUENTIAL_FRAMES)
         elif marker not in _SKIPPED_SEGMENTS:
@@ -105,14 +105,14 @@ def _read_header(data: bytes) -> tuple[Frame, int]:
     raise Unsupported("a JPEG file of a rare coding, or a damaged one")
 
 
-def _read_frame(segment: bytes, offset: int, is_sequential: bool) -> Frame:
+def _read_frame(segment: bytes, offset: int, is_sequential: bool) -> FrameHeader:
     height, width = int.from_bytes(segment[1:3]), int.from_bytes(segment[3:5])
     layout = segment[7::3]
     if layout not in _LAYOUTS or segment[0] != 8:
         raise Unsupported("a JPEG file in CMYK or another rare layout")
     if not 0 < min(width, height) <= max(width, height) <= _MAX_SIDE:
         raise Unsupported("a damaged JPEG file")
-    return Frame(offset + 1, width, height, "L" if len(layout) == 1 else "RGB", is_sequential)
+    return FrameHeader(offset + 1, width, height, "L" if len(layout) == 1 else "RGB", is_sequential)
 
 
 def _markers_to_end(data: bytes, start: int) -> bytes:
@@ -124,6 +124,6 @@ def _markers_to_end(data: bytes, start: int) -> bytes:
     return markers[: markers.index(_END_OF_IMAGE) + 1]
 
 
-def _with_size(data: bytes, frame: Frame, width: int, height: int) -> bytes:
+def _with_size(data: bytes, frame: FrameHeader, width: int, height: int) -> bytes:
     view, offset = memoryview(data), frame.size_offset
     return b"".join((view[:offset], height.to_bytes(2), width.to_bytes(2), view[offset + 4 :]))

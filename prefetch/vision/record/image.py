@@ -24,7 +24,7 @@ _CHEAP = frozenset((Crop, Flip, Pad, ToRGB))
 _NEW_IMAGE = {name: value for name, value in vars(Image.Image()).items() if name != "_im"}
 
 
-class Recording:
+class ImageRecording:
     """A session's lazy images."""
 
     def __init__(self, session: Session) -> None:
@@ -60,11 +60,11 @@ class Recording:
             self.history.save_unconfirmed()
 
 
-def recording() -> Recording:
+def recording() -> ImageRecording:
     """That of the current session, which a handler always has."""
     session: Any = active.session
     if session.images is None:
-        session.images = Recording(session)
+        session.images = ImageRecording(session)
     return session.images
 
 

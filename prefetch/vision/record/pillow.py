@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from PIL import Image, ImageFile, ImageFilter
@@ -27,13 +27,13 @@ Function = Callable[..., Any]
 
 _FILTERS = frozenset(Resampling)
 _AFFINE_FILTERS = (Resampling.NEAREST, Resampling.BILINEAR, Resampling.BICUBIC)
-_BLURS = {
+_BLURS: dict[type, Any] = {
     ImageFilter.GaussianBlur: operations.GaussianBlur,
     ImageFilter.BoxBlur: operations.BoxBlur,
 }
 _MAX_RADIUS = 10_000
 _WHOLE = int, np.integer
-_REAL = *_WHOLE, float, np.floating
+_REAL: Any = *_WHOLE, float, np.floating
 
 
 def _fromarray(original: Function, obj: Any, mode: str | None = None) -> Any:
@@ -80,7 +80,7 @@ def _crop(original: Function, self: Image.Image, box: Any = None) -> Any:
 def _transpose(original: Function, self: Image.Image, method: Any) -> Any:
     if not isinstance(method, int) or method not in reference.FLIPS or not (plan := plan_of(self)):
         return original(self, method)
-    return derive(self, plan, reference.FLIPS[method])
+    return derive(self, plan, reference.FLIPS[Image.Transpose(method)])
 
 
 def _resize(
@@ -96,11 +96,11 @@ def _resize(
     if is_usual and reducing_gap is None and (box is None or _is_box_in(box, self.size)):
         plan = plan_of(self) if filter == Resampling.NEAREST else plan_for(self, Resize)
         if plan is not None:
-            size = int(size[0]), int(size[1])
+            size = width, height = int(size[0]), int(size[1])
             box = None if box is None or box == (0, 0, *plan.size) else tuple(map(float, box))
             if box is None and size == plan.size:
                 return derive(self, plan)
-            return derive(self, plan, Resize(size, int(filter), box, (0, 0, *size)))
+            return derive(self, plan, Resize(size, int(filter), box, (0, 0, width, height)))
     note_off("resize", f"Pillow resizes this image of mode {self.mode}")
     with timed("resizing"):
         return original(self, size, resample, box, reducing_gap)
@@ -174,9 +174,9 @@ def _enhancer(kind: type, original: Function, self: Any, image: Any) -> None:
 
 
 def _blend(original: Function, im1: Any, im2: Any, alpha: Any) -> Any:
-    enhanced, kind = getattr(im1, "_enhances", (None, None))
-    is_known = enhanced and kind and plan_of(im1) and plan_of(im2) is enhanced
-    if not is_known or not are_numbers((alpha,), 1):
+    enhanced, kind = cast(Any, getattr(im1, "_enhances", (None, None)))
+    is_known = enhanced and plan_of(im1) and plan_of(im2) is enhanced
+    if not (is_known and are_numbers((alpha,), 1)):
         return original(im1, im2, alpha)
     blended = derive(im2, enhanced, kind(float(alpha)), keeps_info=False)
     blended.info.update(im1.info)

@@ -31,7 +31,7 @@ if hasattr(os, "register_at_fork"):
     )
 
 
-class Recording:
+class TensorRecording:
     """A session's lazy tensors, and what has kept floats in the worker in the current batch."""
 
     def __init__(self) -> None:
@@ -47,12 +47,12 @@ class Recording:
             realize(self.lazy_tensors.popitem()[1](), use)
 
 
-def recording(session: Session | None = None) -> Recording:
+def recording(session: Session | None = None) -> TensorRecording:
     """That of `session` or of the current one. Without either, one that nobody looks at."""
     if (session := session or active.session) is None:
-        return Recording()
+        return TensorRecording()
     if session.tensors is None:
-        session.tensors = Recording()
+        session.tensors = TensorRecording()
     return session.tensors
 
 

@@ -164,7 +164,7 @@ def _resize(original: Function, self: Any, img: Any) -> Any:
             longer = int(size * max(width, height) / min(width, height))
             size = (longer, size) if width <= height else (size, longer)
         if is_size(size) and (size := (size[1], size[0])) != plan.size:
-            return derive(img, plan, Resize(size, filter, None, (0, 0, *size)))
+            return derive(img, plan, Resize(size, filter, None, (0, 0, size[0], size[1])))
     return original(self, img)
 
 
@@ -291,12 +291,12 @@ def _pad(
     is_usual = type(sides) in (list, tuple) and len(sides) in (1, 2, 4)
     is_usual = is_usual and all(type(side) is int and side >= 0 for side in sides)
     if is_usual and padding_mode in _PADDING_MODES and (plan := plan_of(img)) is not None:
-        channels, margins = len(plan.mode), tuple(sides) * (4 // len(sides))
+        channels, (left, top, right, bottom) = len(plan.mode), tuple(sides) * (4 // len(sides))
         colour = [fill or 0] * channels if fill is None or type(fill) in (int, float) else fill
-        size = margins[0] + plan.size[0] + margins[2], margins[1] + plan.size[1] + margins[3]
+        size = left + plan.size[0] + right, top + plan.size[1] + bottom
         is_colour = are_numbers(colour, channels) and all(0 <= value <= 255 for value in colour)
         if is_colour and not is_too_large(*size):
-            step = Pad(margins, padding_mode, tuple(map(int, colour)))
+            step = Pad((left, top, right, bottom), padding_mode, tuple(map(int, colour)))
             return derive(img, plan, step, keeps_info=False)
     return original(img, padding, fill, padding_mode)
 
