@@ -64,7 +64,7 @@ class DataSource:
         """A new loader, with every random generator reset."""
         _seed()
         if self.loader is None:
-            return _Restarting(self._make) if self._is_one_shot else self._make()
+            return RestartingIterable(self._make) if self._is_one_shot else self._make()
         for generator, state in self._generators:
             generator.set_state(state)
         return _with_settings(self.loader, settings)
@@ -101,7 +101,7 @@ class DataSource:
             raise BadInput(f"{what} failed with {describe(error)}") from error
 
 
-class _Restarting:
+class RestartingIterable:
     """Makes a one-shot iterator anew for each epoch."""
 
     def __init__(self, make: Callable[[], Iterator[Any]]) -> None:

@@ -48,7 +48,7 @@ def little_data(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(values, "SIZE", 24)
     monkeypatch.setattr(values, "BATCH_SIZE", 2)
     monkeypatch.setattr(values, "BATCHES", 1)
-    monkeypatch.setattr(values, "SHAPES", values.SHAPES[1:])
+    monkeypatch.setattr(values, "SHAPES", [(2, 3, 9, 11)])
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from prefetch import Normalize, PrefetchLoader
-from prefetch.cli.check import streams, values
+from prefetch.cli.check import streams
 from prefetch.cli.errors import WrongResult
 from prefetch.cli.sources import DataSource, difference
 from prefetch.transfer.stream import SideStream
@@ -39,7 +39,6 @@ def _less_work_for_tritons_interpreter(monkeypatch):
     if dry_cuda.active():
         monkeypatch.setattr(streams, "BATCHES", 3)
         monkeypatch.setattr(streams, "SHAPE", (1, 3, 16, 16))
-        monkeypatch.setattr(values, "SHAPES", [(1, 3, 16, 16)])
 
 
 @pytest.fixture
@@ -64,7 +63,7 @@ def test_what_needs_a_gpu_is_skipped_on_the_cpu(prefetch, kernels_off):
     passed = ["loader with workers", "normalization", *OF_OPTIMIZE]
     assert having("passed", result) == [name for name in passed if name not in kernels_off]
     assert having("skipped", result) == ["Triton kernel", *NEED_STREAMS, *kernels_off, *YOURS]
-    for path in ("decode", "resize", "cache", *([] if kernels_off else ["kernels"])):
+    for path in ("decode", "cache", *([] if kernels_off else ["resize", "kernels"])):
         assert result.document["paths"][path].startswith("on"), path
     assert result.document["paths"]["side_stream"].startswith("off")
     assert result.document["copy_gigabytes_per_second"] == {}
