@@ -47,6 +47,9 @@ def test_a_compiled_model_with_cuda_graphs_matches_eager():
         torch.testing.assert_close(compiled(images).clone(), loss(images))
 
 
+@pytest.mark.skipif(
+    not hasattr(torch.cuda, "host_memory_stats"), reason="this torch does not count pinned memory"
+)
 def test_pinned_memory_levels_off():
     def held():
         return torch.cuda.host_memory_stats()["allocated_bytes.current"]
