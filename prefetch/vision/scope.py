@@ -341,7 +341,8 @@ class _Hooks:
     def _hook_class(self, kind: type) -> None:
         if torch_private.is_complete_iterator(kind):
             self._set(kind, "__init__", _hook_start(vars(kind)["__init__"]))
-        for subclass in type.__subclasses__(kind):
+        subclasses: list[type] = type.__subclasses__(kind)
+        for subclass in subclasses:
             self._hook_class(subclass)
 
     def _set(self, owner: type, name: str, new: Any) -> None:
