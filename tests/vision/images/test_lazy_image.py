@@ -162,6 +162,7 @@ def test_rows_below_a_crop_are_not_decoded_unless_images_have_several_views(deco
             image = Image.open(io.BytesIO(FILES["420"])).convert("RGB")
             for view in range(views):
                 later_pixels_of(image.crop((0, 0, 9, 10 + 10 * view)))
+        del image  # The end of the batch would decode all of an image that is kept.
     assert [len(array) for array in decoded] == [12, 75, 12]
 
 
