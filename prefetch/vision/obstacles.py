@@ -39,4 +39,12 @@ def refusal(obstacle: str) -> str:
 
 
 def name_of(step: Any) -> str:
-    return getattr(step, "__name__", None) or type(step).__name__
+    return attribute_of(step, "__name__") or type(step).__name__
+
+
+def attribute_of(step: Any, name: str) -> Any:
+    """None if a transform lacks the attribute, whichever error its own `__getattr__` raises."""
+    try:
+        return getattr(step, name, None)
+    except Exception:
+        return None

@@ -1,5 +1,6 @@
-"""Datasets that share an image between threads, patch a library, or draw noise like an image."""
+"""Datasets that share images between threads, patch a library, or have unusual transforms."""
 
+import copy
 import functools
 import inspect
 import io
@@ -18,10 +19,12 @@ from PIL.ImageOps import autocontrast
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
+from prefetch import optimize
 from prefetch.vision import loading, lookup
 from prefetch.vision.cache import EncodedFile
 from prefetch.vision.run import runner
 from prefetch.vision.session import Session
+from tests.vision.datasets import Pictures, assert_equal, loader_of, pixels, seeded_epoch, usual
 from tests.vision.images.support import assert_same, encode, exif, is_lazy, optimized, photo
 
 TURNED = encode(photo(), exif=exif(6))
@@ -85,6 +88,61 @@ def test_noise_lands_on_the_same_pixels(source):
     with optimized():
         ours = run()
     assert torch.equal(ours, run())
+
+
+class StaticCall:
+    @staticmethod
+    def __call__(image):
+        return image
+
+
+class SettingsAsAttributes(dict):
+    __getattr__ = dict.__getitem__
+
+    def __call__(self, image):
+        return image
+
+
+@pytest.mark.parametrize("step", [StaticCall, SettingsAsAttributes])
+def test_timing_a_step_does_not_break_it(step):
+    loader = loader_of(Pictures(usual(step())))
+    assert_equal(seeded_epoch(optimize(loader, "cpu")), seeded_epoch(loader))
+
+
+@pytest.mark.parametrize("step", [v1.Resize, v1.CenterCrop, v1.RandomResizedCrop])
+@pytest.mark.parametrize("dtype", [np.int64, np.uint8])
+def test_a_size_of_numpy_integers(step, dtype):
+    def run():
+        torch.manual_seed(0)
+        return step((dtype(30), dtype(40)))(opened().convert("RGB"))
+
+    with optimized():
+        ours = run()
+        assert is_lazy(ours) and [*map(type, ours.size)] == [int, int]
+    assert_same(ours, run())
+
+
+def test_to_tensor_refuses_a_mirrored_array_as_it_does_without_us():
+    with optimized(), pytest.raises(ValueError, match="negative"):
+        v1.ToTensor()(pixels(0)[..., ::-1])
+
+
+def test_a_deep_copy_of_a_tensor_has_its_attributes():
+    with optimized():
+        image = v1.ToTensor()(opened())
+        image.labels = [3]
+        labels = copy.deepcopy(image).labels
+    assert labels == [3] and labels is not image.labels
+
+
+def test_an_albumentations_target_may_have_any_name():
+    albumentations = pytest.importorskip("albumentations")
+    transform = albumentations.Compose(
+        [albumentations.VerticalFlip(p=1)], additional_targets={"original": "image"}
+    )
+    with optimized():
+        result = transform(image=pixels(0), original=pixels(1))
+    assert np.array_equal(result["original"], pixels(1)[::-1])
 
 
 def test_the_programs_own_patch_of_a_reader_still_runs(monkeypatch):

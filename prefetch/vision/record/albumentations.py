@@ -29,7 +29,7 @@ class _Ending(NamedTuple):
 _ending: ContextVar[_Ending | None] = ContextVar("ending", default=None)
 
 
-def _compose(original: Function, self: Any, *args: Any, **data: Any) -> Any:
+def _compose(original: Function, self: Any, /, *args: Any, **data: Any) -> Any:
     time_steps(self.transforms)
     ending = _Ending(_last_normalize(self.transforms, data), {})
     token = _ending.set(ending)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from prefetch.torch_private import has_forward_hooks
-from prefetch.vision.obstacles import name_of
+from prefetch.vision.obstacles import attribute_of, name_of
 from prefetch.vision.record.floats import MODES, channels_last
 from prefetch.vision.record.image import later_pixels_of
 from prefetch.vision.record.patching import Route
@@ -143,7 +143,8 @@ def time_steps(steps: Any) -> bool:
 
 
 def _time_class(cls: Any, timed_classes: dict[type, Any]) -> None:
-    call = cls.__call__
+    # As the class stores it: `cls.__call__` would make a static method look like an ordinary one.
+    call = next((vars(base)["__call__"] for base in cls.__mro__ if "__call__" in vars(base)), None)
     if type(call) is not FunctionType or hasattr(call, "is_timed") or cls.__name__ == "Compose":
         return
 
@@ -151,7 +152,7 @@ def _time_class(cls: Any, timed_classes: dict[type, Any]) -> None:
         if torch.compiler.is_compiling():
             return call(self, *args, **kwargs)
         is_sequential = isinstance(self, torch.nn.Sequential)
-        time_steps(self if is_sequential else getattr(self, "transforms", None))
+        time_steps(self if is_sequential else attribute_of(self, "transforms"))
         with timed(name_of(self)):
             return call(self, *args, **kwargs)
 

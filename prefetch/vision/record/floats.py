@@ -30,6 +30,8 @@ def _to_tensor(original: Function, pic: Any) -> Any:
         if pic.mode in _MODES_OF_8_BITS or pic.mode == "1":
             pixels = later_pixels_of(pic.convert("L") if pic.mode == "1" else pic)
     elif type(pic) is np.ndarray and pic.dtype == np.uint8 and pic.ndim in (2, 3):
+        if min(pic.strides) < 0:  # Torch refuses most such arrays, with an error of its own.
+            return original(pic)
         pixels = np.atleast_3d(pic).copy().transpose(2, 0, 1)  # The dataset may refill its array.
     if pixels is not None and pixels.size:
         scaled = derive(levels(len(pixels)), original, None, lambda x: original(channels_last(x)))

@@ -131,7 +131,7 @@ def _transform(
 def _filter(original: Function, self: Image.Image, filter: Any) -> Any:
     if (kind := _BLURS.get(type(filter))) is not None and "filter" not in vars(filter):
         radius = filter.radius
-        radius = (radius, radius) if isinstance(radius, int | float) else radius
+        radius = (radius, radius) if type(radius) in (int, float) else radius
         is_usual = are_numbers(radius, 2) and 0 < min(radius) <= max(radius) < _MAX_RADIUS
         if is_usual and (plan := plan_for(self, kind)) is not None:
             return derive(self, plan, kind((float(radius[0]), float(radius[1]))))

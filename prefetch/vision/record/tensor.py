@@ -1,5 +1,6 @@
 """The lazy tensor: a float image that is computed only if something needs its values."""
 
+import copy
 import os
 import threading
 import weakref
@@ -123,7 +124,9 @@ class LazyTensor(Tensor, metaclass=_EqualToItsKind):
         return _alias(self, "pickle").__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        return self.clone()
+        clone = self.clone()
+        vars(clone).update(copy.deepcopy(_user_attributes(self), memo))
+        return clone
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(realize(self, "repr"))
@@ -161,8 +164,8 @@ def realize(tensor: Any, use: str) -> Any:
     with _turning:
         if not isinstance(tensor, LazyTensor):
             return tensor
-        real, own = _alias(tensor, use), vars(tensor).items()
-        vars(real).update((name, value) for name, value in own if not hasattr(LazyTensor, name))
+        real = _alias(tensor, use)
+        vars(real).update(_user_attributes(tensor))
         if tensor._registry is not None:
             tensor._registry.pop(id(tensor), None)
         try:
@@ -172,6 +175,10 @@ def realize(tensor: Any, use: str) -> Any:
             tensor._real = real
             return real
         return tensor
+
+
+def _user_attributes(tensor: LazyTensor) -> dict[str, Any]:
+    return {name: value for name, value in vars(tensor).items() if not hasattr(LazyTensor, name)}
 
 
 def _alias(tensor: LazyTensor, use: str) -> Tensor:

@@ -133,6 +133,11 @@ def _examples(name: str, *arguments: Any) -> Callable[[], list[tuple[Any, ...]]]
     return lambda: [(getattr(sys.modules[_V1], name)(*arguments), x) for x in _crop_examples()]
 
 
+def _is_int_size(size: Any) -> bool:
+    """A plan holds Python's integers only, as NumPy's overflow. Pillow's handlers convert those."""
+    return is_size(size) and type(size[0]) is int and type(size[1]) is int
+
+
 def _filter_of(step: Any) -> int | None:
     """Pillow's filter for a resizing step. None for the rarer ones, and if the step would warn."""
     return _FILTERS.get(getattr(step.interpolation, "value", "")) if step.antialias else None
@@ -143,7 +148,7 @@ def _random_resized_crop(original: Function, self: Any, img: Any) -> Any:
     is_stock = self.get_params is sys.modules[_V1].RandomResizedCrop.get_params
     is_usual = is_stock and _draws_float32() and len(self.ratio) == 2 and len(self.size) == 2
     size = is_usual and (self.size[1], self.size[0])
-    if not (size and (filter := _filter_of(self)) and is_size(size) and (plan := plan_of(img))):
+    if not (_is_int_size(size) and (filter := _filter_of(self)) and (plan := plan_of(img))):
         return original(self, img)
     top, left, rows, columns = _draw_box(
         plan.size, self.scale, self.ratio, _logarithms(*self.ratio)
@@ -163,14 +168,14 @@ def _resize(original: Function, self: Any, img: Any) -> Any:
         if type(size) is int:  # the shorter side
             longer = int(size * max(width, height) / min(width, height))
             size = (longer, size) if width <= height else (size, longer)
-        if is_size(size) and (size := (size[1], size[0])) != plan.size:
+        if _is_int_size(size) and (size := (size[1], size[0])) != plan.size:
             return derive(img, plan, Resize(size, filter, None, (0, 0, size[0], size[1])))
     return original(self, img)
 
 
 @_probed(_examples("CenterCrop", (1, 8)))
 def _centre_crop(original: Function, self: Any, img: Any) -> Any:
-    if is_size(self.size) and (plan := plan_of(img)) is not None:
+    if _is_int_size(self.size) and (plan := plan_of(img)) is not None:
         (width, height), (rows, columns) = plan.size, self.size
         if columns <= width and rows <= height:
             left, top = round((width - columns) / 2), round((height - rows) / 2)
