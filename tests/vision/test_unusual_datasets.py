@@ -21,7 +21,7 @@ from torchvision.transforms import v2
 
 from prefetch import optimize
 from prefetch.vision import loading, lookup
-from prefetch.vision.cache import EncodedFile
+from prefetch.vision.cache import EncodedFile, open_cache
 from prefetch.vision.run import runner
 from prefetch.vision.session import Session
 from tests.vision.datasets import Pictures, assert_equal, loader_of, pixels, seeded_epoch, usual
@@ -143,6 +143,25 @@ def test_an_albumentations_target_may_have_any_name():
     with optimized():
         result = transform(image=pixels(0), original=pixels(1))
     assert np.array_equal(result["original"], pixels(1)[::-1])
+
+
+def webp_saved_in_this_batch(folder):
+    photo().save(file := io.BytesIO(), "WEBP")
+    return Image.open(file).convert("RGB")
+
+
+def webp_loaded_after_its_file_is_closed(folder):
+    with open(folder / "a.webp", "rb") as file:
+        image = Image.open(file)
+    return image.convert("RGB")
+
+
+@pytest.mark.parametrize("read", [webp_saved_in_this_batch, webp_loaded_after_its_file_is_closed])
+def test_a_webp_that_the_cache_leaves_to_pillow(read, tmp_path):
+    photo().save(tmp_path / "a.webp")
+    with optimized(cache=open_cache(tmp_path / "cache", None)):
+        ours = read(tmp_path)
+    assert_same(ours, read(tmp_path))
 
 
 def test_the_programs_own_patch_of_a_reader_still_runs(monkeypatch):

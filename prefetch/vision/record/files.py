@@ -188,6 +188,8 @@ def _is_as_opened(image: ImageFile.ImageFile) -> bool:
         return False
     if type(image) in pillow_state.JPEG_CLASSES:
         return [tile[:3] for tile in image.tile] == [("jpeg", (0, 0, *image.size), 0)]
+    if image.format == "WEBP" and image.tile:  # Its own `load` has put decoded pixels in `fp`.
+        return False
     is_whole = all(tile[1] == (0, 0, *image.size) for tile in image.tile)
     return is_whole and not getattr(image, "is_animated", False)
 
