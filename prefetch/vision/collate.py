@@ -20,7 +20,7 @@ from prefetch.vision.plan import Pixels
 from prefetch.vision.record import compose, operations, tensor
 from prefetch.vision.record.patching import Route
 from prefetch.vision.record.tensor import LazyTensor, floats_of, lazy, note, realize, recording
-from prefetch.vision.run.jobs import Later
+from prefetch.vision.run.jobs import PendingPixels
 from prefetch.vision.run.runner import copy_pixels
 from prefetch.vision.session import Session
 from prefetch.vision.table import Floats, Patch, Table, frames_of, table_of
@@ -28,8 +28,8 @@ from prefetch.vision.table import Floats, Patch, Table, frames_of, table_of
 UINT8 = "uint8 to the device"
 
 
-class Recipe(NamedTuple):
-    """How to make the floats of a `RawImages`.
+class Packing(NamedTuple):
+    """What a `RawImages` holds, and so how to make its floats.
 
     Attributes:
         table: That of all images or, if `is_mixed`, of the first.
@@ -67,9 +67,9 @@ class Recipe(NamedTuple):
 
 
 class RawImages(Tensor):
-    """The pixels in the batch's shape or, with extras, flat bytes: the pixels, then those."""
+    """A batch of uint8 pixels. With extras it is flat bytes: the pixels, then the extras."""
 
-    recipe: Recipe
+    packing: Packing
 
     def pin_memory(self, *arguments: Any) -> Tensor:
         return like(plain(self).pin_memory(*arguments), self)
@@ -78,7 +78,7 @@ class RawImages(Tensor):
 def _pack(
     floats: Floats, kind: type[Tensor], session: Session, *, may_be_flat: bool
 ) -> RawImages | None:
-    """Copy each image once, and into the shared buffer if there is one."""
+    """Copy the images into one uint8 batch, in the shared buffer if there is one."""
     frames, shape, table = floats.frames, floats.shape, floats.frames[0].table
     boxes = tuple((image, box) for image, frame in enumerate(frames) for box, _ in frame.patches)
     extras = [values for frame in frames for _, values in frame.patches] if boxes else []
@@ -87,24 +87,24 @@ def _pack(
     if extras and not may_be_flat:
         return None
     images: list[Any] = [frame.pixels for frame in frames]
-    is_late = session.overlaps and Later in map(type, images)
+    is_late = session.overlaps and PendingPixels in map(type, images)
     if not is_late:
         images = list(map(np.asarray, images))
     is_interleaved = not is_late and shape[-3] > 1 and all(x.strides[0] == 1 for x in images)
     shapes = tuple(tuple(values.shape) for values in extras)
-    recipe = Recipe(table, kind, shape, is_interleaved, is_mixed, boxes, shapes)
-    size = recipe.extras_start + sum(v.nbytes for v in extras) if extras else math.prod(shape)
+    packing = Packing(table, kind, shape, is_interleaved, is_mixed, boxes, shapes)
+    size = packing.extras_start + sum(v.nbytes for v in extras) if extras else math.prod(shape)
     data = batch_memory((size,), torch.uint8)
-    pixels, rooms = recipe.split(data)
+    pixels, targets = packing.split(data)
     copies = zip(images, pixels.numpy().reshape(-1, *shape[-3:]), strict=True)
     if is_late:
         recording(session).late_copies += copies
     else:
         _copy_all(copies)
-    for room, values in zip(rooms, extras, strict=True):
-        room.copy_(values)
+    for target, values in zip(targets, extras, strict=True):
+        target.copy_(values)
     raw = (data if extras else pixels).as_subclass(RawImages)
-    raw.recipe = recipe
+    raw.packing = packing
     return raw
 
 
@@ -126,13 +126,13 @@ def with_late_copies(batch: Any, session: Session) -> Any:
 
 
 def _unpack(raw: RawImages) -> Tensor:
-    recipe = raw.recipe
-    pixels, extras = recipe.split(plain(raw))
-    tables = list(map(table_of, extras.pop())) if recipe.is_mixed else [recipe.table]
+    packing = raw.packing
+    pixels, extras = packing.split(plain(raw))
+    tables = list(map(table_of, extras.pop())) if packing.is_mixed else [packing.table]
     frames = frames_of(pixels.numpy(), tables)
-    for (image, box), values in zip(recipe.boxes, extras, strict=True):
+    for (image, box), values in zip(packing.boxes, extras, strict=True):
         frames[image] = frames[image]._replace(patches=(*frames[image].patches, Patch(box, values)))
-    return lazy(Floats(frames, recipe.shape[:-3]), recipe.kind)
+    return lazy(Floats(frames, packing.shape[:-3]), packing.kind)
 
 
 def finish(batch: Any, session: Session, count: int | None = None, *, is_last: bool = True) -> Any:
@@ -165,7 +165,7 @@ def finish(batch: Any, session: Session, count: int | None = None, *, is_last: b
 
 
 def count_in(batch: Any) -> int:
-    """The samples in what a dataset yields, which may be a batch that it has made itself."""
+    """Count the samples in an item of a dataset, which may be a batch that it has made itself."""
     fields = batch.values() if isinstance(batch, dict) else batch
     if not isinstance(batch, dict | list | tuple):
         fields = (batch,)
@@ -173,7 +173,7 @@ def count_in(batch: Any) -> int:
 
 
 def begin_batch(session: Session, dataset: Any) -> None:
-    """Called before the samples are loaded, once `session.stopwatch` is set for a timed batch."""
+    """Prepare the recording for a batch. For a timed batch, set `session.stopwatch` first."""
     # What a stream holds are the samples of later batches, as in a shuffle buffer. And a strict
     # session would refuse a kept tensor as floats, when the dataset returns it again.
     recording(session).realizes_kept = not (session.strict or isinstance(dataset, IterableDataset))
@@ -199,7 +199,7 @@ def unpack_images(batch: Any) -> Any:
 
 
 def _replaced(tree: Tree, new: dict[int, Tensor]) -> Any:
-    """Unlike `Tree.build`, leaves alone the arrays, and the containers with nothing to replace."""
+    """The batch with `new` leaves, by id. Unlike `Tree.build`, it leaves all else as it is."""
     if new:
         _replace_in(tree.root, [new.get(id(leaf)) for leaf in tree.leaves])
     return tree.root.parts[0]
@@ -218,7 +218,7 @@ def _replace_in(node: Node, leaves: list[Tensor | None]) -> bool:
 
 
 def _collate(original: tensor.Function, batch: Sequence[Any], **options: Any) -> Any:
-    """`default_collate` calls this for the samples, and again for each of their fields."""
+    """Stack lazy tensors lazily. `default_collate` calls this for the samples and each field."""
     if not isinstance(first := batch[0], LazyTensor):
         return original(batch, **options)
     if custom := _custom_entry(options.get("collate_fn_map") or {}, first._kind):

@@ -1,4 +1,4 @@
-"""The last stretch: raw images become floats, on the device."""
+"""Makes floats of a batch's uint8 images, on the device."""
 
 import warnings
 from typing import Any
@@ -9,13 +9,13 @@ from torch import Tensor
 from prefetch.normalize.layout import CHANNELS_LAST
 from prefetch.subclass import plain
 from prefetch.transfer.staging import Staged
-from prefetch.vision.collate import RawImages, Recipe
+from prefetch.vision.collate import Packing, RawImages
 from prefetch.vision.lookup import Lookup
 from prefetch.vision.table import Table, image_at
 
 
 class NormalizeRaw:
-    """A loader's step on the device. The thread that iterates calls it, with every batch.
+    """Replaces each `RawImages` with its floats. The iterating thread calls it for every batch.
 
     The loader's own `Normalize` comes next, for its `images`. Where that only casts or changes the
     layout, this step writes the final form at once, and leaves it nothing to do.
@@ -39,24 +39,24 @@ class NormalizeRaw:
         for position, host in enumerate(staged.leaves):
             if type(host) is RawImages:
                 is_named = self._for_all_images or position in staged.images
-                leaves[position] = self._floats(plain(leaves[position]), host.recipe, is_named)
+                leaves[position] = self._floats(plain(leaves[position]), host.packing, is_named)
 
-    def _floats(self, data: Tensor, recipe: Recipe, is_named: bool) -> Tensor:
-        (pixels, extras), table = recipe.split(data), recipe.table
+    def _floats(self, data: Tensor, packing: Packing, is_named: bool) -> Tensor:
+        (pixels, extras), table = packing.split(data), packing.table
         if is_named and self._is_followed:
             self._warn_of_second_normalization(table)
         is_final = is_named and not self._is_followed
         dtype = (is_final and self._dtype) or table.dtype
         channels_last = is_final and self._channels_last
-        if recipe.is_mixed:
+        if packing.is_mixed:
             values = _each_in_its_table(pixels, extras.pop().to(dtype))
             if channels_last and values.ndim in CHANNELS_LAST:
                 values = values.contiguous(memory_format=CHANNELS_LAST[values.ndim])
         else:
             values = self._lookup(pixels, table.cast(dtype), channels_last=channels_last)
-        for (image, box), patch in zip(recipe.boxes, extras, strict=True):
+        for (image, box), patch in zip(packing.boxes, extras, strict=True):
             image_at(values, image)[box] = patch
-        return values if recipe.kind is Tensor else values.as_subclass(recipe.kind)
+        return values if packing.kind is Tensor else values.as_subclass(packing.kind)
 
     def _warn_of_second_normalization(self, table: Table) -> None:
         if self._warns and table.scale != 1:

@@ -69,7 +69,7 @@ class TimmStep:
         return erase(images)
 
     def _table_of(self, loader: Any) -> Tensor:
-        """Made anew whenever the user has assigned to the loader's settings, or written to them."""
+        """timm's normalization as a table. It is remade when the loader's settings change."""
         statistics = loader.mean, loader.std
         key = [(id(t), t.is_inference() or write_count(t)) for t in statistics], loader.img_dtype
         if key != self._table[0]:
@@ -83,13 +83,13 @@ class TimmStep:
 
 
 def _normalize_as_timm(loader: Any, images: Tensor) -> Tensor:
-    """Each of the two operations rounds to `img_dtype`."""
+    """Normalize as timm does, where both the subtraction and the division round to `img_dtype`."""
     floats = images.to(loader.img_dtype, copy=True, memory_format=torch.contiguous_format)
     return floats.sub_(loader.mean.to(images.device)).div_(loader.std.to(images.device))
 
 
 class WebPipeline:
-    """Reads in place of the user's pipeline, which stays as it is.
+    """Iterates a private copy of a `WebLoader`, with its DataLoader optimized.
 
     Attributes:
         has_stages: If not, the engine runs the DataLoader itself, with shared buffers.
@@ -113,10 +113,10 @@ class WebPipeline:
         return len(self._pipeline)
 
     def __iter__(self) -> Iterator[Any]:
-        users, *stages = self._pipeline.pipeline
+        user_loader, *stages = self._pipeline.pipeline
         loader = self._persistent
         if loader is None:
-            loader = private_copy(users)
+            loader = private_copy(user_loader)
             vars(loader).update(self._extension.changes(loader))
             self._persistent = loader if loader.persistent_workers else None
         private = copy.copy(self._pipeline)

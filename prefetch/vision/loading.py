@@ -14,7 +14,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 from prefetch.torch_private import FETCHES
 from prefetch.vision import collate, record
 from prefetch.vision.collate import count_in, finish
-from prefetch.vision.read.unreadable import Substituting
+from prefetch.vision.read.unreadable import SubstitutingDataset
 from prefetch.vision.record import patching
 from prefetch.vision.record.patching import Route
 from prefetch.vision.report import STREAMED_BATCHES, Delivery, Report, Stopwatch
@@ -29,14 +29,14 @@ def routes(session: Session) -> tuple[Route, ...]:
 
 @dataclass
 class StartWorker:
-    """The workers' `worker_init_fn`."""
+    """The `worker_init_fn`: runs the user's own, then patches the worker's libraries."""
 
-    users: Callable[[int], None] | None
+    user_init_fn: Callable[[int], None] | None
     session: Session
 
     def __call__(self, worker: int) -> None:
-        if self.users is not None:
-            self.users(worker)
+        if self.user_init_fn is not None:
+            self.user_init_fn(worker)
         use_in_process(self.session)
         patching.install(routes(self.session))
 
@@ -93,7 +93,7 @@ def take_report(session: Session) -> Report:
 
 
 def _fetch(original: Callable[..., Any], fetcher: Any, indices: Any) -> Any:
-    """The start of a batch."""
+    """Wrap torch's fetch of one batch, to time it, read ahead, and compute what stays lazy."""
     session: Any = current()
     if session.is_fetching:  # a DataLoader inside the dataset
         return original(fetcher, indices)
@@ -132,7 +132,7 @@ def _fetch_by_index(
     history.ahead.begin_batch(fetcher.dataset, known, is_cached, is_cache_full=bool(is_full))
     if session.skip_unreadable:
         fetcher = copy.copy(fetcher)
-        fetcher.dataset = Substituting(fetcher.dataset, history.unreadable, session)
+        fetcher.dataset = SubstitutingDataset(fetcher.dataset, history.unreadable, session)
     try:
         return original(fetcher, indices)
     finally:

@@ -17,10 +17,10 @@ class Kind(Enum):
 
 
 class Obstacles(dict[Kind, str]):
-    """The first of each kind that came up while one batch was loaded."""
+    """The first obstacle of each kind that came up while one batch was loaded."""
 
     def verdict(self, are_normalized: Sequence[bool]) -> str | None:
-        """The obstacle, if any. The argument says of each raw tensor whether it has statistics."""
+        """The obstacle to report, if any. `are_normalized` has an item for each uint8 tensor."""
         if Kind.COMPUTED in self:
             return self[Kind.COMPUTED]
         if any(are_normalized) or (are_normalized and Kind.UNKNOWN not in self):

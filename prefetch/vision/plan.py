@@ -82,15 +82,15 @@ class Hue(NamedTuple):
 
 
 class Autocontrast(NamedTuple):
-    """With Pillow's default options."""
+    """`ImageOps.autocontrast` with its default options."""
 
 
 class Equalize(NamedTuple):
-    """Without a mask."""
+    """`ImageOps.equalize` without a mask."""
 
 
 class GaussianBlur(NamedTuple):
-    """Pillow's, which is three box blurs."""
+    """Pillow's Gaussian blur, which is three box blurs."""
 
     radius: tuple[float, float]  # x, y
 
@@ -133,6 +133,7 @@ class Plan(NamedTuple):
         return cls(pixels, (), (width, height), "RGB" if channels == 3 else "L")
 
     def then(self, operation: Operation) -> "Plan":
+        """This plan with one more operation, merged with earlier ones where that is exact."""
         source, operations, size, mode = self
         step: Any = operation
         if (kind := type(operation)) is Crop:
@@ -179,7 +180,7 @@ def _with_crop(operations: tuple[Operation, ...], box: Box, size: Size) -> tuple
 
 
 def _inside(outer: Box, box: Box) -> Box:
-    """`box`, which counts from the corner of `outer`, counted as `outer` is."""
+    """Translate `box`, which is relative to `outer`, into the coordinates that `outer` is in."""
     x, y = outer[:2]
     return x + box[0], y + box[1], x + box[2], y + box[3]
 

@@ -22,7 +22,7 @@ _by_address: "WeakValueDictionary[str, Totals]" = WeakValueDictionary()
 
 @dataclass
 class Report:
-    """Sums. A worker sends one with each batch, and the parent adds them up.
+    """Counts and times. A worker sends a report with each batch, and the parent sums them.
 
     Attributes:
         paths: Images by (path, whether it was taken, how or why not).
@@ -100,7 +100,7 @@ class Totals:
     def add(self, report: Report) -> None:
         with self._lock:
             self.has_reports = True
-            news = self._news_in(report) if self._skip_unreadable else []
+            messages = self._warnings_for(report) if self._skip_unreadable else []
             self._sums.add(report)
             if report.timed_samples:
                 if self._are_times_stale:
@@ -111,30 +111,30 @@ class Totals:
                 self._timed[-1].add(report)
         if self._cache is not None:
             self._cache.supervise(report.counts)
-        for text in news:
+        for text in messages:
             warnings.warn(text, RuntimeWarning, stacklevel=2)
 
-    def _news_in(self, report: Report) -> list[str]:
+    def _warnings_for(self, report: Report) -> list[str]:
         known = self._sums.unreadable
         new = [name for name in report.unreadable if name not in known]
-        news = [
+        messages = [
             f"prefetch cannot read {name}, so another sample takes its place (file {number} of "
             f"skip_unreadable={self._skip_unreadable}). {report.unreadable[name]}"
             for number, name in enumerate(new, len(known) + 1)
         ]
         if STREAMED_BATCHES in report.counts and STREAMED_BATCHES not in self._sums.counts:
-            news.append(
+            messages.append(
                 "skip_unreadable has no effect on an iterable dataset, which cannot go on after "
                 "an error. Catch the error inside the dataset, as webdataset's handler= does."
             )
-        return news
+        return messages
 
     def unreadable_files(self) -> list[str]:
         with self._lock:
             return list(self._sums.unreadable)
 
     def end_epoch(self) -> None:
-        """Its times stand until the next epoch has some."""
+        """Mark the times as old. They are still shown until the next epoch has its own."""
         self._are_times_stale = True
 
     def counts(self) -> dict[str, int]:
@@ -149,7 +149,7 @@ class Totals:
         return {name: total / recent.timed_samples for name, total in recent.seconds.items()}
 
     def state_of(self, path: str) -> str | None:
-        """Whether it is on, with the commonest way and obstacle. None if no image came by."""
+        """The text of `stats.paths[path]`, with the commonest reasons. None if nothing is noted."""
         with self._lock:
             noted = [(n, on, text) for (at, on, text), n in self._sums.paths.items() if at == path]
         noted.sort(reverse=True)

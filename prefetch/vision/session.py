@@ -1,4 +1,4 @@
-"""What routed code can ask for, and how it reports what it did.
+"""The session: the settings that patched functions read, and the report that they write to.
 
 Outside a session, the reporting functions do nothing.
 """
@@ -85,7 +85,7 @@ def current() -> Session | None:
 
 
 class using:
-    """Make `session` this thread's for a block. With None, every entry point is the original."""
+    """Make `session` this thread's for a block. With None, patched functions run as original."""
 
     __slots__ = ("_before", "_session")
 
@@ -100,7 +100,7 @@ class using:
 
 
 def use_in_process(session: Session | None) -> None:
-    """Make `session` that of every thread, for good."""
+    """Make `session` that of every thread of this process."""
     _Active.session = session
     vars(active).pop("session", None)
 
@@ -124,7 +124,7 @@ def count(name: str, amount: int = 1) -> None:
 
 
 def timed(name: str) -> AbstractContextManager[None]:
-    """Book a block's time under `name`, less that of the timed blocks inside it."""
+    """Add a block's time to `name`, less that of the timed blocks inside it."""
     session = active.session
     if session is None or session.stopwatch is None:
         return _UNTIMED

@@ -16,7 +16,7 @@ from prefetch.forking import cached_property
 from prefetch.subclass import plain
 from prefetch.vision import lookup
 from prefetch.vision.plan import Pixels
-from prefetch.vision.run.jobs import Later
+from prefetch.vision.run.jobs import PendingPixels
 from prefetch.vision.session import using
 
 PLANAR, INTERLEAVED = (0, 1, 2), (1, 2, 0)  # the order of C, H and W in memory
@@ -52,7 +52,7 @@ class Table:
 
 @lru_cache(_MAX_TABLES)
 def _interned(dtype: torch.dtype, data: bytes) -> Table:
-    """Equal tables are one object, as the device knows by identity what it has uploaded."""
+    """The one `Table` with this content. The device recognizes an uploaded table by identity."""
     return Table(dtype, data)
 
 
@@ -67,7 +67,7 @@ def levels(channels: int) -> Table:
 
 
 def _key_of(value: Any) -> Any:
-    """Equal only for constants that compute the same. Raises `TypeError` for anything else."""
+    """A key that is equal only for constants that compute the same. Raises for other values."""
     kind = type(value)
     if kind is float:
         return value or repr(value)  # 0.0 and -0.0 are equal, and give different bits
@@ -113,10 +113,11 @@ def derive(
 
 
 def _tabulate(values: Tensor, function: Callable[[Tensor], Any]) -> Derived | None:
-    """Runs `function` on a dense row, and on a column with gaps.
+    """Apply `function` to a table's values. None unless it is pointwise and gives floats.
 
-    Torch computes the first in its vectorized loop and the second in its scalar loop. An image
-    meets both, so they have to agree. A constant that varies over the image fits only one of them.
+    It runs on a dense row and on a column with gaps, which torch computes in its vectorized and in
+    its scalar loop. An image meets both loops, so they have to agree. A constant that varies over
+    the image fits only one of the two shapes.
     """
     try:
         with using(None):
@@ -142,7 +143,7 @@ class Patch(NamedTuple):
 class Frame(NamedTuple):
     """One float image. Its `pixels` have the shape (C, H, W) and any strides, and never change."""
 
-    pixels: Pixels | Later
+    pixels: Pixels | PendingPixels
     table: Table
     patches: tuple[Patch, ...] = ()
 

@@ -54,7 +54,7 @@ def try_out(loader: DataLoader[Any]) -> None:
 
 
 def _batches(loader: DataLoader[Any], dataset: Any, collate: Any) -> Iterator[Any]:
-    """One for each part, then one of all parts. The dataset's own errors are for the loop."""
+    """Yield a batch for each part of the dataset, then one of all. Errors are left to the loop."""
     is_batched, samples = loader.batch_sampler is not None, []
     for index in _one_of_each_part(loader):
         try:
@@ -85,15 +85,15 @@ def _one_of_each_part(loader: DataLoader[Any]) -> list[Any]:
     indices: Any = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
     if not isinstance(indices, list | tuple | range | np.ndarray | torch.Tensor):
         indices = range(len(dataset) if hasattr(dataset, "__len__") else 1)
-    return [indices[position] for position in _firsts(dataset, indices)]
+    return [indices[position] for position in _first_positions(dataset, indices)]
 
 
-def _firsts(dataset: Any, indices: Any) -> list[int]:
+def _first_positions(dataset: Any, indices: Any) -> list[int]:
     """Where in `indices` each part of `dataset` first comes up."""
     if not len(indices):
         return []
     if isinstance(dataset, Subset):
-        return _firsts(dataset.dataset, np.asarray(dataset.indices)[np.asarray(indices)])
+        return _first_positions(dataset.dataset, np.asarray(dataset.indices)[np.asarray(indices)])
     if not isinstance(dataset, ConcatDataset):
         return [0]
     indices = np.asarray(indices) % len(dataset)
@@ -101,7 +101,7 @@ def _firsts(dataset: Any, indices: Any) -> list[int]:
     for part, end in zip(dataset.datasets, dataset.cumulative_sizes, strict=True):
         start = end - len(part)  # type: ignore[arg-type]
         inside = np.flatnonzero((start <= indices) & (indices < end))
-        found += inside[_firsts(part, indices[inside] - start)].tolist()
+        found += inside[_first_positions(part, indices[inside] - start)].tolist()
     return found
 
 
@@ -116,11 +116,13 @@ def _scratch(dataset: Any, copies: dict[int, Any]) -> Any:
         raise _Unsuitable
     scratch: Any = object.__new__(_without_finalizer(dataset.__class__))
     copies[id(dataset)] = scratch
-    vars(scratch).update((name, _own(name, v, copies)) for name, v in vars(dataset).items())
+    vars(scratch).update(
+        (name, _copy_attribute(name, v, copies)) for name, v in vars(dataset).items()
+    )
     return scratch
 
 
-def _own(name: str, value: Any, copies: dict[int, Any]) -> Any:
+def _copy_attribute(name: str, value: Any, copies: dict[int, Any]) -> Any:
     if name == "datasets" and type(value) in (list, tuple):
         return [_scratch(part, copies) for part in value]
     is_pipeline = "transform" in name or (callable(value) and hasattr(value, "transforms"))
@@ -145,7 +147,7 @@ def _is_dataset(value: Any) -> bool:
 
 
 def _shows_its_state(stream: IterableDataset[Any]) -> bool:
-    """Not so for an open iterator, or for a pipeline whose stages count epochs."""
+    """Whether a copy is safe to read: it has no open iterator, and no stages that count epochs."""
     attributes = vars(stream)
     is_usual = not attributes.keys().isdisjoint(("transform", "transforms", "dataset", "datasets"))
     return is_usual and not any(isinstance(value, Iterator) for value in attributes.values())
@@ -153,10 +155,10 @@ def _shows_its_state(stream: IterableDataset[Any]) -> bool:
 
 class _NoFinalizer:
     def __init_subclass__(cls) -> None:
-        """The dataset's own might enter the copy's class in a registry."""
+        """Do nothing. The dataset's own might enter the copy's class in a registry."""
 
     def __del__(self) -> None:
-        """The files that the dataset's own would close are still in use."""
+        """Do nothing. The dataset's own would close files that are still in use."""
 
 
 @cache

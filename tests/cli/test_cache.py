@@ -54,4 +54,6 @@ def test_the_temporary_cache_is_shown_and_cleared(prefetch, tmp_path, monkeypatc
     assert status == 2 and "not private" in errors
     os.chmod(cache.store.root, 0o700)
     shown = prefetch("cache --clear", tmp_path).output
-    assert "temporary cache" in shown and "Cleared 4.1 kB" in shown and not cache.store.measure()
+    assert (
+        "temporary cache" in shown and "Cleared 4.1 kB" in shown and not list(cache.store.entries())
+    )

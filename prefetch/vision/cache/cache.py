@@ -151,7 +151,7 @@ class Cache:
         return self._read(entry.read, origin.name, recipe, origin)
 
     def peek_head(self, name: bytes, recipe: str) -> Head | None:
-        """The head of the entry for the origin of that name, be it out of date."""
+        """The head of the entry for the origin of that name. It may be out of date."""
         return self._read(entry.read_head, name, recipe)
 
     def _read(self, read: Callable[..., Any], name: bytes, recipe: str, *origin: Origin) -> Any:

@@ -52,7 +52,7 @@ def key_of(name: bytes, recipe: str) -> bytes:
 
 
 def _stamp_of(origin: Origin, digest: bytes) -> bytes | None:
-    """States that this version of a file has this digest."""
+    """A hash that ties a file's version to its digest, so that a lookup need not read the file."""
     return origin.version and xxh3_128_digest(origin.version + digest)
 
 
@@ -78,7 +78,7 @@ def write(file: BinaryIO, key: bytes, origin: Origin, pixels: np.ndarray, metada
 
 
 def read(path: str, key: bytes, origin: Origin, owner: int | None) -> Entry | None:
-    """None if the file is damaged or out of date, or is not `key`'s or any given `owner`'s."""
+    """Read an entry. None if it is damaged or out of date, or has another key or `owner`."""
     descriptor = os.open(path, READ_FLAGS)
     try:
         status = os.fstat(descriptor)

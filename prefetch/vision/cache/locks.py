@@ -33,7 +33,7 @@ else:
     import fcntl
 
     def try_lock(descriptor: int, *, shared: bool = False) -> bool:
-        """NFS allows only a shared lock on a file that is open for reading alone."""
+        """Lock without waiting. On NFS, a file that is open only for reading needs `shared`."""
         try:
             fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:

@@ -21,7 +21,7 @@ _SIZE = re.compile(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECA
 
 
 def temporary_folder() -> str:
-    """The system's, unless that is in RAM, where the kernel could not evict the cache's pages."""
+    """A temporary folder, if possible on disk: the kernel cannot evict the pages of one in RAM."""
     folders = [tempfile.gettempdir(), "/var/tmp", os.path.expanduser("~/.cache")]
     on_disk = (f for f in folders if os.access(f, os.W_OK | os.X_OK) and not _is_in_ram(f))
     return os.path.abspath(next(on_disk, folders[0]))
@@ -38,7 +38,7 @@ def make_private_folder(path: str) -> None:
 
 
 def parse_size(size: object) -> int:
-    """GB is 10**9 bytes, and GiB is 2**30."""
+    """`cache_size` in bytes. GB is 10**9 bytes, and GiB is 2**30."""
     advice = f"cache_size must be a number of bytes or a text such as '40GB', got {size!r}"
     if isinstance(size, str):
         if not (match := _SIZE.fullmatch(size)):

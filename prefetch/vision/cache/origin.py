@@ -112,7 +112,7 @@ class EncodedFile(Origin):
         return self._descriptor >= 0
 
     def is_unchanged(self, path_or_descriptor: str | bytes | os.PathLike[str] | int) -> bool:
-        """Whether that leads to this version of the file."""
+        """Whether the path or descriptor leads to this version of the file."""
         with suppress(OSError):
             return _identity_of(os.stat(path_or_descriptor)) == self._identity
         return False
@@ -165,7 +165,7 @@ class EncodedFile(Origin):
 
 
 def _current_status(path: bytes) -> os.stat_result:
-    """NFS and FUSE answer `stat` from memory for a while, unless told to ask the server."""
+    """`os.stat`, after a refresh. NFS and FUSE would otherwise answer from memory for a while."""
     if _statx is not None:
         _statx(_AT_FDCWD, path, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS, _STATX_OUTPUT)
     return os.stat(path)

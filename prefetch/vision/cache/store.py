@@ -132,9 +132,6 @@ class Store:
         ledger.size = ledger.refused = 0
         return freed
 
-    def measure(self) -> int:
-        return sum(entry.size for entry in self.entries())
-
     def shards(self) -> list[os.DirEntry[str]]:
         return [s for s in matching(self.root, _SHARD_NAME) if s.is_dir(follow_symlinks=False)]
 
@@ -146,7 +143,7 @@ class Store:
                     yield Listed(status.st_mtime_ns, on_disk(status.st_size), file.path)
 
     def keeping_lock(self, entries: Iterable[Listed]) -> Iterator[Listed]:
-        """Go through `entries` under the lock, and show those who wait for it that we are alive."""
+        """Yield `entries`, and touch the locked ledger often enough that no waiter times out."""
         for index, entry in enumerate(entries, 1):
             if index % _SIGN_OF_LIFE_EVERY == 0:
                 os.utime(self.ledger_path)

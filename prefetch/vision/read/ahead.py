@@ -33,7 +33,7 @@ _MAX_FAILURES = 16  # searches for a rule, and rules, that come to nothing in on
 
 
 class ReadAhead:
-    """Kept by each process that loads samples. Its threads last no longer than a batch."""
+    """Reads a batch's likely files on threads, which end with the batch. One for each session."""
 
     def __init__(self) -> None:
         self._is_slow = False
@@ -95,7 +95,7 @@ class ReadAhead:
         return _if_current(self._files.pop(path).result(), path) if path in self._files else None
 
     def put_back(self, path: Any, file: EncodedFile | None) -> None:
-        """Give what `take` gave once more, if the next call is for the same path."""
+        """Make the next `take` return `file` again, if that call is for the same path."""
         if self._thread == threading.get_ident():
             self._returned = {path: file}
 
@@ -125,7 +125,7 @@ class ReadAhead:
         self._asked: set[str] = set()
 
     def _is_wrong(self, rule: Rule) -> bool:
-        """The path that a rule was learnt from is a hit for certain, so it does not count."""
+        """Whether a rule mostly misses. The path that it was learnt from is not counted."""
         return self._made[rule] > 8 and self._used[rule] - 1 < self._made[rule] / 8
 
     def _probe(self, path: str, probes: list[bool]) -> EncodedFile | None:
@@ -184,7 +184,7 @@ class ReadAhead:
 
 
 def _if_current(file: EncodedFile | None, path: Any) -> EncodedFile | None:
-    """A relative path may lead elsewhere by now, so it is the path as given that counts."""
+    """`file`, if `path` still leads to it unchanged. A relative path may now lead elsewhere."""
     return file if file is not None and file.is_unchanged(path) else None
 
 

@@ -78,7 +78,7 @@ class Notes(NamedTuple):
 
 
 class CachedImage(EncodedImage):
-    """A plan's source. Its pixels never depend on what the cache holds.
+    """A plan's source that uses the cache. Its pixels are the same for a hit and for a miss.
 
     Attributes:
         notes: Those of its main entry. Their recipe is empty while there is none.
@@ -120,7 +120,7 @@ class CachedImage(EncodedImage):
 
     @classmethod
     def from_file(cls, origin: Origin, session: Session) -> "CachedImage":
-        """Raises unless the file is known to decode. Only decoding tells that of most formats."""
+        """The image for a miss. Raises for a bad file, so formats other than JPEG decode now."""
         try:
             frame = jpeg.check(origin.data)
         except jpeg.Unsupported as obstacle:
@@ -145,7 +145,7 @@ class CachedImage(EncodedImage):
     def is_cached(self) -> bool:
         return bool(self.notes.recipe)
 
-    def secure(self) -> None:
+    def ensure_pixels(self) -> None:
         """Make sure of the pixels now, when Pillow would read the file, in case it changes later.
 
         A loader that has needed no file so far leaves it unread.
@@ -254,7 +254,7 @@ class CachedImage(EncodedImage):
             self._save(recipe, None, pixels[..., 0] if self.mode == "L" else pixels)
 
     def _key_for(self, recipe: str) -> str:
-        """The whole image serves every plan, so it takes the main entry's place."""
+        """The key to save under. The whole image serves any plan, so it gets the main one."""
         is_main = recipe == _WHOLE and not self.is_draft
         is_main = is_main or self.notes.recipe in ("", recipe)
         return main_key() if is_main else f"{self._key} {recipe}"
@@ -297,7 +297,7 @@ def _leading_resize(operations: Operations) -> tuple[int, Resize | None]:
 
 
 def _part_of(window: Box, wanted: Box) -> Any:
-    """`wanted`, counted from the corner of `window`. None unless it lies inside."""
+    """`wanted`, relative to `window`. None unless it lies inside."""
     x, y, right, bottom = window
     if x <= wanted[0] and y <= wanted[1] and wanted[2] <= right and wanted[3] <= bottom:
         return wanted[0] - x, wanted[1] - y, wanted[2] - x, wanted[3] - y

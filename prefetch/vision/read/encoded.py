@@ -88,7 +88,7 @@ class EncodedImage:
 
 
 def _scales_of_crops(image: Size, output: Size) -> tuple[int, int]:
-    """Random crops keep to two scales, so that two cached copies serve nearly all of them."""
+    """The two scales for an image's random crops, so that two cached copies serve nearly all."""
     finest = _scale_for(_SMALL_CROP * math.sqrt(math.prod(image)) / max(output))
     coarsest = min(2 * finest, _scale_for(min(image) / min(output)))
     return min(finest, coarsest), coarsest

@@ -16,7 +16,7 @@ _MAX_UNREAD_FILES = 64  # that hold a descriptor
 
 
 class History:
-    """Kept by each process that loads samples.
+    """What one session has learnt from its images, and the files that it has left unread.
 
     Attributes:
         is_centred: Whether every resize so far was kept whole, or cropped in the centre.
@@ -81,14 +81,14 @@ class History:
             self._unconfirmed.append(save)
 
     def leave_unread(self, origin: Origin) -> None:
-        """Spare the reading of a file only if the loader is known not to need it."""
+        """Put off reading a file if the cache has served this loader so far. Else read it now."""
         if self.needs_no_files and not (origin.is_open and len(self._unread) >= _MAX_UNREAD_FILES):
             self._unread.add(origin)
         else:
             _ = origin.data
 
     def read_files(self) -> None:
-        """Get hold of the files that were left alone, before something changes or removes them."""
+        """Open or read the files that were put off, before something changes or removes them."""
         self._open_files()
         with suppress(KeyError):  # None is left.
             while True:
@@ -112,6 +112,6 @@ class History:
         return bool(self._unconfirmed)
 
     def save_unconfirmed(self) -> None:
-        """Call it once all the batch's images have been observed."""
+        """Run the saves that `once_confirmed` has put off. Call it after a batch's last image."""
         while self._unconfirmed:
             self._unconfirmed.pop()()

@@ -37,13 +37,13 @@ class Unreadable:
         self._gave_none: str | None = None
 
     def note_error(self, error: BaseException, name: str) -> None:
-        """A reader has raised `error` for the file of that name, which is empty for mere bytes."""
+        """Note that a reader has raised `error` for a file. `name` is empty for bytes in memory."""
         is_shortage = isinstance(error, OSError) and error.errno in _NOT_THE_FILES_FAULT
         if not is_shortage and not isinstance(error, MemoryError):
             self._raised.append((error, name))
 
     def note_none(self, name: str) -> None:
-        """OpenCV has returned None, which makes a later line fail."""
+        """Note that OpenCV has returned None for a file, which makes a later line fail."""
         self._gave_none = name
 
     def name_of_bytes(self, size: int | None) -> str:
@@ -94,8 +94,8 @@ def _count_up_to(name: str, path: str) -> int:
         return 0
 
 
-class Substituting:
-    """Stands for a map-style dataset during one batch."""
+class SubstitutingDataset:
+    """Wraps a map-style dataset for one batch, and loads another sample for an unreadable one."""
 
     def __init__(self, dataset: Any, state: Unreadable, session: Session) -> None:
         self._dataset, self._state, self._session = dataset, state, session
@@ -154,7 +154,7 @@ class Substituting:
             raise error
 
     def _candidates(self, indices: list[Any], position: int) -> Iterator[tuple[int, Any]]:
-        """Indices, and their positions in the batch or -1.
+        """Yield the indices to try, each after its position in the batch, or -1.
 
         The sampler's own come first, as it may keep to a training split.
         """

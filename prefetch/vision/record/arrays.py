@@ -45,7 +45,7 @@ def _decode(original: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def _opencv_recipe(reader: str, args: tuple, kwargs: dict[str, Any]) -> str | None:
-    """None, unless the only other argument is `flags`."""
+    """The cache's recipe for a call of `reader`. None if it has any option but `flags`."""
     flags = [*args, *kwargs.values()]
     if len(flags) > 1 or set(kwargs) - {"flags"} or not all(type(flag) is int for flag in flags):
         return None
@@ -165,7 +165,7 @@ def _tensor_of(file: EncodedFile | None) -> torch.Tensor | None:
 
 
 def _decode_path(original: Function, *args: Any, **kwargs: Any) -> Any:
-    """A file that is looked up by its path need not be opened for a hit."""
+    """Look a file up in the cache by its path, so that a hit need not open it."""
     cache = cast(Session, current()).cache
     if cache is None or not args or not isinstance(path := args[0], str | Path):
         return original(*args, **kwargs)

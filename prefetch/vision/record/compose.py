@@ -1,4 +1,8 @@
-"""Torchvision's steps: the usual endings in one go, less overhead for v2, and each step's time."""
+"""Runs torchvision's `Compose` and v2 steps with less overhead, and times each step.
+
+An ending is a step that makes a tensor and the pointwise steps after it, such as `ToTensor` and
+`Normalize`. It becomes one table. A stock step is the library's own class, with no hook or patch.
+"""
 
 import sys
 from collections.abc import Sequence
@@ -94,7 +98,7 @@ def _end(steps: Sequence[Any], pixels: Tensor) -> Any:
 
 @lru_cache(maxsize=256)
 def _stock_name(cls: type) -> str:
-    """Empty for a subclass, as that may compute anything."""
+    """The name of a stock class. Empty for a user's subclass, which may compute anything."""
     return cls.__name__ if cls.__module__.startswith(_HOMES) else ""
 
 
@@ -104,7 +108,7 @@ def _is_stock(step: Any) -> bool:
 
 
 def _forward(original: Function, self: Any, *inputs: Any, by_chance: bool = False) -> Any:
-    """A v2 step on one image, which it would spend most of its time taking apart as a tree."""
+    """Run a v2 step on one image without flattening it as a pytree, which is most of the cost."""
     if len(inputs) != 1 or not isinstance(image := inputs[0], _IMAGES):
         return original(self, *inputs)
     self.check_inputs([image])
@@ -124,7 +128,7 @@ def _is_skipped(p: Any) -> Any:
 
 
 def start_timing(session: Session) -> None:
-    """Book each of torchvision's steps under its own name, whoever calls it, for one batch."""
+    """Time each of torchvision's steps under its own name, whoever calls it, for one batch."""
     classes = [getattr(sys.modules.get(_V2), "Transform", None)]
     if (module := sys.modules.get(f"{_V1}.transforms")) is not None:
         classes += [getattr(module, name) for name in module.__all__ if name != "Compose"]
@@ -133,7 +137,7 @@ def start_timing(session: Session) -> None:
 
 
 def time_steps(steps: Any) -> bool:
-    """The same for the classes of `steps`, if this batch is timed. Returns whether it is."""
+    """Time the classes of `steps` too, if this batch is timed. Returns whether it is."""
     if active.session is None or active.session.stopwatch is None:
         return False
     if isinstance(steps, list | tuple | torch.nn.ModuleList | torch.nn.Sequential):

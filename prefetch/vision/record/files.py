@@ -78,7 +78,7 @@ def _open_from_cache(fp: Any, session: Session) -> ImageFile.ImageFile | None:
 
 
 def _unopened(path: Any, file: EncodedFile | None, session: Session) -> Any:
-    """In place of `open(path, "rb")`, if the cache has the image that the file holds now."""
+    """A stand-in for `open(path, "rb")`, or None unless the cache has the file's current image."""
     try:
         name = name_of(path)
         if (head := session.cache.peek_head(name, cached.main_key())) is None:
@@ -170,7 +170,7 @@ def _source_of(image: ImageFile.ImageFile, session: Session) -> EncodedImage:
             if opened() is image and origin.was_settled_at(when):
                 source.notes = source.notes._replace(opened=state)
             return source
-    source.secure()
+    source.ensure_pixels()
     return source
 
 
@@ -199,7 +199,7 @@ def _is_file_on_disk(file: Any) -> bool:
 
 
 def _load_image(original: Function, self: Image.Image) -> Any:
-    # `putpalette` ends in this call.
+    # `putpalette` relies on this call to apply its palette.
     return original(self) if "_im" in vars(self) or self.palette else _PixelAccess(self, original)
 
 
@@ -278,7 +278,7 @@ def _read_bytes(original: Function, self: Any) -> Any:
 
 
 def _is_usable(stream: Any) -> bool:
-    """If not, an error is the fault of the program and not of the file."""
+    """Whether `stream` is open for reading. If not, an error is the program's, not the file's."""
     return hasattr(stream, "read") and not getattr(stream, "closed", False)
 
 

@@ -1,6 +1,6 @@
 """Where lazy tensors come from: torchvision's casts to float, and its `normalize`.
 
-They are met at the functions that compute, so subclasses, hooks and lambdas run as they are.
+The patches are on the functions that compute, so subclasses, hooks and lambdas run as they are.
 """
 
 from typing import Any
@@ -46,7 +46,7 @@ def channels_last(image: Tensor) -> np.ndarray:
 
 
 def _pil_to_tensor(original: Function, pic: Any) -> Any:
-    """Spares a lazy image the way through Pillow's memory."""
+    """Copy an image's pixels into a tensor. A lazy image skips the copy into Pillow's memory."""
     if not (isinstance(pic, PIL.Image.Image) and pic.mode in MODES and pic.width and pic.height):
         return original(pic)
     pixels = pixels_of(pic)

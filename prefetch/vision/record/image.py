@@ -1,7 +1,7 @@
 """The lazy image: an object of Pillow's own class that has a plan in place of its pixels.
 
 All of Pillow reaches an image's pixels through the attribute `_im`. A lazy image lacks it, so the
-first such use finds `_Core` on the class, which runs the plan. From then on the image is ordinary.
+first such use finds `_LazyPixels` on the class, which runs the plan. The image is then ordinary.
 """
 
 import weakref
@@ -13,13 +13,13 @@ from PIL import Image
 from prefetch.vision.plan import Crop, Flip, Operation, Pad, Pixels, Plan, ToRGB
 from prefetch.vision.read.history import History
 from prefetch.vision.run import kernels, reference, runner
-from prefetch.vision.run.jobs import Jobs, Later
+from prefetch.vision.run.jobs import Jobs, PendingPixels
 from prefetch.vision.session import Session, active, note_off
 
 MODES = ("RGB", "L")
 
 _MAX_HELD_BYTES = 64 << 20  # of sources, before small images let go of theirs
-_LEAST_PIXELS_TO_ADOPT = 4096  # Pillow is done with fewer before they are copied out of it
+_LEAST_PIXELS_TO_ADOPT = 4096  # for fewer, the copy out of Pillow costs more than a kernel saves
 _CHEAP = frozenset((Crop, Flip, Pad, ToRGB))
 _NEW_IMAGE = {name: value for name, value in vars(Image.Image()).items() if name != "_im"}
 
@@ -33,7 +33,7 @@ class ImageRecording:
         self._held_bytes, self._overlaps = 0, session.overlaps
 
     def add_source(self, nbytes: int) -> None:
-        """Bound the memory that lazy crops and thumbnails keep alive, by computing them in time."""
+        """Count a new source's bytes. Past a limit, compute small images to free their sources."""
         self._held_bytes += nbytes
         if self._held_bytes > _MAX_HELD_BYTES:
             self._held_bytes = nbytes
@@ -44,7 +44,7 @@ class ImageRecording:
                     pixels_of(image)
 
     def end_batch(self) -> None:
-        """Make ordinary the images that the dataset keeps, or that the batch carries."""
+        """Compute the lazy images that are still alive, in the dataset or in the batch."""
         overlaps = self._overlaps and not self.history.has_unconfirmed
         if overlaps:
             self.jobs.start()
@@ -61,7 +61,7 @@ class ImageRecording:
 
 
 def recording() -> ImageRecording:
-    """That of the current session, which a handler always has."""
+    """The current session's `ImageRecording`, made at first use. Only handlers may call it."""
     session: Any = active.session
     if session.images is None:
         session.images = ImageRecording(session)
@@ -142,7 +142,7 @@ def pixels_of(image: Image.Image) -> Pixels:
     return pixels
 
 
-def later_pixels_of(image: Image.Image) -> Pixels | Later:
+def later_pixels_of(image: Image.Image) -> Pixels | PendingPixels:
     """As `pixels_of`, but a plan that takes time is only queued."""
     plan = plan_of(image)
     if plan is None or (type(plan.source) is np.ndarray and _is_cheap(plan)):
@@ -155,7 +155,7 @@ def _is_cheap(plan: Plan) -> bool:
 
 
 def _shared(image: Image.Image, plan: Plan) -> Plan:
-    """The plan for one more use of an image. From the second on, its work is done only once."""
+    """The plan to build on. An image that is used twice is computed, so no work is repeated."""
     if plan.operations and "_im" not in (state := image.__dict__):
         if state.get("_used") is plan and not _is_cheap(plan):
             return Plan.of(pixels_of(image))
@@ -164,11 +164,12 @@ def _shared(image: Image.Image, plan: Plan) -> Plan:
 
 
 def _forget(image: Any) -> None:
-    for name in ("_plan", "_source", "_used", "_enhances"):
+    """Drop what made an image lazy, which frees its source."""
+    for name in ("_plan", "_used", "_enhances"):
         vars(image).pop(name, None)
 
 
-class _Core:
+class _LazyPixels:
     """Computes `_im` for an image that lacks it. Other images never get here."""
 
     def __get__(self, image: Image.Image | None, cls: type | None = None) -> Any:
@@ -182,4 +183,4 @@ class _Core:
         return state["_im"]
 
 
-Image.Image._im = _Core()  # type: ignore[assignment]
+Image.Image._im = _LazyPixels()  # type: ignore[assignment]

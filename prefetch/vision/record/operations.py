@@ -48,7 +48,7 @@ def _record(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 def kind_of_result(kind: type[Tensor]) -> type[Tensor]:
-    """Torchvision has a setting for whether its classes survive an operation."""
+    """The class of an operation's result, which torchvision's `set_return_type` decides."""
     return kind if kind is Tensor else type(_probe(kind).view(1))
 
 
@@ -58,7 +58,7 @@ def _probe(kind: type[Tensor], dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def _new(floats: Floats | None) -> Any:
-    """Not for an interleaved batch of one, whose memory format depends on how it was made."""
+    """A new lazy tensor. It declines an interleaved batch of one, whose strides are ambiguous."""
     if floats is None or (floats.order != PLANAR and 1 in floats.outer):
         return NotImplemented
     return lazy(floats)
@@ -67,7 +67,7 @@ def _new(floats: Floats | None) -> Any:
 def pointwise(
     tensor: Any, floats: Floats, name: Any, constants: Any, function: Function, *, in_place: bool
 ) -> Any:
-    """`function(tensor)`, recorded in the table. See `derive`."""
+    """Record `function(tensor)` in the tensor's table. `table.derive` explains the arguments."""
     if not in_place:
         return _new(floats.map(name, constants, function))
     whole = tensor._memory.content
@@ -151,7 +151,7 @@ def _full_index(index: Any, shape: tuple[int, ...]) -> tuple[Any, ...] | None:
 
 
 def _frozen(part: slice) -> slice:
-    """A bound may be a tensor, which the user could change later."""
+    """The slice with int bounds. One may have been a tensor, which the user could change later."""
     ends = part.start, part.stop, part.step
     return slice(*(None if end is None else operator.index(end) for end in ends))
 
@@ -163,7 +163,7 @@ def _view(func: Any, tensor: Any, floats: Floats, index: Any) -> Any:
 
 
 def _dims(dims: Any, count: int) -> list[int] | None:
-    """Counted from the front. None if torch would refuse them, or they are not plain numbers."""
+    """`dims` as non-negative ints. None if torch would refuse them, or they are not plain ints."""
     dims = dims if type(dims) in (list, tuple) else [dims]
     found = [dim % count for dim in dims if type(dim) is int and -count <= dim < count]
     return found if len(set(found)) == len(dims) else None
@@ -229,7 +229,7 @@ def _join(func: Any, tensor: Any, floats: Floats, tensors: Any, dim: Any = 0, **
 
 
 def stack(tensors: Sequence[Any]) -> Floats | None:
-    """Along a new first dimension. None unless all are lazy, and of one shape and dtype."""
+    """Stack along a new first dimension. None unless all are lazy, with one shape and dtype."""
     parts: list[Any] = [floats_of(tensor) for tensor in tensors]
     if None in parts:
         if any(part and part.is_normalized for part in parts):

@@ -117,7 +117,7 @@ _readers = 0
 
 
 def install(routes: Sequence[Route]) -> None:
-    """Patch for good, as in a worker."""
+    """Apply the patches for the rest of the process's life, as a worker does."""
     global _readers
     _readers = max(_readers, 1)
     catch_up(routes)
@@ -183,7 +183,7 @@ def _find(route: Route) -> _Patch | None:
 
 
 def _reduce_builtin(function: Any) -> Any:
-    """Pickle refuses a function whose name now stands for another object, as after our patch."""
+    """Pickle a patched built-in by name. Pickle would refuse it, as the name is now our patch's."""
     for patch in list(_applied):
         if patch.original is function:
             return pkgutil.resolve_name, (patch.reference,)

@@ -116,7 +116,7 @@ def _transform(
     fill: Any = 1,
     fillcolor: Any = None,
 ) -> Any:
-    """`rotate` ends here too."""
+    """Record an affine `transform`. Pillow's `rotate` calls it too."""
     is_affine = isinstance(method, int) and method == Image.Transform.AFFINE
     is_usual = isinstance(resample, int) and resample in _AFFINE_FILTERS and is_size(size)
     if isinstance(self, ImageFile.ImageFile) and self.format != "JPEG":
@@ -139,7 +139,7 @@ def _filter(original: Function, self: Image.Image, filter: Any) -> Any:
 
 
 def _point(original: Function, self: Image.Image, lut: Any, mode: Any = None) -> Any:
-    """Solarizing, posterizing and inverting end here."""
+    """Record a lookup table. Pillow's `solarize`, `posterize` and `invert` call this too."""
     is_known = type(lut) in (list, tuple) or (callable(lut) and not hasattr(lut, "point"))
     if mode is not None or not is_known or (plan := plan_of(self)) is None:
         return original(self, lut, mode)
@@ -161,7 +161,7 @@ def _by_histogram(kind: type, original: Function, image: Any, *args: Any, **kwar
 
 
 def _enhancer(kind: type, original: Function, self: Any, image: Any) -> None:
-    """An enhancer blends its image with a degenerate one, which is the result for a factor of 0."""
+    """Set up an enhancer with a lazy `degenerate`: its result for a factor of 0. See `_blend`."""
     plan = plan_of(image, may_load=False)
     if plan is None or (kind is operations.Saturation and plan.mode == "L"):
         return original(self, image)
@@ -174,6 +174,7 @@ def _enhancer(kind: type, original: Function, self: Any, image: Any) -> None:
 
 
 def _blend(original: Function, im1: Any, im2: Any, alpha: Any) -> Any:
+    """Record an enhancer's `enhance`, which blends `degenerate` with the image."""
     enhanced, kind = cast(Any, getattr(im1, "_enhances", (None, None)))
     is_known = enhanced and plan_of(im1) and plan_of(im2) is enhanced
     if not (is_known and are_numbers((alpha,), 1)):
@@ -184,7 +185,7 @@ def _blend(original: Function, im1: Any, im2: Any, alpha: Any) -> Any:
 
 
 def _colour_of(mode: str, colour: Any) -> tuple[int, ...]:
-    """A value for each channel. It raises what Pillow raises for a bad colour."""
+    """`colour` as a value for each channel. A bad one raises Pillow's error."""
     if colour is None:
         return (0,) * len(mode)
     pixel: Any = Image.new(mode, (1, 1), colour).getpixel((0, 0))

@@ -25,15 +25,17 @@ _UNREADABLE = (
     "`image.data` in place of `image` for `to_dlpack`, for `other.data = ...` or for native code."
 )
 
-_turning = threading.RLock()  # A dataset's threads may share a tensor, whose class then changes.
+_realizing = threading.RLock()  # A dataset's threads may share a tensor, whose class then changes.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(
-        before=_turning.acquire, after_in_parent=_turning.release, after_in_child=_turning.release
+        before=_realizing.acquire,
+        after_in_parent=_realizing.release,
+        after_in_child=_realizing.release,
     )
 
 
 class TensorRecording:
-    """A session's lazy tensors, and what has kept floats in the worker in the current batch."""
+    """A session's lazy tensors, and why the current batch's normalization could not move."""
 
     def __init__(self) -> None:
         self.lazy_tensors: dict[int, weakref.ref[LazyTensor]] = {}
@@ -49,7 +51,7 @@ class TensorRecording:
 
 
 def recording(session: Session | None = None) -> TensorRecording:
-    """That of `session` or of the current one. Without either, one that nobody looks at."""
+    """The `TensorRecording` of `session` or the current one. Without either, a throwaway."""
     if (session := session or active.session) is None:
         return TensorRecording()
     if session.tensors is None:
@@ -89,7 +91,7 @@ class LazyTensor(Tensor, metaclass=_EqualToItsKind):
     _views: tuple[Any, ...] = ()  # the indices that lead from the memory to this tensor
     _real: Tensor | None = None  # what it forwards to, if it could not turn into that
     _registry: Any = None
-    _record: Any = None  # `operations.record`, which needs this class
+    _record: Any = None  # `operations._record`, which needs this class
 
     @classmethod
     def __torch_function__(
@@ -148,7 +150,7 @@ def lazy(floats: Floats, kind: type = Tensor, memory: Any = None, views: Any = (
 
 
 def floats_of(value: Any) -> Floats | None:
-    """None for anything but a tensor that is still lazy."""
+    """The `Floats` of a tensor that is still lazy. None for anything else."""
     if not isinstance(value, LazyTensor) or value._memory is None or value._real is not None:
         return None
     floats: Any = value._memory.content
@@ -160,8 +162,12 @@ def floats_of(value: Any) -> Floats | None:
 
 
 def realize(tensor: Any, use: str) -> Any:
-    """The real tensor: the same object, unless something holds on to its inside."""
-    with _turning:
+    """Compute a lazy tensor, and turn it into the real one in place. `use` names the cause.
+
+    If torch cannot swap it, as when native code refers to it, this returns another object, to
+    which the lazy one forwards from then on.
+    """
+    with _realizing:
         if not isinstance(tensor, LazyTensor):
             return tensor
         real = _alias(tensor, use)
@@ -194,7 +200,7 @@ def _values(tensor: LazyTensor, use: str) -> Tensor:
         with without_torch_function():
             place = tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride()
             return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(*place)
-    with _turning:
+    with _realizing:
         if isinstance(floats := memory.content, Floats):
             step, is_normalized = recording().step, floats.is_normalized
             user = "the dataset or collate_fn" if step is None else name_of(step)
@@ -212,7 +218,7 @@ def viewed(values: Any, tensor: LazyTensor) -> Tensor:
 
 @lru_cache(maxsize=64)
 def _blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Takes no memory, and raises an error for code that reads it past every hook."""
+    """The placeholder under a lazy tensor. It takes no memory, and raises if it is ever read."""
     with torch.inference_mode(False):
         blank = torch.full((), torch.nan, dtype=dtype, device="cpu").expand(shape)
     forbid_reading(blank, _UNREADABLE)
@@ -242,7 +248,7 @@ def _each_lazy(change: Callable[[LazyTensor], Tensor], value: Any) -> Any:
 
 
 def _before_compiled_code(original: Function, callback: Any) -> Any:
-    """`torch.compile` can trace neither a lazy tensor nor the code that makes one."""
+    """Compute all lazy tensors, now and from now on, as `torch.compile` cannot trace them."""
     if callback is not None:
         recording().has_compiled_code = True
         recording().realize_all("torch.compile")

@@ -110,7 +110,7 @@ def _logarithms(low: float, high: float) -> list[float]:
 
 
 def _draw_box(size: Any, scale: Any, ratio: Any, log_ratio: Any) -> tuple[Any, ...]:
-    """Top, left, height and width."""
+    """Draw `RandomResizedCrop`'s top, left, height and width, from the same RNG values."""
     (width, height), real, whole = size, _cells.real, _cells.whole
     for _ in range(_ATTEMPTS):
         area = height * width * real.uniform_(scale[0], scale[1]).item()
@@ -134,7 +134,7 @@ def _examples(name: str, *arguments: Any) -> Callable[[], list[tuple[Any, ...]]]
 
 
 def _is_int_size(size: Any) -> bool:
-    """A plan holds Python's integers only, as NumPy's overflow. Pillow's handlers convert those."""
+    """Whether `size` is two Python ints. NumPy's can overflow, so `pillow.py` converts those."""
     return is_size(size) and type(size[0]) is int and type(size[1]) is int
 
 
@@ -189,7 +189,7 @@ def _is_chance(step: Any) -> bool:
 
 @functools.lru_cache(maxsize=64)
 def _in_float32(probability: float) -> float:
-    """Torch compares its draw with the probability at this precision."""
+    """Round a probability to float32, as torch does when it compares a draw with it."""
     return float(np.float32(probability))
 
 
@@ -228,7 +228,7 @@ def _random_box_v2(original: Function, self: Any, flat_inputs: list[Any]) -> Any
 
 
 def _jitter(image: Image.Image, plan: Plan, order: list[int], factors: list[Any]) -> Image.Image:
-    """`factors` are those of brightness, contrast, saturation and hue, or None."""
+    """Record a colour jitter. `factors` has brightness, contrast, saturation and hue, or Nones."""
     steps: list[Operation] = [
         _JITTERS[index](factor) if index < 3 else _hue_for(factor)
         for index in order

@@ -24,7 +24,7 @@ def _preprocess(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any
 
 
 def _is_stock(processor: Any, module: str, backend: str) -> bool:
-    """A model's own `rescale` or `normalize` need not be pointwise."""
+    """Whether `rescale` and `normalize` are the library's. A model's own may not be pointwise."""
     base = getattr(sys.modules[module], backend)
     methods = {name: getattr(processor, name) for name in ("rescale", "normalize")}
     return all(getattr(m, "__func__", None) is getattr(base, name) for name, m in methods.items())
@@ -47,7 +47,7 @@ def _with_torchvision(
 
 
 def _with_pillow(original: Function, self: Any, images: Any, *args: Any, **options: Any) -> Any:
-    """Only a tensor can be lazy, so this needs `return_tensors="pt"`."""
+    """Make `pixel_values` lazy. Only a tensor can be, so this needs `return_tensors="pt"`."""
 
     def function(pixels: Tensor) -> Any:
         only_floats = options | {"do_resize": False, "do_center_crop": False}

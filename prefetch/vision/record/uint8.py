@@ -54,7 +54,7 @@ class _Step(NamedTuple):
 
 
 def _is_factor(value: Any) -> bool:
-    """An int is not, as v2 would multiply by it in uint8."""
+    """Whether a kernel takes this factor. It takes no int, by which v2 would multiply in uint8."""
     return isinstance(value, float) and value >= 0
 
 

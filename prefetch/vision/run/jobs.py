@@ -31,7 +31,7 @@ def default_threads(workers: int) -> int:
     return min(max(cores_for_this_rank() // max(workers, 1), 1), _MAX_THREADS)
 
 
-class Later:
+class PendingPixels:
     """Stands for pixels that may not be computed yet. `np.asarray` waits for them."""
 
     __slots__ = ("_compute", "shape")
@@ -46,9 +46,9 @@ class Later:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, box: tuple[slice, ...]) -> "Later":
+    def __getitem__(self, box: tuple[slice, ...]) -> "PendingPixels":
         shape = tuple(len(range(size)[part]) for size, part in zip(self.shape, box, strict=True))
-        return Later(shape, lambda: self._compute()[box])
+        return PendingPixels(shape, lambda: self._compute()[box])
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Pixels:
         return self._compute()
@@ -97,7 +97,7 @@ class Jobs:
         self._helpers: list[Future[Report]] = []
         self._pool = Pool(self._threads - 1, "prefetch-images")
 
-    def add(self, plan: Plan) -> Later:
+    def add(self, plan: Plan) -> PendingPixels:
         source, latest = plan.source, self._latest
         first = latest[0].plan if latest else None
         if first and first.source is source:
@@ -113,7 +113,7 @@ class Jobs:
                 self.finish()
         self._is_timed = self._session.stopwatch is not None
         self._latest.append(job := _Job(plan, self))
-        return Later((len(plan.mode), plan.size[1], plan.size[0]), job.result)
+        return PendingPixels((len(plan.mode), plan.size[1], plan.size[0]), job.result)
 
     def start(self) -> None:
         """Hand all that waits to the pool, if there is one."""

@@ -15,14 +15,14 @@ Result = TypeVar("Result")
 
 
 class Pool:
-    """Any thread may call its methods."""
+    """A `ThreadPoolExecutor` that can be stopped and started again, from any thread."""
 
     def __init__(self, threads: int, name: str) -> None:
         self._threads, self._name = threads, name
         self._executor: ThreadPoolExecutor | None = None
 
     def submit(self, work: Callable[..., Result], *arguments: Any) -> Future[Result] | None:
-        """None if no thread can take the work now, which leaves it to the caller."""
+        """Queue `work`. None means that no thread can take it now, so the caller has to."""
         with _forking, suppress(RuntimeError):
             if (executor := self._executor) is None:
                 executor = ThreadPoolExecutor(self._threads, self._name, _mark_thread)
@@ -57,7 +57,7 @@ def _mark_thread() -> None:
 
 
 def _stop_pools() -> None:
-    """A thread that is alive at a fork may hold a lock, which the child then waits for for ever."""
+    """Stop all pools before a fork. A lock that a thread held would never be free in the child."""
     _forking.acquire()
     for pool in list(_pools):
         pool.stop()

@@ -38,6 +38,10 @@ def files_in(folder):
     return sorted(map(str, (folder / "class").iterdir()))
 
 
+def size_of_entries(store):
+    return sum(entry.size for entry in store.entries())
+
+
 def training(size=16):
     return v1.Compose([v1.RandomResizedCrop(size), v1.RandomHorizontalFlip(), *NORMALIZE])
 

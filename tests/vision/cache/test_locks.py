@@ -15,6 +15,7 @@ import pytest
 from prefetch.cli import main
 from prefetch.vision.cache import Encoded, locks, open_cache
 from prefetch.vision.cache import store as stores
+from tests.vision.cache.pipelines import size_of_entries
 
 pytestmark = pytest.mark.timeout(30)
 
@@ -87,7 +88,7 @@ def test_a_job_ends_and_the_next_cleans_up(temporary, clock):
     save(cache := open_cache(True, None), 0)
     with suspended_holder(store := cache.store):
         del cache
-    assert store.measure() > 0
+    assert size_of_entries(store) > 0
     left = held(open_cache(True, None), 0)
     assert left == [] and list(temporary.iterdir()) == []
 
@@ -144,7 +145,7 @@ def test_busy_workers_lose_no_entry(kept):
     for writer in writers:
         writer.join()
     assert len(held(cache, *range(400))) == 400
-    assert cache.figures({}).size == cache.store.measure() == 400 * 4096
+    assert cache.figures({}).size == size_of_entries(cache.store) == 400 * 4096
 
 
 @pytest.mark.filterwarnings("error")

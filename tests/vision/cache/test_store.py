@@ -14,6 +14,7 @@ import pytest
 
 from prefetch.vision.cache import Encoded, EncodedFile, entry, machine, open_cache
 from prefetch.vision.cache.machine import parse_size
+from tests.vision.cache.pipelines import size_of_entries
 
 TICK = 0.02  # longer than one of the file system's clock
 BLOCK = 4096
@@ -60,7 +61,7 @@ def test_without_the_calls_that_windows_lacks(monkeypatch):
 def test_python_objects_are_never_stored():
     cache = open_cache(True, None)
     cache.save(origin(0), "rgb", np.array([print]))
-    assert cache.store.measure() == 0
+    assert size_of_entries(cache.store) == 0
 
 
 def test_any_damage_is_a_miss_or_harmless():
@@ -139,7 +140,7 @@ def test_threads_share_one_budget(kept):
         thread.start()
     for thread in threads:
         thread.join()
-    assert cache.figures({}).size == cache.store.measure() == 50 * BLOCK
+    assert cache.figures({}).size == size_of_entries(cache.store) == 50 * BLOCK
 
 
 def test_a_full_cache_keeps_what_is_in_use(kept):
@@ -166,7 +167,7 @@ def test_nothing_is_evicted_while_anybody_uses_the_cache(kept):
 
 def test_a_smaller_budget_shrinks_a_kept_cache(kept):
     run(kept, None, range(6))
-    assert open_cache(kept, 2 * BLOCK).store.measure() == 2 * BLOCK
+    assert size_of_entries(open_cache(kept, 2 * BLOCK).store) == 2 * BLOCK
 
 
 @pytest.mark.parametrize("lost", ["ledger", "??/*"])
@@ -209,7 +210,7 @@ def test_a_temporary_folder_that_is_not_private_is_not_used(temporary, kept, mon
     with pytest.warns(RuntimeWarning, match="not private"):
         cache = open_cache(True, None)
     assert fill(cache, [0, 1]) == [0, 1]
-    assert cache.store.measure() == BLOCK
+    assert size_of_entries(cache.store) == BLOCK
 
 
 def test_a_temporary_cache_avoids_a_folder_in_ram(tmp_path, monkeypatch):
