@@ -147,7 +147,7 @@ def _filter_of(step: Any) -> int | None:
 def _random_resized_crop(original: Function, self: Any, img: Any) -> Any:
     is_stock = self.get_params is sys.modules[_V1].RandomResizedCrop.get_params
     is_usual = is_stock and _draws_float32() and len(self.ratio) == 2 and len(self.size) == 2
-    size = is_usual and (self.size[1], self.size[0])
+    size: Any = is_usual and (self.size[1], self.size[0])
     if not (_is_int_size(size) and (filter := _filter_of(self)) and (plan := plan_of(img))):
         return original(self, img)
     top, left, rows, columns = _draw_box(
