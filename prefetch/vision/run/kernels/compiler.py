@@ -107,6 +107,7 @@ def _entry(symbol: str, name: str, compiled: Any) -> Any:
         return builder.icmp_signed("!=", value, value.type(expected))
 
     def number(source: Any, kind: Any) -> Any:
+        wide: Any
         if isinstance(kind, types.Float):
             value, wide = call("PyFloat_AsDouble", ir.DoubleType(), source), types.float64
         else:

@@ -42,7 +42,7 @@ Kind = type | str
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 IN_COMPILER = "prefetch_compiler" in sys.modules
-_OPTIONS = {
+_OPTIONS: dict[str, Any] = {
     "_nrt": False,
     "error_model": "numpy",
     "no_cpython_wrapper": True,

@@ -91,9 +91,9 @@ def _suffix(kind: Any) -> str:
 
 def _address(context: Any, builder: Any, kinds: Any, array: Any, index: Any, vector: Any) -> Any:
     """A pointer to a vector in an array. With bounds checks, it must lie in the array's memory."""
-    view = context.make_array(kinds[0])(context, builder, array)
+    view, index_kinds = context.make_array(kinds[0])(context, builder, array), kinds[1]
     if isinstance(kinds[1], types.BaseTuple):
-        indices = zip(cgutils.unpack_tuple(builder, index), kinds[1], strict=True)
+        indices = zip(cgutils.unpack_tuple(builder, index), index_kinds, strict=True)
         where = [context.cast(builder, value, kind, types.intp) for value, kind in indices]
         pointer = cgutils.get_item_pointer(context, builder, kinds[0], view, where)
     else:
