@@ -21,5 +21,5 @@ def _reseed() -> None:
 
 # Newer Pythons run the script's top level once, in the server. The plain loader's workers then
 # inherit what that has seeded.
-if sys.modules["__main__"].__name__ != "__mp_main__":
+if hasattr(os, "register_at_fork") and sys.modules["__main__"].__name__ != "__mp_main__":
     os.register_at_fork(after_in_child=_reseed)
