@@ -158,7 +158,7 @@ def _random_resized_crop(original: Function, self: Any, img: Any) -> Any:
     crop = Crop((left, top, left + columns, top + rows))
     if (columns, rows) == size:
         return derive(img, plan, crop)
-    return derive(img, plan, crop, Resize(size, filter, None, (0, 0, *size)))
+    return derive(img, plan, crop, Resize(size, filter, None, (0, 0, size[0], size[1])))
 
 
 @_probed(_examples("Resize", 7))
