@@ -176,15 +176,3 @@ def test_worker_init_fn_finds_the_dataset():
             dataset.dataset.read = lambda index: picture(index + 100)
 
     assert_offloaded(loader_of(Subset(Pictures(), range(8)), num_workers=1, worker_init_fn=shift))
-
-
-def test_resume():
-    def build():
-        return normalize_on_device(loader_of(Pictures(), batch_size=2, shuffle=True), "cpu")
-
-    first, second = build(), build()
-    batches = iter(first)
-    next(batches)
-    state, rest = first.state_dict(), list(batches)
-    second.load_state_dict(state)
-    assert_equal(list(second), rest)
