@@ -80,8 +80,8 @@ class Recipe(NamedTuple):
 
     transform: Callable
     samples: int
-    target: float
-    aim: float
+    target: float | None
+    aim: float | None
     fidelity: str = "exact"
 
 
@@ -95,7 +95,7 @@ RECIPES = {
     "diffusion": Recipe(diffusion, 320, 3.5, 5),
     "beginner": Recipe(lambda: beginner(224, TO_FLOATS), 576, 2.5, 3.5),
 }
-CACHED = {
+CACHED = {name: recipe._replace(target=None, aim=None) for name, recipe in RECIPES.items()} | {
     "training": RECIPES["training"]._replace(target=6, aim=8),
     "validation": RECIPES["validation"]._replace(target=15, aim=25),
     "DINO": RECIPES["DINO"]._replace(target=4.5, aim=7),

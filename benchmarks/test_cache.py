@@ -73,7 +73,10 @@ def against_unchanged(race, name, dataset, target, device="cpu", aim=None, **opt
 def test_cached_recipe(race, name, device):
     (folder, kind), recipe = photo_folder(), CACHED[name]
     dataset = spread(ImageFolder(folder, recipe.transform()), recipe.samples)
-    against_unchanged(race, f"{kind}, {name}", dataset, recipe.target, device, recipe.aim)
+    title = f"{kind}, {name}"
+    against_unchanged(
+        race, title, dataset, recipe.target, device, recipe.aim, fidelity=recipe.fidelity
+    )
     if name == "training":
         for form, speed in FFCV_PUBLISHED.items():
             race.report(f"FFCV as published, not run here, {form}: images/s a core", speed)
