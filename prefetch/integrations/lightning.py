@@ -86,9 +86,8 @@ class PrefetchCallback(_Callback):
         self.teardown(trainer, pl_module, None)
 
     def _wrap(self, trainer: Any, source: Any) -> PrefetchLoader:
-        if isinstance(
-            source, _LightningLoader
-        ):  # a CombinedLoader keeps what an earlier run put in it
+        # A CombinedLoader keeps what an earlier run put in it.
+        if isinstance(source, _LightningLoader):
             source = source.loader
         check_unwrapped(source)
         strategy = trainer.strategy

@@ -1,9 +1,10 @@
 """What the integrations share."""
 
-import re
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+
+from packaging.version import Version
 
 from prefetch.loader import PrefetchLoader
 from prefetch.vision.api import OWN_OPTIONS, loader_options
@@ -26,7 +27,10 @@ def require(extra: str, *packages: str) -> list[str]:
             f"prefetch.integrations.{extra} needs {packages[0]}, which is not installed. {remedy}",
             name=packages[0],
         )
-    usable = [name for name in versions if _release(versions[name]) >= _release(OLDEST[name])]
+    # A pre-release of the oldest version counts too, and ".dev0" sorts before them all.
+    usable = [
+        name for name in versions if Version(versions[name]) >= Version(f"{OLDEST[name]}.dev0")
+    ]
     if not usable:
         name, version = versions.popitem()
         raise ImportError(
@@ -35,10 +39,6 @@ def require(extra: str, *packages: str) -> list[str]:
             name=name,
         )
     return usable
-
-
-def _release(version: str) -> list[int]:
-    return [int(number) for number in re.findall(r"\d+", version)[:2]]
 
 
 def for_one_loader(options: dict[str, Any], device: Any) -> dict[str, Any]:

@@ -116,9 +116,8 @@ class CopyPlan:
     ) -> None:
         self.singles: list[Single] = []
         self.packs: list[Pack] = []
-        self.irregular: list[
-            int
-        ] = []  # sparse, nested, empty or elsewhere: torch moves those itself
+        # Sparse, nested, empty or elsewhere: torch moves those itself.
+        self.irregular: list[int] = []
         self._subclassed: list[tuple[int, Tensor]] = []
         small: dict[torch.dtype, Groups] = {}
         for position in positions:

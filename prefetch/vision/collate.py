@@ -161,7 +161,7 @@ def finish(batch: Any, session: Session, count: int | None = None, *, is_last: b
         raise ValueError(refusal(obstacle))
     elif is_known:
         session.report.paths["normalization", False, obstacle] += count
-    return _replaced(tree, packed)
+    return with_leaves(tree, packed)
 
 
 def count_in(batch: Any) -> int:
@@ -195,10 +195,11 @@ def end_batch(session: Session) -> None:
 def unpack_images(batch: Any) -> Any:
     """The batch with lazy tensors for its raw images, for the stages that go on to work on it."""
     tree = Tree(batch)
-    return _replaced(tree, {id(raw): _unpack(raw) for raw in tree.leaves if type(raw) is RawImages})
+    lazy = {id(raw): _unpack(raw) for raw in tree.leaves if type(raw) is RawImages}
+    return with_leaves(tree, lazy)
 
 
-def _replaced(tree: Tree, new: dict[int, Tensor]) -> Any:
+def with_leaves(tree: Tree, new: dict[int, Tensor]) -> Any:
     """The batch with `new` leaves, by id. Unlike `Tree.build`, it leaves all else as it is."""
     if new:
         _replace_in(tree.root, [new.get(id(leaf)) for leaf in tree.leaves])

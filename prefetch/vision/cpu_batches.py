@@ -4,16 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 from torch.utils.data import get_worker_info
 
 from prefetch.batch.tree import Tree
 from prefetch.transport.stacking import batch_memory
-from prefetch.vision import collate, loading, lookup
+from prefetch.vision import collate, loading
 from prefetch.vision.record.tensor import floats_of, realize
 from prefetch.vision.session import Session, count, current
-from prefetch.vision.table import Floats, image_at
+from prefetch.vision.table import Floats
 
 IMAGE_BATCHES = "batches since the first image"
 
@@ -78,15 +77,11 @@ def _with_real_floats(batch: Any) -> Any:
         if id(leaf) not in real and (floats := floats_of(leaf)) is not None:
             # Without workers it stays the same tensor, which the dataset may share with the loop.
             real[id(leaf)] = _to_send(leaf, floats) if get_worker_info() else realize(leaf, "to")
-    return collate._replaced(tree, real)
+    return collate.with_leaves(tree, real)
 
 
 def _to_send(lazy: Any, floats: Floats) -> Tensor:
     layout = floats.empty("meta")
     values = batch_memory((layout.numel(),), layout.dtype).as_strided(layout.shape, layout.stride())
-    for position, (pixels, table, patches) in enumerate(floats.frames):
-        image = image_at(values, position)
-        lookup.on_cpu(np.asarray(pixels), table.values, image)
-        for box, patch in patches:
-            image[box] = patch
+    floats.write_into(values)
     return values if lazy._kind is Tensor else values.as_subclass(lazy._kind)

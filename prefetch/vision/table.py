@@ -214,6 +214,10 @@ class Floats(NamedTuple):
     def compute(self) -> Tensor:
         with torch.inference_mode(False):  # The tensor may be edited after such a block.
             values = self.empty("cpu")
+        return self.write_into(values)
+
+    def write_into(self, values: Tensor) -> Tensor:
+        """Fill a CPU tensor of this shape and dtype, and return it."""
         for position, (pixels, table, patches) in enumerate(self.frames):
             image = image_at(values, position)
             lookup.on_cpu(np.asarray(pixels), table.values, image)

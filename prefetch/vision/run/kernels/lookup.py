@@ -10,14 +10,8 @@ from typing import Any
 import numpy as np
 
 from prefetch.vision.run.kernels.loops import inline, intrinsic, kernel, loop, probe_pixels
-from prefetch.vision.run.kernels.vectors import (
-    FEATURES,
-    call,
-    emitting,
-    load,
-    shuffle,
-    where,
-)
+from prefetch.vision.run.kernels.tables import FAST_TABLES, permute
+from prefetch.vision.run.kernels.vectors import call, emitting, load, shuffle, where
 
 LINE = 64  # bytes in a cache line, and pixels in a step
 
@@ -80,16 +74,6 @@ def _finish_streaming(typing: Any) -> Any:
     return emitting(types.void, (), emit)
 
 
-@intrinsic
-def _permute(typing: Any, low: Any, high: Any, index: Any) -> Any:
-    """For each of 64 indices, that byte of the 128 in `low` and `high`. It needs AVX-512 VBMI."""
-
-    def emit(context: Any, builder: Any, low: Any, high: Any, index: Any) -> Any:
-        return call(builder, "llvm.x86.avx512.vpermi2var.qi.512", low.type, low, index, high)
-
-    return emitting(low, (low, high, index), emit)
-
-
 def _unpack(size: int, half: int) -> Any:
     """One x86 instruction: alternate two vectors' items from one half of every 16 bytes."""
     starts = itertools.product(range(8 * half, LINE, 16), range(0, 8, size), (0, LINE), range(size))
@@ -112,15 +96,14 @@ def _orders(width: int) -> np.ndarray:
 
 
 _ORDERS = {width: _orders(width) for width in (2, 4)}
-_PERMUTES = "avx512vbmi" in FEATURES
 
 
 @inline
 def _byte(planes: np.ndarray, byte: int, pixels: Any) -> Any:
     """One byte of each pixel's value."""
     plane = planes[byte]
-    low = _permute(load(plane, 0, LINE), load(plane, 64, LINE), pixels)
-    high = _permute(load(plane, 128, LINE), load(plane, 192, LINE), pixels)
+    low = permute(load(plane, 0, LINE), load(plane, 64, LINE), pixels)
+    high = permute(load(plane, 128, LINE), load(plane, 192, LINE), pixels)
     return where(pixels < 128, low, high)
 
 
@@ -131,11 +114,11 @@ def _permute_step(
     """Convert `LINE` pixels, looking each byte of the values up in a table of its own."""
     if source.strides[0] == 1:
         pixels = load(source, x, LINE)
-        pixels = _permute(pixels, pixels, load(orders, 0, LINE))
+        pixels = permute(pixels, pixels, load(orders, 0, LINE))
     else:
         order, last = load(orders, LINE, LINE), load(source, 3 * x + 126, LINE)
-        pixels = _permute(load(source, 3 * x, LINE), load(source, 3 * x + 64, LINE), order)
-        pixels = where(order < 128, pixels, _permute(last, last, order))
+        pixels = permute(load(source, 3 * x, LINE), load(source, 3 * x + 64, LINE), order)
+        pixels = where(order < 128, pixels, permute(last, last, order))
     first, second = _byte(planes, 0, pixels), _byte(planes, 1, pixels)
     low, high = _low_bytes(first, second), _high_bytes(first, second)
     if len(planes) == 2:
@@ -163,7 +146,7 @@ def _row(
     address: Any = np.int64(target.ctypes.data)
     if target.strides[0] == width and address % width == 0:
         head = x = min(-address % LINE // width, count)
-        if _PERMUTES:  # noqa: SIM102 (Numba drops a branch only if its whole condition is constant.)
+        if FAST_TABLES:  # noqa: SIM102 (Numba drops a branch only if its whole condition is constant.)
             if source.strides[0] == 1 or source.strides[0] == 3:
                 while x + LINE <= count:
                     _permute_step(source, planes, orders, target, x)

@@ -13,15 +13,15 @@ COUNTERS = 4  # Neighbours often have one value. With one histogram, each would 
 
 
 @intrinsic
-def _permute(typing: Any, first: Any, indices: Any, second: Any) -> Any:
-    """Look the indices' low 7 bits up in two vectors of 64 bytes."""
+def permute(typing: Any, low: Any, high: Any, indices: Any) -> Any:
+    """Look the indices' low 7 bits up in two vectors of 64 bytes. It needs `FAST_TABLES`."""
 
-    def emit(context: Any, builder: Any, *values: Any) -> Any:
+    def emit(context: Any, builder: Any, low: Any, high: Any, indices: Any) -> Any:
         if not FAST_TABLES:
-            return values[0]  # Numba compiles the call even where it is never reached.
-        return call(builder, "llvm.x86.avx512.vpermi2var.qi.512", values[0].type, *values)
+            return low  # Numba compiles the call even where it is never reached.
+        return call(builder, "llvm.x86.avx512.vpermi2var.qi.512", low.type, low, indices, high)
 
-    return emitting(first, (first, indices, second), emit)
+    return emitting(low, (low, high, indices), emit)
 
 
 @helper
@@ -32,7 +32,7 @@ def look_up(values: Any, table: Any, result: Any) -> None:
         for start in range(0, len(values), 64):
             at = min(start, len(values) - 64)
             indices = load(values, at, 64)
-            lower, upper = _permute(first, indices, second), _permute(third, indices, fourth)
+            lower, upper = permute(first, second, indices), permute(third, fourth, indices)
             store(result, at, where(indices < 128, lower, upper))
     else:
         for at in range(len(values)):
