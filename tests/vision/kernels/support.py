@@ -27,14 +27,15 @@ def fresh_kernels(**environment):
         ):
             function.cache_clear()
 
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in environment.items():
-            patch.setenv(name, str(value))
-        forget()
-        try:
-            yield
-        finally:
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in environment.items():
+                patch.setenv(name, str(value))
             forget()
+            yield
+    finally:
+        forget()
+        compiling._folder()  # Or a later test that moves the cache would compile them all again.
 
 
 def ready(kind):
