@@ -7,14 +7,9 @@ from pathlib import Path
 from prefetch.cli import display
 from prefetch.cli.display import Document
 from prefetch.cli.errors import BadInput
-from prefetch.vision.cache.cache import FOLDER_PREFIX, store_in
+from prefetch.vision.cache.cache import FOLDER_PREFIX, store_in, temporary_store_in
 from prefetch.vision.cache.lifetime import survey
-from prefetch.vision.cache.machine import (
-    USER_ID,
-    format_size,
-    make_private_folder,
-    temporary_folder,
-)
+from prefetch.vision.cache.machine import format_size, make_private_folder, temporary_folder
 from prefetch.vision.cache.store import Store
 
 VERSION = 1
@@ -24,9 +19,7 @@ def run(options: argparse.Namespace) -> Document:
     folder = Path(options.folder or temporary_folder()).expanduser().absolute()
     if not folder.is_dir():
         raise BadInput(f"{folder} is not a folder. Name the one that `optimize` got as `cache`.")
-    kept = store_in(str(folder))
-    # A temporary cache has the kept one's name, followed by its user's number.
-    temporary = Store(f"{kept.root}-{USER_ID or 0}")
+    kept, temporary = store_in(str(folder)), temporary_store_in(str(folder))
     is_temporary = options.folder is None or (
         Path(temporary.root).is_dir() and not Path(kept.root).is_dir()
     )

@@ -71,6 +71,11 @@ def store_in(folder: str) -> Store:
     return Store(os.path.join(folder, f"{FOLDER_PREFIX}{FORMAT}"))
 
 
+def temporary_store_in(folder: str) -> Store:
+    """This user's temporary cache. It has a kept one's name, followed by the user's number."""
+    return Store(f"{store_in(folder).root}-{USER_ID or 0}")
+
+
 class Cache:
     """Maps an origin and a recipe to pixels, and owns the loader's lease on the store.
 
@@ -98,8 +103,7 @@ class Cache:
         has_joined = self._lease is not None or self._is_waiting
         self._lease, self._error, self._is_waiting = None, None, False
         if self._folder is None:
-            name = f"{FOLDER_PREFIX}{FORMAT}-{USER_ID or 0}"
-            self.store = Store(os.path.join(temporary_folder(), name))
+            self.store = temporary_store_in(temporary_folder())
         else:
             self.store = store_in(self._folder)
         try:
