@@ -121,10 +121,16 @@ def _forward(original: Function, self: Any, *inputs: Any, by_chance: bool = Fals
 
 
 def _is_skipped(p: Any) -> Any:
-    """`torch.rand(1) >= p` without a second tensor. Torch rounds `p` to the draw's dtype."""
+    """`torch.rand(1) >= p` without a second tensor."""
     draw = torch.rand(1)
     is_usual = type(p) is float and draw.dtype is torch.float32
-    return draw.item() >= float(np.float32(p)) if is_usual else draw >= p
+    return draw.item() >= in_float32(p) if is_usual else draw >= p
+
+
+@lru_cache(maxsize=64)
+def in_float32(probability: float) -> float:
+    """Round a probability to float32, as torch does when it compares a draw with it."""
+    return float(np.float32(probability))
 
 
 def start_timing(session: Session) -> None:

@@ -29,6 +29,7 @@ from prefetch.vision.plan import (
     ToRGB,
 )
 from prefetch.vision.record import image as images
+from prefetch.vision.record.compose import in_float32
 from prefetch.vision.record.image import derive, lazy_image
 from prefetch.vision.record.patching import Route
 from prefetch.vision.record.pillow import are_numbers, is_size, is_too_large
@@ -187,17 +188,11 @@ def _is_chance(step: Any) -> bool:
     return type(step.p) in (int, float) and _draws_float32()
 
 
-@functools.lru_cache(maxsize=64)
-def _in_float32(probability: float) -> float:
-    """Round a probability to float32, as torch does when it compares a draw with it."""
-    return float(np.float32(probability))
-
-
 @_probed(_examples("RandomHorizontalFlip"))
 def _random_flip(original: Function, self: Any, img: Any) -> Any:
     if not _is_chance(self) or (plan := plan_of(img)) is None:
         return original(self, img)
-    is_flipped = _cells.real.uniform_().item() < _in_float32(self.p)
+    is_flipped = _cells.real.uniform_().item() < in_float32(self.p)
     return derive(img, plan, Flip(True, False, False)) if is_flipped else img
 
 
@@ -205,7 +200,7 @@ def _random_flip(original: Function, self: Any, img: Any) -> Any:
 def _random_grayscale(original: Function, self: Any, img: Any) -> Any:
     if not _is_chance(self) or (plan := plan_of(img)) is None or plan.mode != "RGB":
         return original(self, img)
-    is_gray = _cells.real.uniform_().item() < _in_float32(self.p)
+    is_gray = _cells.real.uniform_().item() < in_float32(self.p)
     return derive(img, plan, ToGray(), ToRGB(), keeps_info=False) if is_gray else img
 
 
@@ -213,7 +208,7 @@ def _random_grayscale(original: Function, self: Any, img: Any) -> Any:
 def _random_apply(original: Function, self: Any, img: Any) -> Any:
     if not _is_chance(self):
         return original(self, img)
-    if _cells.real.uniform_().item() <= _in_float32(self.p):
+    if _cells.real.uniform_().item() <= in_float32(self.p):
         for step in self.transforms:
             img = step(img)
     return img
