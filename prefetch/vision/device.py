@@ -14,6 +14,11 @@ from prefetch.vision.lookup import Lookup
 from prefetch.vision.table import Table, image_at
 
 
+def loader_normalizes(options: dict[str, Any]) -> bool:
+    """Whether these options of a `PrefetchLoader` make it compute, beyond a cast or a layout."""
+    return any(options.get(name) is not None for name in ("mean", "std", "max_value"))
+
+
 class NormalizeRaw:
     """Replaces each `RawImages` with its floats. The iterating thread calls it for every batch.
 
@@ -26,7 +31,7 @@ class NormalizeRaw:
         if not getattr(self._dtype, "is_floating_point", False):
             self._dtype = None
         self._warns = options.get("max_value") is None
-        self._is_followed = any(options.get(n) is not None for n in ("mean", "std", "max_value"))
+        self._is_followed = loader_normalizes(options)
         self._for_all_images = for_all_images
         self._lookup = Lookup()
 

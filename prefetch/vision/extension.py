@@ -11,7 +11,7 @@ from prefetch.extension import Extension, Unfinished
 from prefetch.source import traits
 from prefetch.transfer.staging import Staged
 from prefetch.vision import collate, loaders, loading
-from prefetch.vision.device import NormalizeRaw
+from prefetch.vision.device import NormalizeRaw, loader_normalizes
 from prefetch.vision.scope import Scope
 from prefetch.vision.session import Session, current
 from prefetch.vision.setup import Options, Setup
@@ -29,8 +29,7 @@ class ImageExtension(Extension):
         self.cache = self._setup.cache
         self._step = _MakeFloats(options, strict)
         self.steps = (self._step,)
-        names = ("mean", "std", "max_value")
-        self._normalizes_anyway = any(options.get(name) is not None for name in names)
+        self._normalizes_anyway = loader_normalizes(options)
         self._scope: Scope | None = None
         self._name = ""  # of the loader's class
         self._has_read = False
