@@ -17,7 +17,7 @@ from prefetch.vision.collate import count_in, finish
 from prefetch.vision.read.unreadable import SubstitutingDataset
 from prefetch.vision.record import patching
 from prefetch.vision.record.patching import Route
-from prefetch.vision.report import STREAMED_BATCHES, Delivery, Report, Stopwatch
+from prefetch.vision.report import STREAMED_BATCHES, UNREPORTED, Delivery, Report, Stopwatch
 from prefetch.vision.session import Session, current, note_off, timed, use_in_process
 
 _TIMED_EVERY = 8  # batches
@@ -64,7 +64,7 @@ class Collate:
             batch = finish(self.__wrapped__(samples), session, count, is_last=self.is_last)
         if session.stopwatch is not None:
             session.report.add(Report(seconds=session.stopwatch.stop(), timed_samples=count))
-            session.report.seconds.pop("", None)  # what threads have spent waiting for each other
+            session.report.seconds.pop(UNREPORTED, None)
             session.stopwatch = None
         if get_worker_info() is None:
             return batch

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary, finalize
 
 STREAMED_BATCHES = "batches of an iterable dataset"
+UNREPORTED = ""  # a stopwatch's name for time that is dropped, such as a wait for the pool
 
 _RECENT = 16  # timed batches. Older ones may be from before a cache was warm.
 

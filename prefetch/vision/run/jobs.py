@@ -16,7 +16,7 @@ import numpy as np
 
 from prefetch.limits import cores_for_this_rank
 from prefetch.vision.plan import Pixels, Plan
-from prefetch.vision.report import Report, Stopwatch
+from prefetch.vision.report import UNREPORTED, Report, Stopwatch
 from prefetch.vision.run import runner
 from prefetch.vision.run.pool import Pool
 from prefetch.vision.session import Session, timed, using
@@ -128,7 +128,7 @@ class Jobs:
         self._queued_bytes = 0
         if not self._queue and not self._helpers:
             return
-        with timed(""):  # The reports have these times by operation.
+        with timed(UNREPORTED):  # Each thread's own report has this time, by operation.
             reports = [self._work()]
             helpers, self._helpers = self._helpers, []
             reports += (helper.result() for helper in helpers)
@@ -148,14 +148,14 @@ class Jobs:
 
     def _work(self) -> Report:
         """Empty the queue. Each thread reports on its own, as a stopwatch serves only one."""
-        session = Session(stopwatch=Stopwatch(rest="") if self._is_timed else None)
+        session = Session(stopwatch=Stopwatch(rest=UNREPORTED) if self._is_timed else None)
         with using(session), suppress(IndexError):  # Another thread took the last group.
             while self._queue:
                 for job in self._queue.popleft():
                     job.run()
         if session.stopwatch is not None:
             session.report.seconds = session.stopwatch.stop()
-            del session.report.seconds[""]
+            del session.report.seconds[UNREPORTED]
         return session.report
 
 
