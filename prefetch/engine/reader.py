@@ -67,7 +67,7 @@ class Reader:
             with self._meter.read:
                 batch, self._unfinished = self._unfinished or read(workers.batches), None
                 if type(batch) is Unfinished:
-                    if may_leave_unfinished and record is None:  # which would look at it
+                    if may_leave_unfinished and record is None:  # `record` reads the batch
                         self._unfinished = batch
                         return None
                     batch.finish()

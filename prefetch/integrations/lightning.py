@@ -26,7 +26,8 @@ _Callback: Any = type("_Callback", tuple(_CALLBACKS), {})
 
 from lightning_utilities import apply_to_collection  # noqa: E402
 
-# Of the training loaders' states: in the fit loop's state, and at the top of a checkpoint.
+# Lightning keeps the training loaders' states in its fit loop's state. We move them to our own key,
+# at the top of the checkpoint.
 _LIGHTNING_KEY, _OUR_KEY = "combined_loader", "prefetch_loaders"
 
 

@@ -32,6 +32,7 @@ _WHOLE = "1/1"  # the recipe of the image at its full scale
 
 
 def main_key(version: str = " v3") -> str:
+    """The cache's recipe for a file's main entry. The first format's has an empty `version`."""
     return f"{DECODERS}, truncated {bool(ImageFile.LOAD_TRUNCATED_IMAGES)}{version}"
 
 
