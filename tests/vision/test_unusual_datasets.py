@@ -13,7 +13,7 @@ from contextlib import suppress
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageFilter, ImageOps
 from PIL.Image import fromarray
 from PIL.ImageOps import autocontrast
 from torchvision import transforms as v1
@@ -120,6 +120,22 @@ def test_a_size_of_numpy_integers(step, dtype):
         ours = run()
         assert is_lazy(ours) and [*map(type, ours.size)] == [int, int]
     assert_same(ours, run())
+
+
+@pytest.mark.parametrize("kind", [ImageFilter.GaussianBlur, ImageFilter.BoxBlur])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64, np.int64])
+@pytest.mark.parametrize("is_pair", [False, True])
+def test_a_blur_radius_of_numpy_numbers(kind, dtype, is_pair):
+    def run():
+        radius = (dtype(1.7), dtype(2.3)) if is_pair else dtype(1.7)
+        try:
+            return opened().convert("RGB").filter(kind(radius)).tobytes()
+        except ValueError as error:  # Pillow refuses a single NumPy number.
+            return str(error)
+
+    with optimized():
+        ours = run()
+    assert ours == run()
 
 
 def test_to_tensor_refuses_a_mirrored_array_as_it_does_without_us():
