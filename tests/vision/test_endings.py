@@ -207,6 +207,16 @@ def test_albumentations(options, arrivals):
     assert_sent_as_uint8(albumentations_loader(**options), arrivals)
 
 
+def test_albumentations_on_a_buffer_that_the_dataset_refills(arrivals):
+    buffer = pixels(0)
+
+    def read(index):
+        buffer[:] = pixels(index)
+        return buffer
+
+    assert_sent_as_uint8(albumentations_loader(read=read), arrivals)
+
+
 def test_albumentations_where_normalize_has_to_run(arrivals):
     import albumentations
 

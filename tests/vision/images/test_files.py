@@ -2,11 +2,12 @@
 
 import io
 import os
+import pickle
 import random
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from PIL import Image, ImageEnhance, ImageFile, ImageOps
 from torchvision.datasets.folder import pil_loader
 
 from prefetch.vision.cache import origin
-from prefetch.vision.read import jpeg
+from prefetch.vision.read import jpeg, pillow_state
 from prefetch.vision.read.cached import CachedImage, Notes
 from prefetch.vision.record.image import recording
 from prefetch.vision.session import Session
@@ -380,6 +381,22 @@ def test_an_image_may_be_saved_over_its_own_file(step, write, any_cache):
     with optimized(session=session):
         pil_loader(path).save(path)
     assert Path(path).read_bytes() == expected
+
+
+def test_opencv_may_write_over_a_file_that_was_left_unread(write, cache):
+    cv2 = pytest.importorskip("cv2")
+    path, session = write(FILES["420"]), Session(cache=cache)
+    plain = pil_loader(path).tobytes()
+    warm(path, T.Resize(20), session)
+    with optimized(session=session):
+        image = pil_loader(path)
+        assert cv2.imwrite(str(path), np.asarray(photo(seed=1)))
+        assert image.tobytes() == plain
+
+
+def test_a_cached_state_may_hold_only_plain_data():
+    with pytest.raises(pickle.UnpicklingError, match="PurePosixPath is not plain data"):
+        pillow_state.loads(pillow_state.dumps({"info": PurePosixPath("a")}))
 
 
 def test_a_wrapper_of_open_keeps_the_speed_ups(write, any_cache, monkeypatch):
