@@ -16,7 +16,7 @@ from prefetch.vision.record.image import later_pixels_of, pixels_of
 from prefetch.vision.record.operations import pointwise
 from prefetch.vision.record.patching import Route
 from prefetch.vision.record.tensor import Function, can_stand_for, floats_of, lazy, note
-from prefetch.vision.run.runner import copy_pixels
+from prefetch.vision.run.runner import interleaved_copy
 from prefetch.vision.table import PLANAR, Floats, Frame, derive, frames_of, levels
 
 MODES = ("RGB", "L", "RGBA")
@@ -49,10 +49,7 @@ def _pil_to_tensor(original: Function, pic: Any) -> Any:
     """Copy an image's pixels into a tensor. A lazy image skips the copy into Pillow's memory."""
     if not (isinstance(pic, PIL.Image.Image) and pic.mode in MODES and pic.width and pic.height):
         return original(pic)
-    pixels = pixels_of(pic)
-    copy = np.empty((*pixels.shape[1:], len(pixels)), np.uint8).transpose(2, 0, 1)
-    copy_pixels(pixels, copy)
-    return torch.from_numpy(copy)
+    return torch.from_numpy(interleaved_copy(pixels_of(pic)))
 
 
 def from_uint8(image: Any, name: Any, constants: Any, function: Function) -> Tensor | None:
@@ -107,6 +104,7 @@ def _normalize(original: Function, tensor: Any, mean: Any, std: Any, inplace: bo
 
 
 def _normalize_v2(original: Function, image: Any, *args: Any, **kwargs: Any) -> Any:
+    """As `_normalize`, for v2, whose first argument has another name."""
     return _normalize(original, image, *args, **kwargs)
 
 

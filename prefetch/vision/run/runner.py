@@ -67,10 +67,13 @@ def _compute(image: Any, operation: Operation) -> Pixels | Image.Image:
 def interleaved(pixels: Pixels) -> np.ndarray:
     """The pixels as a contiguous array of shape (height, width, channels). It may be shared."""
     rows = pixels.transpose(1, 2, 0)
-    if not rows.flags.c_contiguous:
-        rows = np.empty(rows.shape, np.uint8)
-        copy_pixels(pixels, rows.transpose(2, 0, 1))
-    return rows
+    return rows if rows.flags.c_contiguous else interleaved_copy(pixels).transpose(1, 2, 0)
+
+
+def interleaved_copy(pixels: Pixels) -> Pixels:
+    """A copy of the same shape, whose channels are neighbours in memory."""
+    channels, height, width = pixels.shape
+    return copy_pixels(pixels, np.empty((height, width, channels), np.uint8).transpose(2, 0, 1))
 
 
 def _as_pixels(image: Pixels | Image.Image) -> Pixels:
