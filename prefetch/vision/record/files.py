@@ -238,7 +238,7 @@ def note_encoded(size: int) -> None:
 def _open_file(original: Function, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
     session = cast(Session, current())
     with timed("reading"):
-        if type(file) is not str and not isinstance(file, PATH):
+        if not isinstance(file, PATH):
             return original(file, mode, *args, **kwargs)
         if mode not in ("r", "rt", "rb"):
             if os.path.exists(file) and "a" not in str(mode):
