@@ -70,12 +70,12 @@ def load(image: ImageFile.ImageFile) -> bytes:
     attributes, info = vars(image).copy(), image.info.copy()
     with using(None):
         image.load()
-    changed = _changes(attributes | {name: vars(image).get(name) for name in _SET_BY_CALLER}, image)
+    changed = {
+        k: v
+        for k, v in vars(image).items()
+        if k not in _SET_BY_CALLER and (k not in attributes or attributes[k] is not v)
+    }
     return dumps((changed, {k: v for k, v in image.info.items() if info.get(k) is not v}))
-
-
-def _changes(before: dict[str, Any], image: Image.Image) -> dict[str, Any]:
-    return {k: v for k, v in vars(image).items() if k not in before or before[k] is not v}
 
 
 def mark_loaded(image: ImageFile.ImageFile, changes: bytes) -> None:
