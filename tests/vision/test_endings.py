@@ -282,6 +282,19 @@ def test_hugging_face_processors(model, backend, idiom, arrivals):
     assert_sent_as_uint8(IDIOMS[idiom](partial(processor, return_tensors="pt")), arrivals)
 
 
+def test_a_processor_on_a_buffer_that_the_dataset_refills(arrivals):
+    processor, buffer = processor_of("ViTImageProcessorPil"), pixels(0)
+
+    def read(index):
+        buffer[:] = pixels(index)
+        return buffer
+
+    def transform(image):
+        return processor(image, do_resize=False, return_tensors="pt")["pixel_values"][0]
+
+    assert_sent_as_uint8(loader_of(Pictures(transform, read=read)), arrivals)
+
+
 @pytest.mark.parametrize("backend", ["", "Pil"])
 def test_a_processor_with_a_normalize_of_its_own(backend):
     class Centring(type(processor_of(f"ViTImageProcessor{backend}"))):

@@ -273,6 +273,12 @@ def test_v2_steps_on_one_image_draw_and_return_as_usual(as_tensor):
     assert_identical(got, results())
 
 
+def test_arithmetic_with_alpha_is_left_to_torch():
+    """Its rounding depends on the loop that torch picks, which a table cannot know."""
+    assert floats_of(run("v1", lambda image: image.add(0.5), is_lazy=True))
+    assert not floats_of(run("v1", lambda image: image.add(0.5, alpha=2), is_lazy=True))
+
+
 def test_a_chance_is_rounded_as_torch_rounds_it():
     torch.manual_seed(0)
     step, image = v2.RandomHorizontalFlip(torch.rand(1).item() + 1e-12), picture(0)

@@ -138,6 +138,34 @@ def test_a_blur_radius_of_numpy_numbers(kind, dtype, is_pair):
     assert ours == run()
 
 
+class CornerCrop(v1.RandomResizedCrop):
+    @staticmethod
+    def get_params(image, scale, ratio):
+        return 0, 0, 20, 30
+
+
+class FixedJitter(v1.ColorJitter):
+    @staticmethod
+    def get_params(*ranges):
+        return torch.arange(4), 0.5, 1.5, 0.5, 0.25
+
+
+@pytest.mark.parametrize("step", [CornerCrop(16), FixedJitter(0.4, 0.4, 0.4, 0.1)])
+def test_a_subclass_may_draw_its_own_parameters(step):
+    with optimized():
+        ours = step(opened().convert("RGB"))
+    assert_same(ours, step(opened().convert("RGB")))
+
+
+def test_a_loaded_image_with_a_transparent_colour_is_left_to_pillow():
+    image = photo()
+    image.info["transparency"] = (1, 2, 3)
+    step = v1.ColorJitter(saturation=(0.5, 0.5))
+    with optimized():
+        ours = step(image)
+    assert_same(ours, step(image))
+
+
 def test_to_tensor_refuses_a_mirrored_array_as_it_does_without_us():
     with optimized(), pytest.raises(ValueError, match="negative"):
         v1.ToTensor()(pixels(0)[..., ::-1])

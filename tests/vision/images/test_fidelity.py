@@ -207,3 +207,10 @@ def test_masks_and_boxes_stay_on_their_object(fidelity, mode, write, any_cache):
         assert all(np.array_equal(*pair) for pair in zip(ours, plain, strict=True))
         # An edge that moved by half a pixel would differ by 128.
         assert difference(image, plain_image).max() <= (128 if fidelity == "draft" else 0)
+
+
+def test_draft_leaves_a_nearest_neighbour_resize_of_a_jpeg_exact():
+    step = T.Resize(50, T.InterpolationMode.NEAREST)
+    with optimized("draft"):
+        (ours,), _ = outputs(step, [LARGE], repeats=1)
+    assert np.array_equal(ours, outputs(step, [LARGE], repeats=1)[0][0])

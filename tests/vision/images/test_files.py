@@ -411,6 +411,21 @@ def test_a_wrapper_of_open_keeps_the_speed_ups(write, any_cache, monkeypatch):
     assert report.counts["cache hits"] == (any_cache is not None)
 
 
+def test_damaged_notes_are_not_used():
+    """`Image.open` reads them without the pixels, and so without the entry's checksum."""
+    packed = (notes := Notes((97, 75), "RGB", True)).pack()
+    assert Notes.unpack(packed) == notes
+    assert Notes.unpack(packed.replace(b"RGB", b"LAB")) is None
+
+
+def test_a_pillow_with_another_jpeg_library_decodes_by_itself(write, monkeypatch):
+    pytest.importorskip("simplejpeg")
+    monkeypatch.setattr(jpeg, "_IS_PILLOWS_LIBRARY", False)
+    with optimized() as report:
+        assert not is_lazy(pil_loader(write(FILES["420"])))
+    assert report.paths["decode", False, "this Pillow was built without libjpeg-turbo"]
+
+
 def test_without_simplejpeg_pillow_decodes(write, any_cache, monkeypatch):
     monkeypatch.setattr(jpeg, "simplejpeg", None)
     path = write(FILES["420"])
