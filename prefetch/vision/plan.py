@@ -118,7 +118,7 @@ class Plan(NamedTuple):
     """An image that is not computed yet.
 
     Attributes:
-        source: Pixels, or a `read.ImageFile`.
+        source: Pixels, or an `EncodedImage` from `read/encoded.py`.
         size, mode: Those of the result. The mode is "RGB" or "L".
     """
 

@@ -15,7 +15,8 @@ Fingerprint = dict[str, tuple[str, int]]
 # The number and the fingerprint of an epoch's first batch, and of the latest that has one.
 Fingerprints = tuple[tuple[int, Fingerprint], ...]
 
-_ALWAYS, _THEN_EVERY = 4, 32  # batches. One takes 5-20 µs, and a replay that strays stays astray
+# Which batches are hashed. A hash takes 5-20 µs, and a replay that differs once goes on differing.
+_ALWAYS, _THEN_EVERY = 4, 32
 _FIELDS, _VALUES = 12, 256
 
 

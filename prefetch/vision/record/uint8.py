@@ -154,6 +154,7 @@ def _arranged(pixels: Pixels, layout: str) -> Pixels:
         return pixels
     channels, height, width = pixels.shape
     result = np.empty((height, width, channels), np.uint8).transpose(2, 0, 1)
+    # `runner.interleaved_copy` would leave a small image to NumPy, which is several times slower.
     copy_into(pixels, result)
     return result
 
