@@ -3,14 +3,13 @@
 import warnings
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from prefetch.normalize.layout import CHANNELS_LAST
 from prefetch.subclass import plain
 from prefetch.transfer.staging import Staged
 from prefetch.vision.collate import Packing, RawImages
-from prefetch.vision.lookup import Lookup
+from prefetch.vision.lookup import Lookup, by_operators
 from prefetch.vision.table import Table, image_at
 
 
@@ -54,7 +53,8 @@ class NormalizeRaw:
         dtype = (is_final and self._dtype) or table.dtype
         channels_last = is_final and self._channels_last
         if packing.is_mixed:
-            values = _each_in_its_table(pixels, extras.pop().to(dtype))
+            values = pixels.new_empty(pixels.shape, dtype=dtype)
+            by_operators(pixels, extras.pop().to(dtype).view(*pixels.shape[:-2], 256), values)
             if channels_last and values.ndim in CHANNELS_LAST:
                 values = values.contiguous(memory_format=CHANNELS_LAST[values.ndim])
         else:
@@ -72,9 +72,3 @@ class NormalizeRaw:
                 "them out: optimize finds the transform's own.",
                 stacklevel=2,
             )
-
-
-def _each_in_its_table(pixels: Tensor, tables: Tensor) -> Tensor:
-    rows = torch.arange(0, tables.numel(), 256, dtype=torch.int32, device=pixels.device)
-    index = pixels + rows.view(*pixels.shape[:-2], 1, 1)
-    return tables.view(-1).index_select(0, index.flatten()).view(pixels.shape)

@@ -148,7 +148,7 @@ def _on_device(
     if pixels.is_cuda:
         outcome = cuda.look_up(pixels, result, known, layout.blocks)
     if isinstance(outcome, str):
-        _select(pixels, known.table, result)
+        by_operators(pixels, known.table, result)
         return result, f"torch operators ({outcome})"
     if outcome is not None:
         if len(known.replays) >= _MAX_REPLAYS:
@@ -157,9 +157,11 @@ def _on_device(
     return result, KERNEL
 
 
-def _select(pixels: Tensor, table: Tensor, out: Tensor) -> None:
-    """Indexing with brackets would make an int64 index, and `index_select` takes int32."""
+def by_operators(pixels: Tensor, table: Tensor, out: Tensor) -> None:
+    """Fill `out` on any device. `table` is (C, 256), or (..., C, 256) with one for each image."""
+    # Indexing with brackets would make an int64 index, and `index_select` takes int32.
     rows = torch.arange(0, table.numel(), 256, dtype=torch.int32, device=pixels.device)
-    index = torch.add(pixels, rows.view(-1, 1, 1), out=torch.empty_like(out, dtype=torch.int32))
+    rows = rows.view(*table.shape[:-1], 1, 1)
+    index = torch.add(pixels, rows, out=torch.empty_like(out, dtype=torch.int32))
     flat = (out.numel(),), (1,)
     torch.index_select(table.view(-1), 0, index.as_strided(*flat), out=out.as_strided(*flat))
