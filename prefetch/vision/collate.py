@@ -18,7 +18,7 @@ from prefetch.transport.stacking import batch_memory
 from prefetch.vision.obstacles import Kind, refusal
 from prefetch.vision.plan import Pixels
 from prefetch.vision.record import compose, operations, tensor
-from prefetch.vision.record.patching import Route
+from prefetch.vision.record.patching import Function, Route
 from prefetch.vision.record.tensor import LazyTensor, floats_of, lazy, note, realize, recording
 from prefetch.vision.run.jobs import PendingPixels
 from prefetch.vision.run.runner import copy_pixels
@@ -195,8 +195,8 @@ def end_batch(session: Session) -> None:
 def unpack_images(batch: Any) -> Any:
     """The batch with lazy tensors for its raw images, for the stages that go on to work on it."""
     tree = Tree(batch)
-    lazy = {id(raw): _unpack(raw) for raw in tree.leaves if type(raw) is RawImages}
-    return with_leaves(tree, lazy)
+    unpacked = {id(raw): _unpack(raw) for raw in tree.leaves if type(raw) is RawImages}
+    return with_leaves(tree, unpacked)
 
 
 def with_leaves(tree: Tree, new: dict[int, Tensor]) -> Any:
@@ -218,7 +218,7 @@ def _replace_in(node: Node, leaves: list[Tensor | None]) -> bool:
     return is_changed
 
 
-def _collate(original: tensor.Function, batch: Sequence[Any], **options: Any) -> Any:
+def _collate(original: Function, batch: Sequence[Any], **options: Any) -> Any:
     """Stack lazy tensors lazily. `default_collate` calls this for the samples and each field."""
     if not isinstance(first := batch[0], LazyTensor):
         return original(batch, **options)

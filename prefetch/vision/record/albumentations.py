@@ -14,8 +14,8 @@ from torch import Tensor
 from prefetch.vision.obstacles import Kind
 from prefetch.vision.record.compose import time_steps
 from prefetch.vision.record.floats import channels_last
-from prefetch.vision.record.patching import Route
-from prefetch.vision.record.tensor import Function, lazy, note
+from prefetch.vision.record.patching import Function, Route
+from prefetch.vision.record.tensor import lazy, note
 from prefetch.vision.table import INTERLEAVED, PLANAR, Floats, Frame, Table, derive, levels
 
 _STACKS = ("images", "volume", "volumes")  # `ToTensorV2` has other methods for these targets

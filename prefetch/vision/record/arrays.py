@@ -4,7 +4,7 @@ import io
 import os
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -17,10 +17,8 @@ from prefetch.vision.cache import Cache, Encoded, EncodedFile, Origin
 from prefetch.vision.cache.entry import Entry
 from prefetch.vision.record.files import blame_file, note_encoded
 from prefetch.vision.record.image import recording
-from prefetch.vision.record.patching import Route
+from prefetch.vision.record.patching import Function, Route
 from prefetch.vision.session import Session, current, note_off, timed, using
-
-Function = Callable[..., Any]
 
 
 def _cache_for(library: str) -> Cache | None:

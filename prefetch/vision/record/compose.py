@@ -19,8 +19,8 @@ from prefetch.torch_private import has_forward_hooks
 from prefetch.vision.obstacles import attribute_of, name_of
 from prefetch.vision.record.floats import MODES, channels_last
 from prefetch.vision.record.image import later_pixels_of
-from prefetch.vision.record.patching import Route
-from prefetch.vision.record.tensor import Function, lazy, recording
+from prefetch.vision.record.patching import Function, Route
+from prefetch.vision.record.tensor import lazy, recording
 from prefetch.vision.session import Session, active, timed
 from prefetch.vision.table import INTERLEAVED, PLANAR, Floats, Frame, derive, levels
 

@@ -8,7 +8,6 @@ import os
 import pickle
 import time
 import weakref
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, cast
 
@@ -22,11 +21,10 @@ from prefetch.vision.read.cached import CachedImage
 from prefetch.vision.read.encoded import EncodedImage
 from prefetch.vision.read.unopened import UnopenedFile
 from prefetch.vision.record.image import MODES, make_lazy, recording
-from prefetch.vision.record.patching import Route
+from prefetch.vision.record.patching import Function, Route
 from prefetch.vision.record.pillow import is_too_large
 from prefetch.vision.session import Session, current, note_off, timed
 
-Function = Callable[..., Any]
 PATH = str, bytes, os.PathLike
 
 

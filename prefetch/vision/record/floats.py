@@ -14,8 +14,8 @@ from prefetch.subclass import plain
 from prefetch.vision.obstacles import Kind
 from prefetch.vision.record.image import later_pixels_of, pixels_of
 from prefetch.vision.record.operations import pointwise
-from prefetch.vision.record.patching import Route
-from prefetch.vision.record.tensor import Function, can_stand_for, floats_of, lazy, note
+from prefetch.vision.record.patching import Function, Route
+from prefetch.vision.record.tensor import can_stand_for, floats_of, lazy, note
 from prefetch.vision.run.runner import interleaved_copy
 from prefetch.vision.table import PLANAR, Floats, Frame, derive, frames_of, levels
 

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from prefetch.torch_private import without_torch_function
 from prefetch.vision.obstacles import Kind
-from prefetch.vision.record.tensor import Function, LazyTensor, floats_of, lazy, note, viewed
+from prefetch.vision.record.patching import Function
+from prefetch.vision.record.tensor import LazyTensor, floats_of, lazy, note, viewed
 from prefetch.vision.table import PLANAR, Floats, Patch
 
 _ALL = slice(None)

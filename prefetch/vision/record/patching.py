@@ -19,6 +19,7 @@ from torch.compiler import is_compiling
 
 from prefetch.vision.session import Session, active
 
+Function = Callable[..., Any]
 _ABSENT = object()
 
 
@@ -35,7 +36,7 @@ class Route(NamedTuple):
 
     module: str
     name: str
-    handler: Callable[..., Any]
+    handler: Function
 
 
 class _Patch:

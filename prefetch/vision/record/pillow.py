@@ -1,7 +1,6 @@
 """Pillow's operations on a lazy image. Arguments that are unusual or wrong go to Pillow itself."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 from typing import Any, cast
 
@@ -19,11 +18,9 @@ from prefetch.vision.record.image import (
     plan_of,
     recording,
 )
-from prefetch.vision.record.patching import Route
+from prefetch.vision.record.patching import Function, Route
 from prefetch.vision.run import reference, runner
 from prefetch.vision.session import note_off, timed
-
-Function = Callable[..., Any]
 
 _FILTERS = frozenset(Resampling)
 _AFFINE_FILTERS = (Resampling.NEAREST, Resampling.BILINEAR, Resampling.BICUBIC)

@@ -14,11 +14,9 @@ from torch import Tensor
 
 from prefetch.torch_private import COMPILED_CALL, forbid_reading, without_torch_function
 from prefetch.vision.obstacles import Kind, Obstacles, name_of
-from prefetch.vision.record.patching import Route
+from prefetch.vision.record.patching import Function, Route
 from prefetch.vision.session import Session, active
 from prefetch.vision.table import Floats
-
-Function = Callable[..., Any]
 
 _UNREADABLE = (
     "Under prefetch.optimize this image is a lazy tensor, which has no memory yet. Use "

@@ -31,11 +31,9 @@ from prefetch.vision.plan import (
 from prefetch.vision.record import image as images
 from prefetch.vision.record.compose import in_float32
 from prefetch.vision.record.image import derive, lazy_image
-from prefetch.vision.record.patching import Route
+from prefetch.vision.record.patching import Function, Route
 from prefetch.vision.record.pillow import are_numbers, is_size, is_too_large
 from prefetch.vision.session import Session, current, note_off, using
-
-Function = Callable[..., Any]
 
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
 _FILTERS = {

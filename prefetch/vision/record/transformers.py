@@ -8,8 +8,8 @@ import numpy as np
 from torch import Tensor
 
 from prefetch.vision.record.floats import from_uint8
-from prefetch.vision.record.patching import Route
-from prefetch.vision.record.tensor import Function, lazy
+from prefetch.vision.record.patching import Function, Route
+from prefetch.vision.record.tensor import lazy
 from prefetch.vision.session import timed
 from prefetch.vision.table import Floats, Frame, derive, levels
 

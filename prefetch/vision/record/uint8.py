@@ -14,15 +14,13 @@ from torch import Tensor
 
 from prefetch.vision import plan
 from prefetch.vision.plan import Pixels
-from prefetch.vision.record.patching import Route
+from prefetch.vision.record.patching import Function, Route
 from prefetch.vision.run import kernels
 from prefetch.vision.run.kernels import blur, colour
 from prefetch.vision.run.kernels.colour import TORCH_V1, TORCH_V2
 from prefetch.vision.run.kernels.loops import probe_pixels
 from prefetch.vision.run.kernels.planes import contiguous, copy_into
 from prefetch.vision.session import Session, current, note_off, note_on, timed, using
-
-Function = Callable[..., Any]
 
 _UNUSUAL = "its arguments are unusual"
 # Few colours show how the hue or the gray level is rounded. The first ten here show it for the
