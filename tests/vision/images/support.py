@@ -24,6 +24,12 @@ def optimized(fidelity="exact", cache=None, session=None):
             loading.end_batch(session)
 
 
+def opencv():
+    import cv2
+
+    return cv2
+
+
 def is_lazy(image):
     return "_im" not in vars(image)
 

@@ -15,15 +15,9 @@ from torchvision.transforms import v2
 
 from prefetch.vision.cache import EncodedFile, origin
 from prefetch.vision.session import Session
-from tests.vision.images.support import encode, exif, odd_files, optimized, photo
+from tests.vision.images.support import encode, exif, odd_files, opencv, optimized, photo
 
 FILES = odd_files()
-
-
-def opencv():
-    import cv2
-
-    return cv2
 
 
 READERS = {

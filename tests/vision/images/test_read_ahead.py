@@ -31,7 +31,7 @@ from prefetch.vision.record import arrays
 from prefetch.vision.run import kernels
 from prefetch.vision.session import Session
 from tests.support import assert_same
-from tests.vision.images.support import encode, optimized, photo
+from tests.vision.images.support import encode, opencv, optimized, photo
 
 COUNT, BATCH = 24, 12
 NAMES = [f"{number * 7:04}" for number in range(COUNT)]
@@ -122,12 +122,6 @@ DATASETS = {
     "masks": with_masks,
     "datasets": hugging_face,
 }
-
-
-def opencv():
-    import cv2
-
-    return cv2
 
 
 READERS = {
