@@ -128,7 +128,7 @@ class Workload:
 
     def _samples_per_batch(self) -> int | None:
         loader = self.source.loader
-        size: int | None = getattr(loader, "batch_size", None)
+        size: int | None = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
         # A small dataset does not fill its batch.
         return (
             min(size, len(loader.sampler)) if size and isinstance(loader.sampler, Sized) else size

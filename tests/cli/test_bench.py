@@ -6,7 +6,7 @@ import time
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader
+from torch.utils.data import BatchSampler, DataLoader
 
 from prefetch import Normalize, cli
 from prefetch.cli import bench
@@ -109,6 +109,9 @@ def test_the_users_loader(prefetch, loader, unit, checked):
     assert result.document["values_checked"] == checked
 
 
+IN_THREES = BatchSampler(range(6), 3, drop_last=False)
+
+
 def batched(samples, batch_size, **options):
     return lambda: DataLoader(samples, batch_size, **options)
 
@@ -118,13 +121,23 @@ def batched(samples, batch_size, **options):
     [
         (batched(torch.zeros(64, 80, 100), 64), 64, "samples"),
         (batched(torch.zeros(6, 8, 10, dtype=torch.uint8), 3), 3, "samples"),
+        (batched(torch.zeros(6, 8, 10), 1, batch_sampler=IN_THREES), 3, "samples"),
         (batched(torch.zeros(5, 8, 10), 64), 5, "samples"),
         (batched(torch.zeros(4, 3, 5, 8, 8), 2), 2, "samples"),
         (lambda: [torch.zeros(4, 80, 100)], None, "batches"),
         (batched(torch.zeros(4, 3, 8, 8), 2, collate_fn=lambda s: (s, 0)), 2, "images"),
         (batched(torch.zeros(4, 3, 8, 8), None), 1, "images"),
     ],
-    ids=["audio", "three clips", "a short epoch", "video", "no DataLoader", "a list", "unbatched"],
+    ids=[
+        "audio",
+        "three clips",
+        "a batch sampler",
+        "a short epoch",
+        "video",
+        "no DataLoader",
+        "a list",
+        "unbatched",
+    ],
 )
 def test_a_rate_counts_what_a_batch_holds(prefetch, monkeypatch, make, size, unit):
     monkeypatch.setattr(loaders, "make", make, raising=False)
