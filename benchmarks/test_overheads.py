@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 
-from benchmarks.photos import TO_FLOATS, spread
+from benchmarks.photos import TO_FLOATS, photo_folder, spread
 from prefetch import optimize
 
 ALLOWED_MB = 128  # beyond 1.25 times the plain worker's peak
@@ -84,6 +84,25 @@ def test_tiny_samples_without_workers(race, batch_size, target):
     name = f"MNIST-sized samples, no workers, batch {batch_size}"
     race.report(f"{name}: µs a sample", 1e6 * seconds["ours"] / len(plain.dataset))
     race.report(f"{name}: time over plain", seconds["ours"] / seconds["plain"], at_most=target)
+
+
+@pytest.mark.parametrize("cache", [False, True], ids=["no cache", "a cache that misses"])
+@pytest.mark.parametrize("format", ["jpeg", "png"])
+@pytest.mark.filterwarnings("ignore:cache=.* has no effect")
+def test_reading_only_the_size(race, tmp_path, format, cache):
+    photos = ImageFolder(photo_folder()[0], loader=lambda path: Image.open(path).width)
+    if format == "png":
+        (tmp_path / "class").mkdir()
+        for number, (path, _) in enumerate(photos.samples[:128]):
+            Image.open(path).convert("RGB").save(tmp_path / f"class/{number}.png", compress_level=1)
+        photos = ImageFolder(tmp_path, loader=photos.loader)
+    plain = DataLoader(photos, 32)
+    with optimize(plain, "cpu", cache=cache and tmp_path / "cache") as ours:
+        seconds = race(lambda: deque(ours, maxlen=0), plain=lambda: deque(plain, maxlen=0))
+    micros = {name: 1e6 * each / len(photos) for name, each in seconds.items()}
+    name = f"The size alone of a {format.upper()} file, cache={cache}"
+    race.report(f"{name}: µs, plain", micros["plain"])
+    race.report(f"{name}: µs", micros["ours"], at_most=1.1 * micros["plain"] + 50)
 
 
 FIRST_BATCH = """

@@ -23,6 +23,7 @@ class History:
         encoded_sizes: Of the files that this batch has written itself, as JPEG augmentation does.
         unopened: What `open` has returned in this batch for files whose images are cached.
         last_opened: The latest image that Pillow has opened itself, its state then, and the time.
+        just_missed: The path that `Image.open` has looked up in vain, until Pillow opens it.
         file_recipes: Those under which this loader has looked files up in the cache.
         needs_no_files: Whether the cache has had all the pixels that this loader asked for.
             None until a first image has shown it.
@@ -34,6 +35,7 @@ class History:
         self.ahead, self.unreadable = ReadAhead(), Unreadable()
         self.unopened: list[weakref.ref[UnopenedFile]] = []
         self.last_opened: tuple[Callable[[], object], bytes, int] = lambda: None, b"", 0
+        self.just_missed: str | bytes | None = None
         self.file_recipes: set[str] = set()
         self._unread: weakref.WeakSet[Origin] = weakref.WeakSet()
         self._unconfirmed: list[Callable[[], None]] = []

@@ -40,13 +40,17 @@ def _open(original: Function, fp: Any, mode: str = "r", formats: Any = None) -> 
             is_misuse = mode != "r" or not (isinstance(fp, PATH) or _is_usable(fp))
             blame_file(error, fp, is_unreadable=not is_misuse)
             raise
-        is_cacheable = (
-            is_usual and type(image) in pillow_state.CLASSES and not session.cache.was_full
-        )
-        if is_cacheable and _is_file_on_disk(image.fp):
+        if is_usual and _is_likely_to_be_cached(image, session):
             state = pillow_state.opened_state(image)  # It costs far less than a second parse.
             recording().history.last_opened = weakref.ref(image), state, started
         return image
+
+
+def _is_likely_to_be_cached(image: Image.Image, session: Session) -> bool:
+    """False too while the loader has loaded no file, as it may want only headers."""
+    has_loaded_files = bool(recording().history.file_recipes)
+    is_cacheable = type(image) in pillow_state.CLASSES and not session.cache.was_full
+    return has_loaded_files and is_cacheable and _is_file_on_disk(cast(Any, image).fp)
 
 
 def _open_from_cache(fp: Any, session: Session) -> ImageFile.ImageFile | None:
@@ -60,6 +64,7 @@ def _open_from_cache(fp: Any, session: Session) -> ImageFile.ImageFile | None:
         file = ahead.take(filename)
         if (fp := _unopened(filename, file, session)) is None:
             ahead.put_back(filename, file)  # Pillow is about to open it.
+            history.just_missed = filename
             return None
     raw = fp.raw
     if type(raw) is not UnopenedFile or raw.source is None or raw.is_header_known or raw.opened:
@@ -248,7 +253,9 @@ def _open_file(original: Function, file: Any, mode: Any = "r", *args: Any, **kwa
         history = recording().history
         found = history.ahead.take(path)
         is_plain = mode == "rb" and not kwargs and args in ((), (-1, None, None, None))
-        if is_plain and session.cache is not None and (stream := _unopened(path, found, session)):
+        may_hit = session.cache is not None and path is not history.just_missed
+        history.just_missed = None
+        if is_plain and may_hit and (stream := _unopened(path, found, session)):
             return stream
         if found is not None and found.is_open:
             kwargs["opener"] = lambda *_: found.detach()

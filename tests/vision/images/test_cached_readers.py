@@ -2,8 +2,11 @@
 
 import os
 import sys
+import time
+from unittest.mock import Mock
 
 import numpy as np
+import PIL
 import psutil
 import pytest
 import torch
@@ -14,6 +17,7 @@ from torchvision.io import ImageReadMode, decode_image, decode_jpeg, read_file, 
 from torchvision.transforms import v2
 
 from prefetch.vision.cache import EncodedFile, origin
+from prefetch.vision.read import pillow_state
 from prefetch.vision.session import Session
 from tests.vision.images.support import encode, exif, odd_files, opencv, optimized, photo
 
@@ -110,6 +114,36 @@ def test_asking_for_the_size_reads_only_a_header(format, write, any_cache, monke
             assert Image.open(path).size == (900, 700)
             assert bytes_read() - before < 20_000 and not report.counts
             np.asarray(Image.open(path))
+
+
+def test_asking_for_the_size_alone_costs_one_lookup_and_keeps_no_header(write, cache, monkeypatch):
+    path = write(encode(photo(90, 70)))
+    monkeypatch.setattr(cache, "peek_head", lookup := Mock(wraps=cache.peek_head))
+    monkeypatch.setattr(pillow_state, "opened_state", lambda _: pytest.fail("kept the header"))
+    with optimized(cache=cache):
+        assert Image.open(path).size == (90, 70)
+    # Pillow 11.0 opens the file by its real path, which is looked up too.
+    assert lookup.call_count == (2 if PIL.__version__ == "11.0.0" else 1)
+
+
+@pytest.mark.parametrize("meanwhile", ["opens another file", "rewrites the file"])
+def test_a_hit_has_the_header_of_the_file_that_was_loaded(meanwhile, write, cache, monkeypatch):
+    monkeypatch.setattr(origin, "SETTLED_NS", -1)
+    first, old, new = (encode(photo(90, 70), comment=text) for text in ("first", "old", "new"))
+    first, path, other = write(first, "first"), write(old), write(new, "other")
+    with optimized(cache=cache):
+        np.asarray(Image.open(first))  # From now on, opening a file keeps its header.
+        image = Image.open(path)
+        if meanwhile == "opens another file":
+            Image.open(other).close()
+        else:
+            time.sleep(0.05)  # for the file system's clock to tick
+            write(new)
+        np.asarray(image)
+    wanted = Image.open(path).info
+    monkeypatch.setattr(ImageFile.ImageFile, "__init__", lambda *_: pytest.fail("read the header"))
+    with optimized(cache=cache):
+        assert Image.open(path).info == wanted
 
 
 @pytest.mark.parametrize("has_settled", [False, True])
