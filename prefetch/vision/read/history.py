@@ -23,7 +23,7 @@ class History:
         encoded_sizes: Of the files that this batch has written itself, as JPEG augmentation does.
         unopened: What `open` has returned in this batch for files whose images are cached.
         last_opened: The latest image that Pillow has opened itself, its state then, and the time.
-        just_missed: The path that `Image.open` has looked up in vain, until Pillow opens it.
+        just_missed: The path of `Image.open`'s cache miss, which Pillow's `open` need not look up.
         file_recipes: Those under which this loader has looked files up in the cache.
         needs_no_files: Whether the cache has had all the pixels that this loader asked for.
             None until a first image has shown it.

@@ -47,7 +47,10 @@ def _open(original: Function, fp: Any, mode: str = "r", formats: Any = None) -> 
 
 
 def _is_likely_to_be_cached(image: Image.Image, session: Session) -> bool:
-    """False too while the loader has loaded no file, as it may want only headers."""
+    """Whether this opened image will probably be stored, so that its header is worth keeping.
+
+    A loader that has decoded no file so far may only be reading sizes.
+    """
     has_loaded_files = bool(recording().history.file_recipes)
     is_cacheable = type(image) in pillow_state.CLASSES and not session.cache.was_full
     return has_loaded_files and is_cacheable and _is_file_on_disk(cast(Any, image).fp)
@@ -253,7 +256,7 @@ def _open_file(original: Function, file: Any, mode: Any = "r", *args: Any, **kwa
         history = recording().history
         found = history.ahead.take(path)
         is_plain = mode == "rb" and not kwargs and args in ((), (-1, None, None, None))
-        may_hit = session.cache is not None and path is not history.just_missed
+        may_hit = session.cache is not None and path != history.just_missed
         history.just_missed = None
         if is_plain and may_hit and (stream := _unopened(path, found, session)):
             return stream

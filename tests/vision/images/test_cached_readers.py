@@ -6,7 +6,6 @@ import time
 from unittest.mock import Mock
 
 import numpy as np
-import PIL
 import psutil
 import pytest
 import torch
@@ -122,8 +121,7 @@ def test_asking_for_the_size_alone_costs_one_lookup_and_keeps_no_header(write, c
     monkeypatch.setattr(pillow_state, "opened_state", lambda _: pytest.fail("kept the header"))
     with optimized(cache=cache):
         assert Image.open(path).size == (90, 70)
-    # Pillow 11.0 opens the file by its real path, which is looked up too.
-    assert lookup.call_count == (2 if PIL.__version__ == "11.0.0" else 1)
+    assert lookup.call_count == 1
 
 
 @pytest.mark.parametrize("meanwhile", ["opens another file", "rewrites the file"])
