@@ -69,13 +69,11 @@ def _read(path: Path) -> bytes | None:
 
 def _compile(module: str, path: Path) -> str:
     """Start a compiler, unless one is running or has just failed."""
-    import fcntl
+    from prefetch.vision.cache.locks import try_lock  # The compiler's process does without it.
 
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     with open(path.with_suffix(".log"), "a+b", buffering=0) as log:
-        try:
-            fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not try_lock(log.fileno()):
             return COMPILING
         if _read(path):
             return COMPILING  # It finished a moment ago, so the next call loads it.
