@@ -49,6 +49,12 @@ def loader_of(dataset, **options):
     return DataLoader(dataset, **{"batch_size": 4} | options)
 
 
+def stateful_loader(*arguments, **options):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    return StatefulDataLoader(*arguments, **options)
+
+
 def seeded_epoch(loader, seed=0):
     for generator in (torch.manual_seed, random.seed, np.random.seed):
         generator(seed)

@@ -12,7 +12,7 @@ from torchvision.transforms import CenterCrop
 from prefetch import optimize
 from prefetch.source.prospects import could_help
 from tests.support import run_python
-from tests.vision.datasets import Pictures, seeded_epoch, usual
+from tests.vision.datasets import Pictures, seeded_epoch, stateful_loader, usual
 from tests.vision.pipelines import folder, shards, training
 
 CPU = torch.device("cpu")
@@ -156,11 +156,6 @@ def test_a_web_loader_that_changes_too_late(photo_root):
     ours.with_epoch(1)
     with pytest.raises(RuntimeError, match="Finish building it first"):
         next(iter(ours))
-
-
-def stateful_loader(*arguments, **options):
-    module = pytest.importorskip("torchdata.stateful_dataloader")
-    return module.StatefulDataLoader(*arguments, **options)
 
 
 class Named(DataLoader):

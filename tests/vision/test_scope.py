@@ -16,7 +16,7 @@ from prefetch import PrefetchLoader, enable, optimize
 from prefetch.vision import scope as scopes
 from prefetch.vision.run import jobs
 from tests.support import resources, run_python, settles_at
-from tests.vision.datasets import Pictures, assert_equal, loader_of, seeded_epoch
+from tests.vision.datasets import Pictures, assert_equal, loader_of, seeded_epoch, stateful_loader
 from tests.vision.pipelines import COUNT, PIPELINES, folder, training
 from tests.vision.test_pipelines import loader_for
 
@@ -60,11 +60,6 @@ class Wrapper:
             yield {"images": torch.from_numpy(images.numpy() * 2), "labels": labels}
 
 
-def stateful(*arguments, **options):
-    kind = pytest.importorskip("torchdata.stateful_dataloader").StatefulDataLoader
-    return kind(*arguments, **options)
-
-
 def is_decoding(scope):
     return [record.setup.paths()["decode"].startswith("on") for record in scope.records]
 
@@ -76,7 +71,7 @@ def epochs(make):
 
 
 @WORKERS
-@pytest.mark.parametrize("kind", [DataLoader, Endless, Wrapper, stateful])
+@pytest.mark.parametrize("kind", [DataLoader, Endless, Wrapper, stateful_loader])
 def test_enable_gives_the_plain_batches(photos, kind, workers):
     with enable() as scope:
         found = epochs(lambda: photos(workers, kind))
@@ -354,7 +349,7 @@ def test_nor_is_a_loader_inside_a_dataset(photos, workers, is_lazy):
 @WORKERS
 def test_a_stateful_loader_resumes(photos, workers):
     with enable():
-        first, second = photos(workers, stateful), photos(workers, stateful)
+        first, second = photos(workers, stateful_loader), photos(workers, stateful_loader)
         batches = iter(first)
         next(batches)
         second.load_state_dict(first.state_dict())
