@@ -124,6 +124,16 @@ def test_asking_for_the_size_alone_costs_one_lookup_and_keeps_no_header(write, c
     assert lookup.call_count == 1
 
 
+def test_a_file_that_has_just_missed_hits_once_it_is_stored(write, cache, monkeypatch):
+    monkeypatch.setattr(origin, "SETTLED_NS", -1)
+    path, session = write(encode(photo(90, 70))), Session(cache=cache)
+    with optimized(session=session):
+        wanted = np.asarray(Image.open(path))
+    monkeypatch.setattr(ImageFile.ImageFile, "__init__", lambda *_: pytest.fail("read the header"))
+    with optimized(session=session):
+        assert np.array_equal(pil_loader(path), wanted)
+
+
 @pytest.mark.parametrize("meanwhile", ["opens another file", "rewrites the file"])
 def test_a_hit_has_the_header_of_the_file_that_was_loaded(meanwhile, write, cache, monkeypatch):
     monkeypatch.setattr(origin, "SETTLED_NS", -1)
