@@ -7,8 +7,8 @@ import time
 import pytest
 import torch
 
+from prefetch.vision import kernels
 from prefetch.vision.cache import cache
-from prefetch.vision.run import kernels
 
 WITHOUT_GPU_TARGETS = ("test_against_pinned_workers", "test_jpeg_folder")
 

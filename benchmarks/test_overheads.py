@@ -111,7 +111,7 @@ from torchvision.datasets import ImageFolder
 from benchmarks.photos import photo_folder, source
 from benchmarks.recipes import moco_v2
 from prefetch import optimize
-from prefetch.vision.run import kernels
+from prefetch.vision import kernels
 
 loader = source(ImageFolder(photo_folder()[0], moco_v2()))
 start = time.perf_counter()

@@ -22,9 +22,9 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks.photos import BATCH, TRAINING, VALIDATION, epoch, photo_folder, source, spread
 from prefetch import optimize
-from prefetch.vision import loading
+from prefetch.vision import kernels
+from prefetch.vision.attach import loading
 from prefetch.vision.cache.origin import SETTLED_NS
-from prefetch.vision.run import kernels
 
 SAMPLES, DELAY_US = 512, 8000
 

@@ -1,20 +1,93 @@
-"""Keeps a forked child from freeing what belongs to its parent.
+"""All that happens at a fork. No other module registers a hook.
 
-A DataLoader worker inherits the parent's garbage. Collecting an abandoned iterator there would
-stop the parent's workers. Collecting a batch under `record_stream` would call CUDA, which aborts
-a forked process.
+A child has only the forking thread, so no other thread may hold a lock at that moment. It also
+inherits the parent's garbage. Collecting an abandoned iterator there would stop the parent's
+workers, and collecting a batch under `record_stream` would call CUDA, which aborts a child.
 """
 
-import functools
+from __future__ import annotations
+
 import gc
 import os
+import threading
 import weakref
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
 Value = TypeVar("Value")
+Action = Callable[[], object]
 
-_was_enabled: list[bool] = []
+
+class _Hooks:
+    """Before a fork it runs the actions, and then takes the locks, which those may wait for."""
+
+    def __init__(self) -> None:
+        self.before: list[Action] = []
+        self.in_child: list[Action] = []
+        self.locks: list[threading.RLock] = []
+        self.freezes_garbage = False
+        self.forking = threading.RLock()
+        self._held: list[threading.RLock] = []
+        self._has_paused_gc = False
+
+    def prepare(self) -> None:
+        self._hold(self.forking)
+        for action in self.before:
+            action()
+        for lock in reversed(self.locks):  # A module takes its lock before those that it imports.
+            self._hold(lock)
+        # Other libraries' hooks run in the child before ours, and could set off a collection.
+        if self.freezes_garbage and gc.isenabled():
+            self._has_paused_gc = True
+            gc.disable()
+
+    def resume(self) -> None:
+        if self._has_paused_gc:
+            self._has_paused_gc = False
+            gc.enable()
+        held, self._held = self._held, []
+        for lock in reversed(held):
+            lock.release()
+
+    def start_child(self) -> None:
+        if self.freezes_garbage:
+            gc.freeze()
+        self.resume()
+        for action in self.in_child:
+            action()
+
+    def _hold(self, lock: threading.RLock) -> None:
+        lock.acquire()
+        self._held.append(lock)
+
+
+_hooks = _Hooks()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_hooks.prepare, after_in_parent=_hooks.resume, after_in_child=_hooks.start_child
+    )
+
+# While a thread holds this, no fork is under way, and none of its actions is running.
+no_fork = _hooks.forking
+
+
+def before_fork(action: Action) -> None:
+    _hooks.before.append(action)
+
+
+def in_forked_child(action: Action) -> None:
+    _hooks.in_child.append(action)
+
+
+def fork_safe_lock() -> threading.RLock:
+    """A lock for the life of the process. A fork waits until it is free."""
+    _hooks.locks.append(lock := threading.RLock())
+    return lock
+
+
+def protect_forked_children() -> None:
+    """From now on, keep children from collecting the garbage that they inherit."""
+    _hooks.freezes_garbage = True
 
 
 def finalize_in_this_process(owner: object, action: Callable[..., Any], *arguments: Any) -> None:
@@ -37,27 +110,3 @@ class cached_property(Generic[Value]):
         if owner is None:
             return self  # type: ignore[return-value]
         return vars(owner).setdefault(self._compute.__name__, self._compute(owner))
-
-
-@functools.cache
-def protect_forked_children() -> None:
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(before=_pause_gc, after_in_parent=_resume_gc, after_in_child=_freeze)
-
-
-def _pause_gc() -> None:
-    """Other hooks run in the child before ours, and could set off a collection."""
-    _was_enabled.append(gc.isenabled())
-    gc.disable()
-
-
-def _resume_gc() -> None:
-    if _was_enabled.pop():
-        gc.enable()
-
-
-def _freeze() -> None:
-    gc.freeze()
-    if any(_was_enabled):  # also the entries of other threads, which the child does not have
-        gc.enable()
-    _was_enabled.clear()

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from prefetch.vision.run import kernels
+from prefetch.vision import kernels
 from tests import dry_cuda, simulator
 
 ACCELERATORS = [

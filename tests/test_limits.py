@@ -5,7 +5,7 @@ import os
 import pytest
 
 from prefetch import limits
-from prefetch.vision.run.jobs import default_threads
+from prefetch.vision.plan.jobs import default_threads
 
 
 @pytest.fixture

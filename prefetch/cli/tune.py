@@ -17,7 +17,7 @@ from prefetch.limits import cores
 from prefetch.source import traits
 from prefetch.source.prospects import could_help
 from prefetch.stats.report import sample_breakdown
-from prefetch.vision.run import kernels
+from prefetch.vision import kernels
 
 VERSION = 1
 MIN_GAIN = 0.03  # the least gain for which more processes or memory are spent

@@ -11,13 +11,13 @@ import torch
 from prefetch.batch.fields import Fields
 from prefetch.buffers import BufferPool
 from prefetch.device import rank_and_world_size
-from prefetch.engine.checkpoint import compatibility, format, saving
-from prefetch.engine.checkpoint.progress import Progress
 from prefetch.engine.epoch import Epoch
 from prefetch.engine.randomness import SeededTransform
 from prefetch.engine.reader import Reader
 from prefetch.extension import Step
 from prefetch.forking import protect_forked_children
+from prefetch.resume import compatibility, format, saving
+from prefetch.resume.progress import Progress
 from prefetch.source import traits
 from prefetch.source.opening import Source
 from prefetch.stats.fast_paths import FastPaths

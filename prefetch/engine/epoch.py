@@ -4,10 +4,10 @@ import os
 from dataclasses import replace
 from typing import Any
 
-from prefetch.engine.checkpoint.position import Position
-from prefetch.engine.checkpoint.progress import Progress
 from prefetch.engine.issuer import Issued, Issuer
 from prefetch.engine.reader import Item, Reader, is_exiting
+from prefetch.resume.position import Position
+from prefetch.resume.progress import Progress
 
 _INTERRUPTED = "it was interrupted. Iterate over the loader again"
 

@@ -8,15 +8,15 @@ from typing import Any, Self
 import torch
 
 from prefetch.device import device_module, has_streams
-from prefetch.engine.checkpoint.generators import GLOBAL
-from prefetch.engine.checkpoint.position import Checkpoint, Position
-from prefetch.engine.checkpoint.snapshots import Snapshot
 from prefetch.engine.engine import Engine
 from prefetch.engine.epoch import Epoch
 from prefetch.engine.issuer import Issuer
 from prefetch.engine.randomness import SeededCalls
 from prefetch.engine.reader import Reader, ThreadReader
-from prefetch.engine.resuming import Resumption, warm_up
+from prefetch.resume.generators import GLOBAL
+from prefetch.resume.position import Checkpoint, Position
+from prefetch.resume.resumption import Resumption, warm_up
+from prefetch.resume.snapshots import Snapshot
 from prefetch.source import copying, traits
 from prefetch.source.sampling import RecordingIterator
 from prefetch.source.workers import Workers

@@ -1,7 +1,6 @@
 """Reading and staging batches, on the caller's thread or on one of their own."""
 
 import atexit
-import os
 import sys
 import threading
 import time
@@ -15,6 +14,7 @@ from typing import Any
 
 from prefetch.engine.issuer import NOTHING, Issued
 from prefetch.extension import Unfinished
+from prefetch.forking import in_forked_child
 from prefetch.source import traits
 from prefetch.source.workers import Workers, is_timeout, stands_for_a_batch
 from prefetch.stats.meter import Meter
@@ -233,8 +233,7 @@ def _forget_readers() -> None:
         reader._items.put(Item(error=error, is_end=True))
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_readers)
+in_forked_child(_forget_readers)
 
 
 def is_exiting() -> bool:

@@ -10,6 +10,8 @@ import sys
 import numpy as np
 import torch
 
+from prefetch.forking import in_forked_child
+
 _SERVER = os.getpid()
 
 
@@ -21,5 +23,5 @@ def _reseed() -> None:
 
 # Newer Pythons run the script's top level once, in the server. The plain loader's workers then
 # inherit what that has seeded.
-if hasattr(os, "register_at_fork") and sys.modules["__main__"].__name__ != "__mp_main__":
-    os.register_at_fork(after_in_child=_reseed)
+if sys.modules["__main__"].__name__ != "__mp_main__":
+    in_forked_child(_reseed)

@@ -11,12 +11,12 @@ from prefetch.device import DeviceLike
 from prefetch.loader import PrefetchLoader
 from prefetch.normalize import Normalize
 from prefetch.source import traits
-from prefetch.vision.extension import ImageExtension
-from prefetch.vision.obstacles import refusal
-from prefetch.vision.scope import Scope
+from prefetch.vision.attach.extension import ImageExtension
+from prefetch.vision.attach.scope import Scope
+from prefetch.vision.attach.setup import Options, Setup
+from prefetch.vision.attach.trial import try_out
+from prefetch.vision.floats.obstacles import refusal
 from prefetch.vision.session import Fidelity
-from prefetch.vision.setup import Options, Setup
-from prefetch.vision.trial import try_out
 
 OWN_OPTIONS = tuple(vars(Options()))
 _FOUND = ("mean", "std", "max_value", "channel_dim", "images")

@@ -13,7 +13,7 @@ from prefetch.normalize.constants import DeviceTable
 from prefetch.normalize.dispatch import KERNEL
 from prefetch.normalize.layout import Layout, plan_layout
 from prefetch.normalize.replay import Replay
-from prefetch.vision.run import kernels
+from prefetch.vision import kernels
 
 _MAX_TABLES = 64
 _MAX_REPLAYS = 256  # for each table, where each size of batch has one

@@ -1,5 +1,6 @@
 """What workers tell the parent: fast paths taken, counters, and where the time goes."""
 
+import copy
 import os
 import tempfile
 import threading
@@ -29,6 +30,7 @@ class Report:
         paths: Images by (path, whether it was taken, how or why not).
         seconds: Time by name, over `timed_samples` samples.
         unreadable: The error of each file that was skipped, by its name.
+        stopwatch: Set while a batch is being timed.
     """
 
     paths: defaultdict[tuple[str, bool, str], int] = field(default_factory=lambda: defaultdict(int))
@@ -36,6 +38,20 @@ class Report:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     timed_samples: int = 0
     unreadable: dict[str, str] = field(default_factory=dict)
+    stopwatch: "Stopwatch | None" = None
+
+    def take(self) -> "Report":
+        """Move what it holds into a new report."""
+        taken = copy.copy(self)
+        vars(self).update(vars(Report()))
+        return taken
+
+    def stop_timing(self, samples: int = 0) -> None:
+        """Add the stopwatch's times, if there is one, as those of so many samples."""
+        stopwatch, self.stopwatch = self.stopwatch, None
+        if stopwatch is not None:
+            self.add(Report(seconds=stopwatch.stop(), timed_samples=samples))
+            self.seconds.pop(UNREPORTED, None)
 
     def add(self, other: "Report") -> None:
         for name in ("paths", "counts", "seconds"):

@@ -11,8 +11,8 @@ from torch import nn
 from prefetch.cli import bench, datasets
 from prefetch.cli.bench import report
 from prefetch.cli.workload import Workload
+from prefetch.vision import kernels
 from prefetch.vision.cache import cache
-from prefetch.vision.run import kernels
 from tests.cli import loaders
 from tests.cli.test_bench import BENCH, LOADERS, SMALL, measured, statuses
 

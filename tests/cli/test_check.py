@@ -11,7 +11,7 @@ from prefetch.cli.check import streams
 from prefetch.cli.errors import WrongResult
 from prefetch.cli.sources import DataSource, difference
 from prefetch.transfer.stream import SideStream
-from prefetch.vision.run import kernels
+from prefetch.vision import kernels
 from tests import dry_cuda
 from tests.cli import loaders
 from tests.cli.test_formats import assert_keeps_its_format

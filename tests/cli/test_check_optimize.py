@@ -9,10 +9,10 @@ import torch
 from prefetch import optimize
 from prefetch.cli import recipes
 from prefetch.cli.check import values
+from prefetch.vision import kernels
+from prefetch.vision.kernels import loops
 from prefetch.vision.lookup import Lookup
 from prefetch.vision.plan import Resize
-from prefetch.vision.run import kernels
-from prefetch.vision.run.kernels import loops
 from tests.cli import loaders
 from tests.cli.test_check import having
 

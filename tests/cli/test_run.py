@@ -13,9 +13,9 @@ from torchvision import transforms as T
 from prefetch import optimize
 from prefetch.cli import run
 from prefetch.cli.startup import sitecustomize
-from prefetch.vision import script
-from prefetch.vision.scope import Scope
-from prefetch.vision.setup import Options
+from prefetch.vision.attach import script
+from prefetch.vision.attach.scope import Scope
+from prefetch.vision.attach.setup import Options
 from tests.ranks import _torchrun
 from tests.support import ROOT
 from tests.vision.datasets import assert_equal, seeded_epoch

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, RandomSampler
 
 from prefetch import PrefetchLoader
-from tests.checkpoint.zoo import ShufflesWhenTold
+from tests.resume.zoo import ShufflesWhenTold
 
 DATA = range(12)
 WORKERS = {"num_workers": 1}

@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import os
 import runpy
 import subprocess
 import sys
@@ -74,7 +73,7 @@ def test_nothing_is_preloaded_beside_a_scripts_own_copy_of_a_library(monkeypatch
 @pytest.mark.parametrize(("main", "reseeds"), [("__main__", True), ("__mp_main__", False)])
 def test_what_a_preloaded_script_has_seeded_stays_seeded(monkeypatch, main, reseeds):
     hooks = []
-    monkeypatch.setattr(os, "register_at_fork", lambda **hook: hooks.append(hook))
+    monkeypatch.setattr("prefetch.forking.in_forked_child", hooks.append)
     monkeypatch.setitem(sys.modules, "__main__", SimpleNamespace(__name__=main))
     runpy.run_module("prefetch.source.reseeding")
     assert bool(hooks) == reseeds

@@ -21,10 +21,10 @@ from torchvision import transforms
 from prefetch import PrefetchLoader, limits, optimize
 from prefetch.stats import advice
 from prefetch.stats.figures import Figures
-from prefetch.vision import plan
+from prefetch.vision import kernels, plan
 from prefetch.vision.cache.store import Store
-from prefetch.vision.read import jpeg
-from prefetch.vision.run import kernels, reference
+from prefetch.vision.formats import jpeg
+from prefetch.vision.plan import reference
 from tests.stats.test_stats import clock  # noqa: F401
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
@@ -232,7 +232,7 @@ def costs(clock, monkeypatch):  # noqa: F811
 
     monkeypatch.setattr(jpeg, "decode", timed_decode)
     monkeypatch.setattr("prefetch.vision.report.perf_counter", lambda: clock.now)
-    monkeypatch.setattr("prefetch.vision.loading._TIMED_EVERY", 1)
+    monkeypatch.setattr("prefetch.vision.attach.loading._TIMED_EVERY", 1)
     return costs
 
 

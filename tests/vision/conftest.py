@@ -3,7 +3,7 @@ import os
 import pytest
 
 from prefetch.vision.cache import cache
-from prefetch.vision.device import NormalizeRaw
+from prefetch.vision.floats.device import NormalizeRaw
 from tests.vision.pipelines import write_photos
 
 os.environ.setdefault("NO_ALBUMENTATIONS_UPDATE", "1")  # or importing it asks a server

@@ -13,7 +13,7 @@ from torchvision import tv_tensors
 from torchvision.transforms import functional, v2
 
 from prefetch import optimize
-from prefetch.vision import table
+from prefetch.vision.floats import table
 from tests.vision.datasets import (
     MEAN,
     STD,

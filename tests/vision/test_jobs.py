@@ -17,9 +17,10 @@ from torch.utils.data import DataLoader
 from torchvision.transforms import CenterCrop, Resize
 
 from prefetch import optimize, to_cpu
-from prefetch.vision import collate
-from prefetch.vision.record.image import later_pixels_of
-from prefetch.vision.run import jobs, kernels, runner
+from prefetch.vision import kernels
+from prefetch.vision.floats import collate
+from prefetch.vision.plan import jobs, runner
+from prefetch.vision.plan.image import later_pixels_of
 from prefetch.vision.session import Session
 from tests.support import eventually
 from tests.vision.datasets import assert_equal, seeded_epoch, usual

@@ -16,9 +16,9 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
-from prefetch.vision import record
-from prefetch.vision.record import patching
-from prefetch.vision.record.tensor import floats_of
+from prefetch.vision import patches
+from prefetch.vision.floats.tensor import floats_of
+from prefetch.vision.patches import patching
 from prefetch.vision.session import Session
 from tests.vision.chains import random_tensor_chain
 from tests.vision.datasets import MEAN, STD, picture, usual
@@ -171,7 +171,7 @@ def run(source, use, *, is_lazy):
     torch.manual_seed(0)
     if not is_lazy:
         return use(SOURCES[source](picture(1)))
-    with patching.patched(record.routes(strict=True), Session()):
+    with patching.patched(patches.routes(strict=True), Session()):
         image = SOURCES[source](picture(1))
         assert floats_of(image)
         return use(image)
@@ -266,7 +266,7 @@ def test_v2_steps_on_one_image_draw_and_return_as_usual(as_tensor):
         image = v2.PILToTensor()(picture(0)) if as_tensor else picture(0)
         return [np.asarray(step(image)) for step in steps * 8], torch.rand(())
 
-    with patching.patched(record.routes(strict=True), Session()):
+    with patching.patched(patches.routes(strict=True), Session()):
         got = results()
         with pytest.raises(TypeError, match="does not support PIL"):
             v2.Normalize(MEAN, STD)(picture(0))
@@ -282,7 +282,7 @@ def test_arithmetic_with_alpha_is_left_to_torch():
 def test_a_chance_is_rounded_as_torch_rounds_it():
     torch.manual_seed(0)
     step, image = v2.RandomHorizontalFlip(torch.rand(1).item() + 1e-12), picture(0)
-    for routes in (), record.routes(strict=True):
+    for routes in (), patches.routes(strict=True):
         torch.manual_seed(0)
         with patching.patched(routes, Session()):
             assert step(image) is image
@@ -297,7 +297,7 @@ ENDS = [[], [v1.Normalize(MEAN, STD, True)], [v2.Normalize(MEAN, STD)], [v2.ToPu
 def test_every_ending_in_one_go_and_step_by_step(chain):
     for start, cast, end in product(STARTS, CASTS, ENDS):
         transform = chain([*start, cast, *end])
-        with patching.patched(record.routes(), Session()):
+        with patching.patched(patches.routes(), Session()):
             got = transform(picture(1))
         assert floats_of(got)
         expected = transform(picture(1))

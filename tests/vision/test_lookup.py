@@ -11,9 +11,8 @@ import torch
 
 from prefetch.normalize import Normalize, cuda
 from prefetch.normalize.layout import CHANNELS_LAST, Blocks
-from prefetch.vision import lookup
+from prefetch.vision import kernels, lookup
 from prefetch.vision.lookup import Lookup
-from prefetch.vision.run import kernels
 from tests.normalize import triton_stand_ins as stand_ins
 
 interpreted, compile_for = stand_ins.interpreted, stand_ins.compile_for

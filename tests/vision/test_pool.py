@@ -5,8 +5,8 @@ import threading
 
 import pytest
 
-from prefetch.vision.run import kernels
-from prefetch.vision.run.pool import Pool
+from prefetch.vision import kernels
+from prefetch.vision.pool import Pool
 
 pytestmark = pytest.mark.timeout(60, method="thread")  # A fork's hooks swallow an alarm's error.
 

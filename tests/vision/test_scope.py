@@ -13,8 +13,8 @@ from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, dataloader
 
 from prefetch import PrefetchLoader, enable, optimize
-from prefetch.vision import scope as scopes
-from prefetch.vision.run import jobs
+from prefetch.vision.attach import scope as scopes
+from prefetch.vision.plan import jobs
 from tests.support import resources, run_python, settles_at
 from tests.vision.datasets import Pictures, assert_equal, loader_of, seeded_epoch, stateful_loader
 from tests.vision.pipelines import COUNT, PIPELINES, folder, training

@@ -20,9 +20,10 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from prefetch import optimize
-from prefetch.vision import loading, lookup
+from prefetch.vision import lookup
+from prefetch.vision.attach import loading
 from prefetch.vision.cache import EncodedFile, open_cache
-from prefetch.vision.run import runner
+from prefetch.vision.plan import runner
 from prefetch.vision.session import Session
 from tests.vision.datasets import Pictures, assert_equal, loader_of, pixels, seeded_epoch, usual
 from tests.vision.images.support import assert_same, encode, exif, is_lazy, optimized, photo

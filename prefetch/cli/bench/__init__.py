@@ -28,7 +28,7 @@ from prefetch.cli.errors import (
 )
 from prefetch.cli.sources import Batches
 from prefetch.cli.workload import CHECKED_BATCHES, Workload, normalized_in_float64
-from prefetch.vision.run import kernels
+from prefetch.vision import kernels
 
 __all__ = ["exit_status", "run", "show"]
 

@@ -18,8 +18,8 @@ from prefetch.cli.errors import Skipped, WrongResult
 from prefetch.cli.recipes import RECIPES
 from prefetch.cli.sources import DataSource, difference
 from prefetch.cli.workload import normalized_in_float64
+from prefetch.vision import kernels
 from prefetch.vision.lookup import Lookup
-from prefetch.vision.run import kernels
 
 SHAPES = ((4, 3, 224, 224), (3, 3, 37, 53))
 SIZE, BATCH_SIZE, BATCHES = 112, 4, 2

@@ -44,7 +44,7 @@ def _new_iterator(kind: type, *arguments: Any, **options: Any) -> Any:
             hider = spec.origin or spec.submodule_search_locations
             print(f"prefetch: it is off, as {hider} hides it. Rename that.", file=sys.stderr)
         else:
-            importlib.import_module("prefetch.vision.script").enable_from_environment()
+            importlib.import_module("prefetch.vision.attach.script").enable_from_environment()
     return object.__new__(kind)
 
 

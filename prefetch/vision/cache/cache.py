@@ -22,7 +22,7 @@ from prefetch.vision.cache.machine import (
 )
 from prefetch.vision.cache.origin import Encoded, Origin
 from prefetch.vision.cache.store import Store
-from prefetch.vision.session import count, note_off, note_on, using
+from prefetch.vision.context import count, note_off, note_on, unpatched
 
 FOLDER_PREFIX = "prefetch-cache-v"
 
@@ -201,7 +201,7 @@ class Cache:
         file = None
         try:
             self.was_full = True
-            with using(None):  # Replacing an entry is no change to the dataset's files.
+            with unpatched():  # Replacing an entry is no change to the dataset's files.
                 file = self.store.create(key, size, self.budget)
             if file is not None:
                 self.was_full = False

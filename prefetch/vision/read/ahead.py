@@ -15,9 +15,9 @@ from time import perf_counter
 from typing import Any
 
 from prefetch.vision.cache import EncodedFile
+from prefetch.vision.context import note_off, note_on
+from prefetch.vision.pool import Pool
 from prefetch.vision.read.guessing import Guesser, Rule
-from prefetch.vision.run.pool import Pool
-from prefetch.vision.session import note_off, note_on
 
 SLOW_SECONDS = 0.0005  # to open a file and read its start
 QUICK, MISSED = "files are read quickly", "their paths cannot be guessed from the indices"

@@ -9,7 +9,7 @@ import json
 import marshal
 import pickle
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import PIL
@@ -19,11 +19,12 @@ from xxhash import xxh3_64_digest
 from prefetch.forking import cached_property
 from prefetch.vision.cache import Cache, Origin
 from prefetch.vision.cache.entry import Entry, Head
-from prefetch.vision.plan import Box, Flip, Pixels, Resize, Size, ToGray, ToRGB, cut
-from prefetch.vision.read import jpeg, pillow_state
-from prefetch.vision.read.encoded import EncodedImage, Operations
-from prefetch.vision.run import runner
-from prefetch.vision.session import Session, note_off, note_on, timed, using
+from prefetch.vision.context import note_off, note_on, timed, unpatched
+from prefetch.vision.formats import jpeg
+from prefetch.vision.formats.encoded import EncodedImage, Operations
+from prefetch.vision.plan import Box, Flip, Pixels, Resize, Size, ToGray, ToRGB, cut, runner
+from prefetch.vision.read import pillow_state
+from prefetch.vision.session import Session
 
 _LIBRARIES = [str(features.version(name)) for name in ("libjpeg_turbo", "jpg", "webp")]
 DECODERS = f"Pillow {PIL.__version__} {' '.join(_LIBRARIES)}, {jpeg.DECODER}"
@@ -89,7 +90,7 @@ class CachedImage(EncodedImage):
         self.size, self.mode, self.notes = notes.size, notes.mode, notes
         self.is_draft = session.fidelity == "draft" and notes.is_plain_jpeg
         self._decoded, self.has_views = {}, False
-        self._origin, self._cache, self._history = origin, session.cache, session.images.history
+        self._origin, self._cache, self._history = origin, cast(Cache, session.cache), session.files
         self._key = main_key()
         self._head: Head | Entry | None = None  # of the main entry, as it was found
         self._cached: dict[str, tuple[Box | None, np.ndarray]] = {}  # windows and pixels, by recipe
@@ -106,7 +107,7 @@ class CachedImage(EncodedImage):
 
     @classmethod
     def find(cls, origin: Origin, session: Session) -> "CachedImage | None":
-        cache: Cache = session.cache
+        cache = cast(Cache, session.cache)
         with timed("cache"):
             if (entry := cache.peek(origin, key := main_key())) is not None:
                 notes = Notes.unpack(entry.metadata)
@@ -306,5 +307,5 @@ def _part_of(window: Box, wanted: Box) -> Any:
 
 
 def _raw_pixels(image: ImageFile.ImageFile) -> np.ndarray:
-    with using(None):
+    with unpatched():
         return np.frombuffer(image.tobytes(), np.uint8)

@@ -1,14 +1,17 @@
 """What a loader's earlier images tell about the next. It decides what to cache, never a value."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from prefetch.vision.cache import Origin
+from prefetch.vision.context import current
 from prefetch.vision.plan import Box, Resize, Size
 from prefetch.vision.read.ahead import ReadAhead
 from prefetch.vision.read.unopened import UnopenedFile
-from prefetch.vision.read.unreadable import Unreadable
+from prefetch.vision.read.unreadable import SubstitutingDataset, Unreadable
 
 _IMAGES_TO_CONFIRM = 4  # that go through the same resize, before it counts as fixed
 _MAX_GROWTH = 4  # of a resize's result over the decoded image, for it to be cached instead
@@ -104,7 +107,22 @@ class History:
                 with suppress(OSError):  # It raises again if it is read.
                     file.fileno()
 
+    def begin_batch(self, dataset: Any, indices: Sequence[Any]) -> Any:
+        """Prepare to read ahead for these indices, and return the dataset to load them from."""
+        from prefetch.vision.patches.files import is_cached
+
+        session = current()
+        is_full = session.cache is not None and session.cache.was_full
+        self.ahead.begin_batch(dataset, indices, partial(is_cached, session), is_cache_full=is_full)
+        if session.skip_unreadable:
+            return SubstitutingDataset(dataset, self.unreadable, session)
+        return dataset
+
+    def close(self) -> None:
+        self.ahead.stop()
+
     def end_batch(self) -> None:
+        self.ahead.end_batch()
         self._open_files()  # The dataset has kept them.
         self.encoded_sizes.clear()
         self.unreadable.begin_sample()

@@ -17,7 +17,7 @@ from PIL import (
     WebPImagePlugin,
 )
 
-from prefetch.vision.session import using
+from prefetch.vision.context import unpatched
 
 JPEG_CLASSES = JpegImagePlugin.JpegImageFile, MpoImagePlugin.MpoImageFile
 CLASSES = (
@@ -42,7 +42,7 @@ _SET_BY_CALLER = ("_im", "fp", "_fp", "map", "palette", "_exif")
 
 
 def open_bytes(data: bytes) -> ImageFile.ImageFile:
-    with using(None):
+    with unpatched():
         return Image.open(io.BytesIO(data))
 
 
@@ -68,7 +68,7 @@ def reopen(state: bytes, file: IO[bytes], filename: str | bytes) -> ImageFile.Im
 def load(image: ImageFile.ImageFile) -> bytes:
     """Decode an image from `open_bytes`, and return the attributes and `info` that this changed."""
     attributes, info = vars(image).copy(), image.info.copy()
-    with using(None):
+    with unpatched():
         image.load()
     changed = {
         k: v

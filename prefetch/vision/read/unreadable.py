@@ -8,9 +8,11 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from prefetch.vision.session import Session
+if TYPE_CHECKING:
+    from prefetch.vision.session import Session
+
 
 Function = Callable[..., Any]
 
@@ -70,7 +72,7 @@ class Unreadable:
         )
         return name if is_about_none else None
 
-    def skip(self, name: str, error: Exception, session: Session) -> bool:
+    def skip(self, name: str, error: Exception, session: "Session") -> bool:
         """Count a file against the allowance that all workers share. False if that is used up."""
         if name not in self._skipped:
             count = max(len(self._skipped) + 1, _count_up_to(name, session.unreadable_list))
@@ -97,7 +99,7 @@ def _count_up_to(name: str, path: str) -> int:
 class SubstitutingDataset:
     """Wraps a map-style dataset for one batch, and loads another sample for an unreadable one."""
 
-    def __init__(self, dataset: Any, state: Unreadable, session: Session) -> None:
+    def __init__(self, dataset: Any, state: Unreadable, session: "Session") -> None:
         self._dataset, self._state, self._session = dataset, state, session
         self._failed: set[int] = set()  # positions in the batch
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from prefetch.vision import loading
-from prefetch.vision.record.patching import patched
+from prefetch.vision.attach import loading
+from prefetch.vision.patches.patching import patched
 from prefetch.vision.session import Session
 
 FIDELITIES = ("exact", "close", "draft")

@@ -11,8 +11,8 @@ from PIL import Image, ImageDraw, ImageOps
 from torchvision import tv_tensors
 from torchvision.transforms import v2
 
-from prefetch.vision.read import jpeg
-from prefetch.vision.record import torchvision
+from prefetch.vision.formats import jpeg
+from prefetch.vision.patches import torchvision
 from tests.vision.images.support import (
     FIDELITIES,
     difference,

@@ -17,9 +17,9 @@ from PIL import Image, ImageEnhance, ImageFile, ImageOps
 from torchvision.datasets.folder import pil_loader
 
 from prefetch.vision.cache import origin
-from prefetch.vision.read import jpeg, pillow_state
+from prefetch.vision.formats import jpeg
+from prefetch.vision.read import pillow_state
 from prefetch.vision.read.cached import CachedImage, Notes
-from prefetch.vision.record.image import recording
 from prefetch.vision.session import Session
 from tests.vision.images.support import (
     FIDELITIES,
@@ -353,7 +353,6 @@ def test_a_file_that_is_slow_to_read_holds_up_no_other(cache):
             return other.submit(lambda: source(origin.Encoded(b"quick"))._data).result(10)
 
     with ThreadPoolExecutor() as other, optimized(session=(session := Session(cache=cache))):
-        recording()
         assert source(Slow())._data == b"quick"
 
 

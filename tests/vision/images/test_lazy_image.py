@@ -11,9 +11,9 @@ import torchvision.transforms.functional as F
 from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps, JpegImagePlugin
 
 from prefetch.vision.cache import origin
-from prefetch.vision.record import image as lazy_images
-from prefetch.vision.record.image import later_pixels_of, pixels_of
-from prefetch.vision.run import runner
+from prefetch.vision.plan import image as lazy_images
+from prefetch.vision.plan import runner
+from prefetch.vision.plan.image import later_pixels_of, pixels_of
 from tests.vision.images.support import assert_same, is_lazy, odd_files, optimized, photo
 
 FILES = odd_files()

@@ -24,11 +24,11 @@ from torchvision.datasets.folder import pil_loader
 from torchvision.io import decode_image, decode_jpeg, read_file, read_image
 
 from prefetch import optimize
+from prefetch.vision import kernels
 from prefetch.vision.cache import origin
+from prefetch.vision.patches import arrays
 from prefetch.vision.read import ahead
 from prefetch.vision.read.guessing import Guesser
-from prefetch.vision.record import arrays
-from prefetch.vision.run import kernels
 from prefetch.vision.session import Session
 from tests.support import assert_same
 from tests.vision.images.support import encode, opencv, optimized, photo
@@ -322,7 +322,7 @@ def test_loading_a_kernel_is_not_taken_for_the_datasets_reading(monkeypatch):
     dataset = Files(lambda self, i: len(kernels.find("copy")))
     session = Session()
     epoch(dataset, session)
-    assert session.images.history.ahead._probes == []
+    assert session.files.ahead._probes == []
 
 
 def test_it_stops_guessing_when_guesses_miss(root):
@@ -348,7 +348,7 @@ def by_renaming(path, data):
 def test_a_file_that_has_changed_since_is_read_again(name, write, root, any_cache):
     def read(path):
         if session.images is not None:
-            session.images.history.ahead.stop()  # The threads have read the old file by now.
+            session.files.ahead.stop()  # The threads have read the old file by now.
         write(path, encode(photo(16, 16, random.randrange(100, 10**6))))
         return READERS[name](path)
 
@@ -408,7 +408,7 @@ def test_descriptors_are_bounded_if_a_batch_is_loaded_in_another_order(tmp_path)
     def load(indices):
         for index in (0, 1, 2, 3, 250, 200, 150, 100, 50):
             (tmp_path / f"{index}.txt").read_text()
-            session.images.history.ahead.stop()  # which lets the threads finish
+            session.files.ahead.stop()  # which lets the threads finish
         return [psutil.Process().num_fds()]
 
     for index in range(300):

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from prefetch.vision.run import kernels, reference
-from prefetch.vision.run.kernels import compiling
+from prefetch.vision import kernels
+from prefetch.vision.kernels import compiling
+from prefetch.vision.plan import reference
 
 
 @contextlib.contextmanager

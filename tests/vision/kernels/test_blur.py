@@ -5,9 +5,9 @@ import pytest
 import torch
 from torchvision.transforms.v2.functional import gaussian_blur
 
+from prefetch.vision import kernels
+from prefetch.vision.kernels import blur
 from prefetch.vision.plan import BoxBlur, GaussianBlur, TorchBlur
-from prefetch.vision.run import kernels
-from prefetch.vision.run.kernels import blur
 from tests.vision.kernels.support import (
     assert_exact,
     expected,

@@ -5,9 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from prefetch.vision import plan
-from prefetch.vision.run import kernels
-from prefetch.vision.run.kernels import colour
+from prefetch.vision import kernels, plan
+from prefetch.vision.kernels import colour
 from tests.vision.kernels.support import (
     assert_exact,
     expected,

@@ -19,9 +19,8 @@ import numpy as np
 import psutil
 import pytest
 
-from prefetch.vision import plan
-from prefetch.vision.run import kernels
-from prefetch.vision.run.kernels import compiling, loops, resize
+from prefetch.vision import kernels, plan
+from prefetch.vision.kernels import compiling, loops, resize
 from tests.vision.kernels.support import fresh_kernels, ready
 
 MODULE = f"{kernels.__name__}.tiny"
@@ -30,8 +29,8 @@ import os
 
 import numpy as np
 
-from prefetch.vision.run.kernels.loops import IN_COMPILER, kernel, loop
-from prefetch.vision.run.kernels.vectors import bits, load
+from prefetch.vision.kernels.loops import IN_COMPILER, kernel, loop
+from prefetch.vision.kernels.vectors import bits, load
 
 if IN_COMPILER:
     with open(os.environ["STARTS"], "a") as starts:
@@ -54,10 +53,12 @@ def tiny(values, start):
 def starts(tmp_path, monkeypatch):
     """Declares the kernel "tiny", with an empty cache. Returns a function that lists compilers."""
     kernels._declared()
-    package = tmp_path / "prefetch/vision/run/kernels"
+    package = tmp_path / "prefetch/vision/kernels"
     shutil.copytree(compiling._HERE, package, ignore=shutil.ignore_patterns("__pycache__"))
-    for module in Path(plan.__file__).parent.glob("*.py"):
-        shutil.copy(module, package.parents[1])
+    shutil.copytree(Path(plan.__file__).parent, package.parent / "plan")
+    for module in compiling._HERE.parent.glob("*.py"):
+        shutil.copy(module, package.parent)
+    shutil.copy(compiling._HERE.parents[1] / "forking.py", package.parents[1])
     (package / "tiny.py").write_text(TINY)
     monkeypatch.setattr(compiling, "_HERE", package)
     monkeypatch.setattr(compiling, "sources", compiling.sources.__wrapped__)
@@ -220,7 +221,7 @@ def test_every_kernel_passes_its_probe_without_importing_numba():
     script = """
 import sys
 import prefetch
-from prefetch.vision.run import kernels
+from prefetch.vision import kernels
 assert not {"numba", "llvmlite"} & set(sys.modules)
 assert kernels.wait() == {}, kernels.wait()
 assert "numba" not in sys.modules

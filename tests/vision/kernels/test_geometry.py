@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from PIL.Image import Resampling
 
+from prefetch.vision.kernels import resize
 from prefetch.vision.plan import Affine, Resize
-from prefetch.vision.run.kernels import resize
 from tests.vision.kernels.support import assert_exact, expected, layouts, noise, photos, ready
 
 pytestmark = pytest.mark.usefixtures("build")

@@ -7,11 +7,10 @@ import torch
 from torchvision import transforms, tv_tensors
 from torchvision.transforms import v2
 
-from prefetch.vision import plan
-from prefetch.vision.record import uint8
-from prefetch.vision.record.patching import patched
-from prefetch.vision.run import kernels
-from prefetch.vision.run.kernels import colour
+from prefetch.vision import kernels, plan
+from prefetch.vision.kernels import colour
+from prefetch.vision.patches import uint8
+from prefetch.vision.patches.patching import patched
 from prefetch.vision.session import Session
 from tests.vision.kernels.support import noise, photos
 

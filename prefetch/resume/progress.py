@@ -1,0 +1,143 @@
+"""Tracks a loader's position: the last batch yielded, not the last one read."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from prefetch.resume import own_state
+from prefetch.resume.fingerprints import Fingerprint, FingerprintRecorder
+from prefetch.resume.generators import GLOBAL
+from prefetch.resume.position import Checkpoint, Position
+from prefetch.resume.snapshots import Snapshot, Snapshots
+from prefetch.source import traits
+from prefetch.source.sampling import NEVER
+from prefetch.source.workers import Workers
+
+
+class Progress:
+    """Tracks a loader's epoch and position, on the loop's thread. It starts and reads nothing."""
+
+    def __init__(self, loader: Any) -> None:
+        self.loader = loader
+        self.snapshots = Snapshots(loader)
+        self.is_stateful = traits.is_stateful(loader)
+        self.next_epoch = 0
+        self.seed: int | None = None  # of `transform`, from a checkpoint
+        self.has_run = False
+        self.current: Position | None = None  # None between epochs
+        self.unread: Position | None = None  # after `iter()`, until its first `next()`
+        self.pending: Checkpoint | None = None  # loaded, and not yet taken up
+        self.last_source_state: Any = None
+        self.first_ever: Fingerprint | None = None
+        self.shuffling_rngs: set[str] = {"torch"} if traits.is_dataloader(loader) else set()
+        self._watched_with: list[torch.Generator] | None = None
+        self._told: int | None = None
+        self._before_first_batch: tuple[Position, set[str], Snapshot] | None = None
+
+    def set_epoch(self, epoch: int) -> None:
+        pending, current = self.pending, self.current
+        # A sampler may shuffle in `set_epoch`, and the saved one has done so for this epoch.
+        is_repeat = pending is not None and pending.has_begun and self.resumes(pending, epoch)
+        if not (is_repeat and set(self.epochs_told()) <= {epoch}):
+            self.set_source_epochs([epoch] * len(self.epochs_told()))
+        self.next_epoch = self._told = epoch
+        if current is not None:
+            current.successor = None if current.epoch == epoch else (epoch, current.batches)
+            # Else the state keeps the old epoch, which may yet end or which the source is in.
+            if current.successor and not (current.is_open or self.is_stateful):
+                self.current = None
+
+    def set_source_epochs(self, epochs: list[int | None]) -> None:
+        """Call `set_epoch` on each of `traits.epoch_listeners`, with its own entry of `epochs`."""
+        for listener, epoch in zip(traits.epoch_listeners(self.loader), epochs, strict=True):
+            if epoch is not None:
+                listener.set_epoch(epoch)
+                self._told = epoch
+
+    def epochs_told(self) -> list[int | None]:
+        """The epoch that each of `traits.epoch_listeners` is set to, where that is known."""
+        # Users and frameworks also call the sampler's `set_epoch` directly.
+        epochs = (getattr(owner, "epoch", None) for owner in traits.epoch_listeners(self.loader))
+        return [epoch if type(epoch) is int else self._told for epoch in epochs]
+
+    def resumes(self, saved: Checkpoint, epoch: int) -> bool:
+        """Whether the epoch that would begin now is the one that `saved` is in."""
+        return (saved.epoch, saved.epochs_told) == (epoch, self.epochs_told())
+
+    def will_resume(self) -> bool:
+        """Whether the next epoch goes on from the middle of a loaded one."""
+        saved = self.pending
+        return saved is not None and saved.has_begun and self.resumes(saved, self.next_epoch)
+
+    def new_position(self, warm: bool) -> Position:
+        seed = torch.initial_seed() if self.seed is None else self.seed
+        return Position(self.next_epoch, seed, self.epochs_told(), warm)
+
+    def opened(self, position: Position, workers: Workers) -> Callable[[], Any]:
+        """Record that `iter()` was called. Returns a getter of the source's last yielded state."""
+        self.has_run, self.pending, self.unread = True, None, position
+        if self.is_stateful:
+            position.record = own_state.StateRecorder(self.loader, workers, self.last_source_state)
+            position.source_state = position.record.latest
+        elif not (position.has_sampler_proxy or traits.is_in_memory(self.loader)):
+            position.record = FingerprintRecorder(position.batches, position.source_state or ())
+        return partial(getattr, position, "source_state")
+
+    def begin(self, position: Position, after_iter: Snapshot | None) -> None:
+        """Record the first `next()`. `after_iter` is None for a resumed epoch."""
+        if self.unread is position:
+            self.unread = None
+        self.current, self.next_epoch = position, position.epoch + 1
+        if position.batches or not position.at_iter or self.is_stateful:
+            return
+        if not position.log.entries:
+            position.at_first_read = self.snapshots.take(whole=False)
+        if self.watches_rngs(position):
+            by_iter = _consumed(position.at_iter, after_iter) if after_iter else self.shuffling_rngs
+            before = self.snapshots.rngs() | position.at_first_read  # a saved one lacks some
+            self._before_first_batch = position, by_iter, before
+
+    def watches_rngs(self, position: Position) -> bool:
+        """Whether to find out which global RNGs this epoch's start consumes.
+
+        For a DataLoader with a sampler that is needed only once.
+        """
+        is_known = self._watched_with == traits.own_generators(self.loader)
+        return not (self.is_stateful or (position.has_sampler_proxy and is_known))
+
+    def advance(self, position: Position, source_state: Any) -> None:
+        """Count a batch that is being yielded."""
+        position.batches += 1
+        position.earlier_source_states = position.source_state, position.earlier_source_states[0]
+        position.source_state = source_state
+        self.current = position
+        if self._before_first_batch is not None:
+            self._note_first_batch(position)
+        if position.batches >= position.log.last_draw_due:
+            position.log.make_last_draw()
+
+    def finish(self, position: Position) -> None:
+        """Record that the source is exhausted."""
+        if position.log.last_draw_due != NEVER:
+            position.log.make_last_draw()
+        if self.is_stateful:
+            self.last_source_state = position.source_state = position.record.latest
+        if self.current is position:
+            self.current = None
+
+    def _note_first_batch(self, position: Position) -> None:
+        """Find the global RNGs that the epoch's start consumed. Only those are saved."""
+        assert self._before_first_batch is not None
+        watched, by_iter, before = self._before_first_batch
+        if watched is position:
+            self._before_first_batch = None
+            self._watched_with = traits.own_generators(self.loader)
+            self.shuffling_rngs = by_iter | _consumed(before, self.snapshots.rngs())
+            if self.first_ever is None and position.source_state:
+                self.first_ever = position.source_state[0][1]
+
+
+def _consumed(before: Snapshot, after: Snapshot) -> set[str]:
+    return {name for name in GLOBAL if before[name] != after[name]}

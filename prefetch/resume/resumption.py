@@ -1,0 +1,190 @@
+"""Starting the source where a checkpoint left it, and checking that it is the same place."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+from prefetch.resume import compatibility, fingerprints
+from prefetch.resume.generators import GLOBAL
+from prefetch.resume.position import Checkpoint, Position
+from prefetch.resume.progress import Progress
+from prefetch.resume.snapshots import Snapshot
+from prefetch.source import traits
+from prefetch.source.opening import Source
+from prefetch.source.sampling import RecordingIterator, ReplayingIterator
+from prefetch.source.workers import Workers, stands_for_a_batch
+
+
+def warm_up(source: Source, progress: Progress) -> None:
+    """Start persistent workers that the plain loader already has, and leave the RNGs unchanged."""
+    if source.needs_warm_up and not progress.is_stateful:
+        before = progress.snapshots.take(whole=not source.can_skip)
+        source.warm_up()
+        progress.snapshots.restore(before)
+
+
+class Resumption:
+    """Restarts the source from a checkpoint saved within an epoch. The loop's thread calls it."""
+
+    def __init__(self, source: Source, progress: Progress, saved: Checkpoint) -> None:
+        self._source, self._progress, self._saved = source, progress, saved
+        self._snapshots = progress.snapshots
+        self._shared_rngs = progress.snapshots.rngs()  # the loop may have drawn since the load
+        self._now = saved.now | self._shared_rngs
+
+    def resume(self, strict: bool) -> tuple[Workers, Position]:
+        """Start the source after the saved batch."""
+        saved = self._saved
+        position = Position(saved.epoch, saved.seed, saved.epochs_told, saved.warm, saved.batches)
+        position.at_iter, position.at_first_read = saved.at_iter, saved.at_first_read
+        if self._progress.is_stateful:
+            return self._source.open(RecordingIterator()), position
+        try:
+            if self._source.can_skip:
+                workers, indices = self._replay_sampler(skip=saved.batches)
+                position.log, position.has_sampler_proxy = indices.log, True
+                problem = "" if indices.matches else self._describe_other_indices()
+            else:
+                workers, problem = self._replay_stream()
+                position.source_state = saved.source_state
+            if problem:
+                self._refuse(problem, strict)
+        except BaseException:
+            self._source.stop_workers()
+            self._snapshots.restore(self._shared_rngs)
+            raise
+        return workers, position
+
+    def leave(self) -> None:
+        """Skip the rest of the saved epoch, leaving samplers and RNGs as the saved run would."""
+        source, progress, saved = self._source, self._progress, self._saved
+        if saved.next_epoch is None and 0 < saved.batches < (
+            compatibility.length_of(source.loader) or 0
+        ):
+            warnings.warn(
+                f"The loaded state is at batch {saved.batches} of epoch {saved.epoch}, but "
+                "set_epoch has since chosen another epoch, which starts from its beginning. "
+                "To finish the saved epoch, resume the loop at that one.",
+                stacklevel=5,
+            )
+        if progress.is_stateful:
+            source.open(RecordingIterator())  # uses up the state that it was given
+            return
+        told, loader = progress.epochs_told(), source.loader
+        carries_over = traits.has_custom_sampler(loader) or traits.own_generators(loader)
+        if saved.drawn and source.can_skip and carries_over:
+            progress.set_source_epochs(saved.epochs_told)
+            self._end_sampler()
+        else:
+            self._snapshots.restore(self._now)
+        progress.set_source_epochs(told)
+        warm_up(source, progress)
+
+    def _end_sampler(self) -> None:
+        """Replay the saved epoch's sampler alone, for its effect on later epochs."""
+        saved = self._saved
+        indices = self._replay_sampler(skip=saved.sampler_progress.entries, is_read=False)[1]
+        # A loop that saved at the last batch went on to ask for another, which ends the sampler.
+        if saved.was_open and indices.log.entries == saved.batches:
+            if indices.has_more():
+                self._snapshots.restore(self._now)
+            else:
+                indices.log.make_last_draw()
+
+    def _open_as_saved(self, indices: RecordingIterator) -> Workers:
+        """Open the source with the RNGs and sampler attributes of the saved epoch's start."""
+        if self._saved.warm:
+            warm_up(self._source, self._progress)
+        self._snapshots.restore(self._saved.at_iter)
+        return self._source.open(indices)
+
+    def _replay_sampler(self, skip: int, is_read: bool = True) -> tuple[Workers, ReplayingIterator]:
+        """Open the source, with its sampler replayed and its first `skip` batches left out."""
+        saved = self._saved
+        # Without a record of how far the sampler was drawn, its RNGs stay where they get to.
+        now = self._now if saved.drawn else {name: self._now[name] for name in GLOBAL}
+        indices = ReplayingIterator(
+            saved.sampler_progress, skip, partial(self._snapshots.restore, now), is_read
+        )
+        workers = self._open_as_saved(indices)
+        if not indices.has_caught_up:
+            self._snapshots.restore(saved.at_first_read)
+            indices.catch_up()
+        return workers, indices
+
+    def _replay_stream(self) -> tuple[Workers, str]:
+        """Read and drop the delivered batches. Also returns how they differ from the saved ones."""
+        saved, snapshots = self._saved, self._snapshots
+        expected = saved.source_state or ()
+        workers = self._open_as_saved(RecordingIterator())
+        snapshots.restore(saved.at_first_read)
+        before = snapshots.take(whole=False)
+        replayed = _read(workers, saved.batches, {number for number, _ in expected})
+        snapshots.restore(self._rng_states_to_restore(before, snapshots.take(whole=False)))
+        verdict = fingerprints.compare(expected, replayed, saved.first_ever)
+        name = type(self._source.loader).__name__
+        if verdict == "unsure":
+            warnings.warn(
+                f"The resume cannot be confirmed: read again, the {name} gave batches that differ "
+                "from the saved run's. That is right if it only augments at random. If it also "
+                "shuffles, seed that by the epoch, or samples repeat and others are lost.",
+                stacklevel=6,
+            )
+        problem = (
+            f"read again, the {name} gave other batches than in the saved run. Build it as it "
+            "was, and seed its shuffle by set_epoch, or give it state_dict and load_state_dict"
+        )
+        return workers, problem if verdict == "other" else ""
+
+    def _rng_states_to_restore(self, before: Snapshot, after: Snapshot) -> Snapshot:
+        """The RNG states to put back after a replay.
+
+        A `generator=` that the stream drew from is left out. Its saved state includes the batches
+        that were read ahead, so the state after the replay is the right one.
+        """
+        return {
+            name: state
+            for name, state in self._shared_rngs.items()
+            if name in GLOBAL or before.get(name) == after.get(name)
+        }
+
+    def _describe_other_indices(self) -> str:
+        samplers = traits.samplers(self._source.loader)
+        custom = [sampler for sampler in samplers if not traits.is_stock_sampler(sampler)]
+        name = type((custom or samplers)[0]).__name__
+        hidden = "".join(f" ({path} cannot be saved)" for path in self._snapshots.unreadable())
+        return (
+            f"the {name} drew other indices than in the saved run{hidden}. Build it as it was, "
+            "with an RNG of its own and its state in plain attributes, or give it state_dict and "
+            "load_state_dict"
+        )
+
+    def _refuse(self, problem: str, strict: bool) -> None:
+        where = f"after batch {self._saved.batches} of epoch {self._saved.epoch}"
+        if strict:
+            raise RuntimeError(
+                f"Cannot resume {where}: {problem}. To go on regardless, with some of this epoch's "
+                "samples repeated and others lost, pass strict=False to load_state_dict."
+            )
+        warnings.warn(f"The resume {where} is not exact: {problem}.", stacklevel=6)
+
+
+def _read(workers: Workers, count: int, numbers: set[int]) -> dict[int, Any]:
+    """Read `count` batches, and return the fingerprints of those with these `numbers`."""
+    failure, found = None, {}
+    for number in range(1, count + 1):
+        try:
+            batch = workers.extension.read(workers.batches)
+        except StopIteration:
+            raise RuntimeError(
+                f"Cannot resume after batch {count}: the source ended after {number - 1}. "
+                "Resume with the data that the state was saved with."
+            ) from failure
+        except Exception as error:
+            if not stands_for_a_batch(error):
+                raise
+            failure = error  # the first run has had this error, and counted it
+        else:
+            if number in numbers:
+                found[number] = fingerprints.fingerprint(batch)
+    return found

@@ -1,0 +1,146 @@
+"""Converts a loader's `Progress` to a `Checkpoint`, and back."""
+
+import copy
+import warnings
+from dataclasses import replace
+from typing import Any
+
+from prefetch.resume import compatibility, own_state
+from prefetch.resume.fingerprints import fingerprint
+from prefetch.resume.generators import GLOBAL
+from prefetch.resume.position import Checkpoint, Position
+from prefetch.resume.progress import Progress
+from prefetch.resume.snapshots import Snapshot
+from prefetch.source import traits
+
+_SAMPLER_PATIENCE_SECONDS = 1.0  # a sampler on the reader thread may be waiting for the loop
+
+
+def save(progress: Progress, *, is_warm: bool, without_last: int) -> Checkpoint:
+    """The checkpoint after the last batch yielded, or `without_last` (0 to 2) batches earlier."""
+    pending, position = progress.pending, _position(progress)
+    if pending is not None and pending.has_begun:
+        saved = replace(pending, now=pending.now | progress.snapshots.rngs())
+        if progress.next_epoch != pending.epoch:
+            saved.next_epoch = progress.next_epoch
+    elif position is not None:
+        saved = _in_an_epoch(progress, position, min(without_last, position.batches))
+    else:
+        saved = _between_epochs(progress, pending.warm if pending else is_warm)
+    return _trimmed(saved, progress)
+
+
+def source_state(progress: Progress) -> Any:
+    """A stateful source's own state, after the last batch yielded."""
+    if progress.current is None:
+        return copy.deepcopy(progress.loader.state_dict())
+    return own_state.as_saved_by(progress.loader, progress.current.source_state)
+
+
+def _position(progress: Progress) -> Position | None:
+    """The position to save, or None between epochs."""
+    current, unread = progress.current, progress.unread
+    if unread is None or not unread.is_open or (current is not None and current.is_open):
+        return current
+    unread.epoch = progress.next_epoch
+    # Any other stateful source has not been started yet, and answers for itself.
+    has_state = not progress.is_stateful or traits.is_torchdata_loader(progress.loader)
+    return unread if has_state else None
+
+
+def _blank(progress: Progress, position: Position, now: Snapshot) -> Checkpoint:
+    return Checkpoint(
+        compatibility.describe(progress.loader),
+        position.epoch,
+        position.seed,
+        position.epochs_told,
+        position.warm,
+        now,
+        first_ever=progress.first_ever,
+    )
+
+
+def _between_epochs(progress: Progress, is_warm: bool) -> Checkpoint:
+    loader, position = progress.loader, progress.new_position(is_warm)
+    if progress.is_stateful and not own_state.is_unstarted(loader):
+        state = progress.pending.source_state if progress.pending else loader.state_dict()
+        return replace(_blank(progress, position, {}), source_state=state)
+    saved = _blank(progress, position, progress.snapshots.take(whole=True))
+    saved.unreadable = progress.snapshots.unreadable() if progress.has_run else []
+    saved.source_state = own_state.as_saved_by(loader, {}) if progress.is_stateful else None
+    return saved
+
+
+def _in_an_epoch(progress: Progress, position: Position, without_last: int) -> Checkpoint:
+    loader, log = progress.loader, position.log
+    is_locked = log.lock.acquire(timeout=_SAMPLER_PATIENCE_SECONDS)
+    try:
+        now = {} if progress.is_stateful else progress.snapshots.take(whole=False)
+        drawn = tuple(log.summary()) if position.has_sampler_proxy else None
+    finally:
+        if is_locked:
+            log.lock.release()
+    batches = position.batches - without_last
+    state = (position.source_state, *position.earlier_source_states)[without_last]
+    if traits.is_in_memory(loader):
+        numbers = sorted({1, batches}) if 0 < batches <= len(loader) else []
+        state = tuple((number, fingerprint(loader[number - 1])) for number in numbers)
+    next_epoch, told_at = position.successor or (None, None)
+    return replace(
+        _blank(progress, position, now),
+        has_begun=True,
+        batches=batches,
+        at_iter={} if progress.is_stateful else position.at_iter,
+        at_first_read=position.at_first_read,
+        drawn=drawn,
+        source_state=own_state.as_saved_by(loader, state) if progress.is_stateful else state,
+        was_open=position.is_open,
+        next_epoch=next_epoch if told_at == position.batches else None,
+    )
+
+
+def _trimmed(saved: Checkpoint, progress: Progress) -> Checkpoint:
+    """Drop the attributes that never changed, and the global RNGs that no shuffle uses."""
+    snapshots = saved.now, saved.at_iter, saved.at_first_read
+    kept = progress.snapshots.worth_saving(*snapshots) | progress.shuffling_rngs
+    if traits.has_custom_sampler(progress.loader):  # which may draw at any time
+        kept |= set(GLOBAL)
+    now, at_iter, at_first_read = (
+        {key: data for key, data in snapshot.items() if key in kept or str(key).startswith("own")}
+        for snapshot in snapshots
+    )
+    orders = saved.initial_orders or progress.snapshots.initial_orders()
+    return replace(
+        saved, now=now, at_iter=at_iter, at_first_read=at_first_read, initial_orders=orders
+    )
+
+
+def load(progress: Progress, saved: Checkpoint) -> None:
+    """Restore the progress and the RNGs. Nothing may be reading from the source.
+
+    An epoch that has begun stays pending, until the next iterator replays it.
+    """
+    snapshots = progress.snapshots
+    progress.set_source_epochs(saved.epochs_told)
+    if progress.is_stateful and saved.source_state is not None:
+        progress.loader.load_state_dict(copy.deepcopy(saved.source_state))
+    elif saved.unreadable:
+        warnings.warn(
+            f"The position of {', '.join(saved.unreadable)} cannot be saved, so the coming epochs "
+            "may repeat the first ones' order. Keep the sampler's state in plain data, or give it "
+            "state_dict and load_state_dict.",
+            stacklevel=4,
+        )
+    whole = saved.at_iter if saved.has_begun else saved.now
+    if whole:
+        whole = snapshots.completed(whole, saved.initial_orders, resets=progress.has_run)
+    if saved.has_begun:
+        saved.at_iter = whole
+    rngs = {key: state for key, state in saved.now.items() if type(key) is str}
+    snapshots.restore(rngs if saved.has_begun else whole)
+    progress.shuffling_rngs |= rngs.keys() & GLOBAL
+    progress.next_epoch, progress.seed = saved.epoch, saved.seed
+    progress.first_ever, progress.last_source_state = saved.first_ever, saved.source_state
+    progress.current, progress.unread, progress.pending = None, None, saved
+    if saved.next_epoch is not None:
+        progress.set_epoch(saved.next_epoch)

@@ -1,0 +1,1 @@
+"""Gets our code into a loader: one wrapper round the fetch, and one round the collation."""

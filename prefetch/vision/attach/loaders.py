@@ -1,0 +1,133 @@
+"""Loaders of other libraries that have a DataLoader inside: timm's and webdataset's."""
+
+import copy
+import importlib
+import weakref
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from prefetch.device import device_module, has_streams
+from prefetch.extension import Extension
+from prefetch.source import forkserver
+from prefetch.source.copying import private_copy
+from prefetch.torch_private import write_count
+from prefetch.transport.stacking import stack
+from prefetch.vision.floats.collate import unpack_images
+from prefetch.vision.lookup import Lookup
+
+
+def faster_timm_collate(collate: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return _fast_collate if collate is _timms_fast_collate() else collate
+
+
+def _timms_fast_collate() -> Any:
+    return importlib.import_module("timm.data.loader").fast_collate
+
+
+def _fast_collate(samples: Any) -> Any:
+    """Copies each image as it lies in memory, and into the shared buffer. timm's reorders it."""
+    images = [sample[0] for sample in samples]
+    if not all(_is_like(image, images[0]) for image in images):
+        return _timms_fast_collate()(samples)
+    nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
+    _, targets = _timms_fast_collate()([(nothing, sample[1]) for sample in samples])
+    return stack(images, keep_layout=True), targets
+
+
+def _is_like(image: Any, first: Any) -> bool:
+    return type(image) is Tensor and image.dtype is torch.uint8 and image.shape == first.shape
+
+
+class TimmStep:
+    """Normalizes to the values that timm's loader gives, then runs its own random erasing."""
+
+    def __init__(self, *, channels_last: bool) -> None:
+        self.lookup = Lookup()
+        self._channels_last = channels_last
+        self._table: tuple[Any, ...] = (None,)  # its key, its values, and what the key's ids name
+
+    def __call__(self, loader: Any, images: Tensor) -> Tensor:
+        mean, std = loader.mean, loader.std
+        is_per_channel = images.ndim == 4 and mean.shape == std.shape == (1, images.shape[1], 1, 1)
+        if is_per_channel and images.dtype is torch.uint8:
+            images = self.lookup(images, self._table_of(loader), channels_last=self._channels_last)
+        else:
+            images = _normalize_as_timm(loader, images)
+            if self._channels_last and images.ndim == 4:
+                images = images.contiguous(memory_format=torch.channels_last)
+        erase = loader.random_erasing
+        if erase is None:
+            return images
+        if erase.device != images.device:
+            erase = copy.copy(erase)
+            erase.device = images.device
+        return erase(images)
+
+    def _table_of(self, loader: Any) -> Tensor:
+        """timm's normalization as a table. It is remade when the loader's settings change."""
+        statistics = loader.mean, loader.std
+        key = [(id(t), t.is_inference() or write_count(t)) for t in statistics], loader.img_dtype
+        if key != self._table[0]:
+            device = loader.mean.device  # where timm computes
+            if has_streams(device):
+                device_module(device).synchronize(device)  # another stream may be writing them
+            levels = torch.arange(256, dtype=torch.uint8, device="cpu")
+            levels = levels.repeat(1, loader.mean.numel(), 1, 1).to(device)
+            self._table = key, _normalize_as_timm(loader, levels)[0, :, 0].cpu(), statistics
+        return self._table[1]
+
+
+def _normalize_as_timm(loader: Any, images: Tensor) -> Tensor:
+    """Normalize as timm does, where both the subtraction and the division round to `img_dtype`."""
+    floats = images.to(loader.img_dtype, copy=True, memory_format=torch.contiguous_format)
+    return floats.sub_(loader.mean.to(images.device)).div_(loader.std.to(images.device))
+
+
+class WebPipeline:
+    """Iterates a private copy of a `WebLoader`, with its DataLoader optimized.
+
+    Attributes:
+        has_stages: If not, the engine runs the DataLoader itself, with shared buffers.
+    """
+
+    def __init__(self, pipeline: Any, extension: Extension) -> None:
+        self._pipeline = pipeline
+        self._extension = weakref.proxy(extension)  # which holds this object
+        self.has_stages = _has_stages(pipeline)
+        self._persistent: DataLoader[Any] | None = None
+
+    def check_stages(self) -> bool:
+        if _has_stages(self._pipeline) and not self.has_stages:
+            raise RuntimeError(
+                "The WebLoader was given a stage or an epoch length after prefetch.optimize took "
+                "it. Finish building it first, then call optimize."
+            )
+        return self.has_stages
+
+    def __len__(self) -> int:
+        return len(self._pipeline)
+
+    def __iter__(self) -> Iterator[Any]:
+        user_loader, *stages = self._pipeline.pipeline
+        loader = self._persistent
+        if loader is None:
+            loader = private_copy(user_loader)
+            vars(loader).update(self._extension.changes(loader))
+            self._persistent = loader if loader.persistent_workers else None
+        private = copy.copy(self._pipeline)
+        private.pipeline = [partial(_start, loader), partial(map, unpack_images), *stages]
+        return iter(private)
+
+
+def _start(loader: DataLoader[Any]) -> Iterator[Any]:
+    with forkserver.preloading():
+        return iter(loader)
+
+
+def _has_stages(pipeline: Any) -> bool:
+    return len(pipeline.pipeline) > 1 or pipeline.repetitions != 1

@@ -1,0 +1,56 @@
+"""The part of `prefetch run` that works inside the script: its scope, and the summary at exit.
+
+It is not in `cli`, as that imports rich, whose import draws from the script's `random`.
+"""
+
+import atexit
+import json
+import os
+import sys
+from multiprocessing.util import Finalize, register_after_fork
+
+from torch.utils.data import get_worker_info
+
+from prefetch.vision.attach.scope import Record, Scope
+from prefetch.vision.attach.setup import Options
+
+OPTIONS = "PREFETCH_RUN"  # the environment variable
+
+
+def enable_from_environment() -> None:
+    """Called in the script's process, as its first DataLoader starts."""
+    if OPTIONS in os.environ and get_worker_info() is None:
+        scope = Scope(Options(**json.loads(os.environ[OPTIONS]))).open(outermost=True)
+        _summarize_at_exit(scope)
+        atexit.register(_say_if_unused, scope)
+        register_after_fork(scope, _summarize_at_exit)
+
+
+def _say_if_unused(scope: Scope) -> None:
+    if not scope.records:
+        print("prefetch: run did nothing, as the script calls prefetch itself.", file=sys.stderr)
+
+
+def _summarize_at_exit(scope: Scope) -> None:
+    """Unlike atexit, this also runs in a rank that multiprocessing has started."""
+    Finalize(None, _summarize, (scope, scope.records[:]), exitpriority=0)
+
+
+def _summarize(scope: Scope, inherited: list[Record]) -> None:
+    records = [record for record in scope.records if record not in inherited]
+    rank = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
+    texts = dict.fromkeys(f"prefetch{rank}: {_describe(record)}\n" for record in records)
+    sys.stderr.write("".join(texts))  # in one piece, as the ranks share the stream
+
+
+def _describe(record: Record) -> str:
+    files = record.setup.totals.unreadable_files()
+    if not record.has_images and not files:
+        return f"{record.name}: left alone, as no image was met in it."
+    share = record.waiting / ((record.waiting + record.working) or 1)
+    rows = record.setup.paths()
+    del rows["normalization"]  # Batches stay on the CPU.
+    if files:
+        rows["unreadable"] = f"{len(files)} skipped: {', '.join(files)}"
+    title = f"{record.name}: {record.batches} batches, and the loop waited {share:.0%} of the time."
+    return "\n".join([title, *(f"  {n.replace('_', ' '):<12}{text}" for n, text in rows.items())])

@@ -1,0 +1,1 @@
+"""The lazy tensor, its table, and their collation."""

@@ -1,0 +1,239 @@
+"""From samples with lazy tensors to a batch of uint8 pixels and their tables."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import IterableDataset
+
+from prefetch.batch.fields import is_empty
+from prefetch.batch.tree import Node, Tree
+from prefetch.extension import Unfinished
+from prefetch.subclass import like, plain
+from prefetch.torch_private import COLLATE
+from prefetch.transport.stacking import batch_memory
+from prefetch.vision.floats import operations, tensor
+from prefetch.vision.floats.obstacles import Kind, refusal
+from prefetch.vision.floats.table import Floats, Patch, Table, frames_of, table_of
+from prefetch.vision.floats.tensor import LazyTensor, floats_of, lazy, note, realize
+from prefetch.vision.patches import compose
+from prefetch.vision.patches.patching import Function, Route
+from prefetch.vision.plan import Pixels
+from prefetch.vision.plan.jobs import PendingPixels
+from prefetch.vision.plan.runner import copy_pixels
+from prefetch.vision.session import Session
+
+UINT8 = "uint8 to the device"
+
+
+class Packing(NamedTuple):
+    """What a `RawImages` holds, and so how to make its floats.
+
+    Attributes:
+        table: That of all images or, if `is_mixed`, of the first.
+        kind: The class of the result.
+        boxes: The image and the box of each patch.
+        extras: The shapes of the floats that follow the pixels: the patches and, if `is_mixed`,
+            the tables of all images.
+    """
+
+    table: Table
+    kind: type[Tensor]
+    shape: tuple[int, ...]
+    is_interleaved: bool
+    is_mixed: bool
+    boxes: tuple[tuple[int, tuple[slice, ...]], ...]
+    extras: tuple[tuple[int, ...], ...]
+
+    @property
+    def extras_start(self) -> int:
+        return -(-math.prod(self.shape) // 8) * 8
+
+    def split(self, data: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Views of the pixels and of the extras."""
+        if data.ndim > 1:
+            return data, []
+        extras = []
+        if self.extras:
+            values = data[self.extras_start :].view(self.table.dtype)
+            parts = values.split([math.prod(shape) for shape in self.extras])
+            data, extras = data[: math.prod(self.shape)], list(map(Tensor.view, parts, self.extras))
+        if not self.is_interleaved:
+            return data.view(self.shape), extras
+        *outer, channels, height, width = self.shape
+        return data.view(*outer, height, width, channels).movedim(-1, -3), extras
+
+
+class RawImages(Tensor):
+    """A batch of uint8 pixels. With extras it is flat bytes: the pixels, then the extras."""
+
+    packing: Packing
+
+    def pin_memory(self, *arguments: Any) -> Tensor:
+        return like(plain(self).pin_memory(*arguments), self)
+
+
+def _pack(
+    floats: Floats, kind: type[Tensor], session: Session, *, may_be_flat: bool
+) -> RawImages | None:
+    """Copy the images into one uint8 batch, in the shared buffer if there is one."""
+    frames, shape, table = floats.frames, floats.shape, floats.frames[0].table
+    boxes = tuple((image, box) for image, frame in enumerate(frames) for box, _ in frame.patches)
+    extras = [values for frame in frames for _, values in frame.patches] if boxes else []
+    if is_mixed := any(frame.table is not table for frame in frames):
+        extras.append(torch.stack([frame.table.values for frame in frames]))
+    if extras and not may_be_flat:
+        return None
+    images: list[Any] = [frame.pixels for frame in frames]
+    is_late = session.overlaps and PendingPixels in map(type, images)
+    if not is_late:
+        images = list(map(np.asarray, images))
+    is_interleaved = not is_late and shape[-3] > 1 and all(x.strides[0] == 1 for x in images)
+    shapes = tuple(tuple(values.shape) for values in extras)
+    packing = Packing(table, kind, shape, is_interleaved, is_mixed, boxes, shapes)
+    size = packing.extras_start + sum(v.nbytes for v in extras) if extras else math.prod(shape)
+    data = batch_memory((size,), torch.uint8)
+    pixels, targets = packing.split(data)
+    copies = zip(images, pixels.numpy().reshape(-1, *shape[-3:]), strict=True)
+    if is_late:
+        session.tensors.late_copies += copies
+    else:
+        _copy_all(copies)
+    for target, values in zip(targets, extras, strict=True):
+        target.copy_(values)
+    raw = (data if extras else pixels).as_subclass(RawImages)
+    raw.packing = packing
+    return raw
+
+
+def _copy_all(copies: Iterable[tuple[Any, Pixels]]) -> None:
+    for image, target in copies:
+        copy_pixels(np.asarray(image), target)
+
+
+def with_late_copies(batch: Any, session: Session) -> Any:
+    """The batch, marked as unfinished if the pool is still computing its images."""
+    state = session.tensors
+    copies, state.late_copies = state.late_copies, []
+
+    def finish_images() -> None:
+        session.images.jobs.finish()  # which also collects the pool's reports
+        _copy_all(copies)
+
+    return Unfinished(batch, finish_images)
+
+
+def _unpack(raw: RawImages) -> Tensor:
+    packing = raw.packing
+    pixels, extras = packing.split(plain(raw))
+    tables = list(map(table_of, extras.pop())) if packing.is_mixed else [packing.table]
+    frames = frames_of(pixels.numpy(), tables)
+    for (image, box), values in zip(packing.boxes, extras, strict=True):
+        frames[image] = frames[image]._replace(patches=(*frames[image].patches, Patch(box, values)))
+    return lazy(Floats(frames, packing.shape[:-3]), packing.kind)
+
+
+def finish(batch: Any, session: Session, count: int | None = None, *, is_last: bool = True) -> Any:
+    """Replace the batch's lazy tensors with raw images, and note whether its floats move."""
+    state, tree = session.tensors, Tree(batch)
+    packed: dict[int, Tensor] = {}  # by id, so that a tensor in two places stays one
+    are_normalized = []
+    for leaf in tree.leaves:
+        if isinstance(leaf, LazyTensor) and id(leaf) not in packed:
+            floats = floats_of(leaf)
+            # An object with a `.to()`, such as a TensorDict, may not take a flat tensor.
+            raw = floats and _pack(floats, leaf._kind, session, may_be_flat=not tree.has_custom_to)
+            packed[id(leaf)] = realize(leaf, "to") if raw is None else raw
+            if floats and raw is not None:
+                are_normalized.append(floats.is_normalized)
+    state.batch_hides_parts |= tree.hides_parts
+    if tree.hides_parts and not are_normalized:
+        note(Kind.HINT, "no image is found, and the batch holds objects of unknown classes")
+    obstacle, is_known = state.obstacles.verdict(are_normalized), bool(state.obstacles)
+    state.obstacles.clear()
+    count = count or count_in(batch)
+    if obstacle is None:
+        if is_last:
+            session.report.paths["normalization", True, UINT8] += count
+    elif session.strict and not is_empty(tree):
+        raise ValueError(refusal(obstacle))
+    elif is_known:
+        session.report.paths["normalization", False, obstacle] += count
+    return with_leaves(tree, packed)
+
+
+def count_in(batch: Any) -> int:
+    """Count the samples in an item of a dataset, which may be a batch that it has made itself."""
+    fields = batch.values() if isinstance(batch, dict) else batch
+    if not isinstance(batch, dict | list | tuple):
+        fields = (batch,)
+    return next((len(f) for f in fields if isinstance(f, Tensor) and f.ndim > 3), 1) or 1
+
+
+def begin_batch(session: Session, dataset: Any) -> None:
+    """Prepare the recording for a batch."""
+    # What a stream holds are the samples of later batches, as in a shuffle buffer. And a strict
+    # session would refuse a kept tensor as floats, when the dataset returns it again.
+    session.tensors.realizes_kept = not (session.strict or isinstance(dataset, IterableDataset))
+    session.tensors.late_copies.clear()  # those of a batch that has failed
+    if session.report.stopwatch is not None:
+        compose.start_timing(session)
+
+
+def end_batch(session: Session) -> None:
+    """Make real the tensors that the dataset keeps, or that the batch hides in its objects."""
+    state = session.tensors
+    compose.stop_timing(state.timed_classes)
+    if state.realizes_kept or state.batch_hides_parts:
+        state.realize_all("keep")
+    state.batch_hides_parts = False
+    state.obstacles.clear()
+
+
+def unpack_images(batch: Any) -> Any:
+    """The batch with lazy tensors for its raw images, for the stages that go on to work on it."""
+    tree = Tree(batch)
+    unpacked = {id(raw): _unpack(raw) for raw in tree.leaves if type(raw) is RawImages}
+    return with_leaves(tree, unpacked)
+
+
+def with_leaves(tree: Tree, new: dict[int, Tensor]) -> Any:
+    """The batch with `new` leaves, by id. Unlike `Tree.build`, it leaves all else as it is."""
+    if new:
+        _replace_in(tree.root, [new.get(id(leaf)) for leaf in tree.leaves])
+    return tree.root.parts[0]
+
+
+def _replace_in(node: Node, leaves: list[Tensor | None]) -> bool:
+    is_changed = False
+    for key, child in node.children.items():
+        if isinstance(child, int):
+            if leaves[child] is not None:
+                node.parts[key], is_changed = leaves[child], True
+        elif _replace_in(child, leaves):
+            parts = child.parts if child.close is None else child.close(child.parts)
+            node.parts[key], is_changed = parts, True
+    return is_changed
+
+
+def _collate(original: Function, batch: Sequence[Any], **options: Any) -> Any:
+    """Stack lazy tensors lazily. `default_collate` calls this for the samples and each field."""
+    if not isinstance(first := batch[0], LazyTensor):
+        return original(batch, **options)
+    if custom := _custom_entry(options.get("collate_fn_map") or {}, first._kind):
+        note(Kind.COMPUTED, f"{custom}, in default_collate_fn_map, is given the images")
+    elif (floats := operations.stack(batch)) is not None:
+        return lazy(floats, operations.kind_of_result(first._kind))
+    return original([realize(item, "stack") for item in batch], **options)
+
+
+def _custom_entry(table: dict[Any, Any], kind: type) -> str | None:
+    entry = table.get(kind, table.get(Tensor))
+    is_stock = getattr(entry, "__module__", "").startswith(("torch.", "prefetch."))
+    return None if is_stock else getattr(entry, "__name__", type(entry).__name__)
+
+
+ROUTES = (Route(*COLLATE, _collate), *tensor.ROUTES)

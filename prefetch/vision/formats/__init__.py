@@ -1,0 +1,1 @@
+"""Image formats: checking a file, and decoding the part of it that a plan needs."""

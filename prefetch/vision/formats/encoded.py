@@ -1,0 +1,109 @@
+"""An image file that is known to decode, and how little of it a plan needs decoded."""
+
+import math
+
+from PIL.Image import Resampling
+
+from prefetch.vision.context import note_on, timed
+from prefetch.vision.formats import jpeg
+from prefetch.vision.plan import Crop, Flip, Operation, Pixels, Resize, Size, ToRGB
+
+Operations = tuple[Operation, ...]
+
+_WIDEST_FILTER = 5  # pixels to each side
+_MIN_WIDTH_TO_REDUCE = 64  # of narrower images, the decoder cannot tell the scales apart
+_SMALL_CROP = 0.28  # of an image's mean side: RandomResizedCrop's default rarely goes below
+
+
+class EncodedImage:
+    """A plan's source: a JPEG file that has passed `jpeg.check`, and what is decoded of it so far.
+
+    Attributes:
+        is_draft: Whether it may be decoded at a reduced scale before a resize.
+        has_views: Whether several plans will read it, so that all rows are decoded at once.
+    """
+
+    def __init__(self, data: bytes, frame: jpeg.FrameHeader, *, is_draft: bool) -> None:
+        self.size, self.mode, self.is_draft = (frame.width, frame.height), frame.mode, is_draft
+        self._data, self._frame = data, frame
+        self._decoded: dict[int, tuple[int, Pixels]] = {}  # valid rows and pixels, by scale
+        self.has_views = False
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes once it is decoded."""
+        return self.size[0] * self.size[1] * len(self.mode)
+
+    @property
+    def held_bytes(self) -> int:
+        """The memory that it takes before it is decoded."""
+        return len(self._data)
+
+    @property
+    def is_cached(self) -> bool:
+        return False
+
+    def start(self, operations: Operations) -> tuple[Pixels, Operations]:
+        """Pixels, and the operations that turn them into the result of `operations`."""
+        scale, _, operations = self.draft(operations)
+        return self.decode(scale, operations), operations
+
+    def decode(self, scale: int, operations: Operations = ()) -> Pixels:
+        """The image at 1/`scale` of its size, valid in the rows that `operations` read."""
+        height = -(-self.size[1] // scale)
+        rows = _rows_read(operations, height)
+        valid_rows, pixels = self._decoded.get(scale, (0, None))
+        if pixels is None or valid_rows < rows:
+            rows = height if self.has_views or self._decoded else rows
+            note_on("decode", "libjpeg-turbo")
+            with timed("decoding"):
+                pixels = jpeg.decode(self._data, self._frame, rows, scale)
+            self._decoded[scale] = rows, pixels
+        return pixels
+
+    def draft(self, operations: Operations) -> tuple[int, tuple[int, ...], Operations]:
+        """The scale to decode at, the scales of other random crops, and the operations for it."""
+        if not self.is_draft or not operations or self.size[0] < _MIN_WIDTH_TO_REDUCE:
+            return 1, (), operations
+        whole = (0, 0, *self.size)
+        box = operations[0].box if type(operations[0]) is Crop else whole
+        rest = operations[box is not whole :]
+        size, resize = (box[2] - box[0], box[3] - box[1]), None
+        for operation in rest:
+            if type(operation) is Flip and operation.swap:
+                size = size[1], size[0]
+            elif type(operation) not in (Flip, ToRGB):
+                resize = operation
+                break
+        # A nearest-neighbour resize may be a mask's.
+        if type(resize) is not Resize or resize.box or resize.filter == Resampling.NEAREST:
+            return 1, (), operations
+        scale = _scale_for(min(size[0] / resize.size[0], size[1] / resize.size[1]))
+        likely = () if box is whole else _scales_of_crops(self.size, resize.size)
+        scale = min((scale, *likely[1:]))
+        if scale == 1:
+            return 1, likely, operations
+        left, top, right, bottom = ((edge + scale // 2) // scale for edge in box)
+        return scale, likely, (Crop((left, top, right, bottom)), *rest)
+
+
+def _scales_of_crops(image: Size, output: Size) -> tuple[int, int]:
+    """The two scales for an image's random crops, so that two cached copies serve nearly all."""
+    finest = _scale_for(_SMALL_CROP * math.sqrt(math.prod(image)) / max(output))
+    coarsest = min(2 * finest, _scale_for(min(image) / min(output)))
+    return min(finest, coarsest), coarsest
+
+
+def _scale_for(shrinkage: float) -> int:
+    """The most that the decoder may reduce an image which a resize then shrinks by this much."""
+    return 8 if shrinkage >= 8 else 4 if shrinkage >= 4 else 2 if shrinkage >= 2 else 1
+
+
+def _rows_read(operations: Operations, height: int) -> int:
+    first = operations[0] if operations else None
+    if type(first) is Crop:
+        return first.box[3]
+    if type(first) is Resize and first.box is None:
+        step = height / first.size[1]
+        return min(height, math.ceil((first.window[3] + 1) * step + _WIDEST_FILTER * max(step, 1)))
+    return height

@@ -1,0 +1,246 @@
+"""Pillow's operations on a lazy image. Arguments that are unusual or wrong go to Pillow itself."""
+
+import math
+from functools import partial
+from typing import Any, cast
+
+import numpy as np
+from PIL import Image, ImageFile, ImageFilter
+from PIL.Image import Resampling
+
+from prefetch.vision import plan as operations
+from prefetch.vision.context import current, note_off, timed
+from prefetch.vision.patches.patching import Function, Route
+from prefetch.vision.plan import (
+    Affine,
+    Crop,
+    Pad,
+    Plan,
+    Point,
+    Resize,
+    ToGray,
+    ToRGB,
+    reference,
+    runner,
+)
+from prefetch.vision.plan.image import (
+    derive,
+    lazy_image,
+    pixels_of,
+    plan_for,
+    plan_of,
+)
+
+_FILTERS = frozenset(Resampling)
+_AFFINE_FILTERS = (Resampling.NEAREST, Resampling.BILINEAR, Resampling.BICUBIC)
+_BLURS: dict[type, Any] = {
+    ImageFilter.GaussianBlur: operations.GaussianBlur,
+    ImageFilter.BoxBlur: operations.BoxBlur,
+}
+_MAX_RADIUS = 10_000
+_WHOLE = int, np.integer
+_REAL: Any = *_WHOLE, float, np.floating
+
+
+def _fromarray(original: Function, obj: Any, mode: str | None = None) -> Any:
+    # Pillow copies an RGB array too, but a gray image goes on sharing its array's memory.
+    is_rgb = type(obj) is np.ndarray and obj.dtype == np.uint8 and obj.shape[2:] == (3,)
+    if not (is_rgb and obj.size and mode is None):
+        return original(obj, mode)
+    current().images.add_source(obj.nbytes)
+    return lazy_image(Plan.of(obj.copy().transpose(2, 0, 1)), {})
+
+
+def _tobytes(original: Function, self: Image.Image, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs or plan_of(self) is None:
+        return original(self, *args, **kwargs)
+    return runner.interleaved(pixels_of(self)).tobytes()
+
+
+def _copy(original: Function, self: Image.Image) -> Any:
+    return original(self) if (plan := plan_of(self)) is None else derive(self, plan)
+
+
+def _convert(original: Function, self: Image.Image, mode: Any = None, *args: Any, **kw: Any) -> Any:
+    if not args and not kw and (plan := plan_of(self)) is not None:
+        if mode is None or mode == plan.mode:
+            return derive(self, plan)
+        if mode in ("RGB", "L"):
+            return derive(self, plan, ToRGB() if mode == "RGB" else ToGray())
+    return original(self, mode, *args, **kw)
+
+
+def _crop(original: Function, self: Image.Image, box: Any = None) -> Any:
+    if not are_numbers(box, 4) or (plan := plan_of(self)) is None:
+        return original(self, box)
+    (left, top, right, bottom), (width, height) = map(round, box), plan.size
+    inside = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
+    if inside[0] >= inside[2] or inside[1] >= inside[3] or is_too_large(right - left, bottom - top):
+        return original(self, box)
+    if inside == (left, top, right, bottom):
+        return derive(self, plan, Crop(inside))
+    margins = inside[0] - left, inside[1] - top, right - inside[2], bottom - inside[3]
+    return derive(self, plan, Crop(inside), Pad(margins, "constant", (0,) * len(plan.mode)))
+
+
+def _transpose(original: Function, self: Image.Image, method: Any) -> Any:
+    if not isinstance(method, int) or method not in reference.FLIPS or not (plan := plan_of(self)):
+        return original(self, method)
+    return derive(self, plan, reference.FLIPS[Image.Transpose(method)])
+
+
+def _resize(
+    original: Function,
+    self: Image.Image,
+    size: Any,
+    resample: Any = None,
+    box: Any = None,
+    reducing_gap: Any = None,
+) -> Any:
+    filter = Resampling.BICUBIC if resample is None else resample
+    is_usual = isinstance(filter, int) and filter in _FILTERS and is_size(size)
+    if is_usual and reducing_gap is None and (box is None or _is_box_in(box, self.size)):
+        plan = plan_of(self) if filter == Resampling.NEAREST else plan_for(self, Resize)
+        if plan is not None:
+            size = width, height = int(size[0]), int(size[1])
+            box = None if box is None or box == (0, 0, *plan.size) else tuple(map(float, box))
+            if box is None and size == plan.size:
+                return derive(self, plan)
+            return derive(self, plan, Resize(size, int(filter), box, (0, 0, width, height)))
+    note_off("resize", f"Pillow resizes this image of mode {self.mode}")
+    with timed("resizing"):
+        return original(self, size, resample, box, reducing_gap)
+
+
+def _transform(
+    original: Function,
+    self: Image.Image,
+    size: Any,
+    method: Any,
+    data: Any = None,
+    resample: Any = Resampling.NEAREST,
+    fill: Any = 1,
+    fillcolor: Any = None,
+) -> Any:
+    """Record an affine `transform`. Pillow's `rotate` calls it too."""
+    is_affine = isinstance(method, int) and method == Image.Transform.AFFINE
+    is_usual = isinstance(resample, int) and resample in _AFFINE_FILTERS and is_size(size)
+    if isinstance(self, ImageFile.ImageFile) and self.format != "JPEG":
+        is_usual = False  # Pillow copies `info` before it loads the file, which may add to it
+    if is_affine and is_usual and are_numbers(data, 6) and (plan := plan_for(self, Affine)):
+        size, matrix = (int(size[0]), int(size[1])), tuple(map(float, data))
+        colour = _colour_of(plan.mode, fillcolor)
+        return derive(self, plan, Affine(size, matrix, int(resample), colour))
+    return original(self, size, method, data, resample, fill, fillcolor)
+
+
+def _filter(original: Function, self: Image.Image, filter: Any) -> Any:
+    if (kind := _BLURS.get(type(filter))) is not None and "filter" not in vars(filter):
+        radius = filter.radius
+        radius = (radius, radius) if type(radius) in (int, float) else radius
+        is_usual = are_numbers(radius, 2) and 0 < min(radius) <= max(radius) < _MAX_RADIUS
+        if is_usual and (plan := plan_for(self, kind)) is not None:
+            return derive(self, plan, kind((float(radius[0]), float(radius[1]))))
+    return original(self, filter)
+
+
+def _point(original: Function, self: Image.Image, lut: Any, mode: Any = None) -> Any:
+    """Record a lookup table. Pillow's `solarize`, `posterize` and `invert` call this too."""
+    is_known = type(lut) in (list, tuple) or (callable(lut) and not hasattr(lut, "point"))
+    if mode is not None or not is_known or (plan := plan_of(self)) is None:
+        return original(self, lut, mode)
+    channels = len(plan.mode)
+    values = [lut(level) for level in range(256)] * channels if callable(lut) else lut
+    try:
+        table = bytes(values)
+    except (TypeError, ValueError):  # Pillow rounds and clips such values
+        table = b""
+    if len(table) != 256 * channels:
+        return original(self, values, mode)
+    return derive(self, plan, Point(table[:256] if table == table[:256] * channels else table))
+
+
+def _by_histogram(kind: type, original: Function, image: Any, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs or (plan := plan_for(image, kind)) is None:
+        return original(image, *args, **kwargs)
+    return derive(image, plan, kind())
+
+
+def _enhancer(kind: type, original: Function, self: Any, image: Any) -> None:
+    """Set up an enhancer with a lazy `degenerate`: its result for a factor of 0. See `_blend`."""
+    plan = plan_of(image, may_load=False)
+    if plan is None or (kind is operations.Saturation and plan.mode == "L"):
+        return original(self, image)
+    keeps_info = kind in (operations.Saturation, operations.Sharpness)
+    degenerate = lazy_image(plan.then(kind(0.0)), image.info.copy() if keeps_info else {})
+    vars(degenerate)["_enhances"] = plan, kind
+    self.image, self.degenerate = image, degenerate
+    if kind is operations.Saturation:
+        self.intermediate_mode = "L"
+
+
+def _blend(original: Function, im1: Any, im2: Any, alpha: Any) -> Any:
+    """Record an enhancer's `enhance`, which blends `degenerate` with the image."""
+    enhanced, kind = cast(Any, getattr(im1, "_enhances", (None, None)))
+    is_known = enhanced and plan_of(im1) and plan_of(im2) is enhanced
+    if not (is_known and are_numbers((alpha,), 1)):
+        return original(im1, im2, alpha)
+    blended = derive(im2, enhanced, kind(float(alpha)), keeps_info=False)
+    blended.info.update(im1.info)
+    return blended
+
+
+def _colour_of(mode: str, colour: Any) -> tuple[int, ...]:
+    """`colour` as a value for each channel. A bad one raises Pillow's error."""
+    if colour is None:
+        return (0,) * len(mode)
+    pixel: Any = Image.new(mode, (1, 1), colour).getpixel((0, 0))
+    return pixel if mode == "RGB" else (pixel,)
+
+
+def are_numbers(values: Any, count: int) -> bool:
+    """Whether `values` is a tuple or list of `count` finite numbers of ordinary size."""
+    if not isinstance(values, tuple | list) or len(values) != count:
+        return False
+    return all(isinstance(value, _REAL) and abs(value) < 2**30 for value in values)
+
+
+def is_too_large(width: int, height: int) -> bool:
+    return width * height > (Image.MAX_IMAGE_PIXELS or math.inf)
+
+
+def is_size(size: Any) -> bool:
+    """Whether `size` is two whole numbers that Pillow takes for an image's sides."""
+    if not isinstance(size, tuple | list) or len(size) != 2:
+        return False
+    width, height = size
+    are_whole = isinstance(width, _WHOLE) and isinstance(height, _WHOLE)
+    return are_whole and width > 0 and height > 0 and not is_too_large(int(width), int(height))
+
+
+def _is_box_in(box: Any, size: tuple[int, int]) -> bool:
+    if type(box) is not tuple or not are_numbers(box, 4):
+        return False
+    left, top, right, bottom = box
+    return 0 <= left <= right - 1 <= size[0] - 1 and 0 <= top <= bottom - 1 <= size[1] - 1
+
+
+ROUTES = (
+    Route("PIL.Image", "fromarray", _fromarray),
+    Route("PIL.Image", "blend", _blend),
+    Route("PIL.Image", "Image.tobytes", _tobytes),
+    Route("PIL.Image", "Image.copy", _copy),
+    Route("PIL.Image", "Image.convert", _convert),
+    Route("PIL.Image", "Image.crop", _crop),
+    Route("PIL.Image", "Image.transpose", _transpose),
+    Route("PIL.Image", "Image.resize", _resize),
+    Route("PIL.Image", "Image.transform", _transform),
+    Route("PIL.Image", "Image.filter", _filter),
+    Route("PIL.Image", "Image.point", _point),
+    Route("PIL.ImageOps", "autocontrast", partial(_by_histogram, operations.Autocontrast)),
+    Route("PIL.ImageOps", "equalize", partial(_by_histogram, operations.Equalize)),
+    Route("PIL.ImageEnhance", "Brightness.__init__", partial(_enhancer, operations.Brightness)),
+    Route("PIL.ImageEnhance", "Contrast.__init__", partial(_enhancer, operations.Contrast)),
+    Route("PIL.ImageEnhance", "Color.__init__", partial(_enhancer, operations.Saturation)),
+    Route("PIL.ImageEnhance", "Sharpness.__init__", partial(_enhancer, operations.Sharpness)),
+)

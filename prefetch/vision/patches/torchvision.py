@@ -1,0 +1,342 @@
+"""Torchvision's steps on a lazy image, where Pillow's methods would not keep it lazy or quick.
+
+These repeat torchvision's own draws or arithmetic, so each proves itself before its first use.
+"""
+
+import functools
+import math
+import sys
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+
+from prefetch.vision import plan as operations
+from prefetch.vision.context import current, note_off, unpatched, using
+from prefetch.vision.patches.compose import in_float32
+from prefetch.vision.patches.patching import Function, Route
+from prefetch.vision.patches.pillow import are_numbers, is_size, is_too_large
+from prefetch.vision.plan import (
+    Crop,
+    Flip,
+    Hue,
+    Operation,
+    Pad,
+    Plan,
+    Resize,
+    ToGray,
+    TorchBlur,
+    ToRGB,
+)
+from prefetch.vision.plan import image as images
+from prefetch.vision.plan.image import derive, lazy_image
+from prefetch.vision.report import Report
+from prefetch.vision.session import Session
+
+_V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
+_FILTERS = {
+    name: Image.Resampling[name.upper()].value for name in ("bilinear", "bicubic", "lanczos")
+}
+_ATTEMPTS = 10  # of RandomResizedCrop
+_JITTERS = operations.Brightness, operations.Contrast, operations.Saturation
+_STRENGTHS = (0.4, 0.4, 0.4, 0.1), (0, 0, 0.5, 0)  # of the jitters that the probe tries
+_PADDING_MODES = "constant", "edge", "reflect", "symmetric"
+
+# Torchvision draws before it loads a file, so a bad file must not raise ahead of the draws.
+plan_of = functools.partial(images.plan_of, may_load=False)
+plan_for = functools.partial(images.plan_for, may_load=False)
+
+
+def _probed(examples: Callable[[], Iterable[tuple[Any, ...]]]) -> Callable[[Function], Function]:
+    """Use a handler only if it has the original's results and draws, for these arguments."""
+
+    def decorate(handler: Function) -> Function:
+        @functools.cache
+        def agrees(original: Function) -> bool:
+            # An error means that the library's classes have changed.
+            with (
+                suppress(AttributeError, KeyError),
+                using(Session(), Report()),
+                torch.random.fork_rng([]),
+            ):
+                for arguments in examples():
+                    with torch.random.fork_rng([]), unpatched():
+                        expected = _outcome(original(*arguments))
+                    if _outcome(handler(original, *arguments)) != expected:
+                        return False
+                return True
+            return False
+
+        def probed_handler(original: Function, *args: Any, **kwargs: Any) -> Any:
+            if agrees(original):
+                return handler(original, *args, **kwargs)
+            note_off("kernels", f"this torchvision has another {original.__qualname__}")
+            return original(*args, **kwargs)
+
+        return probed_handler
+
+    return decorate
+
+
+def _outcome(result: Any) -> tuple[Any, ...]:
+    if isinstance(result, Image.Image):
+        result = result.size, result.mode, result.info, result.tobytes()
+    return result, torch.get_rng_state().numpy().tobytes()
+
+
+def _noise(width: int = 5, height: int = 4) -> Image.Image:
+    pixels = np.random.default_rng(0).integers(256, size=(3, height, width), dtype=np.uint8)
+    return lazy_image(Plan.of(pixels), {"dpi": (9, 9)})
+
+
+class _Cells(threading.local):
+    """Tensors to draw into. Making new ones takes torchvision longer than the draws do."""
+
+    def __init__(self) -> None:
+        with torch.inference_mode(False):
+            self.real = torch.empty(1, dtype=torch.float32, device="cpu")
+            self.whole = torch.empty(1, dtype=torch.int64, device="cpu")
+
+
+_cells = _Cells()
+
+
+def _draws_float32() -> bool:
+    return torch.get_default_dtype() is torch.float32
+
+
+@functools.lru_cache(maxsize=64)
+def _logarithms(low: float, high: float) -> list[float]:
+    return torch.tensor([low, high], device="cpu").log().tolist()
+
+
+def _draw_box(size: Any, scale: Any, ratio: Any, log_ratio: Any) -> tuple[Any, ...]:
+    """Draw `RandomResizedCrop`'s top, left, height and width, from the same RNG values."""
+    (width, height), real, whole = size, _cells.real, _cells.whole
+    for _ in range(_ATTEMPTS):
+        area = height * width * real.uniform_(scale[0], scale[1]).item()
+        aspect = real.uniform_(*log_ratio).exp_().item()
+        columns, rows = round(math.sqrt(area * aspect)), round(math.sqrt(area / aspect))
+        if 0 < columns <= width and 0 < rows <= height:
+            top = whole.random_(0, height - rows + 1).item()
+            return top, whole.random_(0, width - columns + 1).item(), rows, columns
+    # The largest centre crop that has an allowed aspect ratio.
+    rows = round(width / min(ratio)) if width / height < min(ratio) else height
+    columns = round(height * max(ratio)) if width / height > max(ratio) else width
+    return (height - rows) // 2, (width - columns) // 2, rows, columns
+
+
+def _crop_examples() -> list[Image.Image]:
+    return [_noise(50, 37), _noise(37, 50), _noise(90, 1)]
+
+
+def _examples(name: str, *arguments: Any) -> Callable[[], list[tuple[Any, ...]]]:
+    return lambda: [(getattr(sys.modules[_V1], name)(*arguments), x) for x in _crop_examples()]
+
+
+def _is_int_size(size: Any) -> bool:
+    """Whether `size` is two Python ints. NumPy's can overflow, so `pillow.py` converts those."""
+    return is_size(size) and type(size[0]) is int and type(size[1]) is int
+
+
+def _filter_of(step: Any) -> int | None:
+    """Pillow's filter for a resizing step. None for the rarer ones, and if the step would warn."""
+    return _FILTERS.get(getattr(step.interpolation, "value", "")) if step.antialias else None
+
+
+@_probed(_examples("RandomResizedCrop", (6, 9)))
+def _random_resized_crop(original: Function, self: Any, img: Any) -> Any:
+    is_stock = self.get_params is sys.modules[_V1].RandomResizedCrop.get_params
+    is_usual = is_stock and _draws_float32() and len(self.ratio) == 2 and len(self.size) == 2
+    size: Any = is_usual and (self.size[1], self.size[0])
+    if not (_is_int_size(size) and (filter := _filter_of(self)) and (plan := plan_of(img))):
+        return original(self, img)
+    top, left, rows, columns = _draw_box(
+        plan.size, self.scale, self.ratio, _logarithms(*self.ratio)
+    )
+    if not rows or not columns:
+        return img.crop((left, top, left + columns, top + rows)).resize(size, filter)
+    crop = Crop((left, top, left + columns, top + rows))
+    if (columns, rows) == size:
+        return derive(img, plan, crop)
+    return derive(img, plan, crop, Resize(size, filter, None, (0, 0, size[0], size[1])))
+
+
+@_probed(_examples("Resize", 7))
+def _resize(original: Function, self: Any, img: Any) -> Any:
+    if (filter := _filter_of(self)) and self.max_size is None and (plan := plan_of(img)):
+        (width, height), size = plan.size, self.size
+        if type(size) is int:  # the shorter side
+            longer = int(size * max(width, height) / min(width, height))
+            size = (longer, size) if width <= height else (size, longer)
+        if _is_int_size(size) and (size := (size[1], size[0])) != plan.size:
+            return derive(img, plan, Resize(size, filter, None, (0, 0, size[0], size[1])))
+    return original(self, img)
+
+
+@_probed(_examples("CenterCrop", (1, 8)))
+def _centre_crop(original: Function, self: Any, img: Any) -> Any:
+    if _is_int_size(self.size) and (plan := plan_of(img)) is not None:
+        (width, height), (rows, columns) = plan.size, self.size
+        if columns <= width and rows <= height:
+            left, top = round((width - columns) / 2), round((height - rows) / 2)
+            return derive(img, plan, Crop((left, top, left + columns, top + rows)))
+    return original(self, img)
+
+
+def _is_chance(step: Any) -> bool:
+    return type(step.p) in (int, float) and _draws_float32()
+
+
+@_probed(_examples("RandomHorizontalFlip"))
+def _random_flip(original: Function, self: Any, img: Any) -> Any:
+    if not _is_chance(self) or (plan := plan_of(img)) is None:
+        return original(self, img)
+    is_flipped = _cells.real.uniform_().item() < in_float32(self.p)
+    return derive(img, plan, Flip(True, False, False)) if is_flipped else img
+
+
+@_probed(_examples("RandomGrayscale", 0.5))
+def _random_grayscale(original: Function, self: Any, img: Any) -> Any:
+    if not _is_chance(self) or (plan := plan_of(img)) is None or plan.mode != "RGB":
+        return original(self, img)
+    is_gray = _cells.real.uniform_().item() < in_float32(self.p)
+    return derive(img, plan, ToGray(), ToRGB(), keeps_info=False) if is_gray else img
+
+
+@_probed(_examples("RandomApply", [ImageOps.flip]))
+def _random_apply(original: Function, self: Any, img: Any) -> Any:
+    if not _is_chance(self):
+        return original(self, img)
+    if _cells.real.uniform_().item() <= in_float32(self.p):
+        for step in self.transforms:
+            img = step(img)
+    return img
+
+
+@_probed(lambda: [(sys.modules[_V2].RandomResizedCrop(4), [image]) for image in _crop_examples()])
+def _random_box_v2(original: Function, self: Any, flat_inputs: list[Any]) -> Any:
+    if not (len(flat_inputs) == 1 and isinstance(flat_inputs[0], Image.Image) and _draws_float32()):
+        return original(self, flat_inputs)
+    box = _draw_box(flat_inputs[0].size, self.scale, self.ratio, self._log_ratio.tolist())
+    return dict(zip(("top", "left", "height", "width"), box, strict=True))
+
+
+def _jitter(image: Image.Image, plan: Plan, order: list[int], factors: list[Any]) -> Image.Image:
+    """Record a colour jitter. `factors` has brightness, contrast, saturation and hue, or Nones."""
+    steps: list[Operation] = [
+        _JITTERS[index](factor) if index < 3 else _hue_for(factor)
+        for index in order
+        if (factor := factors[index]) is not None
+    ]
+    keeps_info = all(type(step) is operations.Saturation for step in steps)
+    return derive(image, plan, *steps, keeps_info=keeps_info) if steps else image
+
+
+def _plan_to_jitter(step: Any, image: Any) -> Plan | None:
+    is_usual = isinstance(image, Image.Image) and image.mode == "RGB" and _draws_float32()
+    if not is_usual or (step.hue and not -0.5 <= min(step.hue) <= max(step.hue) <= 0.5):
+        return None
+    return plan_for(image, Hue)
+
+
+@_probed(lambda: [(sys.modules[_V1].ColorJitter(*strengths), _noise()) for strengths in _STRENGTHS])
+def _colour_jitter(original: Function, self: Any, img: Any) -> Any:
+    is_stock = self.get_params is sys.modules[_V1].ColorJitter.get_params
+    if not is_stock or (plan := _plan_to_jitter(self, img)) is None:
+        return original(self, img)
+    order, real = torch.randperm(4).tolist(), _cells.real
+    ranges = self.brightness, self.contrast, self.saturation, self.hue
+    return _jitter(img, plan, order, [ends and real.uniform_(*ends).item() for ends in ranges])
+
+
+def _jitter_examples_v2() -> Iterable[tuple[Any, ...]]:
+    steps = [sys.modules[_V2].ColorJitter(*strengths) for strengths in _STRENGTHS]
+    return [(step, _noise(), step.make_params([])) for step in steps]
+
+
+@_probed(_jitter_examples_v2)
+def _colour_jitter_v2(original: Function, self: Any, inpt: Any, params: dict[str, Any]) -> Any:
+    if type(self) is not sys.modules[_V2].ColorJitter or not (plan := _plan_to_jitter(self, inpt)):
+        return original(self, inpt, params)
+    factors = [params[f"{name}_factor"] for name in ("brightness", "contrast", "saturation", "hue")]
+    return _jitter(inpt, plan, params["fn_idx"].tolist(), factors)
+
+
+def _hue_for(factor: float) -> Hue:
+    return Hue(int(factor * 255) % 256)
+
+
+@_probed(lambda: [(_noise(), factor) for factor in (-0.23, 0.0, 0.41)])
+def _adjust_hue(original: Function, img: Any, hue_factor: Any) -> Any:
+    is_usual = type(hue_factor) in (int, float) and abs(hue_factor) <= 0.5
+    if not is_usual or (plan := plan_for(img, Hue)) is None or plan.mode != "RGB":
+        return original(img, hue_factor)
+    return derive(img, plan, _hue_for(hue_factor), keeps_info=False)
+
+
+@_probed(lambda: [(_noise(), 3)])
+def _to_grayscale(original: Function, img: Any, num_output_channels: Any) -> Any:
+    if num_output_channels != 3 or (plan := plan_of(img)) is None:
+        return original(img, num_output_channels)
+    steps = (ToGray(), ToRGB()) if plan.mode == "RGB" else (ToRGB(),)
+    return derive(img, plan, *steps, keeps_info=False)
+
+
+@_probed(lambda: [(_noise(), [1, 2], 7, mode) for mode in _PADDING_MODES])
+def _pad(
+    original: Function, img: Any, padding: Any, fill: Any = 0, padding_mode: Any = "constant"
+) -> Any:
+    sides = [padding] if type(padding) is int else padding
+    is_usual = type(sides) in (list, tuple) and len(sides) in (1, 2, 4)
+    is_usual = is_usual and all(type(side) is int and side >= 0 for side in sides)
+    if is_usual and padding_mode in _PADDING_MODES and (plan := plan_of(img)) is not None:
+        channels, (left, top, right, bottom) = len(plan.mode), tuple(sides) * (4 // len(sides))
+        colour = [fill or 0] * channels if fill is None or type(fill) in (int, float) else fill
+        size = left + plan.size[0] + right, top + plan.size[1] + bottom
+        is_colour = are_numbers(colour, channels) and all(0 <= value <= 255 for value in colour)
+        if is_colour and not is_too_large(*size):
+            step = Pad((left, top, right, bottom), padding_mode, tuple(map(int, colour)))
+            return derive(img, plan, step, keeps_info=False)
+    return original(img, padding, fill, padding_mode)
+
+
+def _gaussian_blur(original: Function, *args: Any, **kwargs: Any) -> Any:
+    image, kernel_size, sigma = _blur_arguments(*args, **kwargs)
+    if current().fidelity != "exact" and isinstance(image, Image.Image):
+        is_usual = are_numbers(kernel_size, 2) and are_numbers(sigma, 2) and min(sigma) > 0
+        is_usual = is_usual and all(
+            type(length) is int and length % 2 and 0 < length < 2 * side
+            for length, side in zip(kernel_size, image.size, strict=True)
+        )
+        if is_usual and (plan := plan_for(image, TorchBlur)) is not None:
+            step = TorchBlur((kernel_size[0], kernel_size[1]), (float(sigma[0]), float(sigma[1])))
+            return derive(image, plan, step, keeps_info=False)
+    return original(*args, **kwargs)
+
+
+def _blur_arguments(img: Any = None, kernel_size: Any = None, sigma: Any = None, **_: Any) -> Any:
+    return img, kernel_size, sigma
+
+
+ROUTES = (
+    Route(_V1, "RandomResizedCrop.forward", _random_resized_crop),
+    Route(_V1, "Resize.forward", _resize),
+    Route(_V1, "CenterCrop.forward", _centre_crop),
+    Route(_V1, "RandomHorizontalFlip.forward", _random_flip),
+    Route(_V1, "RandomGrayscale.forward", _random_grayscale),
+    Route(_V1, "RandomApply.forward", _random_apply),
+    Route(_V2, "RandomResizedCrop.make_params", _random_box_v2),
+    Route(_V1, "ColorJitter.forward", _colour_jitter),
+    Route(_V2, "ColorJitter.transform", _colour_jitter_v2),
+    Route(_V1, "functional.gaussian_blur", _gaussian_blur),
+    # Private names. If one goes, its row is skipped, and torchvision's own code runs.
+    Route(_V1, "_functional_pil.adjust_hue", _adjust_hue),
+    Route(_V1, "_functional_pil.to_grayscale", _to_grayscale),
+    Route(_V1, "_functional_pil.pad", _pad),
+    Route(_V2, "functional._misc._gaussian_blur_image_pil", _gaussian_blur),
+)

@@ -1,0 +1,164 @@
+"""Runs plans some time after they are recorded, on the calling thread and on a pool of others.
+
+Even without a pool this is quicker than running each plan at once: the user's code for a whole
+batch then runs back to back, from the CPU's caches.
+"""
+
+import math
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from prefetch.limits import cores_for_this_rank
+from prefetch.vision.context import timed, using
+from prefetch.vision.plan import Pixels, Plan, runner
+from prefetch.vision.pool import Pool
+from prefetch.vision.report import UNREPORTED, Report, Stopwatch
+
+if TYPE_CHECKING:
+    from prefetch.vision.session import Session
+
+_MAX_THREADS = 8  # by default, as more would mostly wait for the GIL
+_LEAST_PIXELS_FOR_A_THREAD = 384 * 384  # of a result
+_MAX_QUEUED_BYTES = 64 << 20  # that the sources of plans hold until those are run
+
+
+def default_threads(workers: int) -> int:
+    """A loading process's share of the cores."""
+    return min(max(cores_for_this_rank() // max(workers, 1), 1), _MAX_THREADS)
+
+
+class PendingPixels:
+    """Stands for pixels that may not be computed yet. `np.asarray` waits for them."""
+
+    __slots__ = ("_compute", "shape")
+
+    def __init__(self, shape: tuple[int, ...], compute: Callable[[], Pixels]) -> None:
+        self.shape, self._compute = shape, compute
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, box: tuple[slice, ...]) -> "PendingPixels":
+        shape = tuple(len(range(size)[part]) for size, part in zip(self.shape, box, strict=True))
+        return PendingPixels(shape, lambda: self._compute()[box])
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Pixels:
+        return self._compute()
+
+
+class _Job:
+    __slots__ = ("_error", "_jobs", "_pixels", "plan")
+
+    def __init__(self, plan: Plan, jobs: "Jobs") -> None:
+        self.plan: Plan | None = plan
+        self._jobs = jobs
+        self._pixels: Any = None
+        self._error: Exception | None = None
+
+    def result(self) -> Pixels:
+        if self.plan is not None:
+            self._jobs.finish()
+            self.run()  # Ctrl-C or another thread may have taken it from the queue.
+        if self._error is not None:
+            raise self._error
+        return self._pixels
+
+    def run(self) -> None:
+        if (plan := self.plan) is not None:
+            try:
+                self._pixels = runner.run(plan)
+            except Exception as error:  # It is raised where the pixels are used.
+                self._error = error
+            self.plan = None
+
+
+class Jobs:
+    """One session's waiting plans. Those of one source run on one thread, which decodes it once.
+
+    It needs no lock for a dataset's own threads: a plan that a race drops or takes twice is run
+    where its pixels are used, and always gives the same ones.
+    """
+
+    def __init__(self, session: "Session") -> None:
+        self._report = session.report
+        self._threads, self._is_timed = session.threads, False
+        self._latest: list[_Job] = []  # of the latest source, to which more views may come
+        self._queue: deque[list[_Job]] = deque()
+        self._queued_bytes = 0  # since the last `finish`
+        self._is_first = session.cache is not None
+        self._helpers: list[Future[Report]] = []
+        self._pool = Pool(self._threads - 1, "prefetch-images")
+
+    def add(self, plan: Plan) -> PendingPixels:
+        source, latest = plan.source, self._latest
+        first = latest[0].plan if latest else None
+        if first and first.source is source:
+            if not isinstance(source, np.ndarray):
+                source.has_views = True
+        elif latest:
+            if first and _is_worth_a_thread(first):
+                self.start()
+            self._enqueue()
+            if self._is_first or self._queued_bytes > _MAX_QUEUED_BYTES:
+                # The first image tells whether the cache makes reading the files needless.
+                self._is_first = False
+                self.finish()
+        self._is_timed = self._report.stopwatch is not None
+        self._latest.append(job := _Job(plan, self))
+        return PendingPixels((len(plan.mode), plan.size[1], plan.size[0]), job.result)
+
+    def start(self) -> None:
+        """Hand all that waits to the pool, if there is one."""
+        self._enqueue()
+        has_room = sum(not helper.done() for helper in self._helpers) < self._threads - 1
+        if self._queue and has_room and (helper := self._pool.submit(self._work)):
+            self._helpers.append(helper)
+
+    def finish(self) -> None:
+        """Run all that waits, together with the pool."""
+        self._enqueue()
+        self._queued_bytes = 0
+        if not self._queue and not self._helpers:
+            return
+        with timed(UNREPORTED):  # Each thread's own report has this time, by operation.
+            reports = [self._work()]
+            helpers, self._helpers = self._helpers, []
+            reports += (helper.result() for helper in helpers)
+        for report in reports:
+            self._report.add(report)
+
+    def close(self) -> None:
+        """Stop the pool's threads, once they have run what waits. Later plans start new ones."""
+        self._pool.stop()
+
+    def _enqueue(self) -> None:
+        group, self._latest = self._latest, []
+        if group and (plan := group[0].plan):
+            self._queue.append(group)
+            self._queued_bytes += getattr(plan.source, "held_bytes", plan.source.nbytes)
+
+    def _work(self) -> Report:
+        """Empty the queue. Each thread reports on its own, as a stopwatch serves only one."""
+        report = Report(stopwatch=Stopwatch(rest=UNREPORTED) if self._is_timed else None)
+        with using(None, report), suppress(IndexError):  # Another thread took the last group.
+            while self._queue:
+                for job in self._queue.popleft():
+                    job.run()
+        report.stop_timing()
+        return report
+
+
+def _is_worth_a_thread(plan: Plan) -> bool:
+    """Whether it has long calls without the GIL. Short ones lose more by passing the GIL around."""
+    if not isinstance(plan.source, np.ndarray) and not plan.source.is_cached:
+        return True
+    return max(plan.source.nbytes // 8, plan.size[0] * plan.size[1]) >= _LEAST_PIXELS_FOR_A_THREAD
