@@ -10,7 +10,7 @@ from prefetch.stats.summary import Ranks, Stats
 from prefetch.stats.timer import Timer
 from prefetch.transfer.download import Download, to_cpu, to_cpu_async, to_numpy
 from prefetch.transfer.upload import to_device
-from prefetch.vision import enable, normalize_on_device, optimize
+from prefetch.vision.api import enable, normalize_on_device, optimize
 
 __version__ = "0.1.0"
 

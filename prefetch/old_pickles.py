@@ -59,7 +59,7 @@ class _NotStarted(Extension):
         return dict.fromkeys(("normalization", *others), "off: not started")
 
     def cache_figures(self) -> Any:
-        from prefetch.vision.cache import CacheFigures
+        from prefetch.stats.figures import CacheFigures
 
         return None if self._cache is None else CacheFigures(0, 0, 0, vars(self._cache)["budget"])
 

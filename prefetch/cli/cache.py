@@ -7,9 +7,10 @@ from pathlib import Path
 from prefetch.cli import display
 from prefetch.cli.display import Document
 from prefetch.cli.errors import BadInput
+from prefetch.sizes import format_size
 from prefetch.vision.cache.cache import FOLDER_PREFIX, store_in, temporary_store_in
 from prefetch.vision.cache.lifetime import survey
-from prefetch.vision.cache.machine import format_size, make_private_folder, temporary_folder
+from prefetch.vision.cache.machine import make_private_folder, temporary_folder
 from prefetch.vision.cache.store import Store
 
 VERSION = 1

@@ -15,9 +15,9 @@ from dataclasses import asdict
 
 from prefetch.cli import startup
 from prefetch.cli.errors import BadInput
+from prefetch.sizes import parse_size
 from prefetch.vision.attach.script import OPTIONS
-from prefetch.vision.attach.setup import Options
-from prefetch.vision.cache.machine import parse_size
+from prefetch.vision.options import Options
 
 
 def launch(flags: argparse.Namespace) -> int:

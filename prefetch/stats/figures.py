@@ -3,6 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
 
+from prefetch.sizes import format_size
+
 NEGLIGIBLE_WAIT = 0.05
 
 Bottleneck = Literal["loader", "copy", "compute"]
@@ -44,3 +46,23 @@ class Figures:
 
     def as_dict(self) -> dict[str, Any]:
         return asdict(self) | {"wait_fraction": self.wait_fraction, "bottleneck": self.bottleneck}
+
+
+@dataclass(frozen=True)
+class CacheFigures:
+    """A loader's hits and misses, in images, and the whole cache's size and budget, in bytes."""
+
+    hits: int
+    misses: int
+    size: int
+    budget: int
+
+    @property
+    def hit_rate(self) -> float:
+        return self.hits / max(self.hits + self.misses, 1)
+
+    def __str__(self) -> str:
+        return (
+            f"{self.hit_rate:.0%} hits ({self.hits:,} of {self.hits + self.misses:,}), "
+            f"{format_size(self.size)} of {format_size(self.budget)}"
+        )

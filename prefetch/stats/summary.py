@@ -7,7 +7,7 @@ from typing import Any
 from prefetch.distributed import all_gather_object
 from prefetch.stats import report
 from prefetch.stats.fast_paths import FastPaths
-from prefetch.stats.figures import NEGLIGIBLE_WAIT, Figures
+from prefetch.stats.figures import NEGLIGIBLE_WAIT, CacheFigures, Figures
 from prefetch.stats.meter import Meter
 
 
@@ -77,7 +77,7 @@ class Stats:
         return self._paths.extension.sample_times()
 
     @property
-    def cache(self) -> Any:
+    def cache(self) -> CacheFigures | None:
         """The hits, size and budget of `optimize`'s cache, or None without one."""
         return self._paths.extension.cache_figures()
 
@@ -155,9 +155,7 @@ class _SavedStats(Stats):
         return dict(self._figures["sample_times"])
 
     @property
-    def cache(self) -> Any:
-        from prefetch.vision.cache import CacheFigures
-
+    def cache(self) -> CacheFigures | None:
         return self._figures["cache"] and CacheFigures(**self._figures["cache"])
 
     @property

@@ -13,10 +13,10 @@ from prefetch.normalize import Normalize
 from prefetch.source import traits
 from prefetch.vision.attach.extension import ImageExtension
 from prefetch.vision.attach.scope import Scope
-from prefetch.vision.attach.setup import Options, Setup
+from prefetch.vision.attach.setup import Setup
 from prefetch.vision.attach.trial import try_out
 from prefetch.vision.floats.obstacles import refusal
-from prefetch.vision.session import Fidelity
+from prefetch.vision.options import Fidelity, Options
 
 OWN_OPTIONS = tuple(vars(Options()))
 _FOUND = ("mean", "std", "max_value", "channel_dim", "images")

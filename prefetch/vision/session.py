@@ -2,15 +2,14 @@
 
 import threading
 from dataclasses import dataclass, fields
-from typing import Any, Literal
+from typing import Any
 
 from prefetch.vision.cache import Cache
 from prefetch.vision.floats.tensor import TensorRecording
+from prefetch.vision.options import Fidelity
 from prefetch.vision.plan.image import ImageRecording
 from prefetch.vision.read.history import History
 from prefetch.vision.report import Report
-
-Fidelity = Literal["exact", "close", "draft"]
 
 
 @dataclass(eq=False)

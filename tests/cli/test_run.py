@@ -15,7 +15,7 @@ from prefetch.cli import run
 from prefetch.cli.startup import sitecustomize
 from prefetch.vision.attach import script
 from prefetch.vision.attach.scope import Scope
-from prefetch.vision.attach.setup import Options
+from prefetch.vision.options import Options
 from tests.ranks import _torchrun
 from tests.support import ROOT
 from tests.vision.datasets import assert_equal, seeded_epoch

@@ -14,8 +14,8 @@ from prefetch.cli.bench.rows import RIVALS
 from prefetch.cli.display import Document
 from prefetch.cli.errors import BadInput
 from prefetch.cli.workload import workload_label
+from prefetch.sizes import format_size
 from prefetch.stats.report import sample_breakdown
-from prefetch.vision.cache.machine import format_size
 
 TIE = 0.02
 TIMELINES = {"baseline": "Without prefetching (baseline)", "prefetch": "With PrefetchLoader"}

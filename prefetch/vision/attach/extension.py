@@ -12,10 +12,11 @@ from prefetch.source import traits
 from prefetch.transfer.staging import Staged
 from prefetch.vision.attach import loaders
 from prefetch.vision.attach.scope import Scope
-from prefetch.vision.attach.setup import Options, Setup
+from prefetch.vision.attach.setup import Setup
 from prefetch.vision.context import current
 from prefetch.vision.floats import collate
 from prefetch.vision.floats.device import NormalizeRaw, loader_normalizes
+from prefetch.vision.options import Options
 from prefetch.vision.session import Session
 
 

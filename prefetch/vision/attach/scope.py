@@ -31,8 +31,9 @@ from prefetch.transport.buffers import SharedBuffers
 from prefetch.transport.collate import SharedCollate
 from prefetch.vision.attach import loading
 from prefetch.vision.attach.cpu_batches import IMAGE_BATCHES, OnceImagesAppear, WithRealFloats
-from prefetch.vision.attach.setup import Options, Setup
+from prefetch.vision.attach.setup import Setup
 from prefetch.vision.context import active
+from prefetch.vision.options import Options
 from prefetch.vision.session import Session
 
 _STATE = "_prefetch"  # the attribute in which an iterator that has been seen keeps its `_Started`

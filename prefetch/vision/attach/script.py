@@ -12,7 +12,7 @@ from multiprocessing.util import Finalize, register_after_fork
 from torch.utils.data import get_worker_info
 
 from prefetch.vision.attach.scope import Record, Scope
-from prefetch.vision.attach.setup import Options
+from prefetch.vision.options import Options
 
 OPTIONS = "PREFETCH_RUN"  # the environment variable
 

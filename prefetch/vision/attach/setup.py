@@ -1,20 +1,19 @@
 """`optimize`'s own options, and what they make of a DataLoader."""
 
-import numbers
-import os
 import warnings
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, get_args
+from dataclasses import replace
+from typing import Any
 
 from prefetch.vision import kernels
 from prefetch.vision.attach import loading
 from prefetch.vision.floats.obstacles import NOTHING_FOUND
+from prefetch.vision.options import Options
 from prefetch.vision.patches import patching
 from prefetch.vision.plan.jobs import default_threads
 from prefetch.vision.report import Totals
-from prefetch.vision.session import Fidelity, Session
+from prefetch.vision.session import Session
 
 _NEVER_MET = {
     "decode": "no image is decoded by a reader that it knows",
@@ -27,43 +26,6 @@ _NEVER_MET = {
 
 # The latest user of each temporary cache, which keeps that cache until the process ends.
 _temporary_caches: dict[str, Any] = {}
-
-
-@dataclass
-class Options:
-    """What `optimize` and `enable` have in common, checked."""
-
-    fidelity: Fidelity = "exact"
-    cache: bool | str | os.PathLike[str] = False
-    cache_size: int | str | None = None
-    threads: int | None = None
-    skip_unreadable: int = 0
-
-    def __post_init__(self) -> None:
-        if self.fidelity not in get_args(Fidelity):
-            raise ValueError(
-                f"fidelity must be 'exact', 'close' or 'draft', not {self.fidelity!r}."
-            )
-        if self.threads is not None:
-            self.threads = _whole_number("threads", self.threads, least=1)
-        self.skip_unreadable = _whole_number("skip_unreadable", self.skip_unreadable, least=0)
-        if isinstance(self.cache, str | os.PathLike) and os.fspath(self.cache):
-            # The cache may be opened later, in another working directory.
-            self.cache = os.path.abspath(os.path.expanduser(self.cache))
-
-    def __str__(self) -> str:
-        """Those that differ from their defaults, as in a call."""
-        given = [item for item in vars(self).items() if item[1] != getattr(Options, item[0])]
-        return ", ".join(f"{name}={value!r}" for name, value in given)
-
-
-def _whole_number(name: str, value: Any, least: int) -> int:
-    advice = f"{name} must be a whole number from {least} up, not {value!r}."
-    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
-        raise TypeError(advice)
-    if int(value) < least:
-        raise ValueError(advice)
-    return int(value)
 
 
 class Setup:

@@ -5,19 +5,18 @@ import time
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from prefetch.sizes import parse_size
+from prefetch.stats.figures import CacheFigures
 from prefetch.vision.cache import entry
 from prefetch.vision.cache.entry import FORMAT, Entry, Head
 from prefetch.vision.cache.lifetime import Lease
 from prefetch.vision.cache.machine import (
     USER_ID,
     default_budget,
-    format_size,
-    parse_size,
     temporary_folder,
 )
 from prefetch.vision.cache.origin import Encoded, Origin
@@ -28,26 +27,6 @@ FOLDER_PREFIX = "prefetch-cache-v"
 
 _HITS, _MISSES, _WRITE_ERROR = "cache hits", "cache misses", "cache write error: "
 _DELETED = FileNotFoundError | FileExistsError  # what a race with the folder's deletion raises
-
-
-@dataclass(frozen=True)
-class CacheFigures:
-    """A loader's hits and misses, in images, and the whole cache's size and budget, in bytes."""
-
-    hits: int
-    misses: int
-    size: int
-    budget: int
-
-    @property
-    def hit_rate(self) -> float:
-        return self.hits / max(self.hits + self.misses, 1)
-
-    def __str__(self) -> str:
-        return (
-            f"{self.hit_rate:.0%} hits ({self.hits:,} of {self.hits + self.misses:,}), "
-            f"{format_size(self.size)} of {format_size(self.budget)}"
-        )
 
 
 def open_cache(cache: object, cache_size: object) -> "Cache | None":

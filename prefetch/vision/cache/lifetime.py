@@ -8,7 +8,7 @@ import re
 from contextlib import suppress
 from multiprocessing.util import Finalize
 
-from prefetch.vision.cache.locks import is_locking, open_or_create, try_lock
+from prefetch.locks import is_locking, open_or_create, try_lock
 from prefetch.vision.cache.machine import make_private_folder
 from prefetch.vision.cache.store import Ledger, Store, matching, remove
 

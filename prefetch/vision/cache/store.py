@@ -12,7 +12,7 @@ from typing import BinaryIO, NamedTuple
 
 from xxhash import xxh3_64_digest
 
-from prefetch.vision.cache.locks import locked, open_or_create
+from prefetch.locks import locked, open_or_create
 
 _BLOCK = 4096
 _SIGN_OF_LIFE_EVERY = 64  # entries

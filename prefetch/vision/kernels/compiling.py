@@ -69,7 +69,7 @@ def _read(path: Path) -> bytes | None:
 
 def _compile(module: str, path: Path) -> str:
     """Start a compiler, unless one is running or has just failed."""
-    from prefetch.vision.cache.locks import try_lock  # The compiler's process does without it.
+    from prefetch.locks import try_lock  # The compiler's process does without it.
 
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     with open(path.with_suffix(".log"), "a+b", buffering=0) as log:

@@ -12,8 +12,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from prefetch import locks
 from prefetch.cli import main
-from prefetch.vision.cache import Encoded, locks, open_cache
+from prefetch.vision.cache import Encoded, open_cache
 from prefetch.vision.cache import store as stores
 from tests.vision.cache.pipelines import size_of_entries
 

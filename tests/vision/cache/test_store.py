@@ -12,8 +12,8 @@ import numpy as np
 import psutil
 import pytest
 
+from prefetch.sizes import parse_size
 from prefetch.vision.cache import Encoded, EncodedFile, entry, machine, open_cache
-from prefetch.vision.cache.machine import parse_size
 from tests.vision.cache.pipelines import size_of_entries
 
 TICK = 0.02  # longer than one of the file system's clock
