@@ -9,6 +9,7 @@ from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 
 import torch
 
+from prefetch import old_pickles, stored_names
 from prefetch.batch.fields import FieldNames, Fields
 from prefetch.device import DeviceLike, resolve_device
 from prefetch.engine.engine import Engine
@@ -277,15 +278,12 @@ class PrefetchLoader(Generic[Batch]):
         return attributes | {_ARGUMENTS: arguments}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        # These two import this module.
-        from prefetch.old_pickles import loader_arguments
-        from prefetch.vision.api import options_for
-
-        arguments = state.pop(_ARGUMENTS, None) or loader_arguments(state)
+        arguments = state.pop(_ARGUMENTS, None) or old_pickles.loader_arguments(state)
         if arguments.get("format", 0) > _PICKLE_FORMAT:
             raise ValueError("A newer version of prefetch has pickled this loader. Upgrade it.")
         vars(self).update(state)
-        options = options_for(arguments["function"], arguments["options"])
+        options = old_pickles.accepted_options(arguments["options"])
+        options = stored_names.options_for(arguments["function"], options)
         PrefetchLoader.__init__(self, arguments["loader"], arguments["device"], **options)
 
     def __repr__(self) -> str:

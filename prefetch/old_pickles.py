@@ -1,16 +1,29 @@
-"""Reads the pickles of releases e3398d8 and 607bfb9, which hold a loader's internal objects.
+"""Reads the pickles of earlier releases.
 
-Only the attributes that those objects had then are read, and none of their methods is called.
+Those of e3398d8 and 607bfb9 hold a loader's internal objects. Only the attributes that those
+objects had then are read.
 """
 
-import sys
-from importlib import import_module
-from types import ModuleType
 from typing import Any
 
 from prefetch.extension import Extension
+from prefetch.normalize import Normalize
 from prefetch.stats.fast_paths import FastPaths
+from prefetch.stats.figures import CacheFigures, Figures
+from prefetch.stats.meter import Meter
 from prefetch.transport.arena import Status
+
+
+def successor(name: str) -> type:
+    """The class that loads what a release has pickled as `name`."""
+    return _SUCCESSORS.get(name, _Attributes)
+
+
+def accepted_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Drop a `cache_size` that has no cache, which 0cd72e8 ignored and is now an error."""
+    if "cache_size" in options and not options.get("cache"):
+        return options | {"cache_size": None}
+    return options
 
 
 def loader_arguments(state: dict[str, Any]) -> dict[str, Any]:
@@ -25,7 +38,7 @@ def loader_arguments(state: dict[str, Any]) -> dict[str, Any]:
     else:
         loader, device = state.pop("_wrapped"), state.pop("_engine")
         extension = state.pop("_extension")
-        settings = _settings_of(extension)
+        settings = extension.settings if isinstance(extension, _Vision) else None
         if settings is not None and settings["strict"]:
             function, step = "normalize_on_device", vars(vars(vars(extension)["_step"])["_raw"])
             options = options | {"dtype": step["_dtype"], "channels_last": step["_channels_last"]}
@@ -37,31 +50,20 @@ def loader_arguments(state: dict[str, Any]) -> dict[str, Any]:
     return {"function": function, "loader": loader, "device": device, "options": options}
 
 
-def repair_paths(paths: FastPaths) -> None:
-    """Replace the extension that came with a pickle of `Stats`."""
-    if (settings := _settings_of(paths.extension)) is not None:
-        paths.extension = _NotStarted(settings)
+class _Vision(Extension):
+    """607bfb9's extension. It reports every path as not started, as that did after unpickling."""
 
-
-def _settings_of(extension: Any) -> dict[str, Any] | None:
-    setup = vars(extension).get("worker_setup")
-    return None if setup is None else vars(vars(setup)["settings"])
-
-
-class _NotStarted(Extension):
-    """Reports every path as not started, as 607bfb9 did after unpickling."""
-
-    def __init__(self, settings: dict[str, Any]) -> None:
-        self._is_strict, self._cache = settings["strict"], settings["cache"]
+    @property
+    def settings(self) -> dict[str, Any]:
+        return vars(vars(self)["worker_setup"].settings)
 
     def paths(self) -> dict[str, str]:
-        others = () if self._is_strict else ("decode", "resize", "cache")
+        others = () if self.settings["strict"] else ("decode", "resize", "cache")
         return dict.fromkeys(("normalization", *others), "off: not started")
 
-    def cache_figures(self) -> Any:
-        from prefetch.stats.figures import CacheFigures
-
-        return None if self._cache is None else CacheFigures(0, 0, 0, vars(self._cache)["budget"])
+    def cache_figures(self) -> CacheFigures | None:
+        cache = self.settings["cache"]
+        return None if cache is None else CacheFigures(0, 0, 0, vars(cache)["budget"])
 
 
 class _Attributes:
@@ -77,38 +79,14 @@ class _Paths(FastPaths):
         vars(self).update(state)
 
 
-_NAMED = {
-    # By e3398d8.
-    "offload.dataset": "Plan",
-    "offload.deferred": "Normalization",
-    "offload.wrap": "_Rewrite",
-    "shared.arena": "Status",
-    "stats.paths": "Paths",
-    # By 607bfb9.
-    "engine.extension": "Extension",
-    "vision.cache.cache": "Cache",
-    "vision.cache.store": "Store",
-    "vision.extension": "Vision _Step",
-    "vision.loaders.timm": "Finish",
-    "vision.obstacles": "Obstacles",
-    "vision.report": "Report",
-    "vision.session": "Session",
-    "vision.setup": "VisionSetup",
-    "vision.tensors.device_step": "NormalizeRaw",
-    "vision.tensors.normalization": "Normalization",
-    "vision.totals": "Totals",
+_SUCCESSORS: dict[str, type] = {
+    "CacheFigures": CacheFigures,
+    "Extension": Extension,
+    "FastPaths": FastPaths,
+    "Figures": Figures,
+    "Meter": Meter,
+    "Normalize": Normalize,
+    "Paths": _Paths,
+    "Status": Status,
+    "Vision": _Vision,
 }
-_STILL_USED = {"Extension": Extension, "Status": Status, "Paths": _Paths}
-
-
-def register() -> None:
-    """Let pickle find every class that those releases name. What exists is left as it is."""
-    for path, names in _NAMED.items():
-        try:
-            module = import_module(f"prefetch.{path}")
-        except ModuleNotFoundError as error:
-            if not f"prefetch.{path}".startswith(str(error.name)):
-                raise
-            module = sys.modules[f"prefetch.{path}"] = ModuleType(f"prefetch.{path}")
-        for name in names.split():
-            vars(module).setdefault(name, _STILL_USED.get(name, _Attributes))

@@ -119,13 +119,6 @@ class Stats:
         }
         return restore_stats, (figures,)
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """Load a pickle of e3398d8 or 607bfb9. Later ones go through `restore_stats`."""
-        from prefetch.old_pickles import repair_paths
-
-        vars(self).update(state)
-        repair_paths(self._paths)
-
 
 def restore_stats(figures: dict[str, Any]) -> Stats:
     """Statistics from their plain figures. Pickles name this function, so it must stay here."""

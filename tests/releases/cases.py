@@ -4,6 +4,7 @@ With a release's package beside this folder: `python -m tests.releases.cases ARC
 adds a kept cache, with the images that it was filled from. Never write an archive anew.
 """
 
+import contextlib
 import io
 import json
 import os
@@ -142,6 +143,9 @@ def _write_pickles(archive, folder):
         list(loader)
         add(f"{name} used", loader)
         add(f"{name} stats", loader.stats)
+    add("threads", optimize(plain(), "cpu", threads=3, skip_unreadable=4))
+    with contextlib.suppress(ValueError):  # Releases after 0cd72e8 refuse it.
+        add("size without a cache", optimize(plain(), "cpu", cache_size="1GB", depth=3))
     list(loader := LOADERS["kept"](folder / "kept"))
     add("figures", loader.stats.total)
     add("ranks", loader.stats.gather())

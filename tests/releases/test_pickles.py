@@ -2,6 +2,7 @@
 
 import copy
 import io
+import os
 import pickle
 import zipfile
 from pathlib import Path
@@ -23,7 +24,7 @@ def temporary(tmp_path, monkeypatch):
     monkeypatch.setattr("prefetch.vision.cache.cache.temporary_folder", lambda: str(tmp_path))
 
 
-@pytest.fixture(params=["607bfb9", "format_2"])
+@pytest.fixture(params=["607bfb9", "format_2", "0cd72e8"])
 def release(request):
     return request.param
 
@@ -39,6 +40,10 @@ def load(release, tmp_path):
             return Unpickler(archive.open(f"pickles/{name}")).load()
 
     return load
+
+
+def options_of(loader):
+    return loader.__getstate__()["_prefetch_arguments"]["options"]
 
 
 def assert_alike(loader, name, folder):
@@ -61,8 +66,14 @@ def test_a_loader(load, release, name, use, tmp_path):
     assert (tmp_path / "kept").is_dir() == (name == "kept")
     if name not in ("wrapped", "subclass"):
         default = "close" if release == "607bfb9" else "exact"
-        assert loader._extension._setup.options.fidelity == FIDELITIES.get(name, default)
+        assert options_of(loader).get("fidelity", "exact") == FIDELITIES.get(name, default)
     assert_alike(loader, name, tmp_path / "kept")
+
+
+@pytest.mark.parametrize("release", ["0cd72e8"])
+def test_the_options_that_came_with_0cd72e8(load, tmp_path):
+    assert options_of(load("threads")).items() >= {"threads": 3, "skip_unreadable": 4}.items()
+    assert_alike(load("size without a cache"), "default", tmp_path)
 
 
 @pytest.mark.parametrize("name", cases.LOADERS)
@@ -98,13 +109,23 @@ def test_a_state(load):
     assert [labels.tolist() for _, labels in [*loader, *loader]] == expected
 
 
-def test_in_a_process_that_has_not_imported_the_package():
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="a fresh process for each would be slow")
+def test_each_loads_first_in_a_process_that_has_not_imported_the_package():
     code = """
-import pickle, sys, zipfile
-loader = pickle.loads(zipfile.ZipFile(sys.argv[1]).read("pickles/default used"))
-print(len(list(loader)))
+import os, pickle, sys, torch, torchvision, zipfile
+names = ["default used", "exact stats", "temporary stats", "cache figures", "normalize"]
+for path in sys.argv[1:]:
+    for name in names:
+        if not os.fork():
+            assert "prefetch" not in sys.modules
+            value = pickle.loads(zipfile.ZipFile(path).read(f"pickles/{name}"))
+            print(type(value).__name__.removeprefix("_Saved"), bool(str(value)), flush=True)
+            os._exit(0)
+        assert os.wait()[1] == 0
 """
-    assert run_python(code, str(HERE / "607bfb9.zip")).split() == ["3"]
+    output = run_python(code, str(HERE / "607bfb9.zip"), str(HERE / "0cd72e8.zip"))
+    kinds = ["PrefetchLoader", "Stats", "Stats", "CacheFigures", "Normalize"]
+    assert output.splitlines() == [f"{kind} True" for kind in kinds] * 2
 
 
 @pytest.mark.parametrize("name", cases.LOADERS)
