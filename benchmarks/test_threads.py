@@ -9,8 +9,8 @@ from torchvision.datasets import ImageFolder
 from benchmarks.photos import BATCH, epoch, photo_folder, spread
 from benchmarks.recipes import RECIPES
 from prefetch import limits, optimize
+from prefetch.compiled.loops import Loop
 from prefetch.vision.formats import jpeg
-from prefetch.vision.kernels.loops import Loop
 
 TARGETS = {"training": 2.6, "beginner": 4, "MoCo": 5.5}  # on 2 cores
 

@@ -9,8 +9,9 @@ import torch
 from prefetch import optimize
 from prefetch.cli import recipes
 from prefetch.cli.check import values
+from prefetch.compiled import loops
+from prefetch.compiled.registry import registry
 from prefetch.vision import kernels
-from prefetch.vision.kernels import loops
 from prefetch.vision.lookup import Lookup
 from prefetch.vision.plan import Resize
 from tests.cli import loaders
@@ -54,7 +55,7 @@ def test_a_wrong_pixel_from_a_kernel_that_passed_its_probe(prefetch, monkeypatch
         result[0, result.shape[1] // 2, result.shape[2] // 2] ^= 1
         return result
 
-    monkeypatch.setitem(kernels._found, Resize, wrong)
+    monkeypatch.setitem(registry, Resize, wrong)
     assert list(failures(prefetch(CHECK))) == OPTIMIZED
 
 
@@ -90,7 +91,7 @@ def test_a_kernel_that_fails_its_probe_is_named_and_the_batches_stay_right(prefe
     if isinstance(reason := kernels.find(Resize), str):
         pytest.skip(reason)
     monkeypatch.setitem(loops.KERNELS, Resize, loops.KERNELS[Resize]._replace(probe=lambda: False))
-    monkeypatch.delitem(kernels._found, Resize)
+    monkeypatch.delitem(registry, Resize)
     result = prefetch(CHECK)
     assert result.status == 0 and set(OPTIMIZED) <= set(having("passed", result))
     found = result.named("checks")["image kernels"]

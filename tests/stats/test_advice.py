@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, default_colla
 from torchvision import transforms
 
 from prefetch import PrefetchLoader, limits, optimize
+from prefetch.compiled import linking
 from prefetch.stats import advice
 from prefetch.stats.figures import Figures
 from prefetch.vision import kernels, plan
@@ -355,7 +356,9 @@ def test_numba_and_waiting_for_the_compiler(advised, files, without_kernels, mon
     assert not kernels.wait(plan.Resize)
     with_kernels, _, _ = advised(Photos(files))
     monkeypatch.setitem(sys.modules, "numba", None)
-    without_kernels(kernels.compiling.load("a module that is not loaded yet", False))
+    with pytest.raises(linking.Unsupported) as missing:
+        linking.check_support()
+    without_kernels(str(missing.value))
     before, text, _ = advised(Photos(files))
     assert text.startswith("pip install numba") and with_kernels < before / 2
     without_kernels(kernels.COMPILING)

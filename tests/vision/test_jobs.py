@@ -17,6 +17,8 @@ from torch.utils.data import DataLoader
 from torchvision.transforms import CenterCrop, Resize
 
 from prefetch import optimize, to_cpu
+from prefetch.compiled.loops import KERNELS
+from prefetch.compiled.registry import registry
 from prefetch.vision import kernels
 from prefetch.vision.floats import collate
 from prefetch.vision.plan import jobs, runner
@@ -200,18 +202,18 @@ def test_a_dropped_loader_leaves_no_thread(photo_root):
 
 @pytest.mark.skipif(os.name != "posix", reason="forks")
 def test_a_fork_waits_for_the_thread_that_loads_a_kernel(monkeypatch):
-    def load(module, compile):
+    def probe():
         is_loading.set()
         time.sleep(0.2)  # A fork that did not wait would come now.
-        return "loaded"
+        return True
 
     is_loading = threading.Event()
-    monkeypatch.setattr(kernels, "_found", {})
-    monkeypatch.setattr(kernels.compiling, "load", load)
+    monkeypatch.setitem(KERNELS, "copy", KERNELS["copy"]._replace(probe=probe))
+    monkeypatch.delitem(registry, "copy")
     (thread := threading.Thread(target=kernels.wait, args=["copy"])).start()
     assert is_loading.wait(30)
     if (child := os.fork()) == 0:
-        os._exit(kernels._found != {"copy": "loaded"})
+        os._exit("copy" not in registry)
     thread.join()
     assert os.waitpid(child, 0)[1] == 0
 

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from prefetch.vision import kernels
+from prefetch.compiled.registry import registry
 from prefetch.vision.pool import Pool
 
 pytestmark = pytest.mark.timeout(60, method="thread")  # A fork's hooks swallow an alarm's error.
@@ -69,7 +69,7 @@ def test_a_fork_waits_for_a_pool_that_another_thread_is_stopping(joins):
 def test_a_fork_lets_the_pool_have_the_kernels_lock_first(joins):
     def work():
         joins.acquire()
-        with kernels._lock:
+        with registry.lock:
             return "done"
 
     pool = Pool(1, "tested")

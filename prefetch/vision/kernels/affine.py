@@ -9,18 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from prefetch.vision.kernels.copy import copy_pixels
-from prefetch.vision.kernels.loops import (
-    helper,
-    inline,
-    kernel,
-    loop,
-    matches,
-    probe_pixels,
-    scratch,
-)
-from prefetch.vision.kernels.nearest import find_nearest, sample
-from prefetch.vision.kernels.vectors import (
+from prefetch.compiled.loops import helper, inline, kernel, loop, scratch
+from prefetch.compiled.vectors import (
     FEATURES,
     arange,
     bits,
@@ -34,6 +24,9 @@ from prefetch.vision.kernels.vectors import (
     store,
     where,
 )
+from prefetch.vision.kernels.copy import copy_pixels
+from prefetch.vision.kernels.nearest import find_nearest, sample
+from prefetch.vision.kernels.probing import matches, probe_pixels
 from prefetch.vision.plan import Affine, Pixels
 
 NEAREST, BILINEAR, BICUBIC = 0, 2, 3

@@ -10,17 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from prefetch.vision.kernels.loops import (
-    helper,
-    inline,
-    kernel,
-    loop,
-    matches,
-    probe_pixels,
-    scratch,
-)
-from prefetch.vision.kernels.planes import LANES, contiguous
-from prefetch.vision.kernels.vectors import (
+from prefetch.compiled.loops import helper, inline, loop, scratch
+from prefetch.compiled.vectors import (
     arange,
     bits,
     cast,
@@ -30,6 +21,8 @@ from prefetch.vision.kernels.vectors import (
     minimum,
     store,
 )
+from prefetch.vision.kernels.planes import LANES, contiguous
+from prefetch.vision.kernels.probing import matches, operation_kernel, probe_pixels
 from prefetch.vision.plan import BoxBlur, GaussianBlur, Pixels, TorchBlur
 
 _WIDE = 4 * LANES  # Several vectors share the cost of fetching a weight.
@@ -226,12 +219,12 @@ def _gaussian_kind() -> int:
     return _GAUSSIAN if matches(unfused, probe_pixels(3), _DELICATE[0]) else _FUSED_GAUSSIAN
 
 
-@kernel(GaussianBlur, [*_DELICATE, GaussianBlur((0.7, 4.2))])
+@operation_kernel(GaussianBlur, [*_DELICATE, GaussianBlur((0.7, 4.2))])
 def gaussian_blur(pixels: Pixels, operation: GaussianBlur) -> Pixels | None:
     return _pillow_blur(pixels, operation, _gaussian_kind())
 
 
-@kernel(BoxBlur, [BoxBlur((0.3, 1.0)), BoxBlur((5.7, 0.0))])
+@operation_kernel(BoxBlur, [BoxBlur((0.3, 1.0)), BoxBlur((5.7, 0.0))])
 def box_blur(pixels: Pixels, operation: BoxBlur) -> Pixels | None:
     return _pillow_blur(pixels, operation, _BOX)
 
@@ -303,7 +296,7 @@ def _run_separable(pixels: Pixels, result: Pixels, reaches: list[int], sigma: An
     _separable(pixels, result, strips, across, down, *sigma)
 
 
-@kernel(TorchBlur, [TorchBlur((9, 5), (0.8, 1.9))], tolerance=1)
+@operation_kernel(TorchBlur, [TorchBlur((9, 5), (0.8, 1.9))], tolerance=1)
 def torch_blur(pixels: Pixels, operation: TorchBlur) -> Pixels | None:
     reaches = []
     for size, sigma, side in zip(*operation, pixels.shape[:0:-1], strict=True):

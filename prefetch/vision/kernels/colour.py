@@ -9,17 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from prefetch.compiled.loops import KERNELS, helper, inline, kernel, loop
+from prefetch.compiled.vectors import cast, floor, full, load, maximum, minimum, store
 from prefetch.vision import plan
 from prefetch.vision.kernels.hue import pillow_hue, torch_hue
-from prefetch.vision.kernels.loops import (
-    KERNELS,
-    helper,
-    inline,
-    kernel,
-    loop,
-    matches,
-    probe_pixels,
-)
 from prefetch.vision.kernels.planes import (
     LANES,
     contiguous,
@@ -28,6 +21,7 @@ from prefetch.vision.kernels.planes import (
     load_colours,
     store_colours,
 )
+from prefetch.vision.kernels.probing import matches, operation_kernel, probe_pixels
 from prefetch.vision.kernels.tables import (
     COUNTERS,
     FAST_TABLES,
@@ -36,7 +30,6 @@ from prefetch.vision.kernels.tables import (
     fill_identity,
     look_up,
 )
-from prefetch.vision.kernels.vectors import cast, floor, full, load, maximum, minimum, store
 from prefetch.vision.plan import Pixels
 
 # Whose rounding to follow. On some processors, C compilers fuse Pillow's multiply and add.
@@ -234,17 +227,17 @@ def _pillow_rounding() -> int:
     return PILLOW if matches(unfused, probe_pixels(3), plan.Saturation(1.2)) else PILLOW_FUSED
 
 
-@kernel(plan.ToGray, [plan.ToGray()], channels=(3,))
+@operation_kernel(plan.ToGray, [plan.ToGray()], channels=(3,))
 def to_gray(pixels: Pixels, operation: plan.ToGray) -> Pixels | None:
     return gray_levels(pixels, PILLOW) if len(pixels) == 3 else None
 
 
-@kernel(plan.Brightness, tuple(map(plan.Brightness, _FACTORS)))
+@operation_kernel(plan.Brightness, tuple(map(plan.Brightness, _FACTORS)))
 def brightness(pixels: Pixels, operation: plan.Brightness) -> Pixels | None:
     return blend_level(pixels, 0, operation.factor, PILLOW)  # Adding 0 rounds nothing.
 
 
-@kernel(plan.Contrast, tuple(map(plan.Contrast, _FACTORS)))
+@operation_kernel(plan.Contrast, tuple(map(plan.Contrast, _FACTORS)))
 def contrast(pixels: Pixels, operation: plan.Contrast) -> Pixels | None:
     pixels = contiguous(pixels)
     gray = gray_levels(pixels, PILLOW)
@@ -252,14 +245,14 @@ def contrast(pixels: Pixels, operation: plan.Contrast) -> Pixels | None:
     return blend_level(pixels, mean, operation.factor, _pillow_rounding())
 
 
-@kernel(plan.Saturation, tuple(map(plan.Saturation, _FACTORS)))
+@operation_kernel(plan.Saturation, tuple(map(plan.Saturation, _FACTORS)))
 def saturation(pixels: Pixels, operation: plan.Saturation) -> Pixels | None:
     if len(pixels) == 1:
         return pixels.copy()
     return saturate(pixels, operation.factor, _pillow_rounding())
 
 
-@kernel(plan.Sharpness, tuple(map(plan.Sharpness, _FACTORS)))
+@operation_kernel(plan.Sharpness, tuple(map(plan.Sharpness, _FACTORS)))
 def sharpness(pixels: Pixels, operation: plan.Sharpness) -> Pixels | None:
     if _is_huge(operation.factor):
         return None
@@ -272,12 +265,12 @@ def sharpness(pixels: Pixels, operation: plan.Sharpness) -> Pixels | None:
     return result[:channels].copy() if is_small else result
 
 
-@kernel(plan.Hue, [plan.Hue(0), plan.Hue(231)], channels=(3,))
+@operation_kernel(plan.Hue, [plan.Hue(0), plan.Hue(231)], channels=(3,))
 def hue(pixels: Pixels, operation: plan.Hue) -> Pixels | None:
     return _run_pointwise(_shift_hue, pixels, operation.shift) if len(pixels) == 3 else None
 
 
-@kernel(plan.Point, [plan.Point(bytes(value * 7 % 256 for value in range(256)))])
+@operation_kernel(plan.Point, [plan.Point(bytes(value * 7 % 256 for value in range(256)))])
 def point(pixels: Pixels, operation: plan.Point) -> Pixels | None:
     if len(operation.table) not in (256, 256 * len(pixels)):
         return None

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from prefetch.vision.kernels.loops import helper, inline, kernel, loop, probe_pixels
-from prefetch.vision.kernels.vectors import FEATURES, load, shuffle, store
+from prefetch.compiled.loops import helper, inline, kernel, loop
+from prefetch.compiled.vectors import FEATURES, load, shuffle, store
+from prefetch.vision.kernels.probing import probe_pixels
 from prefetch.vision.plan import Pixels
 
 STEP = 64 if "avx512vbmi" in FEATURES else 32 if "avx2" in FEATURES else 16  # pixels in a vector

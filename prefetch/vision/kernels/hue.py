@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from prefetch.vision.kernels.loops import inline
+from prefetch.compiled.loops import inline
+from prefetch.compiled.vectors import cast, floor, full, maximum, minimum, where
 from prefetch.vision.kernels.planes import LANES, floats, truncate
-from prefetch.vision.kernels.vectors import cast, floor, full, maximum, minimum, where
 
 
 @inline

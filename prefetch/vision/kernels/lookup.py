@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from prefetch.vision.kernels.loops import inline, intrinsic, kernel, loop, probe_pixels
-from prefetch.vision.kernels.tables import FAST_TABLES, permute
-from prefetch.vision.kernels.vectors import call, emitting, load, shuffle, where
+from prefetch.compiled.loops import inline, intrinsic, kernel, loop
+from prefetch.compiled.vectors import FAST_TABLES, call, emitting, load, permute, shuffle, where
+from prefetch.vision.kernels.probing import probe_pixels
 
 LINE = 64  # bytes in a cache line, and pixels in a step
 
@@ -22,7 +22,7 @@ def _gather(typing: Any, table: Any, source: Any, x: Any) -> Any:
     from llvmlite import ir
     from numba.core import cgutils
 
-    from prefetch.vision.kernels.vectors import Vector
+    from prefetch.compiled.vectors import Vector
 
     result = Vector(table.dtype, 8 * LINE // table.dtype.bitwidth)
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from prefetch.compiled.loops import helper, inline
 from prefetch.vision.kernels.copy import copy_pixels
-from prefetch.vision.kernels.loops import helper, inline
 from prefetch.vision.plan import Pixels
 
 

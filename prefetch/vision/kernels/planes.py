@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from prefetch.compiled.loops import inline, intrinsic, scratch
+from prefetch.compiled.vectors import call, cast, emitting, load, store
 from prefetch.vision import kernels
-from prefetch.vision.kernels.loops import inline, intrinsic, scratch
-from prefetch.vision.kernels.vectors import call, cast, emitting, load, store
 from prefetch.vision.plan import Pixels
 
 LANES = 32  # A loop's last vector overlaps the one before it, so a plane must fill one.

@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 import PIL
 
-from prefetch.vision.kernels.copy import copy_pixels
-from prefetch.vision.kernels.loops import helper, inline, kernel, loop, scratch
-from prefetch.vision.kernels.nearest import find_nearest, sample
-from prefetch.vision.kernels.vectors import (
+from prefetch.compiled.loops import helper, inline, loop, scratch, thread_scratch
+from prefetch.compiled.vectors import (
     carve,
     cast,
     load,
@@ -22,6 +20,9 @@ from prefetch.vision.kernels.vectors import (
     store,
     view,
 )
+from prefetch.vision.kernels.copy import copy_pixels
+from prefetch.vision.kernels.nearest import find_nearest, sample
+from prefetch.vision.kernels.probing import operation_kernel
 from prefetch.vision.kernels.weights import (
     BILINEAR,
     BLOCK,
@@ -200,7 +201,7 @@ _PROBES = [
 ]
 
 
-@kernel(Resize, _PROBES)
+@operation_kernel(Resize, _PROBES, is_urgent=True)
 def resize(pixels: Pixels, operation: Resize) -> Pixels | None:
     (width, height), filter, box, (left, top, right, bottom) = operation
     channels, old_height, old_width = pixels.shape
@@ -219,6 +220,6 @@ def resize(pixels: Pixels, operation: Resize) -> Pixels | None:
     shape = channels, bottom - top, right - left
     flat = np.empty(channels * shape[1] * shape[2] + _SLACK, np.uint8)
     numbers = down_first, filter, width, height, left, top, right, bottom, x0, y0, x1, y1
-    needed = _resize(pixels, flat, *numbers, b"")
-    _resize(pixels, flat, *numbers, scratch((needed,)))
+    if needed := _resize(pixels, flat, *numbers, thread_scratch.slots[0]):
+        _resize(pixels, flat, *numbers, scratch((needed,)))
     return np.ndarray(shape, np.uint8, flat)

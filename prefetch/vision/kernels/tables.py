@@ -4,24 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from prefetch.vision.kernels.loops import helper, inline, intrinsic
-from prefetch.vision.kernels.vectors import FEATURES, call, emitting, load, store, where
+from prefetch.compiled.loops import helper, inline
+from prefetch.compiled.vectors import FAST_TABLES, load, permute, store, where
 
-# With this, the processor looks up 64 bytes at once, in a table that stays in its registers.
-FAST_TABLES = "avx512vbmi" in FEATURES
 COUNTERS = 4  # Neighbours often have one value. With one histogram, each would wait for the last.
-
-
-@intrinsic
-def permute(typing: Any, low: Any, high: Any, indices: Any) -> Any:
-    """Look the indices' low 7 bits up in two vectors of 64 bytes. It needs `FAST_TABLES`."""
-
-    def emit(context: Any, builder: Any, low: Any, high: Any, indices: Any) -> Any:
-        if not FAST_TABLES:
-            return low  # Numba compiles the call even where it is never reached.
-        return call(builder, "llvm.x86.avx512.vpermi2var.qi.512", low.type, low, indices, high)
-
-    return emitting(low, (low, high, indices), emit)
 
 
 @helper

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from prefetch.vision.kernels.loops import helper, inline, intrinsic
-from prefetch.vision.kernels.vectors import (
+from prefetch.compiled.loops import helper, inline, intrinsic
+from prefetch.compiled.vectors import (
     FEATURES,
     arange,
     bits,
@@ -324,7 +324,7 @@ if LANES > 4:
         from llvmlite import ir
         from numba import types
 
-        from prefetch.vision.kernels.vectors import Vector
+        from prefetch.compiled.vectors import Vector
 
         name = "llvm.x86.avx512.{}.512" if LANES == 16 else "llvm.x86.avx2.{}"
         shorts, octets = (ir.VectorType(ir.IntType(n), 32 * LANES // n) for n in (16, 8))

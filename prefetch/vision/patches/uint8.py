@@ -16,8 +16,8 @@ from prefetch.vision import kernels, plan
 from prefetch.vision.context import current, note_off, note_on, timed, unpatched
 from prefetch.vision.kernels import blur, colour
 from prefetch.vision.kernels.colour import TORCH_V1, TORCH_V2
-from prefetch.vision.kernels.loops import probe_pixels
 from prefetch.vision.kernels.planes import contiguous, copy_into
+from prefetch.vision.kernels.probing import probe_pixels
 from prefetch.vision.patches.patching import Function, Route
 from prefetch.vision.plan import Pixels
 

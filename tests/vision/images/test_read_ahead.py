@@ -24,6 +24,8 @@ from torchvision.datasets.folder import pil_loader
 from torchvision.io import decode_image, decode_jpeg, read_file, read_image
 
 from prefetch import optimize
+from prefetch.compiled.loops import KERNELS
+from prefetch.compiled.registry import registry
 from prefetch.vision import kernels
 from prefetch.vision.cache import origin
 from prefetch.vision.patches import arrays
@@ -316,10 +318,10 @@ def test_an_index_of_another_type_is_not_searched_for(root):
 
 
 def test_loading_a_kernel_is_not_taken_for_the_datasets_reading(monkeypatch):
-    monkeypatch.setattr(kernels, "_found", {})
-    monkeypatch.setattr(kernels, "_next_poll", {})
-    monkeypatch.setattr(kernels.compiling, "load", lambda *_, **__: Path(__file__).read_text())
-    dataset = Files(lambda self, i: len(kernels.find("copy")))
+    probed = KERNELS["copy"]._replace(probe=Path(__file__).read_text)
+    monkeypatch.setitem(KERNELS, "copy", probed)
+    monkeypatch.delitem(registry, "copy")
+    dataset = Files(lambda self, i: callable(kernels.find("copy")))
     session = Session()
     epoch(dataset, session)
     assert session.files.ahead._probes == []

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.vision.kernels.support import fresh_kernels
+from tests.compiled.support import fresh_kernels
 
 
 @pytest.fixture(scope="module", params=["fast", "checked"])

@@ -1,6 +1,5 @@
 """Inputs for kernels, and the comparison with the reference."""
 
-import contextlib
 import os
 from pathlib import Path
 
@@ -8,40 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from prefetch.vision import kernels
-from prefetch.vision.kernels import compiling
 from prefetch.vision.plan import reference
-
-
-@contextlib.contextmanager
-def fresh_kernels(**environment):
-    """Make this process forget its kernels, so that it loads and probes them again."""
-
-    def forget():
-        for state in (kernels._found, kernels._next_poll, compiling._outcomes, compiling._started):
-            state.clear()
-        for function in (
-            compiling._settings,
-            compiling._processor,
-            compiling._path,
-            compiling._folder,
-        ):
-            function.cache_clear()
-
-    try:
-        with pytest.MonkeyPatch.context() as patch:
-            for name, value in environment.items():
-                patch.setenv(name, str(value))
-            forget()
-            yield
-    finally:
-        forget()
-        compiling._folder()  # Or a later test that moves the cache would compile them all again.
-
-
-def ready(kind):
-    assert kernels.wait(kind) == {}
-    return kernels.find(kind)
+from tests.compiled.support import ready
 
 
 def noise(rng, channels, height, width):

@@ -8,15 +8,8 @@ from torchvision.transforms.v2.functional import gaussian_blur
 from prefetch.vision import kernels
 from prefetch.vision.kernels import blur
 from prefetch.vision.plan import BoxBlur, GaussianBlur, TorchBlur
-from tests.vision.kernels.support import (
-    assert_exact,
-    expected,
-    fresh_kernels,
-    layouts,
-    noise,
-    photos,
-    ready,
-)
+from tests.compiled.support import fresh_kernels, ready
+from tests.vision.kernels.support import assert_exact, expected, layouts, noise, photos
 
 SIZES = (1, 1), (1, 2), (2, 1), (3, 3), (1, 31), (32, 32), (33, 33), (2, 4200), (300, 2), (96, 96)
 

@@ -7,15 +7,8 @@ from PIL import Image
 
 from prefetch.vision import kernels, plan
 from prefetch.vision.kernels import colour
-from tests.vision.kernels.support import (
-    assert_exact,
-    expected,
-    fresh_kernels,
-    layouts,
-    noise,
-    photos,
-    ready,
-)
+from tests.compiled.support import fresh_kernels, ready
+from tests.vision.kernels.support import assert_exact, expected, layouts, noise, photos
 
 BLENDS = plan.Brightness, plan.Contrast, plan.Saturation, plan.Sharpness
 KINDS = (*BLENDS, plan.Hue, plan.ToGray, plan.Point, plan.Autocontrast, plan.Equalize)

@@ -9,7 +9,8 @@ from PIL.Image import Resampling
 
 from prefetch.vision.kernels import resize
 from prefetch.vision.plan import Affine, Resize
-from tests.vision.kernels.support import assert_exact, expected, layouts, noise, photos, ready
+from tests.compiled.support import ready
+from tests.vision.kernels.support import assert_exact, expected, layouts, noise, photos
 
 pytestmark = pytest.mark.usefixtures("build")
 AFFINE_FILTERS = [Resampling.NEAREST, Resampling.BILINEAR, Resampling.BICUBIC]

@@ -1,4 +1,4 @@
-"""The compiler's process: `python compiler.py MODULE OUTPUT CPU FEATURES`.
+"""The compiler's process: `python compiler.py MODULE DIGEST OUTPUT LOG`.
 
 Numba compiles the module's loops. Each gets an entry point for Python, and all go into one object
 file that needs nothing but Python's C API and the C library.
@@ -9,9 +9,11 @@ import hashlib
 import importlib
 import os
 import sys
-import types as python_types
+import tempfile
+from collections.abc import Container
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+from typing import Any, Self
 
 from llvmlite import binding, ir
 from numba import types
@@ -27,12 +29,15 @@ DATA, ITEM_SIZE, DIMENSIONS, SHAPE, STRIDES = 0, 3, 5, 7, 8
 LAYOUT_FLAGS = {"A": 0x18, "C": 0x38}
 
 
-def main(module: str, output: str, cpu: str, features: str) -> None:
-    _skip_package_initializers(module)
-    from prefetch.vision.kernels import compiling, loops
+def main(module: str, digest: str, output: str, log: str) -> None:
+    sys.modules["prefetch_compiler"] = sys.modules[__name__]
+    sys.modules["torch"] = None  # type: ignore[assignment]  # It would take seconds to import.
+    _skip_package_initializers()
+    from prefetch.compiled import loops, sources
 
     importlib.import_module(module)
-    if compiling.file_name(module) != Path(output).name:
+    hashed = sources.read(module)
+    if sources.digest(hashed) != digest:
         raise RuntimeError("its source has changed since the program started")
     linked = binding.parse_assembly("")
     for index, (loop, declared) in enumerate(loops.LOOPS.get(module, ())):
@@ -47,27 +52,71 @@ def main(module: str, output: str, cpu: str, features: str) -> None:
                 symbol.linkage = "internal"
         linked.link_in(code)
     _check_symbols(linked)
+    _check_imports(hashed)
     target = binding.Target.from_triple(binding.get_process_triple())
     relocation = "static" if target.name.startswith("x86") else "default"
+    cpu, features = os.environ["NUMBA_CPU_NAME"], os.environ["NUMBA_CPU_FEATURES"]
     machine = target.create_target_machine(cpu, features, opt=3, reloc=relocation, jit=True)
     machine_code = machine.emit_object(linked)
-    partial = Path(output).with_suffix(".partial")
-    partial.write_bytes(machine_code + hashlib.sha256(machine_code).digest())
-    partial.replace(output)
-    os.ftruncate(sys.stdout.fileno(), 0)  # An empty log records no failure.
+    # Another host may be writing the same code.
+    descriptor, partial = tempfile.mkstemp(".partial", dir=Path(output).parent)
+    with open(descriptor, "wb") as file:
+        file.write(machine_code + hashlib.sha256(machine_code).digest())
+    os.replace(partial, output)
+    Path(log).unlink(missing_ok=True)
 
 
-def _skip_package_initializers(module: str) -> None:
-    """Make the packages above the kernels importable without torch, which takes seconds."""
-    sys.modules["prefetch_compiler"] = sys.modules[__name__]
-    name = module.rpartition(".")[0]
-    for folder in Path(__file__).parents[1:3]:
-        name = name.rpartition(".")[0]
-        package = sys.modules[name] = python_types.ModuleType(name)
-        package.__path__ = [str(folder)]
+def _skip_package_initializers() -> None:
+    """Make our modules importable without the packages' own code, which imports torch."""
+    top = Path(__file__).parents[1]
+    for initializer in top.rglob("__init__.py"):
+        name = ".".join(initializer.parent.relative_to(top.parent).parts)
+        package = sys.modules[name] = _Package(name)
+        package.__path__ = [str(initializer.parent)]
 
 
-def _check_symbols(code: Any) -> None:
+class _Package(ModuleType):
+    """A package whose `__init__.py` has not run."""
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        child = f"{self.__name__}.{name}"
+        if child in sys.modules or Path(self.__path__[0], f"{name}.py").is_file():
+            return importlib.import_module(child)
+        return _Placeholder(child)
+
+
+class _Placeholder:
+    """Stands for what an `__init__.py` defines, in annotations and in the arguments of probes."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __call__(self, *arguments: object, **options: object) -> Self:
+        return self
+
+    __or__ = __ror__ = __call__
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> bool:
+        raise TypeError(f"compiled code cannot depend on {self._name}: move it out of __init__.py")
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self) if isinstance(other, int | float | str | bytes) else self is other
+
+    def __repr__(self) -> str:
+        return f"<{self._name}, from an __init__.py>"
+
+
+def _check_imports(hashed: Container[str]) -> None:
+    """Raise if a file of ours has run whose change would not give the code another name."""
+    for name, module in sys.modules.items():
+        if name.startswith("prefetch.") and not isinstance(module, _Package) and name not in hashed:
+            raise RuntimeError(f"import {name} at the top of a module, and by its full name")
+
+
+def _check_symbols(code: binding.ModuleRef) -> None:
     """Raise if the code calls Numba's runtime. LLVM would abort the process that loads it."""
     process = ctypes.CDLL(None)
     for symbol in (*code.functions, *code.global_variables):

@@ -13,7 +13,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from prefetch.vision.kernels.loops import IN_COMPILER, intrinsic
+from prefetch.compiled.loops import IN_COMPILER, intrinsic
 
 # The processor's features by LLVM's names, such as "avx2". Only the compiler knows them.
 FEATURES = {
@@ -21,6 +21,8 @@ FEATURES = {
     for feature in os.environ.get("NUMBA_CPU_FEATURES", "").split(",")
     if IN_COMPILER and feature.startswith("+")
 }
+# With this, the processor looks up 64 bytes at once, in a table that stays in its registers.
+FAST_TABLES = "avx512vbmi" in FEATURES
 
 if IN_COMPILER:
     from llvmlite import ir
@@ -280,6 +282,18 @@ def shuffle(lanes: Iterable[int]) -> Any:
         )
 
     return shuffled
+
+
+@intrinsic
+def permute(typing: Any, low: Any, high: Any, indices: Any) -> Any:
+    """Look the indices' low 7 bits up in two vectors of 64 bytes. It needs `FAST_TABLES`."""
+
+    def emit(context: Any, builder: Any, low: Any, high: Any, indices: Any) -> Any:
+        if not FAST_TABLES:
+            return low  # Numba compiles the call even where it is never reached.
+        return call(builder, "llvm.x86.avx512.vpermi2var.qi.512", low.type, low, indices, high)
+
+    return emitting(low, (low, high, indices), emit)
 
 
 @intrinsic

@@ -7,22 +7,24 @@
     @loop("void(uint8[:, :, :], uint8[:, :, ::1], float32)")
     def _scale(pixels: Pixels, result: Pixels, factor: float) -> None: ...
 
-    @kernel(Brightness, probes=[Brightness(0.3), Brightness(1.7)])
-    def brightness(pixels: Pixels, operation: Brightness) -> Pixels | None:
+    @kernel("scale", probe=_scales_as_numpy_does)
+    def scale(pixels: Pixels, factor: float) -> Pixels:
         result = np.empty(pixels.shape, np.uint8)
-        _scale(pixels, result, operation.factor)
+        _scale(pixels, result, factor)
         return result
 
-A kernel's module is listed in `MODULES`, and is imported twice. In the compiler's process these
-decorators are Numba's. In the user's process a `loop` calls the stored machine code, and the others
-do nothing. Hence these rules:
+A kernel's module is listed in `registry.modules`, and is imported twice. In the compiler's process
+these decorators are Numba's. In the user's process a `loop` calls the stored machine code, and the
+others do nothing. Hence these rules:
 
 - Do not import Numba at the top of a module. Cast with NumPy's types, as in `np.int32(x)`.
-- Import only `plan` and this package's modules at the top, or the compiler must import torch.
+- Import what compiled code needs of ours at the top, by its full name. The code is compiled again
+  when one of those files, or one that they import, changes. None of them may import torch.
+- The compiler runs no `__init__.py`. What one defines serves only annotations and Python code.
 - Compiled code cannot allocate, and so counts no references: a view of a row is free. Pass in the
   result and any `scratch`, and write a loop in place of `a[:] = b`.
-- Only a listed module may have a `loop`. Modules can share a `helper`.
-- To use another module's kernel from Python, ask `kernels.find` for it.
+- A `loop` is in the module of the kernel that calls it. Modules share `helper`s and constants.
+- To use another module's kernel from Python, ask the registry for it.
 
 `vectors.py` has explicit SIMD. With NUMBA_BOUNDSCHECK=1, an access out of bounds raises.
 """
@@ -31,12 +33,11 @@ import functools
 import math
 import sys
 import threading
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple, TypeVar
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
-
-from prefetch.vision.plan import Pixels
 
 Kind = type | str
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -54,21 +55,21 @@ _MAX_KEPT_SCRATCH = 64 << 20
 class Kernel(NamedTuple):
     function: Callable[..., Any]
     probe: Callable[[], bool]
+    is_urgent: bool
 
 
-class Loop:
-    """A compiled function. `call` is set when its module's machine code is loaded."""
+class Loop(functools.partial[Any]):
+    """A compiled function. It is a `partial`, as calling one runs no Python code."""
 
-    __slots__ = ("call", "name")
-    call: Callable[..., Any]
-
-    def __init__(self, name: str) -> None:
-        self.name = name
-
-    def __call__(self, *arguments: Any) -> Any:
-        return self.call(*arguments)
+    def bind(self, machine_code: Callable[..., Any]) -> None:
+        self.__setstate__((machine_code, (), None, None))  # type: ignore[attr-defined]
 
 
+def _not_loaded(*arguments: object) -> NoReturn:
+    raise RuntimeError("a loop's code is not loaded: ask the registry for a kernel of its module")
+
+
+# The decorators fill these two as modules are imported.
 KERNELS: dict[Kind, Kernel] = {}
 # For each module, its loops and their signatures. In the compiler, a loop is Numba's dispatcher.
 LOOPS: dict[str, list[tuple[Any, str]]] = {}
@@ -83,7 +84,7 @@ def loop(signature: str, **options: Any) -> Callable[[Callable[..., Any]], Any]:
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
-        compiled = _jit(function, **options) if IN_COMPILER else Loop(function.__name__)
+        compiled = _jit(function, **options) if IN_COMPILER else Loop(_not_loaded)
         LOOPS.setdefault(function.__module__, []).append((compiled, signature))
         return compiled
 
@@ -116,71 +117,43 @@ def _jit(function: Callable[..., Any], **options: Any) -> Any:
 
 
 def kernel(
-    kind: Kind,
-    probes: Iterable[Any] = (),
-    *,
-    probe: Callable[[], bool] | None = None,
-    channels: tuple[int, ...] = (3, 1),
-    tolerance: int = 0,
+    kind: Kind, *, probe: Callable[[], bool], is_urgent: bool = False
 ) -> Callable[[Function], Function]:
-    """Declare the kernel for a class of operation, or for a name, and how it proves itself.
+    """Declare the Python function that `registry[kind]` gives, once its module's code is loaded.
 
     Args:
-        probes: Operations to apply to `probe_pixels`, for each of `channels`. The kernel is used
-            only if its results are within `tolerance` levels of the reference's.
-        probe: In place of `probes`, a function that tries the kernel and says whether it is right.
+        probe: Tries the kernel, and says whether it is right. If not, the kernel is not used.
+        is_urgent: Most samples need it, so its compiler gets more of the CPU than the others.
     """
 
     def decorate(function: Function) -> Function:
-        def compare() -> bool:
-            cases = [(probe_pixels(count), each) for each in probes for count in channels]
-            return bool(cases) and all(matches(function, *case, tolerance) for case in cases)
-
-        KERNELS[kind] = Kernel(function, probe or compare)
+        KERNELS[kind] = Kernel(function, probe, is_urgent)
         return function
 
     return decorate
 
 
-def matches(
-    function: Callable[..., Any], pixels: Pixels, operation: Any, tolerance: int = 0
-) -> bool:
-    """Whether a kernel gives the reference's result. Declining the input counts as wrong."""
-    from prefetch.vision.plan import reference
-
-    expected = reference.to_pixels(reference.apply(operation, reference.to_image(pixels)))
-    result = function(pixels, operation)
-    if result is None or result.shape != expected.shape:
-        return False
-    return bool(np.abs(result.astype(np.int16) - expected).max() <= tolerance)
-
-
-@functools.cache
-def probe_pixels(channels: int, height: int = 37, width: int = 83) -> Pixels:
-    """Read-only interleaved noise, which is the same in every process."""
-    noise = np.random.default_rng(0).bytes(height * width * channels)
-    return np.frombuffer(noise, np.uint8).reshape(height, width, channels).transpose(2, 0, 1)
-
-
 class _Scratch(threading.local):
+    """`slots[n]` is all of a slot's bytes. A loop that checks their number can take them as is."""
+
     def __init__(self) -> None:
-        self.slots: dict[int, Any] = {}
+        self.slots: dict[int, np.ndarray] = defaultdict(functools.partial(np.empty, 0, np.uint8))
 
 
-_thread = _Scratch()
+thread_scratch = _Scratch()
 
 
-def scratch(shape: tuple[int, ...], dtype: Any = np.uint8, slot: int = 0) -> Any:
+def scratch(shape: tuple[int, ...], dtype: type = np.uint8, slot: int = 0) -> np.ndarray:
     """An uninitialized array, aligned to 64 bytes, in memory that this thread reuses.
 
     A fresh array would cost a page fault for every 4 KB. The array is valid until the thread next
     asks for the same `slot`, which any other kernel may do.
     """
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = _thread.slots.get(slot)
-    if memory is None or len(memory) < size:
+    memory = thread_scratch.slots[slot]
+    if len(memory) < size:
         memory = np.empty(size + size // 2 + 64, np.uint8)
         memory = memory[-memory.ctypes.data % 64 :]
         if size <= _MAX_KEPT_SCRATCH:
-            _thread.slots[slot] = memory
+            thread_scratch.slots[slot] = memory
     return np.ndarray(shape, dtype, memory)
