@@ -4,29 +4,36 @@ import math
 
 from PIL.Image import Resampling
 
-from prefetch.vision.context import note_on, timed
-from prefetch.vision.formats import jpeg
-from prefetch.vision.plan import Crop, Flip, Operation, Pixels, Resize, Size, ToRGB
+from prefetch.vision.context import timed
+from prefetch.vision.formats import Decoder
+from prefetch.vision.plan import (
+    Box,
+    Crop,
+    Flip,
+    Operations,
+    Pixels,
+    Resize,
+    Size,
+    ToRGB,
+    region_read,
+)
 
-Operations = tuple[Operation, ...]
-
-_WIDEST_FILTER = 5  # pixels to each side
 _MIN_WIDTH_TO_REDUCE = 64  # of narrower images, the decoder cannot tell the scales apart
 _SMALL_CROP = 0.28  # of an image's mean side: RandomResizedCrop's default rarely goes below
 
 
 class EncodedImage:
-    """A plan's source: a JPEG file that has passed `jpeg.check`, and what is decoded of it so far.
+    """A plan's source: a file that has passed `check`, and what is decoded of it so far.
 
     Attributes:
         is_draft: Whether it may be decoded at a reduced scale before a resize.
-        has_views: Whether several plans will read it, so that all rows are decoded at once.
+        has_views: Whether several plans will read it, so that all of it is decoded at once.
     """
 
-    def __init__(self, data: bytes, frame: jpeg.FrameHeader, *, is_draft: bool) -> None:
-        self.size, self.mode, self.is_draft = (frame.width, frame.height), frame.mode, is_draft
-        self._data, self._frame = data, frame
-        self._decoded: dict[int, tuple[int, Pixels]] = {}  # valid rows and pixels, by scale
+    def __init__(self, decoder: Decoder, *, is_draft: bool) -> None:
+        self.size, self.mode, self._decoder = decoder.size, decoder.mode, decoder
+        self.is_draft = is_draft and decoder.can_reduce
+        self._decoded: dict[int, tuple[Pixels, Box]] = {}  # with the valid part, by scale
         self.has_views = False
 
     @property
@@ -37,7 +44,7 @@ class EncodedImage:
     @property
     def held_bytes(self) -> int:
         """The memory that it takes before it is decoded."""
-        return len(self._data)
+        return len(self._decoder.data)
 
     @property
     def is_cached(self) -> bool:
@@ -49,16 +56,17 @@ class EncodedImage:
         return self.decode(scale, operations), operations
 
     def decode(self, scale: int, operations: Operations = ()) -> Pixels:
-        """The image at 1/`scale` of its size, valid in the rows that `operations` read."""
-        height = -(-self.size[1] // scale)
-        rows = _rows_read(operations, height)
-        valid_rows, pixels = self._decoded.get(scale, (0, None))
-        if pixels is None or valid_rows < rows:
-            rows = height if self.has_views or self._decoded else rows
-            note_on("decode", "libjpeg-turbo")
-            with timed("decoding"):
-                pixels = jpeg.decode(self._data, self._frame, rows, scale)
-            self._decoded[scale] = rows, pixels
+        """The image at 1/`scale` of its size, valid where `operations` read it."""
+        size = -(-self.size[0] // scale), -(-self.size[1] // scale)
+        box = region_read(operations, size)
+        if scale in self._decoded:
+            pixels, (left, top, right, bottom) = self._decoded[scale]
+            if left <= box[0] and top <= box[1] and box[2] <= right and box[3] <= bottom:
+                return pixels
+        if self.has_views or self._decoded:
+            box = 0, 0, *size
+        with timed("decoding"):
+            pixels, _ = self._decoded[scale] = self._decoder.decode(box, scale)
         return pixels
 
     def draft(self, operations: Operations) -> tuple[int, tuple[int, ...], Operations]:
@@ -97,13 +105,3 @@ def _scales_of_crops(image: Size, output: Size) -> tuple[int, int]:
 def _scale_for(shrinkage: float) -> int:
     """The most that the decoder may reduce an image which a resize then shrinks by this much."""
     return 8 if shrinkage >= 8 else 4 if shrinkage >= 4 else 2 if shrinkage >= 2 else 1
-
-
-def _rows_read(operations: Operations, height: int) -> int:
-    first = operations[0] if operations else None
-    if type(first) is Crop:
-        return first.box[3]
-    if type(first) is Resize and first.box is None:
-        step = height / first.size[1]
-        return min(height, math.ceil((first.window[3] + 1) * step + _WIDEST_FILTER * max(step, 1)))
-    return height

@@ -9,7 +9,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, features
 
-from prefetch.vision.plan import Pixels
+from prefetch.vision.context import note_on
+from prefetch.vision.formats.decoder import Unsupported
+from prefetch.vision.plan import Box, Pixels
 
 try:
     import simplejpeg
@@ -42,14 +44,21 @@ class FrameHeader(NamedTuple):
     has_one_scan: bool
 
 
-class Unsupported(Exception):
-    """Pillow must decode this file. The message says why, for `loader.stats`."""
+class Jpeg:
+    can_reduce = True
+
+    def __init__(self, data: bytes) -> None:
+        self.data, self._frame = data, (frame := check(data))
+        self.size, self.mode = (frame.width, frame.height), frame.mode
+
+    def decode(self, box: Box, scale: int) -> tuple[Pixels, Box]:
+        note_on("decode", "libjpeg-turbo")
+        pixels = decode(self.data, self._frame, box[3], scale)
+        return pixels, (0, 0, pixels.shape[2], box[3])
 
 
 def check(data: bytes) -> FrameHeader:
     """Raise `Unsupported` unless the file decodes, and to the same pixels as in Pillow."""
-    if not data.startswith(b"\xff\xd8\xff"):
-        raise Unsupported(NOT_JPEG)
     if simplejpeg is None:
         raise Unsupported("simplejpeg is not installed, so Pillow decodes")
     if not _IS_PILLOWS_LIBRARY:

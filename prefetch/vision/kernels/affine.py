@@ -5,6 +5,7 @@ load fetches a pixel's neighbours in a row, in every channel, and needs no test 
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -211,7 +212,7 @@ _PROBES = [
 
 def _probe() -> bool:
     return all(
-        matches(affine, probe_pixels(channels), each._replace(fill=each.fill[:channels]))
+        matches(affine, probe_pixels(channels), replace(each, fill=each.fill[:channels]))
         for each in _PROBES
         for channels in (3, 1)
     )
@@ -219,7 +220,8 @@ def _probe() -> bool:
 
 @kernel(Affine, probe=_probe)
 def affine(pixels: Pixels, operation: Affine) -> Pixels | None:
-    (width, height), matrix, filter, fill = operation
+    (width, height), matrix = operation.size, operation.matrix
+    filter, fill = operation.filter, operation.fill
     channels, old_height, old_width = pixels.shape
     pitch = old_width + 2 * _MARGIN + _PACKED
     if not (

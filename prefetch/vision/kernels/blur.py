@@ -299,7 +299,9 @@ def _run_separable(pixels: Pixels, result: Pixels, reaches: list[int], sigma: An
 @operation_kernel(TorchBlur, [TorchBlur((9, 5), (0.8, 1.9))], tolerance=1)
 def torch_blur(pixels: Pixels, operation: TorchBlur) -> Pixels | None:
     reaches = []
-    for size, sigma, side in zip(*operation, pixels.shape[:0:-1], strict=True):
+    for size, sigma, side in zip(
+        operation.kernel_size, operation.sigma, pixels.shape[:0:-1], strict=True
+    ):
         # Far below this sigma, torchvision's float32 weights are no longer numbers.
         if not (size % 2 == 1 and 0 < size < 2 * side and sigma > 1e-6):
             return None

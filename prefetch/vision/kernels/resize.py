@@ -203,7 +203,8 @@ _PROBES = [
 
 @operation_kernel(Resize, _PROBES, is_urgent=True)
 def resize(pixels: Pixels, operation: Resize) -> Pixels | None:
-    (width, height), filter, box, (left, top, right, bottom) = operation
+    (width, height), filter, box = operation.size, operation.filter, operation.box
+    left, top, right, bottom = operation.window
     channels, old_height, old_width = pixels.shape
     x0, y0, x1, y1 = box or (0, 0, old_width, old_height)
     if not (

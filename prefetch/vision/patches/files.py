@@ -13,6 +13,7 @@ from typing import Any, cast
 
 from PIL import Image, ImageFile
 
+from prefetch.vision import formats
 from prefetch.vision.cache import Cache, Encoded, EncodedFile, Origin
 from prefetch.vision.cache.origin import name_of
 from prefetch.vision.context import current, note_off, timed
@@ -143,7 +144,7 @@ def _put_off_decoding(image: ImageFile.ImageFile) -> bool:
         return False
     try:
         source = _source_of(image, session)
-    except jpeg.Unsupported as obstacle:
+    except formats.Unsupported as obstacle:
         note_off("decode", str(obstacle))
         return False
     except Exception:  # each plugin has errors of its own, which it must raise itself
@@ -153,7 +154,7 @@ def _put_off_decoding(image: ImageFile.ImageFile) -> bool:
         return False
     pillow_state.mark_loaded(image, source.notes.loaded if type(source) is CachedImage else b"")
     if image.mode in MODES:
-        make_lazy(image, Plan(source, (), image.size, image.mode))
+        make_lazy(image, Plan(source, image.size, image.mode))
     else:
         image.im = Image.frombytes(image.mode, image.size, cast(CachedImage, source).raw().data).im
     return True
@@ -170,8 +171,8 @@ def _source_of(image: ImageFile.ImageFile, session: Session) -> EncodedImage:
             origin = _origin_of(file, cache)
         if cache is None or origin.size in history.encoded_sizes:
             with timed("decoding"):
-                frame = jpeg.check(origin.data)
-            return EncodedImage(origin.data, frame, is_draft=session.fidelity == "draft")
+                decoder = formats.check(origin.data)
+            return EncodedImage(decoder, is_draft=session.fidelity == "draft")
         if (source := CachedImage.find(origin, session)) is None:
             source = CachedImage.from_file(origin, session)
             opened, state, when = history.last_opened
@@ -204,32 +205,6 @@ def _is_as_opened(image: ImageFile.ImageFile) -> bool:
 
 def _is_file_on_disk(file: Any) -> bool:
     return type(file) is io.BufferedReader and isinstance(file.name, PATH) and not file.closed
-
-
-def _load_image(original: Function, self: Image.Image) -> Any:
-    # `putpalette` relies on this call to apply its palette.
-    return original(self) if "_im" in vars(self) or self.palette else _PixelAccess(self, original)
-
-
-class _PixelAccess:
-    """What `load` returns. Most callers drop it, so it computes the image only when it is used."""
-
-    _access: Any
-
-    def __init__(self, image: Image.Image, load: Function) -> None:
-        self._image, self._load = image, load
-
-    def __getattr__(self, name: str) -> Any:
-        if name != "_access":
-            return getattr(self._access, name)
-        self._access = self._load(self._image)
-        return self._access
-
-    def __getitem__(self, position: Any) -> Any:
-        return self._access[position]
-
-    def __setitem__(self, position: Any, colour: Any) -> None:
-        self._access[position] = colour
 
 
 def _save(original: Function, self: Image.Image, fp: Any, *args: Any, **kwargs: Any) -> None:
@@ -314,7 +289,6 @@ ROUTES = (
     Route("os", "truncate", _move_or_remove),
     Route("pathlib", "Path.read_bytes", _read_bytes),
     Route("PIL.Image", "open", _open),
-    Route("PIL.Image", "Image.load", _load_image),
     Route("PIL.Image", "Image.save", _save),
     Route("PIL.ImageFile", "ImageFile.load", _load_file),
     Route("PIL.WebPImagePlugin", "WebPImageFile.load", _load_file),

@@ -20,10 +20,11 @@ from prefetch.vision.plan import (
     Resize,
     ToGray,
     ToRGB,
-    reference,
     runner,
 )
 from prefetch.vision.plan.image import (
+    PixelAccess,
+    access_of,
     derive,
     lazy_image,
     pixels_of,
@@ -49,6 +50,12 @@ def _fromarray(original: Function, obj: Any, mode: str | None = None) -> Any:
         return original(obj, mode)
     current().images.add_source(obj.nbytes)
     return lazy_image(Plan.of(obj.copy().transpose(2, 0, 1)), {})
+
+
+def _load(original: Function, self: Image.Image) -> Any:
+    if "_im" in vars(self) or self.palette:  # `putpalette` relies on this call to apply it.
+        return original(self)
+    return access_of(self) or PixelAccess(self)
 
 
 def _tobytes(original: Function, self: Image.Image, *args: Any, **kwargs: Any) -> Any:
@@ -84,9 +91,9 @@ def _crop(original: Function, self: Image.Image, box: Any = None) -> Any:
 
 
 def _transpose(original: Function, self: Image.Image, method: Any) -> Any:
-    if not isinstance(method, int) or method not in reference.FLIPS or not (plan := plan_of(self)):
+    if not isinstance(method, int) or method not in operations.FLIPS or not (plan := plan_of(self)):
         return original(self, method)
-    return derive(self, plan, reference.FLIPS[Image.Transpose(method)])
+    return derive(self, plan, operations.FLIPS[Image.Transpose(method)])
 
 
 def _resize(
@@ -100,7 +107,10 @@ def _resize(
     filter = Resampling.BICUBIC if resample is None else resample
     is_usual = isinstance(filter, int) and filter in _FILTERS and is_size(size)
     if is_usual and reducing_gap is None and (box is None or _is_box_in(box, self.size)):
-        plan = plan_of(self) if filter == Resampling.NEAREST else plan_for(self, Resize)
+        read = math.inf if box is None else (box[2] - box[0]) * (box[3] - box[1])
+        is_nearest = filter == Resampling.NEAREST  # which Pillow does quicker than it copies
+        is_left = is_nearest and plan_of(self) is None
+        plan = None if is_left else plan_for(self, Resize, pixels_read=read)
         if plan is not None:
             size = width, height = int(size[0]), int(size[1])
             box = None if box is None or box == (0, 0, *plan.size) else tuple(map(float, box))
@@ -127,7 +137,8 @@ def _transform(
     is_usual = isinstance(resample, int) and resample in _AFFINE_FILTERS and is_size(size)
     if isinstance(self, ImageFile.ImageFile) and self.format != "JPEG":
         is_usual = False  # Pillow copies `info` before it loads the file, which may add to it
-    if is_affine and is_usual and are_numbers(data, 6) and (plan := plan_for(self, Affine)):
+    is_usual = is_affine and is_usual and are_numbers(data, 6)
+    if is_usual and (plan := plan_for(self, Affine, pixels_read=int(size[0]) * int(size[1]))):
         size, matrix = (int(size[0]), int(size[1])), tuple(map(float, data))
         colour = _colour_of(plan.mode, fillcolor)
         return derive(self, plan, Affine(size, matrix, int(resample), colour))
@@ -228,6 +239,7 @@ def _is_box_in(box: Any, size: tuple[int, int]) -> bool:
 ROUTES = (
     Route("PIL.Image", "fromarray", _fromarray),
     Route("PIL.Image", "blend", _blend),
+    Route("PIL.Image", "Image.load", _load),
     Route("PIL.Image", "Image.tobytes", _tobytes),
     Route("PIL.Image", "Image.copy", _copy),
     Route("PIL.Image", "Image.convert", _convert),

@@ -4,6 +4,7 @@ All of Pillow reaches an image's pixels through the attribute `_im`. A lazy imag
 first such use finds `_LazyPixels` on the class, which runs the plan. The image is then ordinary.
 """
 
+import math
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +13,7 @@ from PIL import Image
 
 from prefetch.vision import kernels
 from prefetch.vision.context import current, note_off
-from prefetch.vision.plan import Crop, Flip, Operation, Pad, Pixels, Plan, ToRGB, reference, runner
+from prefetch.vision.plan import Operation, Pixels, Plan, reference, runner
 from prefetch.vision.plan.jobs import Jobs, PendingPixels
 
 if TYPE_CHECKING:
@@ -22,7 +23,6 @@ MODES = ("RGB", "L")
 
 _MAX_HELD_BYTES = 64 << 20  # of sources, before small images let go of theirs
 _LEAST_PIXELS_TO_ADOPT = 4096  # for fewer, the copy out of Pillow costs more than a kernel saves
-_CHEAP = frozenset((Crop, Flip, Pad, ToRGB))
 _NEW_IMAGE = {name: value for name, value in vars(Image.Image()).items() if name != "_im"}
 
 
@@ -56,6 +56,8 @@ class ImageRecording:
         for reference_to in images:
             if (image := reference_to()) is not None:
                 _ = image._im
+                if (access := access_of(image)) is not None:
+                    access.resolve()
                 _forget(image)  # one that was closed, or never loaded, still holds its source
         self.history.end_batch()
         if not overlaps:
@@ -79,21 +81,34 @@ def plan_of(image: Any, *, may_load: bool = True) -> Plan | None:
     return None if "_im" in state or "transparency" in image.info else state.get("_plan")
 
 
-def plan_for(image: Any, kind: type, *, may_load: bool = True) -> Plan | None:
-    """As `plan_of`, but copies an ordinary image into a plan if `kind` has a kernel."""
+def plan_for(
+    image: Any, kind: type, *, may_load: bool = True, pixels_read: float = math.inf
+) -> Plan | None:
+    """As `plan_of`, but copies an ordinary image into a plan if `kind` has a kernel.
+
+    `pixels_read` is about how many the operation reads. No whole image is copied for a patch.
+    """
     plan = plan_of(image, may_load=may_load)
-    if plan is not None or not isinstance(image, Image.Image) or image.mode not in MODES:
+    if plan is None and not (isinstance(image, Image.Image) and image.mode in MODES):
+        return None
+    width, height = image.size if plan is None else plan.size
+    is_patch = 2 * pixels_read < width * height
+    if plan is not None and not is_patch:
         return plan
-    if image.width * image.height < _LEAST_PIXELS_TO_ADOPT or "transparency" in image.info:
+    if plan is None and (is_patch or not _can_adopt(image)):
         return None
-    if _is_unloaded(image):
-        return None
-    if isinstance(obstacle := kernels.find(kind), str):
+    if isinstance(obstacle := kernels.find(kind), str):  # The reference would copy it too.
         note_off("kernels", obstacle)
         return None
-    pixels = reference.to_pixels(image)
-    current().images.add_source(pixels.nbytes)
-    return Plan.of(pixels)
+    if plan is None:
+        plan = Plan.of(reference.to_pixels(image))
+        current().images.add_source(plan.source.nbytes)
+    return plan
+
+
+def _can_adopt(image: Image.Image) -> bool:
+    is_large = image.width * image.height >= _LEAST_PIXELS_TO_ADOPT
+    return is_large and "transparency" not in image.info and not _is_unloaded(image)
 
 
 def _is_unloaded(image: Any) -> bool:
@@ -104,7 +119,6 @@ def derive(
     image: Image.Image, plan: Plan, *operations: Operation, keeps_info: bool = True
 ) -> Image.Image:
     """The lazy result of `operations` on `image`, whose plan is `plan`."""
-    plan = _shared(image, plan)
     for operation in operations:
         plan = plan.then(operation)
     return lazy_image(plan, image.info.copy() if keeps_info else {})
@@ -130,37 +144,63 @@ def pixels_of(image: Image.Image) -> Pixels:
     """The pixels of an image with 8 bits a channel, which never change. Do not write to them."""
     if (plan := plan_of(image)) is None:
         return reference.to_pixels(image)
+    plan.want()
     pixels = runner.run(plan)
-    state = vars(image)
-    state["_plan"], state["_used"] = Plan.of(pixels), None  # which frees the source
+    vars(image)["_plan"] = Plan.of(pixels)  # which frees the source
     return pixels
 
 
 def later_pixels_of(image: Image.Image) -> Pixels | PendingPixels:
     """As `pixels_of`, but a plan that takes time is only queued."""
     plan = plan_of(image)
-    if plan is None or (type(plan.source) is np.ndarray and _is_cheap(plan)):
+    if plan is None or (type(plan.source) is np.ndarray and plan.is_view):
         return pixels_of(image)
-    return current().images.jobs.add(_shared(image, plan))
-
-
-def _is_cheap(plan: Plan) -> bool:
-    return _CHEAP.issuperset(map(type, plan.operations))
-
-
-def _shared(image: Image.Image, plan: Plan) -> Plan:
-    """The plan to build on. An image that is used twice is computed, so no work is repeated."""
-    if plan.operations and "_im" not in (state := image.__dict__):
-        if state.get("_used") is plan and not _is_cheap(plan):
-            return Plan.of(pixels_of(image))
-        state["_used"] = plan
-    return plan
+    return current().images.jobs.add(plan)
 
 
 def _forget(image: Any) -> None:
     """Drop what made an image lazy, which frees its source."""
-    for name in ("_plan", "_used", "_enhances"):
+    for name in ("_plan", "_access", "_enhances"):
         vars(image).pop(name, None)
+
+
+def _core_of(plan: Plan) -> Any:
+    """The plan's pixels in Pillow's own memory."""
+    plan.want()
+    return reference.to_image(runner.run(plan)).im
+
+
+class PixelAccess:
+    """What `load` returns for a lazy image. Most callers drop it, so it computes only when used.
+
+    Like Pillow's own, it keeps these pixels if the image is closed or is given others.
+    """
+
+    def __init__(self, image: Image.Image) -> None:
+        self._image = image
+        self.real: Any = None
+        vars(image)["_access"] = weakref.ref(self)
+
+    def resolve(self) -> Any:
+        if self.real is None:
+            _ = self._image._im  # which sets `real`, if the image is still lazy
+        if self.real is None:
+            self.real = _core_of(vars(self._image)["_plan"]).pixel_access(False)
+        return self.real
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.resolve(), name)
+
+    def __getitem__(self, position: Any) -> Any:
+        return (self.real or self.resolve())[position]
+
+    def __setitem__(self, position: Any, colour: Any) -> None:
+        (self.real or self.resolve())[position] = colour
+
+
+def access_of(image: Image.Image) -> PixelAccess | None:
+    """What `load` has returned for a lazy image, if that is still alive."""
+    return (reference_to := vars(image).get("_access")) and reference_to()
 
 
 class _LazyPixels:
@@ -168,9 +208,11 @@ class _LazyPixels:
 
     def __get__(self, image: Image.Image | None, cls: type | None = None) -> Any:
         state = {} if image is None else vars(image)
-        if (plan := state.get("_plan")) is not None:
+        if image is not None and (plan := state.get("_plan")) is not None:
             # Another thread may get here too, and the first one's pixels may be edited by now.
-            state.setdefault("_im", reference.to_image(runner.run(plan)).im)
+            core = state.setdefault("_im", _core_of(plan))
+            if (access := access_of(image)) is not None:
+                access.real = core.pixel_access(False)
             _forget(image)
         if "_im" not in state:
             raise AttributeError("_im")

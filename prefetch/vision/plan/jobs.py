@@ -99,12 +99,10 @@ class Jobs:
         self._pool = Pool(self._threads - 1, "prefetch-images")
 
     def add(self, plan: Plan) -> PendingPixels:
+        plan.want()
         source, latest = plan.source, self._latest
         first = latest[0].plan if latest else None
-        if first and first.source is source:
-            if not isinstance(source, np.ndarray):
-                source.has_views = True
-        elif latest:
+        if latest and not (first and first.source is source):
             if first and _is_worth_a_thread(first):
                 self.start()
             self._enqueue()

@@ -1,66 +1,124 @@
-"""Runs a plan, one operation after another."""
+"""Computes a plan's pixels, with a kernel for each operation or else with its reference."""
 
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from operator import itemgetter
 
 import numpy as np
 from PIL import Image
 
-from prefetch.vision import kernels, plan
-from prefetch.vision.context import active, note_off, note_on, timed
-from prefetch.vision.plan import Box, Operation, Pixels, Plan, cut, reference
+from prefetch.vision import kernels
+from prefetch.vision.context import active, timed
+from prefetch.vision.plan import (
+    Box,
+    Crop,
+    Operation,
+    Operations,
+    Pixels,
+    Plan,
+    Point,
+    Resize,
+    Size,
+    Source,
+    reference,
+)
 
-_MAX_SIDE_TO_GATHER = 80  # beyond it, np.pad is faster
-_LEAST_VALUES_FOR_KERNEL = 16 << 10  # NumPy copies less in any layout quickly enough
-_NAMES = {  # in `stats.sample_times`. Others go by their class's name in lower case.
-    plan.Resize: "resizing",
-    plan.Point: "point table",
-    plan.ToGray: "grayscale",
-    **dict.fromkeys((plan.GaussianBlur, plan.BoxBlur, plan.TorchBlur), "blur"),
-}
+_LEAST_VALUES_FOR_KERNEL = 4096  # NumPy copies fewer in any layout quickly enough
 
 
-def run(image: Plan) -> Pixels:
-    """The plan's pixels. They keep no more memory alive than the same image would as floats."""
-    source, operations = image.source, image.operations
-    if not isinstance(source, np.ndarray):
-        source, operations = source.start(operations)
-    pixels = apply(source, operations)
+Steps = list[tuple[Operation, Size]]  # each operation with the size of its input
+
+
+def run(plan: Plan) -> Pixels:
+    """The plan's pixels. They keep no more memory alive than the same image would as floats.
+
+    Call `plan.want()` first. An ancestor that several branches share is then computed once.
+    """
+    path, root = [], plan
+    while (step := root.step) is not None:
+        path.append((root, *step))
+        root = step[0]
+    source, has_views = root.source, root.is_shared
+    steps: Steps = []
+    for node, parent, operation in reversed(path):
+        if type(operation) is Crop:
+            _add_crop(steps, operation.box, parent.size)
+        elif type(operation) is Point:
+            _add_point(steps, operation, parent.size)
+        else:
+            steps.append((operation, parent.size))
+        if node.is_view:
+            has_views |= node.is_shared
+        elif node.is_shared and node is not plan:
+            source, steps = _run_steps(source, steps, has_views), []
+            node.settle(source)
+        else:
+            node.is_shared = True  # If a later branch comes this way, it is the last to compute it.
+    pixels = _run_steps(source, steps, has_views)
     if isinstance(pixels.base, np.ndarray) and pixels.base.nbytes > 4 * pixels.nbytes:
-        return copy_pixels(pixels, np.empty(pixels.shape, np.uint8))
+        pixels = copy_pixels(pixels, np.empty(pixels.shape, np.uint8))
+    if not plan.is_view:
+        plan.settle(pixels)
     return pixels
 
 
-def apply(pixels: Pixels, operations: Sequence[Operation]) -> Pixels:
-    image: Any = pixels  # Pillow's, for as long as the reference does the work
+def _add_crop(steps: Steps, box: Box, size: Size) -> None:
+    """Add a crop of an image of `size`, as early as gives the same pixels."""
+    if box == (0, 0, *size):
+        return
+    if not steps or (cheaper := steps[-1][0].with_crop(box, size)) is None:
+        steps.append((Crop(box), size))
+        return
+    (earlier, operation), (_, size) = cheaper, steps.pop()
+    if earlier is not None:
+        _add_crop(steps, earlier, size)
+        size = earlier[2] - earlier[0], earlier[3] - earlier[1]
+    if operation is not None:
+        steps.append((operation, size))
+
+
+def _add_point(steps: Steps, point: Point, size: Size) -> None:
+    """Add a table, or merge it into one that comes just before."""
+    if steps and type(last := steps[-1][0]) is Point and len(point.table) == 256:
+        steps[-1] = Point(last.table.translate(point.table)), size
+    else:
+        steps.append((point, size))
+
+
+def _run_steps(source: Source | Pixels, steps: Steps, has_views: bool) -> Pixels:
+    operations = tuple(map(itemgetter(0), steps))
+    if not isinstance(source, np.ndarray):
+        source.has_views |= has_views
+        source, operations = source.start(operations)
+    return apply(source, operations) if operations else source
+
+
+def apply(pixels: Pixels, operations: Operations) -> Pixels:
+    image: Pixels | Image.Image = pixels  # Pillow's, for as long as the reference does the work
     is_timed = active.report.stopwatch is not None
     for operation in operations:
-        kind = type(operation)
-        if kind in _ON_ARRAYS and type(image) is np.ndarray:
-            image = _ON_ARRAYS[kind](image, *operation)
+        if operation.move is not None and isinstance(image, np.ndarray):
+            image = operation.move(image)
         elif is_timed:
-            with timed(_NAMES.get(kind) or kind.__name__.lower()):
+            with timed(operation.name):
                 image = _compute(image, operation)
         else:
             image = _compute(image, operation)
-    return _as_pixels(image)
+    return image if isinstance(image, np.ndarray) else reference.to_pixels(image)
 
 
-def _compute(image: Any, operation: Operation) -> Pixels | Image.Image:
-    kind = type(operation)
-    if kind not in _ON_ARRAYS:
-        kernel = kernels.find(kind)
-        result = None if isinstance(kernel, str) else kernel(_as_pixels(image), operation)
-        for path in ("kernels", "resize") if kind is plan.Resize else ("kernels",):
-            if result is not None:
-                note_on(path)
-            else:
-                note_off(path, kernel if isinstance(kernel, str) else "its arguments are unusual")
+def _compute(image: Pixels | Image.Image, operation: Operation) -> Pixels | Image.Image:
+    if operation.move is None:
+        kernel, result = kernels.find(type(operation)), None
+        if not isinstance(kernel, str):
+            pixels = image if isinstance(image, np.ndarray) else reference.to_pixels(image)
+            result, kernel = kernel(pixels, operation), "its arguments are unusual"
+        outcome = (False, kernel) if result is None else (True, "")
+        for path in ("kernels", "resize") if type(operation) is Resize else ("kernels",):
+            active.report.paths[path, *outcome] += 1
         if result is not None:
             return result
-    is_array = type(image) is np.ndarray
-    return reference.apply(operation, reference.to_image(image) if is_array else image)
+    return reference.apply(
+        operation, reference.to_image(image) if isinstance(image, np.ndarray) else image
+    )
 
 
 def interleaved(pixels: Pixels) -> np.ndarray:
@@ -73,10 +131,6 @@ def interleaved_copy(pixels: Pixels) -> Pixels:
     """A copy of the same shape, whose channels are neighbours in memory."""
     channels, height, width = pixels.shape
     return copy_pixels(pixels, np.empty((height, width, channels), np.uint8).transpose(2, 0, 1))
-
-
-def _as_pixels(image: Pixels | Image.Image) -> Pixels:
-    return image if isinstance(image, np.ndarray) else reference.to_pixels(image)
 
 
 def copy_pixels(source: Pixels, target: Pixels) -> Pixels:
@@ -92,37 +146,3 @@ def copy_pixels(source: Pixels, target: Pixels) -> Pixels:
     else:
         target[...] = source
     return target
-
-
-def _flip(pixels: Pixels, x: bool, y: bool, swap: bool) -> Pixels:
-    pixels = pixels[:, :: -1 if y else 1, :: -1 if x else 1]
-    return pixels.swapaxes(1, 2) if swap else pixels
-
-
-def _pad(pixels: Pixels, margins: Box, mode: Any, fill: tuple[int, ...]) -> Pixels:
-    (channels, height, width), (left, top, right, bottom) = pixels.shape, margins
-    rows, columns = top + height + bottom, left + width + right
-    if mode == "constant":
-        padded = np.empty((channels, rows, columns), np.uint8)
-        for plane, value in zip(padded, fill, strict=True):
-            plane.fill(value)
-        copy_pixels(pixels, padded[:, top : top + height, left : left + width])
-        return padded
-    if max(rows, columns) > _MAX_SIDE_TO_GATHER:
-        return np.pad(pixels, ((0, 0), (top, bottom), (left, right)), mode)
-    padded = pixels.transpose(1, 2, 0).take(_padded_indices(height, top, bottom, mode), 0)
-    return padded.take(_padded_indices(width, left, right, mode), 1).transpose(2, 0, 1)
-
-
-@functools.lru_cache(maxsize=64)
-def _padded_indices(length: int, before: int, after: int, mode: Any) -> np.ndarray:
-    return np.pad(np.arange(length), (before, after), mode)
-
-
-# These only move pixels, which NumPy does without arithmetic, and mostly without a copy.
-_ON_ARRAYS: dict[type, Callable[..., Pixels]] = {
-    plan.Crop: cut,
-    plan.Flip: _flip,
-    plan.Pad: _pad,
-    plan.ToRGB: lambda pixels: np.broadcast_to(pixels, (3, *pixels.shape[1:])),
-}

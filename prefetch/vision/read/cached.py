@@ -9,6 +9,7 @@ import json
 import marshal
 import pickle
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -17,12 +18,24 @@ from PIL import ImageFile, features
 from xxhash import xxh3_64_digest
 
 from prefetch.forking import cached_property
+from prefetch.vision import formats
 from prefetch.vision.cache import Cache, Origin
 from prefetch.vision.cache.entry import Entry, Head
 from prefetch.vision.context import note_off, note_on, timed, unpatched
 from prefetch.vision.formats import jpeg
-from prefetch.vision.formats.encoded import EncodedImage, Operations
-from prefetch.vision.plan import Box, Flip, Pixels, Resize, Size, ToGray, ToRGB, cut, runner
+from prefetch.vision.formats.encoded import EncodedImage
+from prefetch.vision.plan import (
+    Box,
+    Flip,
+    Operations,
+    Pixels,
+    Resize,
+    Size,
+    ToGray,
+    ToRGB,
+    cut,
+    runner,
+)
 from prefetch.vision.read import pillow_state
 from prefetch.vision.session import Session
 
@@ -124,8 +137,8 @@ class CachedImage(EncodedImage):
     def from_file(cls, origin: Origin, session: Session) -> "CachedImage":
         """The image for a miss. Raises for a bad file, so formats other than JPEG decode now."""
         try:
-            frame = jpeg.check(origin.data)
-        except jpeg.Unsupported as obstacle:
+            decoder = formats.check(origin.data)
+        except formats.Unsupported as obstacle:
             note_off("decode", str(obstacle))
             with timed("decoding"):
                 decoded = pillow_state.open_bytes(origin.data)
@@ -134,9 +147,9 @@ class CachedImage(EncodedImage):
                 image = cls(origin, notes, session)
                 image._by_pillow = _raw_pixels(decoded)
             return image
-        notes = Notes((frame.width, frame.height), frame.mode, True)
+        notes = Notes(decoder.size, decoder.mode, True)
         image = cls(origin, notes, session)
-        image._frame = frame
+        image._decoder = decoder
         return image
 
     @property
@@ -179,9 +192,9 @@ class CachedImage(EncodedImage):
                 return cut(pixels, box), rest
         found = self._find(f"1/{scale}")
         self._count(hit=found is not None)
-        window = resize and history.window_to_cache(resize, self.size)
+        window = None if resize is None else history.window_to_cache(resize, self.size)
         if resize and recipe and window and (found is None or history.is_confirmed):
-            steps = (*drafted[: len(drafted) - len(rest) - 1], resize._replace(window=window))
+            steps = (*drafted[: len(drafted) - len(rest) - 1], replace(resize, window=window))
             pixels = runner.apply(self.decode(scale, steps), steps)
             self._cached[recipe] = window, pixels
             history.once_confirmed(self._saver(recipe, scale))
@@ -210,8 +223,8 @@ class CachedImage(EncodedImage):
         return self._origin.data
 
     @cached_property
-    def _frame(self) -> jpeg.FrameHeader:
-        return jpeg.check(self._data)
+    def _decoder(self) -> formats.Decoder:
+        return formats.check(self._data)
 
     @cached_property
     def _by_pillow(self) -> np.ndarray:

@@ -68,7 +68,11 @@ def test_torch_blur_is_within_one_level_of_v1_and_v2(build):
         pixels = noise(rng, rng.choice([1, 3]), height, width).copy()
         operation = torch_blur(rng, height, width)
         assert abs(differences(pixels, operation)).max() <= 1, operation
-        v2 = gaussian_blur(torch.from_numpy(pixels), *operation).numpy().astype(int)
+        v2 = (
+            gaussian_blur(torch.from_numpy(pixels), operation.kernel_size, operation.sigma)
+            .numpy()
+            .astype(int)
+        )
         assert abs(ready(TorchBlur)(pixels, operation) - v2).max() <= 1, operation
 
 
