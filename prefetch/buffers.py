@@ -3,13 +3,14 @@
 import threading
 import weakref
 from collections.abc import Callable
-from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 
-def tensor_on(memory: Any, dtype: torch.dtype = torch.uint8) -> Tensor:
+def tensor_on(memory: NDArray[np.uint8] | bytearray, dtype: torch.dtype = torch.uint8) -> Tensor:
     """A flat tensor on an array or other buffer, which it keeps alive as long as its storage.
 
     A multiprocessing queue moves a tensor's storage to new memory, on another thread, while arrays

@@ -26,7 +26,7 @@ _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every device
 _kept_mapped: set[MemoryMap] = set()
 
 
-def obstacle(loader: Any) -> str | None:
+def obstacle(loader: object) -> str | None:
     """Why shared buffers cannot serve this loader, if they cannot."""
     if not file.is_supported():
         return "they need Linux, with memfd_create in its C library"

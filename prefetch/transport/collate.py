@@ -48,6 +48,6 @@ class SharedCollate:
         assert worker is not None
         # A loader that starts more workers than it said has no slots for the rest.
         slots = self.lease.slots[worker.id] if worker.id < len(self.lease.slots) else []
-        writer = Writer(self.lease.file, slots)
+        writer = Writer(self.lease.file, slots, self.lease.per_worker)
         sends_all = self.keep_layout or self.collate is default_collate
         return writer, Stacker(writer, keep_layout=self.keep_layout, sends_all=sends_all)

@@ -15,10 +15,11 @@ from ctypes import c_int, c_int64, c_size_t, c_void_p
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from prefetch.forking import finalize_in_this_process
 
-Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+Bytes = NDArray[np.uint8]
 
 _MFD_CLOEXEC = 1
 _MADV_DONTDUMP = 16

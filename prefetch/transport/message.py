@@ -20,6 +20,7 @@ from prefetch.transport.writer import Writer
 # A pipe takes up to 4096 bytes in one piece. A worker that is killed halfway through a longer
 # message leaves the parent waiting for the rest for ever.
 _PIPE_BYTES = 3500
+_NO_LOAN: Bytes = np.empty(0, np.uint8)  # for a batch that has nothing in a slot
 
 Extent = tuple[int, int]  # offset and size in the slot
 # Where some data is: in the slot, right here, or in the tensor of that number that torch shares.
@@ -85,18 +86,18 @@ def _receive(
     slot: int | None,
     used: int,
     overflowed: bool,
-    body: Any,
+    body: Extent | bytes,
     fallbacks: list[Tensor],
 ) -> Any:
     """Rebuild the batch. Runs in the parent, on the thread that reads the workers' queue."""
     arena = Arena.of_lease(lease)
     arena.status.misses += overflowed
-    loan: Any = None if slot is None else arena.lend(slot, used)
-    if type(body) is tuple:
-        body = loan[body[0] : body[0] + body[1]]
-    pickled, regions, arrays, copy_small_fields = pickle.loads(body)
+    arena.reclaim()
+    loan = _NO_LOAN if slot is None else arena.lend(slot, used)
+    description = body if isinstance(body, bytes) else _read(loan, body, 0).data
+    pickled, regions, arrays, copy_small_fields = pickle.loads(description)
     least = 0  # bytes of a field that may stay in the slot
-    if copy_small_fields and loan is not None:
+    if copy_small_fields and slot is not None:
         # So that keeping the masks, say, does not keep the images' slot.
         places = [place for place, _ in regions] + arrays
         least = max([place[1] for place in places if type(place) is tuple], default=0) // 8

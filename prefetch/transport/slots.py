@@ -1,6 +1,7 @@
 """The layout of the shared file: a table of states, then slots that each hold one batch.
 
 A slot goes from FREE to CLAIMED (set by its worker) to LENT and back to FREE (set by the parent).
+If the parent forks meanwhile, LENT becomes INHERITED, until the children have let go as well.
 Each state has one party that may leave it, so nobody ever waits for a lock.
 """
 
@@ -8,7 +9,7 @@ from bisect import bisect
 
 from prefetch.transport.file import MemoryMap, SharedFile
 
-FREE, CLAIMED, LENT = range(3)
+FREE, CLAIMED, LENT, INHERITED = range(4)
 
 MAX_SLOTS = 1 << 16
 SLOT_BYTES = 64 << 30  # the distance between slots in the sparse file, which costs nothing
@@ -53,7 +54,8 @@ class Slots:
 
     def _unmap_idle(self) -> None:
         mapped = self._mappings.items()
-        self._keep({slot: m for slot, m in mapped if m.is_locked or self.states[slot] == LENT})
+        in_use = LENT, INHERITED
+        self._keep({slot: m for slot, m in mapped if m.is_locked or self.states[slot] in in_use})
 
     def _keep(self, mappings: dict[int, MemoryMap]) -> None:
         self._mappings = mappings

@@ -1,17 +1,21 @@
 """A worker's side of the slots: it claims one for each batch, and hands out room in it."""
 
 import weakref
+from itertools import islice
 
 from prefetch.transfer.copy_plan import aligned
 from prefetch.transport.file import Bytes, SharedFile
-from prefetch.transport.slots import CLAIMED, FREE, SLOT_BYTES, Slots
+from prefetch.transport.slots import CLAIMED, FREE, INHERITED, SLOT_BYTES, Slots
 
 
 class Writer:
-    """Owns one worker's own mappings of its slots. Only that worker's collation calls it."""
+    """Owns one worker's own mappings of its slots. Only that worker's collation calls it.
 
-    def __init__(self, file: SharedFile, slots: list[int]) -> None:
-        self._file = file
+    It uses the first `limit` of them that no forked child of the parent has inherited.
+    """
+
+    def __init__(self, file: SharedFile, slots: list[int], limit: int) -> None:
+        self._file, self._limit = file, limit
         self._slots: Slots | None = None
         # The arrays that each slot's latest batch was written through.
         self._arrays: dict[int, list[weakref.ref[Bytes]]] = {slot: [] for slot in slots}
@@ -56,12 +60,13 @@ class Writer:
 
     def _free_slot(self, slots: Slots) -> int | None:
         """The lowest free slot, so that few are ever touched."""
-        for slot, arrays in self._arrays.items():
+        usable = (slot for slot in self._arrays if slots.states[slot] != INHERITED)
+        for slot in islice(usable, self._limit):
             # The file lock keeps a slot to one writer, should an earlier worker still be alive.
             if slot not in self._owned and self._file.try_lock(slot):
                 self._owned.add(slot)
             is_free = slot in self._owned and slots.states[slot] == FREE
             # A collate function may have kept a tensor of an earlier batch.
-            if is_free and all(array() is None for array in arrays):
+            if is_free and all(array() is None for array in self._arrays[slot]):
                 return slot
         return None

@@ -170,7 +170,7 @@ def test_a_slot_has_one_writer_while_an_earlier_worker_lives():
     lease = Arena().lease(1, 2)
 
     def slot_of_a_new_writer(samples):
-        writer = Writer(lease.file, lease.slots[0])
+        writer = Writer(lease.file, lease.slots[0], lease.per_worker)
         writer.reserve(1)
         writer.abandon()
         return writer.slot

@@ -1,15 +1,29 @@
 """Shared buffers belong to one process, whatever other processes get of a loader or a batch."""
 
 import gc
+import mmap
 import multiprocessing
+import os
+from contextlib import contextmanager
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
 import torch
 from torch.utils.data import DataLoader
+from torchvision.datasets import FakeData
+from torchvision.transforms import ToTensor
 
-from tests.support import Numbered, labels_of, numbered_loader, start_python
-from tests.transport.support import shared
+from prefetch import enable
+from tests.support import (
+    Numbered,
+    eventually,
+    labels_of,
+    numbered_loader,
+    resources,
+    shared_bytes,
+    start_python,
+)
+from tests.transport.support import BATCH_BYTES, had_room, shared
 
 
 @pytest.mark.parametrize("options", [{}, {"max_value": 1}])
@@ -61,6 +75,72 @@ def test_a_forked_child_leaves_the_parents_loader_alone(action, persistent, capf
     assert labels_of(held["loader"]) == expected
     assert labels_of([held["first"]]) == expected[:1]
     assert "Exception ignored" not in capfd.readouterr().err
+
+
+@contextmanager
+def child_that_keeps(images):
+    """A forked child, which looks at its images only when the block ends."""
+    context = multiprocessing.get_context("fork")
+    go, expected = context.Event(), images.numpy().tobytes()
+
+    def save(images):
+        assert go.wait(60) and images.numpy().tobytes() == expected
+
+    child = context.Process(target=save, args=(images,))
+    child.start()
+    del images
+    try:
+        yield
+    finally:
+        go.set()
+        child.join()
+    assert child.exitcode == 0
+
+
+@pytest.mark.parametrize("then", ["go on", "close", "go on without descriptors"])
+def test_a_forked_child_keeps_the_values_of_its_batch(then, monkeypatch):
+    def no_descriptors():
+        raise OSError("Too many open files")
+
+    if "descriptors" in then:
+        monkeypatch.setattr("prefetch.transport.arena._Inheritance", no_descriptors)
+    loader = shared(numbered_loader(120, num_workers=1))
+    batches = iter(loader)
+    next(batches)
+    with child_that_keeps(next(batches)[0]):
+        if then != "close":
+            assert len(labels_of(batches)) == 28 and len(labels_of(loader)) == 30
+            assert had_room(loader)
+        del batches
+        loader.close()
+
+
+def test_a_forked_child_keeps_the_values_of_its_batch_under_enable():
+    with enable():
+        batches = iter(
+            DataLoader(FakeData(60, (3, 64, 64), transform=ToTensor()), 4, num_workers=1)
+        )
+        with child_that_keeps(next(batches)[0]):
+            assert shared_bytes() and sum(1 for _ in batches) == 14
+            del batches
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_forks_use_up_no_buffers(persistent):
+    """Each epoch's workers inherit the last batch, and so does a child at every step."""
+    gc.collect()
+    before, descriptors = shared_bytes(), resources()["descriptors"]
+    loader = shared(numbered_loader(16, num_workers=1, persistent_workers=persistent))
+    for _ in range(8):
+        for kept in loader:  # noqa: B007
+            if not (child := os.fork()):
+                os._exit(0)
+            os.waitpid(child, 0)
+    assert had_room(loader) and shared_bytes() - before <= 8 * BATCH_BYTES + mmap.PAGESIZE
+    loader.close()
+    del kept
+    assert eventually(lambda: shared_bytes() <= before)
+    assert eventually(lambda: resources()["descriptors"] <= descriptors)
 
 
 def test_a_script_that_ends_with_loaders_alive_prints_nothing():
