@@ -13,11 +13,11 @@ from prefetch.engine.epoch import Epoch
 from prefetch.engine.issuer import Issuer
 from prefetch.engine.randomness import SeededCalls
 from prefetch.engine.reader import Reader, ThreadReader
-from prefetch.resume.generators import GLOBAL
 from prefetch.resume.position import Checkpoint, Position
 from prefetch.resume.resumption import Resumption, warm_up
-from prefetch.resume.snapshots import Snapshot
+from prefetch.resume.snapshots import Snapshot, serialized
 from prefetch.source import copying, traits
+from prefetch.source.generators import GLOBAL
 from prefetch.source.sampling import RecordingIterator
 from prefetch.source.workers import Workers
 from prefetch.stats.meter import DeviceMeter, Meter
@@ -51,7 +51,7 @@ class LoaderIterator:
         self._seconds_in_iter = 0.0
         # What `_reopen_source` needs to undo it.
         self._after_iter: Snapshot | None = None  # None for a resumed epoch
-        self._epochs_told: list[int | None] = []
+        self._sampler_epochs: list[int | None] = []
         self._torchdata_state: Any = None
 
     def open(self) -> Self:
@@ -79,7 +79,10 @@ class LoaderIterator:
         if self._opened is None:
             engine.prepare_to_open()
             self._open_source()
-        elif self._after_iter is not None and self._epochs_told != engine.progress.epochs_told():
+        elif (
+            self._after_iter is not None
+            and self._sampler_epochs != engine.progress.sampler_epochs()
+        ):
             self._reopen_source()
         self._epoch = self._build_epoch(meter)
         self._epoch.next_index += skipped
@@ -143,8 +146,8 @@ class LoaderIterator:
         if indices.log.last_draw_due <= 0:
             indices.log.make_last_draw()
         position.has_sampler_proxy = workers.sampler_proxy is not None
-        self._epochs_told, self._after_iter = progress.epochs_told(), {}
-        if self._epochs_told:  # so `set_epoch` may yet come, and `_reopen_source` with it
+        self._sampler_epochs, self._after_iter = progress.sampler_epochs(), {}
+        if self._sampler_epochs:  # so `set_epoch` may yet come, and `_reopen_source` with it
             self._after_iter = progress.snapshots.take(whole=False)
         elif progress.watches_rngs(position):
             self._after_iter = progress.snapshots.rngs()
@@ -154,7 +157,8 @@ class LoaderIterator:
         """Undo `open` and repeat it, as if a `set_epoch` that came after it had come before."""
         assert self._opened is not None and self._after_iter is not None
         source, snapshots = self._engine.source, self._engine.progress.snapshots
-        position, after, now = self._opened[1], self._after_iter, snapshots.take(whole=False)
+        position = self._opened[1]
+        after, now = serialized(self._after_iter), serialized(snapshots.take(whole=False))
         self.release_source()
         if not position.warm:
             source.stop_workers()

@@ -1,11 +1,13 @@
 """Finds and restores the state in a sampler's attributes: RNGs, numbers and plain data."""
 
+import copy
 import inspect
 import random
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
+from itertools import chain
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -136,6 +138,31 @@ def is_large(value: Any) -> bool:
     first = next(iter(value.values() if isinstance(value, dict) else value))
     is_nested = isinstance(first, _CONTAINERS) or (isinstance(first, _ARRAYS) and first.ndim > 0)
     return len(value) * (max(len(first), 1) if is_nested else 1) > _LARGE_LENGTH
+
+
+def is_container(value: Any) -> bool:
+    return isinstance(value, _CONTAINERS)
+
+
+def copied(value: Any) -> Any:
+    """A deep copy of plain data, at the speed of a shallow one where the members cannot change."""
+    if isinstance(value, _ARRAYS):
+        return value.copy("K") if isinstance(value, np.ndarray) else value.detach().clone()
+    if not isinstance(value, _CONTAINERS):
+        return value
+    members = value.values() if isinstance(value, dict) else value
+    kinds = set(map(type, members))
+    if kinds == {tuple}:
+        kinds = set(map(type, chain.from_iterable(members)))
+    if all(issubclass(kind, _SCALARS) for kind in kinds):
+        return copy.copy(value)
+    if type(value) is tuple:
+        return tuple(map(copied, value))
+    result = copy.copy(value)
+    if isinstance(result, dict | list | deque):
+        for key, member in list(result.items() if isinstance(result, dict) else enumerate(result)):
+            result[key] = copied(member)
+    return result
 
 
 def look_up(starts: dict[str, Any], path: Path) -> Any:

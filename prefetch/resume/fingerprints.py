@@ -76,12 +76,12 @@ def _digest(value: Any) -> int:
 
 
 def compare(
-    saved: Fingerprints, replayed: dict[int, Fingerprint], first_ever: Fingerprint | None
+    saved: Fingerprints, replayed: dict[int, Fingerprint], first_batch: Fingerprint | None
 ) -> Literal["same", "unsure", "other"]:
     """Judge whether a replay gave the saved run's samples.
 
     Random augmentation changes values even in a correct replay, but not ids and labels.
-    `first_ever` is the first batch of the saved run's first epoch.
+    `first_batch` is the first batch of the saved run's first epoch.
     """
     pairs = [(before, replayed.get(number, {})) for number, before in saved]
     differing = [
@@ -94,12 +94,12 @@ def compare(
     kinds = {kind for fields in differing for kind in fields.values()}
     matching = first.keys() & first_replayed.keys() - {path for d in differing for path in d}
     # A field that is the same in every batch, such as a mask of ones, proves nothing.
-    references = [other for other in (last, first_ever) if other and other != first]
+    references = [other for other in (last, first_batch) if other and other != first]
     if any(other.get(path) != first[path] for path in matching for other in references):
         return "unsure" if "ids" in kinds else "same"
     if "ids" in kinds:
         return "other"
-    has_restarted = first_replayed == first_ever != first
+    has_restarted = first_replayed == first_batch != first
     if len(pairs) == 1 and any(first[path][0] == "ids" for path in matching):
         return "unsure" if has_restarted else "same"
     return "other" if has_restarted or "tokens" in differing[0].values() else "unsure"

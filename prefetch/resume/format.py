@@ -1,24 +1,27 @@
-"""The saved form of a loader's state: `{"version": 2, "rank_0": b"..."}`.
+"""The saved form of a loader's state: `{"version": 3, "rank_0": b"..."}`.
 
 Each rank has its own key, and its value is one string of bytes. `torch.distributed.checkpoint`
 keeps one copy of each key, and would take a nested value apart by the shape of a new loader's.
 The bytes are a SHA-256 digest, followed by the fields of a `Checkpoint` as `plain.dumps` writes
-them. In version 1, `torch.save` wrote what follows the digest.
+them. Version 2 had other names for some. In version 1, `torch.save` wrote what follows the digest.
 """
 
 import hashlib
 import io
 import pickle
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
 
 from prefetch.resume import plain
 from prefetch.resume.position import Checkpoint
+from prefetch.resume.snapshots import Snapshot
 
-VERSION = 2
+VERSION = 3
 
+_RENAMED_SINCE_2 = {"epochs_told": "sampler_epochs", "first_ever": "first_batch"}
 _DIGEST_BYTES = hashlib.sha256().digest_size
 
 
@@ -37,7 +40,7 @@ def decode(state: Any, rank: int) -> Checkpoint:
             f"This loader state has format version {version}, and this release reads up to "
             f"{VERSION}. Upgrade torch-prefetch, or check that the state is a PrefetchLoader's."
         )
-    if version not in (1, VERSION) or not keys:
+    if version not in (1, 2, VERSION) or not keys:
         raise ValueError(
             "This is not a PrefetchLoader's state: pass what its state_dict() returned. "
             "The state of the wrapped loader goes to loader.loader.load_state_dict()."
@@ -58,12 +61,25 @@ def decode(state: Any, rank: int) -> Checkpoint:
     try:
         if version == 1:
             return _from_version_1(torch.load(io.BytesIO(saved), weights_only=True))
-        return Checkpoint(**plain.loads(saved))
+        fields = {_RENAMED_SINCE_2.get(name, name): v for name, v in plain.loads(saved).items()}
+        for name in ("now", "at_iter", "at_first_read", "initial_orders"):
+            fields[name] = _rewritten(fields[name])
+        return Checkpoint(**fields)
     except pickle.UnpicklingError as error:
         raise ValueError(
             "The wrapped loader's state holds a class that torch does not load by default. "
             "Allow the one named above with torch.serialization.add_safe_globals."
         ) from error
+
+
+def _rewritten(snapshot: Snapshot) -> Snapshot:
+    """The snapshot in this release's bytes for the same values, as values are compared by those."""
+    rewritten = dict(snapshot)
+    for key, data in snapshot.items():
+        if type(key) is tuple:
+            with suppress(Exception):  # of no concern unless the value is needed
+                rewritten[key] = plain.dumps(plain.loads(data))
+    return rewritten
 
 
 def _from_version_1(contents: dict[str, Any]) -> Checkpoint:
@@ -72,7 +88,7 @@ def _from_version_1(contents: dict[str, Any]) -> Checkpoint:
         contents["loader"],
         epoch=position["epoch"],
         seed=position["seed"],
-        epochs_told=position["epochs_told"],
+        sampler_epochs=position["epochs_told"],
         warm=position["warm"],
         now=contents["generators"],
         source_state=position["source_state"],

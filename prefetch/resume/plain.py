@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from prefetch.source.generators import set_torch_state, torch_state
+
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _CLASSES = (bool, int, float, complex, str, bytes, list, tuple, set, dict, range, slice)
 _COLLECTIONS = (OrderedDict, Counter, defaultdict, deque)
@@ -39,7 +41,7 @@ def is_rng(value: Any) -> bool:
 
 def rng_state(rng: Any) -> Any:
     if isinstance(rng, torch.Generator):
-        return rng.get_state().numpy().tobytes()
+        return torch_state(rng)
     if isinstance(rng, np.random.Generator):
         return rng.bit_generator.state
     return rng.getstate() if isinstance(rng, random.Random) else rng.get_state(legacy=False)
@@ -47,7 +49,7 @@ def rng_state(rng: Any) -> Any:
 
 def set_rng_state(rng: Any, state: Any) -> None:
     if isinstance(rng, torch.Generator):
-        rng.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+        set_torch_state(rng, state)
     elif isinstance(rng, np.random.Generator):
         rng.bit_generator.state = state
     elif isinstance(rng, random.Random):
@@ -60,8 +62,10 @@ class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         """Reduce all but numbers, strings and built-in containers to the allowed functions."""
         kind = type(value)
-        if kind in (*_COLLECTIONS, complex, range, slice) or any(value is v for v in _NAMED):
+        if kind in (*_COLLECTIONS, complex, range, slice) or id(value) in _NAMED_IDS:
             return NotImplemented
+        if isinstance(value, np.number | np.bool_):  # there may be millions, and `np.save` is slow
+            return _scalar, (value.dtype.str, value.tobytes())
         if is_rng(value):
             device = str(value.device) if kind is torch.Generator else None
             return _rng, (kind.__name__, device, rng_state(value))
@@ -109,7 +113,7 @@ def _saved_by_torch(value: Any) -> bytes:
     return file.getvalue()
 
 
-# The names of these four are part of the saved format.
+# The names of these five are part of the saved format.
 
 
 def _rng(kind: str, device: str | None, state: Any) -> Any:
@@ -130,6 +134,10 @@ def _array(data: bytes, integer_type: Any, is_array: bool) -> Any:
     return array if is_array else array[()]
 
 
+def _scalar(dtype: str, data: bytes) -> np.generic:
+    return np.frombuffer(data, dtype)[0]
+
+
 def _tensor(array: Any) -> torch.Tensor:
     return torch.from_numpy(array)
 
@@ -143,9 +151,11 @@ _NAMED: tuple[Callable[..., Any], ...] = (
     *_COLLECTIONS,
     _rng,
     _array,
+    _scalar,
     _tensor,
     _by_torch,
 )
+_NAMED_IDS = frozenset(map(id, _NAMED))
 
 
 class _Unpickler(pickle.Unpickler):

@@ -14,7 +14,7 @@ class Position:
 
     epoch: int
     seed: int  # of `transform`
-    epochs_told: list[int | None]  # what each of `traits.epoch_listeners` was set to
+    sampler_epochs: list[int | None]  # what each of `traits.epoch_listeners` was set to
     warm: bool  # the epoch reuses persistent workers
     batches: int = 0  # yielded, with the errors that stood for one
     at_iter: Snapshot = field(default_factory=dict)
@@ -35,13 +35,13 @@ class Checkpoint:
     loader: dict[str, Any]  # its description
     epoch: int
     seed: int
-    epochs_told: list[int | None]
+    sampler_epochs: list[int | None]
     warm: bool
     now: Snapshot  # later shuffles come from this
     initial_orders: Snapshot = field(default_factory=dict)
     unreadable: list[str] = field(default_factory=list)
     source_state: Any = None
-    first_ever: Fingerprint | None = None
+    first_batch: Fingerprint | None = None
     # The rest is for an epoch that has begun.
     has_begun: bool = False
     batches: int = 0

@@ -8,10 +8,10 @@ import torch
 
 from prefetch.resume import own_state
 from prefetch.resume.fingerprints import Fingerprint, FingerprintRecorder
-from prefetch.resume.generators import GLOBAL
 from prefetch.resume.position import Checkpoint, Position
 from prefetch.resume.snapshots import Snapshot, Snapshots
 from prefetch.source import traits
+from prefetch.source.generators import GLOBAL
 from prefetch.source.sampling import NEVER
 from prefetch.source.workers import Workers
 
@@ -30,19 +30,19 @@ class Progress:
         self.unread: Position | None = None  # after `iter()`, until its first `next()`
         self.pending: Checkpoint | None = None  # loaded, and not yet taken up
         self.last_source_state: Any = None
-        self.first_ever: Fingerprint | None = None
+        self.first_batch: Fingerprint | None = None
         self.shuffling_rngs: set[str] = {"torch"} if traits.is_dataloader(loader) else set()
         self._watched_with: list[torch.Generator] | None = None
-        self._told: int | None = None
+        self._last_set_epoch: int | None = None
         self._before_first_batch: tuple[Position, set[str], Snapshot] | None = None
 
     def set_epoch(self, epoch: int) -> None:
         pending, current = self.pending, self.current
         # A sampler may shuffle in `set_epoch`, and the saved one has done so for this epoch.
         is_repeat = pending is not None and pending.has_begun and self.resumes(pending, epoch)
-        if not (is_repeat and set(self.epochs_told()) <= {epoch}):
-            self.set_source_epochs([epoch] * len(self.epochs_told()))
-        self.next_epoch = self._told = epoch
+        if not (is_repeat and set(self.sampler_epochs()) <= {epoch}):
+            self.set_source_epochs([epoch] * len(self.sampler_epochs()))
+        self.next_epoch = self._last_set_epoch = epoch
         if current is not None:
             current.successor = None if current.epoch == epoch else (epoch, current.batches)
             # Else the state keeps the old epoch, which may yet end or which the source is in.
@@ -54,17 +54,17 @@ class Progress:
         for listener, epoch in zip(traits.epoch_listeners(self.loader), epochs, strict=True):
             if epoch is not None:
                 listener.set_epoch(epoch)
-                self._told = epoch
+                self._last_set_epoch = epoch
 
-    def epochs_told(self) -> list[int | None]:
+    def sampler_epochs(self) -> list[int | None]:
         """The epoch that each of `traits.epoch_listeners` is set to, where that is known."""
         # Users and frameworks also call the sampler's `set_epoch` directly.
         epochs = (getattr(owner, "epoch", None) for owner in traits.epoch_listeners(self.loader))
-        return [epoch if type(epoch) is int else self._told for epoch in epochs]
+        return [epoch if type(epoch) is int else self._last_set_epoch for epoch in epochs]
 
     def resumes(self, saved: Checkpoint, epoch: int) -> bool:
         """Whether the epoch that would begin now is the one that `saved` is in."""
-        return (saved.epoch, saved.epochs_told) == (epoch, self.epochs_told())
+        return (saved.epoch, saved.sampler_epochs) == (epoch, self.sampler_epochs())
 
     def will_resume(self) -> bool:
         """Whether the next epoch goes on from the middle of a loaded one."""
@@ -73,7 +73,7 @@ class Progress:
 
     def new_position(self, warm: bool) -> Position:
         seed = torch.initial_seed() if self.seed is None else self.seed
-        return Position(self.next_epoch, seed, self.epochs_told(), warm)
+        return Position(self.next_epoch, seed, self.sampler_epochs(), warm)
 
     def opened(self, position: Position, workers: Workers) -> Callable[[], Any]:
         """Record that `iter()` was called. Returns a getter of the source's last yielded state."""
@@ -135,8 +135,8 @@ class Progress:
             self._before_first_batch = None
             self._watched_with = traits.own_generators(self.loader)
             self.shuffling_rngs = by_iter | _consumed(before, self.snapshots.rngs())
-            if self.first_ever is None and position.source_state:
-                self.first_ever = position.source_state[0][1]
+            if self.first_batch is None and position.source_state:
+                self.first_batch = position.source_state[0][1]
 
 
 def _consumed(before: Snapshot, after: Snapshot) -> set[str]:

@@ -5,11 +5,11 @@ from functools import partial
 from typing import Any
 
 from prefetch.resume import compatibility, fingerprints
-from prefetch.resume.generators import GLOBAL
 from prefetch.resume.position import Checkpoint, Position
 from prefetch.resume.progress import Progress
 from prefetch.resume.snapshots import Snapshot
 from prefetch.source import traits
+from prefetch.source.generators import GLOBAL
 from prefetch.source.opening import Source
 from prefetch.source.sampling import RecordingIterator, ReplayingIterator
 from prefetch.source.workers import Workers, stands_for_a_batch
@@ -35,7 +35,9 @@ class Resumption:
     def resume(self, strict: bool) -> tuple[Workers, Position]:
         """Start the source after the saved batch."""
         saved = self._saved
-        position = Position(saved.epoch, saved.seed, saved.epochs_told, saved.warm, saved.batches)
+        position = Position(
+            saved.epoch, saved.seed, saved.sampler_epochs, saved.warm, saved.batches
+        )
         position.at_iter, position.at_first_read = saved.at_iter, saved.at_first_read
         if self._progress.is_stateful:
             return self._source.open(RecordingIterator()), position
@@ -70,10 +72,10 @@ class Resumption:
         if progress.is_stateful:
             source.open(RecordingIterator())  # uses up the state that it was given
             return
-        told, loader = progress.epochs_told(), source.loader
+        told, loader = progress.sampler_epochs(), source.loader
         carries_over = traits.has_custom_sampler(loader) or traits.own_generators(loader)
         if saved.drawn and source.can_skip and carries_over:
-            progress.set_source_epochs(saved.epochs_told)
+            progress.set_source_epochs(saved.sampler_epochs)
             self._end_sampler()
         else:
             self._snapshots.restore(self._now)
@@ -121,7 +123,7 @@ class Resumption:
         before = snapshots.take(whole=False)
         replayed = _read(workers, saved.batches, {number for number, _ in expected})
         snapshots.restore(self._rng_states_to_restore(before, snapshots.take(whole=False)))
-        verdict = fingerprints.compare(expected, replayed, saved.first_ever)
+        verdict = fingerprints.compare(expected, replayed, saved.first_batch)
         name = type(self._source.loader).__name__
         if verdict == "unsure":
             warnings.warn(

@@ -7,11 +7,11 @@ from typing import Any
 
 from prefetch.resume import compatibility, own_state
 from prefetch.resume.fingerprints import fingerprint
-from prefetch.resume.generators import GLOBAL
 from prefetch.resume.position import Checkpoint, Position
 from prefetch.resume.progress import Progress
-from prefetch.resume.snapshots import Snapshot
+from prefetch.resume.snapshots import Snapshot, serialized
 from prefetch.source import traits
+from prefetch.source.generators import GLOBAL
 
 _SAMPLER_PATIENCE_SECONDS = 1.0  # a sampler on the reader thread may be waiting for the loop
 
@@ -53,10 +53,10 @@ def _blank(progress: Progress, position: Position, now: Snapshot) -> Checkpoint:
         compatibility.describe(progress.loader),
         position.epoch,
         position.seed,
-        position.epochs_told,
+        position.sampler_epochs,
         position.warm,
         now,
-        first_ever=progress.first_ever,
+        first_batch=progress.first_batch,
     )
 
 
@@ -85,7 +85,7 @@ def _in_an_epoch(progress: Progress, position: Position, without_last: int) -> C
     if traits.is_in_memory(loader):
         numbers = sorted({1, batches}) if 0 < batches <= len(loader) else []
         state = tuple((number, fingerprint(loader[number - 1])) for number in numbers)
-    next_epoch, told_at = position.successor or (None, None)
+    next_epoch, set_at = position.successor or (None, None)
     return replace(
         _blank(progress, position, now),
         has_begun=True,
@@ -95,13 +95,13 @@ def _in_an_epoch(progress: Progress, position: Position, without_last: int) -> C
         drawn=drawn,
         source_state=own_state.as_saved_by(loader, state) if progress.is_stateful else state,
         was_open=position.is_open,
-        next_epoch=next_epoch if told_at == position.batches else None,
+        next_epoch=next_epoch if set_at == position.batches else None,
     )
 
 
 def _trimmed(saved: Checkpoint, progress: Progress) -> Checkpoint:
     """Drop the attributes that never changed, and the global RNGs that no shuffle uses."""
-    snapshots = saved.now, saved.at_iter, saved.at_first_read
+    snapshots = [*map(serialized, (saved.now, saved.at_iter, saved.at_first_read))]
     kept = progress.snapshots.worth_saving(*snapshots) | progress.shuffling_rngs
     if traits.has_custom_sampler(progress.loader):  # which may draw at any time
         kept |= set(GLOBAL)
@@ -121,7 +121,7 @@ def load(progress: Progress, saved: Checkpoint) -> None:
     An epoch that has begun stays pending, until the next iterator replays it.
     """
     snapshots = progress.snapshots
-    progress.set_source_epochs(saved.epochs_told)
+    progress.set_source_epochs(saved.sampler_epochs)
     if progress.is_stateful and saved.source_state is not None:
         progress.loader.load_state_dict(copy.deepcopy(saved.source_state))
     elif saved.unreadable:
@@ -140,7 +140,7 @@ def load(progress: Progress, saved: Checkpoint) -> None:
     snapshots.restore(rngs if saved.has_begun else whole)
     progress.shuffling_rngs |= rngs.keys() & GLOBAL
     progress.next_epoch, progress.seed = saved.epoch, saved.seed
-    progress.first_ever, progress.last_source_state = saved.first_ever, saved.source_state
+    progress.first_batch, progress.last_source_state = saved.first_batch, saved.source_state
     progress.current, progress.unread, progress.pending = None, None, saved
     if saved.next_epoch is not None:
         progress.set_epoch(saved.next_epoch)

@@ -1,17 +1,36 @@
 """Snapshots of the RNGs and sampler attributes that decide a loader's next shuffle."""
 
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from prefetch.resume import attributes, plain
 from prefetch.resume.attributes import AttributeSearch, Path
-from prefetch.resume.generators import Generators
 from prefetch.source import traits
+from prefetch.source.generators import Generators
 
-# RNG states by their names in `Generators`, and the samplers' attributes as bytes by their paths.
+# RNG states by their names in `Generators`, and the samplers' attributes by their paths.
+# An attribute is bytes, or a `_Copy` until the snapshot is `serialized`.
 Snapshot = dict[Any, Any]
 
 _OWN_STATE = "state_dict()"  # the last step of the path to what a sampler itself saves
+
+
+class _Copy:
+    """A container's contents at one moment. Copying is much cheaper than making bytes of them."""
+
+    def __init__(self, container: Any) -> None:
+        self._container = attributes.copied(container)
+
+    @cached_property
+    def data(self) -> bytes | None:
+        return _dumps(vars(self).pop("_container"))
+
+
+def serialized(snapshot: Snapshot) -> Snapshot:
+    """The snapshot with bytes for its attributes, which can be compared and saved."""
+    items = ((key, v.data if type(v) is _Copy else v) for key, v in snapshot.items())
+    return {key: data for key, data in items if data is not None}
 
 
 class Snapshots:
@@ -24,9 +43,13 @@ class Snapshots:
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         self._is_empty = traits.is_in_memory(loader)  # a list of batches has no shuffle
-        self._initial: Snapshot = {}
+        self._as_built: Snapshot = {}
         self._rngs: set[Path] = set()
-        self._initial = self._attributes(whole=True)
+        self._as_built = self._attributes(whole=True)
+
+    @property
+    def _initial(self) -> Snapshot:
+        return serialized(self._as_built)
 
     def rngs(self) -> Snapshot:
         """A snapshot of only the global RNGs and `generator=`, which the loop may share."""
@@ -39,7 +62,7 @@ class Snapshots:
 
     def restore(self, snapshot: Snapshot) -> None:
         starts = attributes.roots(self._loader)
-        saved = {key: data for key, data in snapshot.items() if type(key) is tuple}
+        saved = {key: data for key, data in serialized(snapshot).items() if type(key) is tuple}
         values = {path: data for path, data in saved.items() if path[-1] != _OWN_STATE}
         self._assign(starts, values)
         for path in sorted(saved.keys() - values.keys()):
@@ -62,12 +85,12 @@ class Snapshots:
 
     def worth_saving(self, *snapshots: Snapshot) -> set[Any]:
         """The keys of what a loader that was built the same way may not have by itself."""
-        keys = set()
+        keys, initial = set(), self._initial
         for snapshot in snapshots:
             for key, data in snapshot.items():
                 if isinstance(data, Exception):
                     raise data
-                is_changed = type(key) is tuple and data != self._initial.get(key)
+                is_changed = type(key) is tuple and data != initial.get(key)
                 if is_changed or key in self._rngs or _is_seed(key):
                     keys.add(key)
         return keys
@@ -78,21 +101,24 @@ class Snapshots:
 
     def completed(self, saved: Snapshot, orders: Snapshot, *, resets: bool) -> Snapshot:
         """A loaded snapshot, with the values that `worth_saving` left out where they matter."""
+        initial = self._initial
         reordered = {
             path: data
             for path, data in orders.items()
-            if path in self._initial and _is_reordering(data, self._initial[path])
+            if path in initial and _is_reordering(data, initial[path])
         }
-        return (self._initial if resets else {}) | reordered | saved
+        return (initial if resets else {}) | reordered | saved
 
     def _attributes(self, whole: bool) -> Snapshot:
         found: Snapshot = {}
         for path, value in ({} if self._is_empty else AttributeSearch(self._loader).values).items():
             if whole or not attributes.is_large(value):
-                with suppress(TypeError, ValueError, RecursionError):  # not plain after all
-                    data = plain.dumps(value)
-                    initial = self._initial.get(path)
-                    found[path] = initial if data == initial else data
+                if attributes.is_container(value):
+                    with suppress(RecursionError):
+                        found[path] = _Copy(value)
+                elif (data := _dumps(value)) is not None:
+                    built = self._as_built.get(path)
+                    found[path] = built if data == built else data  # one copy of a large array
             if plain.is_rng(value):
                 self._rngs.add(path)
         return found
@@ -112,6 +138,13 @@ class Snapshots:
                 if plain.dumps(attributes.look_up(starts, path)) == data:
                     continue
             attributes.assign(starts, path, plain.loads(data))
+
+
+def _dumps(value: Any) -> bytes | None:
+    try:
+        return plain.dumps(value)
+    except (TypeError, ValueError, RecursionError):  # not plain after all
+        return None
 
 
 def _own_state(sampler: Any) -> bytes | Exception | None:

@@ -94,7 +94,7 @@ class Source:
 
     def stop_workers(self) -> None:
         if self._persistent is not None:
-            self._persistent.stops_them = traits.is_stock(self._persistent.loader)
+            self._persistent.owns_workers = traits.is_stock(self._persistent.loader)
         self._persistent = None
 
     def close(self) -> None:

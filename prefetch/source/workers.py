@@ -36,7 +36,7 @@ class Workers:
         self.process = os.getpid()
         self.timeout: float = 0
         # The persistent workers of the user's own object are for that object to keep.
-        self.stops_them = traits.is_stock(loader) and (
+        self.owns_workers = traits.is_stock(loader) and (
             is_private or not traits.is_persistent(loader)
         )
 
@@ -59,7 +59,7 @@ class Workers:
         if os.getpid() != self.process:
             _inherited.append((self.loader, self.batches))
             return
-        if self.stops_them:
+        if self.owns_workers:
             # Now, since a traceback can keep the iterator alive for long.
             torch_private.shut_down_workers(self.batches)
             is_kept = torch_private.persistent_iterator(self.loader) is self.batches

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from prefetch import PrefetchLoader
 from prefetch.resume import plain
-from prefetch.resume.generators import Generators
-from tests.resume import format_1_cases, zoo
+from prefetch.source.generators import Generators
+from tests.resume import format_1_cases, format_2_cases, zoo
 from tests.resume.test_programs import seed_all
 from tests.resume.test_resume import Counter, Indices, saved_after, stateful, through_a_file
 
@@ -346,3 +346,15 @@ def test_states_of_format_1_resume(name):
     loader = PrefetchLoader(format_1_cases.SOURCES[name](), "cpu")
     loader.load_state_dict(state)
     assert state["version"] == 1 and format_1_cases.train(loader, 1) == rest
+
+
+@pytest.mark.parametrize("name", format_2_cases.SOURCES)
+def test_states_of_format_2_resume_and_are_saved_on(name):
+    if name == "torchdata":
+        pytest.importorskip("torchdata")
+    state, rest = torch.load(format_2_cases.FILE, weights_only=True)[name]
+    assert state["version"] == 2
+    for _ in range(2):
+        (loader := format_2_cases.build(name)).load_state_dict(state)
+        state = loader.state_dict()
+        assert format_1_cases.train(loader, 1) == rest

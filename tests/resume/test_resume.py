@@ -243,7 +243,7 @@ def state_of(source):
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda state: state | {"version": 3}, "format version 3.*Upgrade"),
+        (lambda state: state | {"version": 4}, "format version 4.*Upgrade"),
         (lambda state: state | {"rank_0": state["rank_0"][:-1] + b"?"}, "damaged"),
         (lambda state: state | {"rank_0": None}, "damaged"),
         (lambda state: {"version": 1, "rank_1": state["rank_0"]}, "for rank_1, not rank_0"),

@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 from prefetch import PrefetchLoader
+from prefetch.resume import plain
 
 SHAPE = (4, 4 << 20)
 
@@ -20,6 +21,11 @@ class Shuffler:
 
     def __iter__(self):
         return iter(self.rng.permutation(4).tolist())
+
+
+class Echo:
+    def __getitem__(self, index):
+        return index
 
 
 class Stream:
@@ -77,3 +83,31 @@ def test_a_source_may_fill_its_queue_during_the_search():
 
     queue.extend([Appends(), Appends()])
     assert list(PrefetchLoader(Stream(queue), "cpu")) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("held", "change"),
+    [
+        (lambda: list(np.arange(50)), list.reverse),
+        (lambda: [(number, np.float32(number)) for number in np.arange(50)], list.reverse),
+        (lambda: {np.int64(0): list(np.arange(50))}, lambda held: held[0].reverse()),
+        (lambda: deque([np.arange(3), torch.arange(3)]), lambda held: held[1].add_(1)),
+    ],
+)
+def test_a_samplers_containers_are_serialized_only_to_be_saved(held, change, monkeypatch):
+    class Changing(Shuffler):
+        def __iter__(self):
+            change(self.held)
+            return iter([repr(self.held)] * 2)
+
+    def build():
+        source = DataLoader(Echo(), None, sampler=Changing(held()))
+        return PrefetchLoader(source, "cpu")
+
+    dumps, kinds = plain.dumps, set()
+    monkeypatch.setattr(plain, "dumps", lambda value: kinds.add(type(value)) or dumps(value))
+    list(loader := build())
+    next(batches := iter(loader))
+    assert kinds == {np.random.Generator}
+    (resumed := build()).load_state_dict(loader.state_dict())
+    assert [*resumed, *resumed] == [*batches, *loader]

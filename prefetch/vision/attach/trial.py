@@ -22,7 +22,7 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
-from prefetch.resume.generators import GLOBAL, Generators
+from prefetch.source.generators import GLOBAL, Generators
 from prefetch.vision.attach import loading
 from prefetch.vision.floats.collate import end_batch, finish
 from prefetch.vision.patches import patching

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from prefetch.resume.plain import rng_state, set_rng_state
 from prefetch.source import traits
 
 GLOBAL = ("torch", "python", "numpy")
@@ -25,19 +24,27 @@ class Generators:
         self._torch_generators = own | {"torch": torch.default_generator}
 
     def get(self, names: Iterable[str] | None = None) -> dict[str, Any]:
-        states = {name: rng_state(generator) for name, generator in self._torch_generators.items()}
-        states |= {"python": random.getstate(), "numpy": _numpy_state()}
+        states: dict[str, Any] = {"python": random.getstate(), "numpy": _numpy_state()}
+        states |= {name: torch_state(rng) for name, rng in self._torch_generators.items()}
         return states if names is None else {name: states[name] for name in names}
 
     def set(self, states: Mapping[str, Any]) -> None:
         for name, generator in self._torch_generators.items():
             if name in states:
-                set_rng_state(generator, states[name])
+                set_torch_state(generator, states[name])
         if "python" in states:
             random.setstate(states["python"])
         if states.get("numpy"):
             kind, key, position, has_gauss, gauss = states["numpy"]
             np.random.set_state((kind, np.frombuffer(key, np.uint32), position, has_gauss, gauss))
+
+
+def torch_state(generator: torch.Generator) -> bytes:
+    return generator.get_state().numpy().tobytes()
+
+
+def set_torch_state(generator: torch.Generator, state: bytes) -> None:
+    generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 def _numpy_state() -> tuple[Any, ...]:
