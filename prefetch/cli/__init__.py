@@ -1,7 +1,10 @@
 """The command line: parses the flags, and runs the module that is named after the command.
 
-Except for `run.py`, each such module has `run`, which returns a JSON document, `show`, which prints
-that document as text, and `exit_status`.
+Except for `run.py`, each such module has `run`, which returns a JSON document, and `show`, which
+prints that document as text. One that can fail also has `exit_status`.
+
+Neither this module nor `run.py` imports torch or NumPy. With OMP_PROC_BIND set, that would pin the
+process to one core, and the script that replaces it would stay there.
 """
 
 import argparse
@@ -9,18 +12,15 @@ import contextlib
 import importlib
 import json
 import math
+import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-import torch
-
 from prefetch import __version__
-from prefetch.cli.display import ignoring_broken_pipe
 from prefetch.cli.errors import BadInput
-from prefetch.device import device_module, has_streams, resolve_device
 
 __all__ = ["main"]
 
@@ -31,12 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
     try:
         options = parse(argv)
-        # Imported late, as some commands need torchvision, which takes a second.
         command = importlib.import_module(f"{__name__}.{options.command}")
         if options.command == "run":
             return command.launch(options)
-        if "device" in options:
-            options.device = _select_device(options.device)
         # The user's loader may print.
         with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
             # The commands try a cache on any loader, and their output says if it applied.
@@ -48,23 +45,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("prefetch: interrupted", file=sys.stderr)
         return 130
-    with ignoring_broken_pipe():
+    with _ignoring_broken_pipe():
         if options.json:
             print(json.dumps(document, indent=2))
         else:
             command.show(document)
-    return command.exit_status(document)
+    return command.exit_status(document) if hasattr(command, "exit_status") else 0
 
 
-def _select_device(name: str | None) -> torch.device:
+@contextlib.contextmanager
+def _ignoring_broken_pipe() -> Iterator[None]:
+    """Let a reader such as `head` close stdout early without an error."""
     try:
-        device = resolve_device(name)
-    except ValueError as error:
-        absent = f"--device {name} is not available. Leave it out, or use cpu."
-        raise BadInput(absent if name else error) from error
-    if has_streams(device):
-        device_module(device).set_device(device.index)  # pinning and the rivals use the current one
-    return device
+        try:
+            yield
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
 
 
 class _Parser(argparse.ArgumentParser):
@@ -72,7 +70,7 @@ class _Parser(argparse.ArgumentParser):
         raise BadInput(f"{message}. See `{self.prog} --help`.")
 
     def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
-        with ignoring_broken_pipe():  # flushes the text of --help
+        with _ignoring_broken_pipe():  # flushes the text of --help
             pass
         super().exit(status, message)
 

@@ -96,7 +96,3 @@ def show(document: Document) -> None:
         display.table(["", ""], rows.items())
     for other in document["other_versions"]:
         display.say(f"{other} is another version's cache, and is left alone.")
-
-
-def exit_status(document: Document) -> int:
-    return 0

@@ -1,6 +1,5 @@
 """What the commands print: text, tables, progress, and the header of a JSON document."""
 
-import os
 import platform
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -66,18 +65,6 @@ def table(
     for row in rows:
         grid.add_row(*row)
     _print(console, grid)
-
-
-@contextmanager
-def ignoring_broken_pipe() -> Iterator[None]:
-    """Let a reader such as `head` close stdout early without an error."""
-    try:
-        try:
-            yield
-        finally:
-            sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit
 
 
 @contextmanager

@@ -16,8 +16,7 @@ from dataclasses import asdict
 from prefetch.cli import startup
 from prefetch.cli.errors import BadInput
 from prefetch.sizes import parse_size
-from prefetch.vision.attach.script import OPTIONS
-from prefetch.vision.options import Options
+from prefetch.vision.options import RUN_VARIABLE, Options
 
 
 def launch(flags: argparse.Namespace) -> int:
@@ -32,7 +31,7 @@ def launch(flags: argparse.Namespace) -> int:
         raise BadInput("run needs PYTHONPATH and `site`. Start Python without -E, -I and -S.")
     paths = [os.path.dirname(startup.__file__), os.environ.get("PYTHONPATH")]
     environment = os.environ | {
-        OPTIONS: json.dumps(asdict(_options_in(flags))),
+        RUN_VARIABLE: json.dumps(asdict(_options_in(flags))),
         "PREFETCH_RUN_PROCESS": str(os.getpid()),
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
     }

@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader, RandomSampler
 from prefetch import PrefetchLoader
 from prefetch.cli import datasets
 from prefetch.cli.errors import BadInput, describe, releasing_workers
-from prefetch.device import has_streams
+from prefetch.device import device_module, has_streams, resolve_device
 from prefetch.limits import cores
 from prefetch.source import traits
 from prefetch.stats.fast_paths import data_loader_in
@@ -143,7 +143,19 @@ def epochs_then_close(loader: PrefetchLoader) -> Batches:
         yield from epochs(loader)
 
 
-def choose_source(options: Namespace, size: int) -> DataSource:
+def choose_device(name: str | None) -> torch.device:
+    """The device that `--device` names, which becomes the current one."""
+    try:
+        device = resolve_device(name)
+    except ValueError as error:
+        absent = f"--device {name} is not available. Leave it out, or use cpu."
+        raise BadInput(absent if name else error) from error
+    if has_streams(device):
+        device_module(device).set_device(device.index)  # pinning and the rivals use the current one
+    return device
+
+
+def choose_source(options: Namespace, device: torch.device, size: int) -> DataSource:
     """The source that the flags of `bench` and `tune` name."""
     if options.loader:
         flags = {
@@ -175,7 +187,7 @@ def choose_source(options: Namespace, size: int) -> DataSource:
         workers = min(cores(), 16) if only_decodes else min(max(cores() // 2, 1), 8)
     loader = DataLoader(
         dataset,
-        options.batch_size or (128 if has_streams(options.device) and name != "detection" else 16),
+        options.batch_size or (128 if has_streams(device) and name != "detection" else 16),
         sampler=RandomSampler(dataset, num_samples=_ENDLESS),
         num_workers=workers,
         collate_fn=datasets.collate_lists if name == "detection" else None,

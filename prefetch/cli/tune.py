@@ -205,7 +205,3 @@ def _headline(document: Document) -> str:
     if best == start:
         return f"No settings that were tried beat those at the start: {speed}."
     return f"The settings below give {speed}, {best['rate'] / start['rate']:.2f}x the start's."
-
-
-def exit_status(document: Document) -> int:
-    return 0

@@ -34,7 +34,7 @@ class Workload:
     """Move each batch to the device, normalize RGB images in uint8, and train a model if any."""
 
     def __init__(self, options: Namespace) -> None:
-        self.device = device = options.device
+        self.device = device = sources.choose_device(options.device)
         name = options.model or (
             "resnet18" if has_streams(device) and not options.loader else "none"
         )
@@ -42,7 +42,7 @@ class Workload:
         if self.model:
             _check_model(self.model)
         self._size = options.size or 224
-        self.source = sources.choose_source(options, self._size)
+        self.source = sources.choose_source(options, device, self._size)
         self.first_batches = self.source.first(CHECKED_BATCHES)
         self.sample = next(
             (batch for batch in self.first_batches if not is_empty(Tree(batch))), None

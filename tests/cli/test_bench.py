@@ -69,7 +69,7 @@ def test_rivals_do_the_same_work_or_say_why_not(prefetch, device, options, able)
 def test_torchdatas_thread_ends_with_its_row(monkeypatch):
     pytest.importorskip("torchdata")
     options, reading = cli.parse(QUICK.split()), threading.Event()
-    options.device, readers = torch.device("cpu"), []
+    readers = []
     hand = ByHand(Workload(options))
 
     def slow_loader():

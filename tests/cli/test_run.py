@@ -1,5 +1,6 @@
 """`prefetch run`, which replaces its process, and so is started as a program."""
 
+import importlib.machinery
 import json
 import os
 import subprocess
@@ -118,13 +119,118 @@ time.sleep(20)
     assert process.returncode == 7
 
 
-def test_a_scripts_own_module_of_our_name_is_named_and_not_run(tmp_path, monkeypatch, capsys):
+def outcome(root, *arguments):
+    output, errors = (process := python(root, *arguments)).communicate(timeout=200)
+    assert process.returncode == 0, errors
+    return output, errors
+
+
+def test_a_scripts_own_module_of_our_name_is_named_and_not_run(tmp_path, monkeypatch):
     (tmp_path / "prefetch.py").write_text("raise SystemExit")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "prefetch")
-    monkeypatch.setattr(sitecustomize, "_has_started", False)
-    sitecustomize._new_iterator(object)
-    assert f"{tmp_path / 'prefetch.py'} hides it" in capsys.readouterr().err
+    assert f"{tmp_path / 'prefetch.py'} hides it" in sitecustomize._enable()
+
+
+def test_a_library_of_ours_that_cannot_be_imported_leaves_the_script_alone(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, script.__name__, None)
+    assert type(sitecustomize._Starter().new_iterator(object)) is object
+    assert "it is off, as importing it failed with ModuleNotFound" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["-m", "prefetch"], ["-c", "from prefetch.cli import main; main()"]],
+    ids=["python -m", "console script"],
+)
+def test_the_command_imports_no_library_and_leaves_the_script_its_cores(
+    tmp_path, monkeypatch, command
+):
+    monkeypatch.setenv("OMP_PROC_BIND", "true")
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    (tmp_path / "cores.py").write_text("import psutil; print(psutil.Process().cpu_affinity())")
+    output, imports = outcome(tmp_path, *command, "run", "--cache", "--cache-size=1GB", "cores.py")
+    names = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
+    assert "prefetch.cli.errors" in names and not names & {"torch", "numpy", "rich", "PIL"}
+    assert output == outcome(tmp_path, "cores.py")[0]
+
+
+def test_loaders_that_two_threads_start_together_are_both_covered(tmp_path):
+    code = """
+import threading, torch
+
+def load(dataset):
+    loader = torch.utils.data.DataLoader(dataset)
+    together.wait()
+    list(loader)
+
+together = threading.Barrier(2)
+other = threading.Thread(target=load, args=[range(2)])
+other.start()
+load([1, 2])
+other.join()
+"""
+    (tmp_path / "train.py").write_text(code)
+    _, summary = outcome(tmp_path, "-m", "prefetch", "run", "train.py")
+    assert "range, num_workers=0" in summary and "list, num_workers=0" in summary
+
+
+WITH_ITS_OWN_MODULES = """
+import glob, sys, torch, fractions
+from PIL import Image
+
+class Photos(list):
+    def __getitem__(self, index):
+        image = Image.open(super().__getitem__(index)).convert("RGB").resize((8, 8))
+        return torch.tensor(list(image.tobytes()))
+
+if __name__ == "__main__":
+    photos = Photos(sorted(glob.glob("folder/*/*")))
+    print([batch.sum().item() for batch in torch.utils.data.DataLoader(photos, 2)])
+    print(fractions.OWN, sys.modules["fractions"] is fractions)
+    if sys.argv[1:]:
+        with open(sys.argv[1], "w") as file:
+            print(*sys.modules, file=file)
+    import secrets
+    print(hasattr(secrets, "token_hex"))
+"""
+
+
+def test_the_projects_modules_may_have_any_standard_name_that_the_script_does_not_need(tmp_path):
+    (project := write_photos(tmp_path) / "project").mkdir()
+    (project / "train.py").write_text(WITH_ITS_OWN_MODULES)
+    (project / "fractions").mkdir()
+    (project / "fractions/__init__.py").write_text("OWN = 1")
+    (project / "secrets.py").touch()
+    expected, _ = outcome(tmp_path, "project/train.py", "used.txt")
+    used = (tmp_path / "used.txt").read_text().split()
+    for name in sys.stdlib_module_names - {*used, "secrets", "resource"}:
+        if importlib.machinery.PathFinder.find_spec(name):  # Others are tried, and meant to fail.
+            (project / f"{name}.py").write_text(f"print('{name} has run')")
+    words = ["-m", "prefetch", "run", "--cache-dir=cache", "--threads=2", "project/train.py"]
+    output, summary = outcome(tmp_path, *words)
+    assert output == expected and expected.endswith("1 True\nFalse\n")
+    assert "decode      on" in summary and "cache       on" in summary
+
+
+def test_a_module_in_the_current_folder_hides_nothing_from_the_command(tmp_path):
+    (tmp_path / "argparse.py").write_text("raise SystemExit(1)")
+    (tmp_path / "jobs").mkdir()
+    (tmp_path / "jobs/train.py").write_text("print('trained')")
+    command = [sys.executable, "-m", "prefetch", "run", "jobs/train.py"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    assert subprocess.check_output(command, cwd=tmp_path, env=environment) == b"trained\n"
+
+
+def test_an_error_in_the_users_sitecustomize_is_shown(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text("import absent")
+    (tmp_path / "train.py").write_text("print('trained')")
+    _, expected = outcome(tmp_path, "train.py")
+    # The command's own Python shows it too, before this line.
+    command = "import sys; print('run', file=sys.stderr); from prefetch.cli import main; main()"
+    output, errors = outcome(tmp_path, "-c", command, "run", "train.py")
+    assert "absent" in expected and errors.startswith(f"{expected}run\n{expected}")
+    assert output == "trained\n"
 
 
 def test_the_options_reach_the_scripts_process(prefetch, monkeypatch, tmp_path):

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
+import torch
 from rich.text import Text
 
 from prefetch.cli import display, sources
@@ -19,9 +20,10 @@ _STYLES = {"passed": "green", "failed": "bold red", "skipped": "yellow", "inconc
 def run(options: Namespace) -> Document:
     paths: dict[str, str] = {}
     bandwidth: dict[str, float] = {}
-    checks = _checks(options, paths, bandwidth)
+    device = sources.choose_device(options.device)
+    checks = _checks(options, device, paths, bandwidth)
     # First, as a fault on the device can make every later call fail.
-    document = display.header("prefetch-check", VERSION, options.device)
+    document = display.header("prefetch-check", VERSION, device)
     results = []
     with display.progress() as announce:
         for done, (name, check) in enumerate(checks.items()):
@@ -32,10 +34,9 @@ def run(options: Namespace) -> Document:
 
 
 def _checks(
-    options: Namespace, paths: dict[str, str], bandwidth: dict[str, float]
+    options: Namespace, device: torch.device, paths: dict[str, str], bandwidth: dict[str, float]
 ) -> dict[str, Callable[[], str]]:
     """The checks by name. One that passes returns what it found. Some fill in the two dicts."""
-    device = options.device
     source = sources.users_source(options.loader) if options.loader else None
     wanted = source.first(options.batches) if source else []
 

@@ -1,29 +1,38 @@
-"""The part of `prefetch run` that works inside the script: its scope, and the summary at exit.
-
-It is not in `cli`, as that imports rich, whose import draws from the script's `random`.
-"""
+"""The part of `prefetch run` that works inside the script: its scope, and the summary at exit."""
 
 import atexit
 import json
 import os
+import pkgutil
 import sys
+from contextlib import suppress
+from importlib import import_module
 from multiprocessing.util import Finalize, register_after_fork
 
 from torch.utils.data import get_worker_info
 
+from prefetch import vision
 from prefetch.vision.attach.scope import Record, Scope
-from prefetch.vision.options import Options
-
-OPTIONS = "PREFETCH_RUN"  # the environment variable
+from prefetch.vision.options import RUN_VARIABLE, Options
 
 
 def enable_from_environment() -> None:
     """Called in the script's process, as its first DataLoader starts."""
-    if OPTIONS in os.environ and get_worker_info() is None:
-        scope = Scope(Options(**json.loads(os.environ[OPTIONS]))).open(outermost=True)
+    if RUN_VARIABLE in os.environ and get_worker_info() is None:
+        scope = Scope(Options(**json.loads(os.environ[RUN_VARIABLE]))).open(outermost=True)
         _summarize_at_exit(scope)
         atexit.register(_say_if_unused, scope)
         register_after_fork(scope, _summarize_at_exit)
+
+
+def import_everything() -> None:
+    """Import now what loading would import at its first use."""
+    modules = pkgutil.walk_packages(vision.__path__, f"{vision.__name__}.")
+    # The kernels' modules import Numba, which only the compiler's process needs.
+    ours = [module.name for module in modules if ".kernels." not in module.name]
+    for name in (*ours, "simplejpeg", "llvmlite.binding"):
+        with suppress(ImportError):  # The code that needs it reports that.
+            import_module(name)
 
 
 def _say_if_unused(scope: Scope) -> None:
