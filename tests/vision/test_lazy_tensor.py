@@ -16,9 +16,8 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 from torchvision.transforms.v2 import functional
 
-from prefetch.vision import patches
+from prefetch.vision import patches, patching
 from prefetch.vision.floats.tensor import floats_of
-from prefetch.vision.patches import patching
 from prefetch.vision.session import Session
 from tests.vision.chains import random_tensor_chain
 from tests.vision.datasets import MEAN, STD, picture, usual

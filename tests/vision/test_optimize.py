@@ -17,9 +17,9 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from prefetch import PrefetchLoader, optimize
+from prefetch.vision import patching
 from prefetch.vision.attach import loading
-from prefetch.vision.patches import patching
-from prefetch.vision.patches.patching import Route
+from prefetch.vision.patching import Route
 from prefetch.vision.session import Session
 from tests.vision.datasets import (
     MEAN,

@@ -6,8 +6,8 @@ from types import ModuleType
 
 import pytest
 
-from prefetch.vision.patches import patching
-from prefetch.vision.patches.patching import Route, patched
+from prefetch.vision import patching
+from prefetch.vision.patching import Route, patched
 from prefetch.vision.session import Session
 
 NAMES = "first", "second"

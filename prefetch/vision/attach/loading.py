@@ -11,12 +11,11 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, get_worker_info
 
 from prefetch.torch_private import FETCHES
-from prefetch.vision import patches
+from prefetch.vision import patches, patching
 from prefetch.vision.context import active, current, note_off, timed, use_in_process
 from prefetch.vision.floats import collate
 from prefetch.vision.floats.collate import count_in, finish
-from prefetch.vision.patches import patching
-from prefetch.vision.patches.patching import Route
+from prefetch.vision.patching import Route
 from prefetch.vision.report import STREAMED_BATCHES, Delivery, Stopwatch
 from prefetch.vision.session import Session
 

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from prefetch.vision import kernels
+from prefetch.vision import kernels, patching
 from prefetch.vision.attach import loading
 from prefetch.vision.floats.obstacles import NOTHING_FOUND
 from prefetch.vision.options import Options
-from prefetch.vision.patches import patching
 from prefetch.vision.plan.jobs import default_threads
 from prefetch.vision.report import Totals
 from prefetch.vision.session import Session

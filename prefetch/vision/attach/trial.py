@@ -23,9 +23,9 @@ from torch.utils.data import (
 )
 
 from prefetch.source.generators import GLOBAL, Generators
+from prefetch.vision import patching
 from prefetch.vision.attach import loading
 from prefetch.vision.floats.collate import end_batch, finish
-from prefetch.vision.patches import patching
 from prefetch.vision.session import Session
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)

@@ -20,7 +20,7 @@ from prefetch.vision.floats.obstacles import Kind, refusal
 from prefetch.vision.floats.table import Floats, Patch, Table, frames_of, table_of
 from prefetch.vision.floats.tensor import LazyTensor, floats_of, lazy, note, realize
 from prefetch.vision.patches import compose
-from prefetch.vision.patches.patching import Function, Route
+from prefetch.vision.patching import Function, Route
 from prefetch.vision.plan import Pixels
 from prefetch.vision.plan.jobs import PendingPixels
 from prefetch.vision.plan.runner import copy_pixels

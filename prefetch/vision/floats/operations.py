@@ -16,7 +16,7 @@ from prefetch.torch_private import without_torch_function
 from prefetch.vision.floats.obstacles import Kind
 from prefetch.vision.floats.table import PLANAR, Floats, Patch
 from prefetch.vision.floats.tensor import LazyTensor, floats_of, lazy, note, viewed
-from prefetch.vision.patches.patching import Function
+from prefetch.vision.patching import Function
 
 _ALL = slice(None)
 

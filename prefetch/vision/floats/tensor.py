@@ -15,7 +15,7 @@ from prefetch.torch_private import COMPILED_CALL, forbid_reading, without_torch_
 from prefetch.vision.context import active
 from prefetch.vision.floats.obstacles import Kind, Obstacles, name_of
 from prefetch.vision.floats.table import Floats
-from prefetch.vision.patches.patching import Function, Route
+from prefetch.vision.patching import Function, Route
 
 _UNREADABLE = (
     "Under prefetch.optimize this image is a lazy tensor, which has no memory yet. Use "

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from prefetch.vision.patches.patching import Route
+from prefetch.vision.patching import Route
 
 
 @cache

@@ -16,7 +16,7 @@ from prefetch.vision.floats.table import INTERLEAVED, PLANAR, Floats, Frame, Tab
 from prefetch.vision.floats.tensor import lazy, note
 from prefetch.vision.patches.compose import time_steps
 from prefetch.vision.patches.floats import channels_last
-from prefetch.vision.patches.patching import Function, Route
+from prefetch.vision.patching import Function, Route
 
 _STACKS = ("images", "volume", "volumes")  # `ToTensorV2` has other methods for these targets
 

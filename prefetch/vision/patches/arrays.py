@@ -17,7 +17,7 @@ from prefetch.vision.cache import Cache, Encoded, EncodedFile, Origin
 from prefetch.vision.cache.entry import Entry
 from prefetch.vision.context import current, note_off, timed, unpatched
 from prefetch.vision.patches.files import blame_file, note_encoded
-from prefetch.vision.patches.patching import Function, Route
+from prefetch.vision.patching import Function, Route
 
 
 def _cache_for(library: str) -> Cache | None:

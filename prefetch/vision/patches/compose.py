@@ -21,7 +21,7 @@ from prefetch.vision.floats.obstacles import attribute_of, name_of
 from prefetch.vision.floats.table import INTERLEAVED, PLANAR, Floats, Frame, derive, levels
 from prefetch.vision.floats.tensor import lazy, recording
 from prefetch.vision.patches.floats import MODES, channels_last
-from prefetch.vision.patches.patching import Function, Route
+from prefetch.vision.patching import Function, Route
 from prefetch.vision.plan.image import later_pixels_of
 from prefetch.vision.session import Session
 

@@ -19,8 +19,8 @@ from prefetch.vision.cache.origin import name_of
 from prefetch.vision.context import current, note_off, timed
 from prefetch.vision.formats import jpeg
 from prefetch.vision.formats.encoded import EncodedImage
-from prefetch.vision.patches.patching import Function, Route
 from prefetch.vision.patches.pillow import is_too_large
+from prefetch.vision.patching import Function, Route
 from prefetch.vision.plan import Plan
 from prefetch.vision.plan.image import MODES, make_lazy
 from prefetch.vision.read import cached, pillow_state

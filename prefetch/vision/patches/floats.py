@@ -15,7 +15,7 @@ from prefetch.vision.floats.obstacles import Kind
 from prefetch.vision.floats.operations import pointwise
 from prefetch.vision.floats.table import PLANAR, Floats, Frame, derive, frames_of, levels
 from prefetch.vision.floats.tensor import can_stand_for, floats_of, lazy, note
-from prefetch.vision.patches.patching import Function, Route
+from prefetch.vision.patching import Function, Route
 from prefetch.vision.plan.image import later_pixels_of, pixels_of
 from prefetch.vision.plan.runner import interleaved_copy
 

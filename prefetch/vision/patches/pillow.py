@@ -10,7 +10,7 @@ from PIL.Image import Resampling
 
 from prefetch.vision import plan as operations
 from prefetch.vision.context import current, note_off, timed
-from prefetch.vision.patches.patching import Function, Route
+from prefetch.vision.patching import Function, Route
 from prefetch.vision.plan import (
     Affine,
     Crop,

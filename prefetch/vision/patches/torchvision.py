@@ -18,8 +18,8 @@ from PIL import Image, ImageOps
 from prefetch.vision import plan as operations
 from prefetch.vision.context import current, note_off, unpatched, using
 from prefetch.vision.patches.compose import in_float32
-from prefetch.vision.patches.patching import Function, Route
 from prefetch.vision.patches.pillow import are_numbers, is_size, is_too_large
+from prefetch.vision.patching import Function, Route
 from prefetch.vision.plan import (
     Crop,
     Flip,

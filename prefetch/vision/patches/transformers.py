@@ -11,7 +11,7 @@ from prefetch.vision.context import timed
 from prefetch.vision.floats.table import Floats, Frame, derive, levels
 from prefetch.vision.floats.tensor import lazy
 from prefetch.vision.patches.floats import from_uint8
-from prefetch.vision.patches.patching import Function, Route
+from prefetch.vision.patching import Function, Route
 
 _BACKENDS = "transformers.image_processing_backends"
 _FAST = "transformers.image_processing_utils_fast"  # torchvision's back end in transformers 4

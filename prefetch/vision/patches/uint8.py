@@ -18,7 +18,7 @@ from prefetch.vision.kernels import blur, colour
 from prefetch.vision.kernels.colour import TORCH_V1, TORCH_V2
 from prefetch.vision.kernels.planes import contiguous, copy_into
 from prefetch.vision.kernels.probing import probe_pixels
-from prefetch.vision.patches.patching import Function, Route
+from prefetch.vision.patching import Function, Route
 from prefetch.vision.plan import Pixels
 
 _UNUSUAL = "its arguments are unusual"

@@ -7,7 +7,7 @@ import numpy as np
 from PIL import Image, PngImagePlugin
 
 from prefetch.vision.attach import loading
-from prefetch.vision.patches.patching import patched
+from prefetch.vision.patching import patched
 from prefetch.vision.session import Session
 
 FIDELITIES = ("exact", "close", "draft")

@@ -10,7 +10,7 @@ from torchvision.transforms import v2
 from prefetch.vision import kernels, plan
 from prefetch.vision.kernels import colour
 from prefetch.vision.patches import uint8
-from prefetch.vision.patches.patching import patched
+from prefetch.vision.patching import patched
 from prefetch.vision.session import Session
 from tests.vision.kernels.support import noise, photos
 
