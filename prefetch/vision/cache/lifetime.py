@@ -1,13 +1,16 @@
 """Who uses a cache, and the cleaning up before the first user and after the last.
 
-Each user holds the lock of a lease file. A lease that nobody holds is a killed job's.
+Each user holds the lock of a lease file. A lease that nobody holds is a killed job's. If the
+last user of a temporary cache is killed, its janitor removes the cache.
 """
 
 import os
 import re
+import time
 from contextlib import suppress
 from multiprocessing.util import Finalize
 
+from prefetch import janitor
 from prefetch.locks import is_locking, open_or_create, try_lock
 from prefetch.vision.cache.machine import make_private_folder
 from prefetch.vision.cache.store import Ledger, Store, matching, remove
@@ -23,7 +26,9 @@ class Lease:
 
     def __init__(self, store: Store, *, temporary: bool, limit: int | None) -> None:
         self._process = os.getpid()
-        self._path = os.path.join(store.root, f"{os.urandom(8).hex()}.lease")
+        self._path = f"{_lease_prefix(store, self._process)}{os.urandom(4).hex()}.lease"
+        if temporary:
+            janitor.after_exit(_remove_after, store.root, self._process)
         for attempts_left in (2, 1, 0):
             try:
                 self._begin(store, temporary, limit)
@@ -55,6 +60,10 @@ class Lease:
                 # The file system's clock, which also dates the entries.
                 ledger.refused, ledger.run_start = 0, os.fstat(descriptor).st_mtime_ns
                 _delete(dead)
+
+
+def _lease_prefix(store: Store, process: int) -> str:
+    return os.path.join(store.root, f"{process:08x}")
 
 
 def survey(store: Store) -> tuple[list[str], list[str]]:
@@ -93,6 +102,16 @@ def _end(store: Store, path: str, descriptor: int, temporary: bool) -> None:
         _remove_if_unused(store)
 
 
+def _remove_after(root: str, process: int) -> None:
+    """The janitor's task: remove a temporary cache, if `process` was its last user."""
+    make_private_folder(root)  # which raises if another user has taken the name since
+    store = Store(root)
+    # A dying process may close its pipe to the janitor well before its leases.
+    while any(lease.startswith(_lease_prefix(store, process)) for lease in survey(store)[0]):
+        time.sleep(0.1)
+    _remove_if_unused(store)
+
+
 def _remove_if_unused(store: Store) -> None:
     with suppress(OSError):
         with store.ledger() as ledger:
@@ -101,8 +120,10 @@ def _remove_if_unused(store: Store) -> None:
                 return
             store.clear(ledger)
             _delete([*dead, store.ledger_path])
-        if os.name == "nt":  # which cannot delete an open file, be it ours or a new user's
-            os.unlink(store.ledger_path)
+            if os.name != "nt":  # under the lock, or a waiting worker would make a new ledger
+                os.rmdir(store.root)
+                return
+        os.unlink(store.ledger_path)  # Windows cannot delete an open file, ours or a new user's.
         os.rmdir(store.root)
 
 
