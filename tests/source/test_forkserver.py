@@ -2,10 +2,9 @@
 
 import json
 import multiprocessing
-import runpy
+import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 
@@ -18,11 +17,18 @@ pytestmark = pytest.mark.skipif(
 
 SCRIPT = """
 import sys
-PRELOADED = [name for name in ("torch", "PIL.Image", "colorsys", "own") if name in sys.modules]
+NAMES = "torch", "PIL.Image", "colorsys", "monai", "kornia", "datasets", "own"
+PRELOADED = [name for name in NAMES if name in sys.modules]
 import json, multiprocessing, os
 import numpy, PIL.Image, torch
-import own, prefetch
-DRAWS = numpy.random.rand(), torch.rand(1).item()
+import datasets, kornia, monai, own, prefetch, users_preload
+
+def draw(rng):
+    return torch.rand(1, generator=rng).item() if type(rng) is torch.Generator else rng.random()
+
+FRESH = [draw(rng) for rng in (numpy.random, torch.default_generator, datasets.RNG, *monai.FRESH)]
+FRESH.append(draw(monai.UNTRACKED["rng"]))
+FIXED = [draw(rng) for rng in (*monai.FIXED, users_preload.RNG)]
 
 class Facts(torch.utils.data.Dataset):
     def __len__(self):
@@ -33,14 +39,15 @@ class Facts(torch.utils.data.Dataset):
         if not os.fork():
             os._exit(torch.initial_seed() != seed)
         assert os.wait()[1] == 0, "a worker's child has lost its seed"
-        return json.dumps([PRELOADED, own.PROCESS == os.getpid(), *DRAWS])
+        assert own.PROCESS == os.getpid() and "PREFETCH_PRELOAD" not in os.environ
+        return json.dumps({"preloaded": PRELOADED, "fresh": FRESH, "fixed": FIXED})
 
 def report(queue):
     queue.put(PRELOADED)
 
 if __name__ == "__main__":
     multiprocessing.set_start_method("forkserver")
-    multiprocessing.set_forkserver_preload(["colorsys"])
+    multiprocessing.set_forkserver_preload(["colorsys", "users_preload"])
     queue = multiprocessing.SimpleQueue()
     multiprocessing.Process(target=report, args=(queue,)).start()  # so Python's server is running
     loader = torch.utils.data.DataLoader(Facts(), batch_size=None, num_workers=1)
@@ -48,32 +55,65 @@ if __name__ == "__main__":
     with prefetch.enable():
         found += loader
     assert multiprocessing.forkserver.connect_to_new_process.__module__.startswith("multi")
-    print(json.dumps([queue.get(), *map(json.loads, found)]))
+    print(json.dumps([queue.get(), FIXED, *map(json.loads, found)]))
 """
 
+LIBRARY = """
+import os, random, numpy, torch
+def generators(seed):
+    numpys = numpy.random.default_rng(seed), numpy.random.RandomState(seed)
+    return [random.Random(seed), *numpys]
+FRESH = [*generators(None), *generators(os.getpid())]
+FIXED = [*generators(0), torch.Generator()]
+UNTRACKED = {"rng": torch.Generator().manual_seed(os.getpid())}
+"""
 
-def test_libraries_are_preloaded_and_the_rest_is_fresh(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    (tmp_path / "own.py").write_text("import os; PROCESS = os.getpid()")
-    command = [sys.executable, tmp_path / "train.py"]
-    output = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE, timeout=200)
-    users_process, first, second = json.loads(output.stdout)
+FILES = {
+    "train.py": SCRIPT,
+    "own.py": "import os; PROCESS = os.getpid()",
+    "users_preload.py": "import random, prefetch.source.forkserver; RNG = random.Random()",
+    "datasets/__init__.py": "import random; RNG = random.Random()",
+    "site-packages/monai.py": LIBRARY,
+    "site-packages/kornia.py": "import own",
+}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    """What the user's own process, the parent, and a worker in each of two epochs have seen."""
+    project = tmp_path_factory.mktemp("project")
+    for name, text in FILES.items():
+        (project / name).parent.mkdir(exist_ok=True)
+        (project / name).write_text(text)
+    path = os.pathsep.join(map(str, [ROOT, project / "site-packages"]))
+    output = subprocess.check_output(
+        [sys.executable, "train.py"],
+        cwd=project,
+        env=os.environ | {"PYTHONPATH": path},
+        timeout=300,
+    )
+    return json.loads(output)
+
+
+def test_installed_libraries_are_preloaded_and_never_the_users_modules(run):
+    users_process, _, first, second = run
     assert users_process == ["colorsys"]
-    assert first[:2] == second[:2] == [["torch", "PIL.Image", "colorsys"], True]
-    assert first[2] != second[2] and first[3] != second[3]
+    assert first["preloaded"] == second["preloaded"] == ["torch", "PIL.Image", "colorsys", "monai"]
 
 
-def test_nothing_is_preloaded_beside_a_scripts_own_copy_of_a_library(monkeypatch, tmp_path):
+def test_generators_without_a_fixed_seed_are_fresh(run):
+    *_, first, second = run
+    assert [a != b for a, b in zip(first["fresh"], second["fresh"], strict=True)] == [True] * 10
+
+
+def test_fixed_seeds_and_what_the_user_preloads_are_kept(run):
+    _, parents, first, second = run
+    assert first["fixed"] == second["fixed"] and first["fixed"][:-1] == parents[:-1]
+
+
+def test_nothing_is_preloaded_beside_another_copy_of_this_package(monkeypatch, tmp_path):
     make_server, pythons = forkserver._server.__wrapped__, multiprocessing.forkserver._forkserver
     assert make_server(0) is not pythons
-    monkeypatch.setitem(sys.modules, "numpy", SimpleNamespace(__file__=tmp_path / "numpy.py"))
+    (tmp_path / "prefetch.py").touch()
+    monkeypatch.chdir(tmp_path)
     assert make_server(0) is pythons
-
-
-@pytest.mark.parametrize(("main", "reseeds"), [("__main__", True), ("__mp_main__", False)])
-def test_what_a_preloaded_script_has_seeded_stays_seeded(monkeypatch, main, reseeds):
-    hooks = []
-    monkeypatch.setattr("prefetch.forking.in_forked_child", hooks.append)
-    monkeypatch.setitem(sys.modules, "__main__", SimpleNamespace(__name__=main))
-    runpy.run_module("prefetch.source.reseeding")
-    assert bool(hooks) == reseeds
