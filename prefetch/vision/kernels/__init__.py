@@ -18,6 +18,7 @@ MODULES = (
     "prefetch.vision.kernels.colour",
     "prefetch.vision.kernels.blur",
     "prefetch.vision.kernels.affine",
+    "prefetch.vision.formats.png.filters",
 )
 
 registry.modules += MODULES
