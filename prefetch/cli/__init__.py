@@ -1,14 +1,13 @@
 """The command line: parses the flags, and runs the module that is named after the command.
 
-Except for `run.py`, each such module has `run`, which returns a JSON document, and `show`, which
-prints that document as text. One that can fail also has `exit_status`.
+Except for `run.py`, each such module has `run`, which returns a JSON document, and `render`, which
+yields that document's paragraphs and tables. One that can fail also has `exit_status`.
 
 Neither this module nor `run.py` imports torch or NumPy. With OMP_PROC_BIND set, that would pin the
 process to one core, and the script that replaces it would stay there.
 """
 
 import argparse
-import contextlib
 import importlib
 import json
 import math
@@ -16,6 +15,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import NoReturn
 
@@ -34,11 +34,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         command = importlib.import_module(f"{__name__}.{options.command}")
         if options.command == "run":
             return command.launch(options)
+        from prefetch.cli import display  # which imports torch
+
         # The user's loader may print.
-        with contextlib.redirect_stdout(sys.stderr), warnings.catch_warnings():
+        with redirect_stdout(sys.stderr), warnings.catch_warnings(), display.progress() as announce:
             # The commands try a cache on any loader, and their output says if it applied.
             warnings.filterwarnings("ignore", "cache=.* has no effect")
-            document = command.run(options)
+            document = command.run(options, announce)
     except BadInput as error:
         print(f"prefetch: {error.line}", file=sys.stderr)
         return 2
@@ -49,11 +51,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if options.json:
             print(json.dumps(document, indent=2))
         else:
-            command.show(document)
+            display.show(command.render(document))
     return command.exit_status(document) if hasattr(command, "exit_status") else 0
 
 
-@contextlib.contextmanager
+@contextmanager
 def _ignoring_broken_pipe() -> Iterator[None]:
     """Let a reader such as `head` close stdout early without an error."""
     try:
@@ -81,15 +83,18 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     commands = parser.add_subparsers(dest="command", required=True)
 
     def command(name: str, summary: str) -> argparse.ArgumentParser:
-        flags = commands.add_parser(name, help=summary, description=summary)
-        flags.add_argument("--device", help="such as cuda:1 or cpu (default: the best there is)")
-        flags.add_argument("--json", action="store_true", help="print JSON, not a table")
+        flags = commands.add_parser(
+            name, help=summary, description=summary, allow_abbrev=name != "run"
+        )
+        if name in ("bench", "tune", "check"):
+            flags.add_argument(
+                "--device", help="such as cuda:1 or cpu (default: the best there is)"
+            )
+        if name != "run":
+            flags.add_argument("--json", action="store_true", help="print JSON, not a table")
         return flags
 
-    summary = "Run an unchanged script, with every DataLoader of images sped up."
-    _add_run_flags(
-        commands.add_parser("run", help=summary, description=summary, allow_abbrev=False)
-    )
+    _add_run_flags(command("run", "Run an unchanged script, with every image DataLoader sped up."))
 
     bench = command("bench", "Measure the images a second with and without prefetch.optimize.")
     _add_workload_flags(bench)
@@ -115,8 +120,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="how many of --loader to compare (default: 8)",
     )
 
-    summary = "Show what an image cache holds, or empty it."
-    cache = commands.add_parser("cache", help=summary, description=summary)
+    cache = command("cache", "Show what an image cache holds, or empty it.")
     cache.add_argument(
         "folder",
         type=Path,
@@ -125,7 +129,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         help="as passed to `optimize` (default: that of cache=True)",
     )
     cache.add_argument("--clear", action="store_true", help="delete its entries, and nothing else")
-    cache.add_argument("--json", action="store_true", help="print JSON, not a table")
     return parser.parse_args(argv)
 
 

@@ -1,11 +1,12 @@
 """`prefetch cache`: show what an image cache holds, or empty it."""
 
 import argparse
+from collections.abc import Iterator
 from datetime import datetime
 from pathlib import Path
 
 from prefetch.cli import display
-from prefetch.cli.display import Document
+from prefetch.cli.display import Announce, Block, Document
 from prefetch.cli.errors import BadInput
 from prefetch.sizes import format_size
 from prefetch.vision.cache.cache import FOLDER_PREFIX, store_in, temporary_store_in
@@ -16,7 +17,7 @@ from prefetch.vision.cache.store import Store
 VERSION = 1
 
 
-def run(options: argparse.Namespace) -> Document:
+def run(options: argparse.Namespace, announce: Announce) -> Document:
     folder = Path(options.folder or temporary_folder()).expanduser().absolute()
     if not folder.is_dir():
         raise BadInput(f"{folder} is not a folder. Name the one that `optimize` got as `cache`.")
@@ -76,13 +77,13 @@ def _contents(store: Store) -> Document:
     }
 
 
-def show(document: Document) -> None:
+def render(document: Document) -> Iterator[Block]:
     kind = "prefetch's temporary cache" if document["temporary"] else "prefetch cache"
-    display.say(f"{kind} in {document['folder']}", "bold")
+    yield display.unwrapped(f"{kind} in {document['folder']}", "bold")
     if document["cleared_bytes"] is not None:
-        display.say(f"Cleared {format_size(document['cleared_bytes'])}.")
+        yield f"Cleared {format_size(document['cleared_bytes'])}."
     if not document["entries"]:
-        display.say("It holds no cached images.")
+        yield "It holds no cached images."
     else:
         budget = format_size(document["budget_bytes"]) if document["budget_bytes"] else "unknown"
         rows = {
@@ -93,6 +94,6 @@ def show(document: Document) -> None:
             "last used": document["last_used"],
             "loaders using it now": str(document["running_loaders"]),
         }
-        display.table(["", ""], rows.items())
+        yield display.table(["", ""], rows.items())
     for other in document["other_versions"]:
-        display.say(f"{other} is another version's cache, and is left alone.")
+        yield f"{other} is another version's cache, and is left alone."

@@ -2,8 +2,8 @@
 
 import platform
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from datetime import UTC, datetime
 from importlib import metadata
 from pathlib import Path
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from rich import box
-from rich.console import Console
+from rich.console import Console, Group
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
@@ -23,36 +23,31 @@ from prefetch.limits import cores
 # Takes what is about to run, and the share of the work that is done.
 Announce = Callable[[str, float], None]
 Cell = str | Text
+Block = str | Text | Table
 Document = dict[str, Any]
 
 
-def _console() -> Console:
+def show(blocks: Iterable[Block]) -> None:
+    """Print the blocks, with an empty line after each but the last."""
     width = None if sys.stdout.isatty() else 1000  # a pipe gets each record on one line
-    return Console(width=width, markup=False, highlight=False, emoji=False)
-
-
-def _print(console: Console, content: Cell | Table, **options: Any) -> None:
+    console = Console(width=width, markup=False, highlight=False, emoji=False)
+    spaced = [part for block in blocks for part in (block, "")][:-1]
     # Rich exits with status 1 if its own write or flush finds the pipe closed, so leave it neither.
     with console.capture() as captured:
-        console.print(content, **options)
-    print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n", flush=True)
+        console.print(Group(*spaced), crop=False)
+    print(*(line.rstrip() for line in captured.get().splitlines()), sep="\n")
 
 
-def say(text: str = "", style: str = "") -> None:
-    """Print one line without wrapping it, so that it can be pasted."""
-    _print(_console(), text, style=style, soft_wrap=True)
-
-
-def paragraph(text: str, style: str = "") -> None:
-    _print(_console(), text, style=style)
+def unwrapped(text: str, style: str = "") -> Text:
+    """A text whose lines stay whole, so that they can be pasted."""
+    return Text(text, style, no_wrap=True, overflow="ignore")
 
 
 def table(
     headings: Sequence[str], rows: Iterable[Sequence[Cell]], *, numbers: Iterable[int] = ()
-) -> None:
-    """Print a table, with the columns at `numbers` aligned right."""
-    console = _console()
-    lines = box.SIMPLE_HEAD if console.is_terminal else None
+) -> Table:
+    """A table with the columns at `numbers` aligned right."""
+    lines = box.SIMPLE_HEAD if sys.stdout.isatty() else None
     grid = Table(
         box=lines,
         show_header=any(headings),
@@ -64,7 +59,11 @@ def table(
         grid.add_column(heading, justify="right" if index in numbers else "left", overflow="fold")
     for row in rows:
         grid.add_row(*row)
-    _print(console, grid)
+    return grid
+
+
+def paths_table(headings: Sequence[str], paths: Mapping[str, str]) -> Table:
+    return table(headings, [(name.replace("_", " "), state) for name, state in paths.items()])
 
 
 @contextmanager
@@ -81,10 +80,7 @@ def progress() -> Iterator[Announce]:
         redirect_stderr=False,
     )
     task = bar.add_task("", total=1.0)
-    if not sys.stderr.isatty():
-        yield lambda text, done: None
-        return
-    with bar:
+    with bar if sys.stderr.isatty() else nullcontext():
         yield lambda text, done: bar.update(task, description=text, completed=done, refresh=True)
 
 

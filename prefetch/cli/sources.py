@@ -6,9 +6,11 @@ import importlib
 import os
 import random
 import sys
+import traceback
 from argparse import Namespace
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -19,7 +21,7 @@ from torch.utils.data import DataLoader, RandomSampler
 
 from prefetch import PrefetchLoader
 from prefetch.cli import datasets
-from prefetch.cli.errors import BadInput, describe, releasing_workers
+from prefetch.cli.errors import BadInput, describe
 from prefetch.device import device_module, has_streams, resolve_device
 from prefetch.limits import cores
 from prefetch.source import traits
@@ -27,16 +29,28 @@ from prefetch.stats.fast_paths import data_loader_in
 
 Batches = Generator[Any, None, None]
 
+CHECKED_BATCHES = 4  # by `bench`
 _ENDLESS = 2**40
 
 
 class DataSource:
-    """Opens the same stream of batches as often as asked, with other DataLoader settings."""
+    """Opens the same stream of batches as often as asked, with other DataLoader settings.
 
-    def __init__(self, name: str, make: Callable[[], Any], *, is_users: bool = False) -> None:
-        self.name = name
-        self.is_users = is_users
-        self._make = make
+    Attributes:
+        loader: None unless it is a DataLoader whose settings we can change.
+        first_batches: The first `count`, or all if there are fewer.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        make: Callable[[], Any],
+        count: int,
+        *,
+        is_users: bool = False,
+        workers: int | None = None,
+    ) -> None:
+        self.name, self._make, self.count, self.is_users = name, make, count, is_users
         _seed()
         with self.errors_as_bad_input():
             loader = make()
@@ -44,16 +58,19 @@ class DataSource:
             raise BadInput(f"--loader {name} returns a PrefetchLoader. Return what it wraps.")
         if not isinstance(loader, Iterable) or isinstance(loader, str | bytes | dict):
             raise BadInput(f"--loader {name} returns a {type(loader).__name__}, not a loader.")
-        self._is_one_shot = isinstance(loader, Iterator)
-        # None unless it is a DataLoader whose settings we can change.
+        if workers is not None:
+            if not traits.is_stock(loader):
+                raise BadInput(f"--workers needs a DataLoader, which {name} does not give.")
+            loader = _with_settings(loader, {"num_workers": workers})
         self.loader: Any = loader if traits.is_stock(loader) else None
-        self._inner_workers: int = getattr(data_loader_in(loader), "num_workers", 0)
+        self.workers: int = getattr(data_loader_in(loader), "num_workers", 0)
+        self.prefetch_factor: int | None = getattr(self.loader, "prefetch_factor", None)
+        self._is_one_shot = isinstance(loader, Iterator)
         self._is_in_order: bool = getattr(data_loader_in(loader), "in_order", True)
         self._generators = [(g, g.get_state()) for g in traits.own_generators(self.loader)]
-
-    @property
-    def workers(self) -> int:
-        return self._inner_workers if self.loader is None else int(self.loader.num_workers)
+        self.first_batches = self._read_first()
+        if not self.first_batches:
+            raise BadInput(f"--loader {name} yields no batches.")
 
     @property
     def reads_files(self) -> bool:
@@ -75,28 +92,26 @@ class DataSource:
             settings["dataset"] = datasets.normalized(self.loader.dataset)
         return self.open(**settings)
 
-    def first(self, count: int) -> list[Any]:
-        """The first `count` batches. They are copied, as a source may refill its tensors."""
-        with self.errors_as_bad_input():
-            batches = [copy.deepcopy(batch) for batch in islice(self.open(), count)]
-        if not batches:
-            raise BadInput(f"--loader {self.name} yields no batches.")
-        return batches
-
-    def repeats(self, batches: list[Any], count: int, tries: int = 1) -> bool:
-        """Whether `first(count)` gives these batches every time."""
+    @cached_property
+    def is_repeatable(self) -> bool:
+        """Whether it gives `first_batches` every time, so that other batches are a fault."""
         if not self._is_in_order:
             return False  # The order then depends on timing, and may repeat by chance.
-        return not any(difference(self.first(count), batches) for _ in range(tries))
+        readings = (self._read_first() for _ in range(3 if self.is_users else 0))
+        return not any(difference(batches, self.first_batches) for batches in readings)
+
+    def _read_first(self) -> list[Any]:
+        with self.errors_as_bad_input():  # Copies, as a source may refill its tensors.
+            return [copy.deepcopy(batch) for batch in islice(self.open(), self.count)]
 
     @contextmanager
     def errors_as_bad_input(self) -> Iterator[None]:
         try:
-            with releasing_workers():
-                yield
-        except BadInput:
-            raise
+            yield
         except Exception as error:
+            traceback.clear_frames(error.__traceback__)  # They keep a DataLoader's workers alive.
+            if isinstance(error, BadInput):
+                raise
             what = f"--loader {self.name}" if self.is_users else f"reading the {self.name} data"
             raise BadInput(f"{what} failed with {describe(error)}") from error
 
@@ -128,19 +143,15 @@ def _with_settings(loader: Any, settings: dict[str, Any]) -> Any:
 
 
 def epochs(loader: Iterable[Any]) -> Batches:
-    """One epoch after another, without end."""
-    while True:
-        is_empty = True
-        for batch in loader:
-            is_empty = False
-            yield batch
-        if is_empty:
-            raise BadInput("--loader ran dry. Have its function make a new loader at each call.")
-
-
-def epochs_then_close(loader: PrefetchLoader) -> Batches:
-    with loader:
-        yield from epochs(loader)
+    """One epoch after another, without end. Closing this also closes a `PrefetchLoader`."""
+    with loader if isinstance(loader, PrefetchLoader) else nullcontext():
+        is_empty = False
+        while not is_empty:
+            is_empty = True
+            for batch in loader:
+                is_empty = False
+                yield batch
+    raise BadInput("--loader ran dry. Have its function make a new loader at each call.")
 
 
 def choose_device(name: str | None) -> torch.device:
@@ -158,20 +169,10 @@ def choose_device(name: str | None) -> torch.device:
 def choose_source(options: Namespace, device: torch.device, size: int) -> DataSource:
     """The source that the flags of `bench` and `tune` name."""
     if options.loader:
-        flags = {
-            "--batch-size": options.batch_size,
-            "--size": options.size,
-            "--recipe": options.recipe,
-        }
-        for flag, value in flags.items():
-            if value is not None:
-                raise BadInput(f"{flag} cannot change --loader. Set it in your function.")
-        source = users_source(options.loader)
-        if options.workers is not None:
-            if source.loader is None:
-                raise BadInput(f"--workers needs a DataLoader, which {source.name} does not give.")
-            source.loader = _with_settings(source.loader, {"num_workers": options.workers})
-        return source
+        for flag in ("batch-size", "size", "recipe"):
+            if getattr(options, flag.replace("-", "_")) is not None:
+                raise BadInput(f"--{flag} cannot change --loader. Set it in your function.")
+        return users_source(options.loader, CHECKED_BATCHES, options.workers)
     name = "folder" if options.data else options.source or "jpeg"
     dataset: Any
     if name in ("folder", "jpeg"):
@@ -192,10 +193,10 @@ def choose_source(options: Namespace, device: torch.device, size: int) -> DataSo
         num_workers=workers,
         collate_fn=datasets.collate_lists if name == "detection" else None,
     )
-    return DataSource(name, lambda: loader)
+    return DataSource(name, lambda: loader, CHECKED_BATCHES)
 
 
-def users_source(name: str) -> DataSource:
+def users_source(name: str, count: int, workers: int | None = None) -> DataSource:
     """Import the function that `--loader` names."""
     module_name, _, function_name = name.partition(":")
     if not module_name or not function_name:
@@ -209,7 +210,7 @@ def users_source(name: str) -> DataSource:
     function = getattr(module, function_name, None)
     if not callable(function):
         raise BadInput(f"--loader {name}: {module_name} has no function {function_name}.")
-    return DataSource(name, function, is_users=True)
+    return DataSource(name, function, count, is_users=True, workers=workers)
 
 
 def difference(got: Any, wanted: Any, where: str = "batch") -> str | None:
@@ -224,7 +225,7 @@ def difference(got: Any, wanted: Any, where: str = "batch") -> str | None:
         return f"{where} is a {type(got).__name__}, not a {type(wanted).__name__}"
     ours, theirs = _parts(got), _parts(wanted)
     if ours is None or theirs is None:
-        return None if _is_equal(got, wanted) else f"{where} has other values"
+        return None if is_equal(got, wanted) else f"{where} has other values"
     if list(ours) != list(theirs):
         return f"{where} has the fields {list(ours)}, not {list(theirs)}"
     found = (difference(ours[key], theirs[key], f"{where}.{key}") for key in theirs)
@@ -254,7 +255,7 @@ def _parts(value: Any) -> Mapping[Any, Any] | None:
     return {name: part for name, part in attributes.items() if not name.startswith("__")} or None
 
 
-def _is_equal(got: Any, wanted: Any) -> bool:
+def is_equal(got: Any, wanted: Any) -> bool:
     try:
         if isinstance(wanted, Tensor):
             torch.testing.assert_close(got.cpu(), wanted.cpu(), rtol=0, atol=0, equal_nan=True)

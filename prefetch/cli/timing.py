@@ -20,50 +20,36 @@ from prefetch.limits import cores
 from prefetch.torch_private import empty_pinned_cache
 
 
-class OutOfTime(BaseException):
-    """The deadline has passed. It is no `Exception`, so that it is not blamed on the loader."""
-
-
 class Timing(NamedTuple):
     batches_per_second: float
     cpu_seconds_per_batch: float
 
 
-def warm_up_batches(workers: int, prefetch_factor: int = 2) -> int:
+def warm_up_batches(workers: int, prefetch_factor: int | None) -> int:
     """Enough to use up what the workers had ready, and to touch each of their buffers."""
-    return workers * (prefetch_factor + 1) + 2
+    return workers * ((prefetch_factor or 2) + 1) + 2
 
 
 def time_loop(
     batches: Iterator[Any],
     step: Callable[[Any], None],
     device: torch.device,
-    *,
     seconds: float,
     workers: int,
     warm_up: int,
-    deadline: float = math.inf,
     limit: float = math.inf,
 ) -> Timing:
-    """Run `warm_up` steps, and then time steps for `seconds`.
-
-    It stops early rather than take more than `limit` batches, and raises OutOfTime at `deadline`.
-    """
+    """Run `warm_up` steps, and then time steps for `seconds`, or until `limit` batches in all."""
     wave = max(workers, 1)  # workers deliver in waves, so time whole ones
-
-    def advance(count: int) -> int:
-        for _ in range(count):
-            step(next(batches))
-            if perf_counter() > deadline:
-                raise OutOfTime
-        return count
-
-    advance(warm_up)
+    for _ in range(warm_up):
+        step(next(batches))
     cpu_before = _cpu_seconds()
     device_module(device).synchronize()
     start, count = perf_counter(), 0
     while not count or (perf_counter() - start < seconds and warm_up + count + wave <= limit):
-        count += advance(wave)
+        for _ in range(wave):
+            step(next(batches))
+        count += wave
     device_module(device).synchronize()
     elapsed = perf_counter() - start
     return Timing(count / elapsed, (_cpu_seconds() - cpu_before) / count)
@@ -82,12 +68,16 @@ def _cpu_seconds() -> float:
 
 @contextmanager
 def running(batches: Batches) -> Iterator[Batches]:
-    """Close `batches` afterwards, so that no thread or worker of theirs slows the next loop."""
+    """Keep the garbage collector out of a loop's timing, and the loop out of the next one's."""
+    was_frozen = gc.get_freeze_count() > 0
+    gc.freeze()  # A pass over all of torch's objects takes long.
     try:
         yield batches
     finally:
-        batches.close()
+        batches.close()  # stops their threads and workers
         gc.collect()
+        if not was_frozen:
+            gc.unfreeze()
 
 
 def threads_beside(workers: int) -> int:
@@ -105,18 +95,6 @@ def room_for_workers(device: torch.device, workers: int) -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-@contextmanager
-def frozen_gc() -> Iterator[None]:
-    """Hide existing objects from the collector, as a pass over all of torch spoils a timing."""
-    was_frozen = gc.get_freeze_count() > 0
-    gc.freeze()
-    try:
-        yield
-    finally:
-        if not was_frozen:
-            gc.unfreeze()
 
 
 class PeakMemory:

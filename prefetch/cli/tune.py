@@ -1,38 +1,33 @@
 """`prefetch tune`: search for a loader's best settings, and print them as lines to paste."""
 
 from argparse import Namespace
+from collections.abc import Iterator
 from time import perf_counter
 from typing import NamedTuple
 
 import torch
+from rich.text import Text
 
 from prefetch import PrefetchLoader
 from prefetch.cli import display, timing
-from prefetch.cli.display import Document
+from prefetch.cli.display import Announce, Block, Document
 from prefetch.cli.errors import BadInput
-from prefetch.cli.sources import epochs_then_close
-from prefetch.cli.timing import OutOfTime
+from prefetch.cli.sources import epochs
 from prefetch.cli.workload import Workload, workload_label
 from prefetch.limits import cores
 from prefetch.source import traits
 from prefetch.source.prospects import could_help
 from prefetch.stats.report import sample_breakdown
-from prefetch.vision import kernels
 
 VERSION = 1
 MIN_GAIN = 0.03  # the least gain for which more processes or memory are spent
 OTHER_TRIALS = 7  # the start, two factors, two depths, and two to confirm the winner
 
 
-def run(options: Namespace) -> Document:
-    with display.progress() as announce:
-        announce("preparing the data and the model", 0)
-        work = Workload(options)
-        announce("compiling the kernels, which is done once", 0)
-        kernels.wait()
-        search = Search(work, perf_counter() + options.budget, announce)
-        with timing.frozen_gc():
-            is_complete = search.run()
+def run(options: Namespace, announce: Announce) -> Document:
+    work = Workload(options, announce)
+    search = Search(work, options.budget, announce)
+    is_complete = search.run()
     if not search.rates:
         raise BadInput(f"--budget {options.budget:g} is too short for one trial. Raise it.")
     best = search.best
@@ -48,6 +43,10 @@ def run(options: Namespace) -> Document:
     }
 
 
+class OutOfTime(BaseException):
+    """The deadline has passed. It is no `Exception`, so that it is not blamed on the loader."""
+
+
 class Settings(NamedTuple):
     workers: int
     prefetch_factor: int | None
@@ -57,16 +56,13 @@ class Settings(NamedTuple):
 class Search:
     """Varies the workers, then `prefetch_factor`, then `depth`, until a deadline."""
 
-    def __init__(self, work: Workload, deadline: float, announce: display.Announce) -> None:
-        self.work = work
-        factor = getattr(work.source.loader, "prefetch_factor", None)
-        self.start = Settings(work.source.workers, factor, 2)
+    def __init__(self, work: Workload, budget: float, announce: Announce) -> None:
+        self.work, source = work, work.source
+        self.start = Settings(source.workers, source.prefetch_factor, 2)
         self.rates: dict[Settings, float] = {}
-        source = work.source
         self.optimizes = source.reads_files or (source.is_users and could_help(source.open()))
         self.sample_times: dict[str, float] = {}
-        self._deadline, self._announce = deadline, announce
-        self._budget = deadline - perf_counter()
+        self._budget, self._deadline, self._announce = budget, perf_counter() + budget, announce
 
     @property
     def best(self) -> Settings:
@@ -127,22 +123,20 @@ class Search:
             f"{workers} workers, prefetch_factor {factor}, depth {depth}", 1 - left / self._budget
         )
         loader = self._open(settings)
+        warm_up = timing.warm_up_batches(workers, factor) + depth
         with (
             work.source.errors_as_bad_input(),
             timing.room_for_workers(work.device, workers),
-            timing.running(epochs_then_close(loader)) as batches,
+            timing.running(epochs(loader)) as batches,
         ):
-            speed = timing.time_loop(
-                batches,
-                work.step,
-                work.device,
-                seconds=seconds,
-                workers=workers,
-                warm_up=timing.warm_up_batches(workers, factor or 0) + depth,
-                deadline=self._deadline,
-            )
+            speed = timing.time_loop(batches, self._step, work.device, seconds, workers, warm_up)
         self.sample_times = loader.stats.sample_times
         return speed.batches_per_second * (work.batch_size or 1)
+
+    def _step(self, batch: object) -> None:
+        self.work.step(batch)
+        if perf_counter() > self._deadline:
+            raise OutOfTime
 
     def _open(self, settings: Settings) -> PrefetchLoader:
         work, (workers, factor, depth) = self.work, settings
@@ -171,10 +165,9 @@ def _lines_to_paste(work: Workload, best: Settings, optimizes: bool) -> list[str
     return [*lines, f"loader = {wrapper}(loader, depth={best.depth})"]
 
 
-def show(document: Document) -> None:
+def render(document: Document) -> Iterator[Block]:
     trials = document["trials"]
-    display.paragraph(_headline(document), "bold")
-    display.say()
+    yield Text(_headline(document), "bold")
     rows = [
         [
             *("-" if trial[name] is None else str(trial[name]) for name in Settings._fields),
@@ -185,17 +178,14 @@ def show(document: Document) -> None:
         for trial in trials
     ]
     headings = [*Settings._fields, f"{document['workload']['unit']}/s", "of the start", ""]
-    display.table(headings, rows, numbers=range(5))
-    display.say()
+    yield display.table(headings, rows, numbers=range(5))
     if times := document.get("sample_seconds"):
-        display.paragraph(f"Under optimize, {sample_breakdown(times)}.")
+        yield f"Under optimize, {sample_breakdown(times)}."
     setting = f"{workload_label(document['workload'])}, on {display.hardware_label(document)}"
-    display.paragraph(f"Started from {setting}. Gains under {MIN_GAIN:.0%} are ignored.", "dim")
+    yield Text(f"Started from {setting}. Gains under {MIN_GAIN:.0%} are ignored.", "dim")
     if not document["complete"]:
-        display.say("The budget ran out before the search was complete.", "yellow")
-    display.say()
-    for line in document["lines"]:
-        display.say(line, "bold")
+        yield Text("The budget ran out before the search was complete.", "yellow")
+    yield display.unwrapped("\n".join(document["lines"]), "bold")
 
 
 def _headline(document: Document) -> str:

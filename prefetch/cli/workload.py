@@ -1,39 +1,35 @@
 """The work that `bench` and `tune` measure: the batches, their normalization, and the step."""
 
-import contextlib
 import copy
 import difflib
 import itertools
 from argparse import Namespace
-from collections.abc import Callable, Sized
+from collections.abc import Callable, Iterator, Sized
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 from torchvision import models
+from torchvision.transforms.functional import normalize
 
 from prefetch import PrefetchLoader, optimize
 from prefetch.batch.fields import Fields, is_empty
 from prefetch.batch.tree import Tree
-from prefetch.cli import sources, timing
+from prefetch.cli import sources
 from prefetch.cli.datasets import MEAN, STD
-from prefetch.cli.display import Document
-from prefetch.cli.errors import BadInput, describe
+from prefetch.cli.display import Announce, Document
+from prefetch.cli.errors import BadInput, WrongResult, describe
 from prefetch.device import has_streams
-
-CHECKED_BATCHES = 4
-
-
-def normalized_in_float64(images: Tensor) -> Tensor:
-    mean, std = (torch.tensor(s, dtype=torch.float64).view(3, 1, 1) for s in (MEAN, STD))
-    return images.cpu().double().div_(255).sub_(mean).div_(std)
+from prefetch.vision import kernels
 
 
 class Workload:
     """Move each batch to the device, normalize RGB images in uint8, and train a model if any."""
 
-    def __init__(self, options: Namespace) -> None:
+    def __init__(self, options: Namespace, announce: Announce) -> None:
+        announce("preparing the data and the model", 0)
         self.device = device = sources.choose_device(options.device)
         name = options.model or (
             "resnet18" if has_streams(device) and not options.loader else "none"
@@ -43,10 +39,8 @@ class Workload:
             _check_model(self.model)
         self._size = options.size or 224
         self.source = sources.choose_source(options, device, self._size)
-        self.first_batches = self.source.first(CHECKED_BATCHES)
-        self.sample = next(
-            (batch for batch in self.first_batches if not is_empty(Tree(batch))), None
-        )
+        filled = (batch for batch in self.source.first_batches if not is_empty(Tree(batch)))
+        self.sample = next(filled, None)
         self._fields = Fields(normalizing=True, reported=set())
         self.images = self._find_images()
         self.normalizes = bool(self.images) and all(
@@ -60,6 +54,8 @@ class Workload:
         self.channels_last = wanted and self.normalizes and self.is_stacked
         self.layout = torch.channels_last if self.channels_last else torch.contiguous_format
         self._train = self._start_training(self.model) if self.model else None
+        announce("compiling the kernels, which is done once", 0)
+        kernels.wait()
 
     @property
     def batch_size(self) -> int | None:
@@ -67,11 +63,6 @@ class Workload:
         if self.images:
             return len(self.images[0]) if self.images[0].dim() == 4 else len(self.images)
         return self._samples_per_batch()
-
-    @property
-    def warm_up_batches(self) -> int:
-        factor = getattr(self.source.loader, "prefetch_factor", None) or 2
-        return timing.warm_up_batches(self.source.workers, factor)
 
     @property
     def _conversion(self) -> dict[str, Any]:
@@ -85,13 +76,10 @@ class Workload:
         return PrefetchLoader(loader, self.device, **self._conversion, **options)
 
     def optimized(self, loader: Any, **options: Any) -> PrefetchLoader:
-        """Wrap a loader from `source.open_plain`."""
-        if self.source.is_users:
-            return optimize(loader, self.device, **self._conversion, **options)
-        # Our plain datasets normalize by themselves.
-        return optimize(
-            loader, self.device, dtype=self.dtype, channels_last=self.channels_last, **options
-        )
+        """Wrap a loader from `source.open_plain`, in which our own datasets normalize already."""
+        form = {"dtype": self.dtype, "channels_last": self.channels_last}
+        options |= self._conversion if self.source.is_users else form
+        return optimize(loader, self.device, **options)
 
     def without_model(self) -> "Workload":
         other = copy.copy(self)
@@ -99,10 +87,21 @@ class Workload:
         return other
 
     def step(self, batch: Any) -> None:
-        if self._train is not None:
-            tree = Tree(batch)
-            if images := [tree.leaves[position] for position in self.locate_images(tree)]:
-                self._train(images)
+        if self._train is not None and (images := self._images_of(batch)):
+            self._train(images)
+
+    def check(self, batches: Iterator[Any]) -> None:
+        """Read the first batches, and raise WrongResult unless they are the source's."""
+        wanted, copies = self.source.first_batches, []
+        for batch in itertools.islice(batches, len(wanted)):
+            # The CPU has no stream to race with, and a step's dropout would shift the crops' RNG.
+            if self.device.type != "cpu":
+                self.step(batch)
+            tree = Tree(batch)  # Comparing it now would wait, and so hide a race.
+            copies.append(Tree(tree.build([leaf.clone() for leaf in tree.leaves])))
+        for number, (tree, raw) in enumerate(zip(copies, wanted, strict=True)):
+            if problem := self._problem(tree, Tree(raw).leaves):
+                raise WrongResult(f"batch {number} {problem}")
 
     def locate_images(self, tree: Tree) -> list[int]:
         return self._fields.locate(tree)[0]
@@ -126,6 +125,28 @@ class Workload:
             "unit": "images" if self.images else "samples" if self.batch_size else "batches",
         }
 
+    def _images_of(self, batch: Any) -> list[Tensor]:
+        tree = Tree(batch)
+        return [tree.leaves[position] for position in self.locate_images(tree)]
+
+    def _problem(self, tree: Tree, raw: list[Tensor]) -> str | None:
+        """How a batch that is ready for the step differs from the source's tensors, if it does."""
+        images = self.locate_images(tree) if self.normalizes else []
+        if any(leaf.device != self.device for leaf in tree.leaves):
+            return f"is not all on {self.device}"
+        for image in (tree.leaves[position] for position in images):
+            if image.dtype != self.dtype or not image.is_contiguous(memory_format=self.layout):
+                return f"has images that are not {self.dtype} in {self.layout}"
+        if not self.source.is_repeatable:
+            return None
+        if len(tree.leaves) != len(raw):
+            return f"has {len(tree.leaves)} tensors, not {len(raw)}"
+        for position, pair in enumerate(zip(tree.leaves, raw, strict=True)):
+            is_same = _is_normalized(*pair) if position in images else sources.is_equal(*pair)
+            if not is_same:
+                return f"differs from the source's in tensor {position}"
+        return None
+
     def _samples_per_batch(self) -> int | None:
         loader = self.source.loader
         size: int | None = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
@@ -136,9 +157,8 @@ class Workload:
 
     def _find_images(self) -> list[Tensor]:
         """The sample's 4-D batches of images, or its 3-D single images. Empty if it has neither."""
-        tree = Tree(self.sample)
         try:
-            found = [tree.leaves[position] for position in self.locate_images(tree)]
+            found = self._images_of(self.sample)
         except (TypeError, ValueError):
             return []
         if all(tensor.dim() == 4 for tensor in found):
@@ -153,10 +173,10 @@ class Workload:
             raise BadInput(f"--model {name} needs images, and {self.source.name} yields none.")
         if self.device.type == "cuda":
             torch.backends.cudnn.benchmark = True
-        tree = Tree(self.ready_batch())
+        images = self._images_of(self.ready_batch())
         try:
             train = _training_step(name, self.device, self.dtype, self.layout, self._size)
-            train([tree.leaves[position] for position in self.locate_images(tree)])
+            train(images)
         except (RuntimeError, AssertionError, ValueError) as error:
             shape = tuple(self.images[0].shape)
             raise BadInput(f"--model {name} fails on {shape} images: {describe(error)}") from error
@@ -179,6 +199,13 @@ def workload_label(workload: Document) -> str:
     return ", ".join(part for part in parts if part)
 
 
+def _is_normalized(images: Tensor, pixels: Tensor) -> bool:
+    # Room for a rival that rounds its constants and each of its passes.
+    tolerance = 8 * torch.finfo(images.dtype).eps + 2e-6
+    wanted = normalize(pixels.to(images.device) / 255, MEAN, STD, inplace=True)
+    return images.shape == wanted.shape and bool(wanted.sub_(images).abs_().max() <= tolerance)
+
+
 def _check_model(name: str) -> None:
     known = models.list_models(module=models)
     if name not in known:
@@ -199,8 +226,7 @@ def _training_step(
     def step(images: list[Tensor]) -> None:
         if images[0].dim() == 3:
             images = [functional.interpolate(image[None], (size, size)) for image in images]
-        is_mixed = dtype != torch.float32
-        with torch.autocast(device.type, dtype) if is_mixed else contextlib.nullcontext():
+        with nullcontext() if dtype == torch.float32 else torch.autocast(device.type, dtype):
             # Views of one size share a forward pass, as in multi-crop training.
             sizes = itertools.groupby(images, key=lambda image: image.shape[1:])
             scores = _joined([model(_joined(list(views))) for _, views in sizes])

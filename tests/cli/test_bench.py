@@ -11,7 +11,7 @@ from torch.utils.data import BatchSampler, DataLoader
 from prefetch import Normalize, cli
 from prefetch.cli import bench
 from prefetch.cli.bench import report, timeline
-from prefetch.cli.bench.rows import RIVALS, ByHand, Setup, baseline
+from prefetch.cli.bench.rows import RIVALS, ByHand, Loop, baseline
 from prefetch.cli.timing import Timing, time_loop
 from prefetch.cli.workload import Workload
 from prefetch.transfer.stream import SideStream
@@ -70,7 +70,7 @@ def test_torchdatas_thread_ends_with_its_row(monkeypatch):
     pytest.importorskip("torchdata")
     options, reading = cli.parse(QUICK.split()), threading.Event()
     readers = []
-    hand = ByHand(Workload(options))
+    hand = ByHand(Workload(options, lambda text, done: None))
 
     def slow_loader():
         yield hand.work.sample
@@ -142,7 +142,7 @@ def batched(samples, batch_size, **options):
 def test_a_rate_counts_what_a_batch_holds(prefetch, monkeypatch, make, size, unit):
     monkeypatch.setattr(loaders, "make", make, raising=False)
     monkeypatch.setattr(bench, "ROWS", {"plain": bench.ROWS["plain"]})
-    monkeypatch.setattr(bench, "_time", lambda *_: Timing(10, 0))
+    monkeypatch.setattr("prefetch.cli.timing.time_loop", lambda *_: Timing(10, 0))
     document = prefetch(f"{BENCH} --device cpu --loader {loaders.__name__}:make").document
     work = document["workload"]
     assert (work["batch_size"], work["unit"], work["normalizes"]) == (size, unit, False)
@@ -160,8 +160,8 @@ def test_wrong_batches_of_ours_fail_the_run(prefetch, monkeypatch):
 
 def altered(change):
     def row(hand):
-        (setup,) = baseline(hand)
-        return [Setup("altered", lambda: (change(*batch) for batch in setup.start()))]
+        (loop,) = baseline(hand)
+        return [Loop("altered", lambda: (change(*batch) for batch in loop.start()))]
 
     return row
 
@@ -190,17 +190,17 @@ def test_a_rival_that_goes_wrong_is_listed_and_the_rest_go_on(prefetch, monkeypa
 
 
 def test_rounds_alternate_and_an_interrupt_keeps_the_finished_ones(prefetch, monkeypatch):
-    order, time_row = [], bench._time
+    order, time_loop = [], Loop.time
 
-    def recorded(work, setup, *arguments):
-        order.append(setup.description)
-        if len(order) == 14:
+    def recorded(loop, *arguments):
+        order.append(loop.description)
+        if len(order) == 10:
             raise KeyboardInterrupt
-        return time_row(work, setup, *arguments)
+        return time_loop(loop, *arguments)
 
-    monkeypatch.setattr(bench, "_time", recorded)
+    monkeypatch.setattr(Loop, "time", recorded)
     result = prefetch(f"{QUICK} --rounds 5")
-    assert order[0:12:4] == [row["settings"] for row in result.document["rows"][:3]]
+    assert order[::4] == [row["settings"] for row in result.document["rows"][1:4]]
     assert result.status == 130 and result.document["interrupted"]
     assert [len(row["rates"]) for row in result.document["rows"]] == [2, 2, 2, 2, 0, 0]
 
@@ -273,9 +273,6 @@ def test_checking_a_row_does_not_hide_a_race(prefetch, sim, monkeypatch):
         prefetch(f"{QUICK} --device sim")
 
 
-def test_a_rival_is_shown_at_the_setup_with_the_best_median():
-    lucky, steady = (
-        Setup("", iter, timings=[Timing(rate, 0) for rate in rates])
-        for rates in ([9, 1, 1], [2, 3, 3])
-    )
-    assert bench.Row("rival", setups=[lucky, steady]).best is steady
+def test_a_rival_is_shown_at_the_loop_with_the_best_median():
+    lucky, steady = Loop("", iter, rates=[9, 1, 1]), Loop("", iter, rates=[2, 3, 3])
+    assert bench.Row("rival", loops=[lucky, steady]).best is steady

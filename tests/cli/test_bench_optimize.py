@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torch import nn
 
-from prefetch.cli import bench, datasets
+from prefetch.cli import bench, datasets, display
 from prefetch.cli.bench import report
 from prefetch.cli.workload import Workload
 from prefetch.vision import kernels
@@ -28,7 +28,7 @@ def cache_folder(monkeypatch):
 
 
 def shown(document, capsys):
-    bench.show(document)
+    display.show(bench.render(document))
     return capsys.readouterr().out
 
 

@@ -47,7 +47,7 @@ def test_the_temporary_cache_is_shown_and_cleared(prefetch, tmp_path, monkeypatc
     document = prefetch("cache --json", tmp_path).document
     expected = {"temporary": True, "entries": 1, "running_loaders": 1, "other_versions": []}
     assert document.items() >= expected.items()
-    assert command.run(Namespace(folder=None, clear=False)) == document
+    assert command.run(Namespace(folder=None, clear=False), print) == document
 
     os.chmod(cache.store.root, 0o777)
     status, _, errors = prefetch("cache --clear", tmp_path)

@@ -120,8 +120,8 @@ def test_a_loader_that_only_sometimes_repeats_itself_raises_no_alarm(prefetch):
 
 def test_batches_in_the_order_of_arrival_never_count_as_repeated():
     for in_order in (True, False):
-        source = DataSource("", partial(DataLoader, range(4), in_order=in_order), is_users=True)
-        assert source.repeats(source.first(4), 4) == in_order
+        make = partial(DataLoader, range(4), in_order=in_order)
+        assert DataSource("", make, 4, is_users=True).is_repeatable == in_order
 
 
 @pytest.mark.usefixtures("only_the_users_loader")

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import textwrap
+from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -11,7 +12,7 @@ from rich.text import Text
 
 from prefetch.cli import display
 from prefetch.cli.bench.rows import RIVALS
-from prefetch.cli.display import Document
+from prefetch.cli.display import Block, Document
 from prefetch.cli.errors import BadInput
 from prefetch.cli.workload import workload_label
 from prefetch.sizes import format_size
@@ -65,20 +66,17 @@ def verdict(ours: list[float], theirs: list[float]) -> str:
     return "faster" if ratio > 1 else "slower"
 
 
-def show(document: Document) -> None:
+def render(document: Document) -> Iterator[Block]:
     for table in tables(document):
-        display.paragraph(headline(table), "bold")
-        display.say()
-        _show_figures(table)
-        display.say()
-        display.paragraph(workload_label(table["workload"]), "dim")
-        display.say()
-    display.table(["", ""], [(row["name"], _note(row)) for row in _worth_a_note(document)])
-    display.say()
-    rows = measured(document)
-    if "optimize" in rows:
-        _show_speed_ups(rows, is_users=document["workload"]["size"] is None)
-    display.paragraph(" ".join(_footnotes(document)), "dim")
+        yield Text(headline(table), "bold")
+        yield from _figures(table)
+        yield Text(workload_label(table["workload"]), "dim")
+    has_model = document["workload"]["model"] is not None
+    noted = [row for row in document["rows"] if has_model or row["name"] != "ceiling"]
+    yield display.table(["", ""], [(row["name"], _note(row)) for row in noted])
+    if "optimize" in (rows := measured(document)):
+        yield from _speed_ups(rows, is_users=document["workload"]["size"] is None)
+    yield Text(" ".join(_footnotes(document)), "dim")
 
 
 def headline(table: Document) -> str:
@@ -109,7 +107,7 @@ def comparison(row: Document, other: Document) -> str:
     return f"{ratio:.1f}x as fast" if ratio >= 1.5 else f"{ratio - 1:.0%} faster"
 
 
-def _show_figures(table: Document) -> None:
+def _figures(table: Document) -> Iterator[Block]:
     rows = measured(table)
     plain = rows.get("plain")
     columns = [c for c in _COLUMNS if any(row[c[1]] is not None for row in rows.values())]
@@ -126,19 +124,12 @@ def _show_figures(table: Document) -> None:
         return [Text(row["name"], style), Text(f"{row['median']:,.0f}", style), change, *costs]
 
     headings = ["row", f"{table['workload']['unit']}/s", "against plain", *(c[0] for c in columns)]
-    display.table(headings, map(cells, rows.values()), numbers=range(1, len(headings)))
+    yield display.table(headings, map(cells, rows.values()), numbers=range(1, len(headings)))
     ours = rows.get("optimize") or rows.get("prefetch")
     if ours and (rivals := [row for name, row in rows.items() if name in RIVALS]):
         best = max(rivals, key=lambda row: row["median"])
-        display.say()
-        display.paragraph(
-            f"{ours['name']} against the fastest rival, {best['name']}: {comparison(ours, best)}."
-        )
-
-
-def _worth_a_note(document: Document) -> list[Document]:
-    has_model = document["workload"]["model"] is not None
-    return [row for row in document["rows"] if has_model or row["name"] != "ceiling"]
+        outcome = comparison(ours, best)
+        yield f"{ours['name']} against the fastest rival, {best['name']}: {outcome}."
 
 
 def _note(row: Document) -> display.Cell:
@@ -148,27 +139,20 @@ def _note(row: Document) -> display.Cell:
     return Text(f"{row['status']}: {row['reason']}", style)
 
 
-def _show_speed_ups(rows: dict[str, Document], *, is_users: bool) -> None:
-    paths, cached = rows["optimize"]["paths"], rows.get("cached")
+def _speed_ups(rows: dict[str, Document], *, is_users: bool) -> Iterator[Block]:
     if is_users:
-        states = [
-            (name.replace("_", " "), state)
-            for name, state in paths.items()
-            if name not in _NOT_OF_OPTIMIZE
-        ]
-        display.table(["speed-up", "under optimize"], states)
-        display.say()
+        paths = rows["optimize"]["paths"]
+        own = {name: state for name, state in paths.items() if name not in _NOT_OF_OPTIMIZE}
+        yield display.paths_table(["speed-up", "under optimize"], own)
     if times := rows["optimize"]["sample_seconds"]:
-        display.paragraph(f"Under optimize, {sample_breakdown(times)}.")
-    if cached is not None:
+        yield f"Under optimize, {sample_breakdown(times)}."
+    if cached := rows.get("cached"):
         cache = cached["cache"]
         part = f"the first {cache['batches']:,} batches" if cache["batches"] else "these images"
-        display.paragraph(
+        yield (
             f"The cache had {cache['hit_rate']:.0%} hits on {part}. It held "
             f"{format_size(cache['bytes'])}, of a budget of {format_size(cache['budget_bytes'])}."
         )
-    if times or cached:
-        display.say()
 
 
 def _footnotes(document: Document) -> list[str]:

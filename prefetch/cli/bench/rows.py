@@ -1,4 +1,4 @@
-"""The loops that `bench` compares. Each row is a function that returns the ways to set it up."""
+"""The loops that `bench` compares. Each row is a function that returns its one or two loops."""
 
 import importlib
 import importlib.util
@@ -17,14 +17,14 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from prefetch import PrefetchLoader, Stats, Timer
+from prefetch import Timer
 from prefetch.batch.tree import Tree
+from prefetch.cli import timing
 from prefetch.cli.datasets import MEAN, STD
 from prefetch.cli.display import Document
 from prefetch.cli.errors import Skipped, describe, without_folders
-from prefetch.cli.sources import Batches, epochs, epochs_then_close
-from prefetch.cli.timing import Timing
-from prefetch.cli.workload import CHECKED_BATCHES, Workload
+from prefetch.cli.sources import Batches, epochs
+from prefetch.cli.workload import Workload
 from prefetch.device import device_module, has_streams
 
 FILL_SECONDS = 6.0  # Fills the cache with about as much as a round then reads in 1.5 s.
@@ -32,7 +32,7 @@ RIVALS_DEPTH = 2  # as PrefetchLoader's
 
 
 @dataclass
-class Setup:
+class Loop:
     """One way to run a row, and what was measured of it.
 
     Attributes:
@@ -40,7 +40,7 @@ class Setup:
         limit: How many batches after each start may be timed.
         details: Returns more fields for the row's JSON, after the last round.
         loads: False if it repeats one batch, so that there are no workers and nothing to check.
-        cache_owner: Keeps a temporary cache alive between the rounds.
+        rates, cpu_seconds: The images a second and the CPU time of a batch, in each round.
     """
 
     description: str
@@ -48,10 +48,39 @@ class Setup:
     limit: float = math.inf
     details: Callable[[], Document] = dict
     loads: bool = True
-    cache_owner: PrefetchLoader | None = None
-    timings: list[Timing] = field(default_factory=list)
+    rates: list[float] = field(default_factory=list)
+    cpu_seconds: list[float] = field(default_factory=list)
     host_bytes: int | None = None
     device_bytes: int | None = None
+
+    def check(self, work: Workload, seconds: float) -> None:
+        """Check the first batches, and measure the memory."""
+        memory = timing.PeakMemory(work.device)
+
+        def step(batch: Any) -> None:
+            work.step(batch)
+            memory.sample_if_due()
+
+        with timing.running(self.start()) as batches:
+            if self.loads:
+                work.check(batches)
+            memory.restart()
+            self._run(work, batches, step, seconds)
+            memory.sample()
+        self.host_bytes, self.device_bytes = memory.host_bytes, memory.device_bytes
+
+    def time(self, work: Workload, seconds: float) -> None:
+        with timing.running(self.start()) as batches:
+            speed = self._run(work, batches, work.step, seconds)
+        self.rates.append(speed.batches_per_second * (work.batch_size or 1))
+        self.cpu_seconds.append(speed.cpu_seconds_per_batch)
+
+    def _run(
+        self, work: Workload, batches: Batches, step: Callable[[Any], None], seconds: float
+    ) -> timing.Timing:
+        workers = work.source.workers if self.loads else 0
+        warm_up = timing.warm_up_batches(workers, work.source.prefetch_factor)
+        return timing.time_loop(batches, step, work.device, seconds, workers, warm_up, self.limit)
 
 
 class ByHand:
@@ -132,7 +161,7 @@ def _collate_channels_last(samples: list[tuple[Tensor, int]]) -> tuple[Tensor, T
     return images.permute(0, 3, 1, 2), labels
 
 
-def plain(hand: ByHand) -> list[Setup]:
+def plain(hand: ByHand) -> list[Loop]:
     source = hand.work.source
 
     def start() -> Batches:
@@ -142,103 +171,94 @@ def plain(hand: ByHand) -> list[Setup]:
     what = "a DataLoader whose torchvision transform ends in Normalize"
     if source.is_users:
         what = "your loader" + (f", {hand.description}" if hand.work.normalizes else "")
-    return [Setup(what + (", blocking copy" if hand.work.device.type != "cpu" else ""), start)]
+    return [Loop(what + (", blocking copy" if hand.work.device.type != "cpu" else ""), start)]
 
 
-def baseline(hand: ByHand) -> list[Setup]:
+def baseline(hand: ByHand) -> list[Loop]:
     def start(**settings: Any) -> Batches:
         for batch in epochs(hand.loader(**settings)):
             yield hand.finish(batch)
 
     work = f"{hand.description} in the loop" if hand.work.normalizes else "nothing to normalize"
-    return [Setup(f"by hand: {hand.copying}{work}", start)]
+    return [Loop(f"by hand: {hand.copying}{work}", start)]
 
 
-def prefetch(hand: ByHand) -> list[Setup]:
+def prefetch(hand: ByHand) -> list[Loop]:
     def start(**settings: Any) -> Batches:
-        yield from epochs_then_close(hand.work.prefetched(hand.work.source.open(**settings)))
+        return epochs(hand.work.prefetched(hand.work.source.open(**settings)))
 
     what = "PrefetchLoader(loader, mean=..., std=...) over uint8 images"
-    return [Setup(what if hand.work.normalizes else "PrefetchLoader(loader)", start)]
+    return [Loop(what if hand.work.normalizes else "PrefetchLoader(loader)", start)]
 
 
-def optimize(hand: ByHand, **options: Any) -> list[Setup]:
-    work, stats = hand.work, []
+def optimize(hand: ByHand, *, cache: bool = False) -> list[Loop]:
+    work, all_stats = hand.work, []
+    what, count = "prefetch.optimize(plain loader)", None
+    if cache:
+        what, count = "the same with cache=True, from the second epoch on", _fill_cache(work)
 
     def start() -> Batches:
-        loader = work.optimized(work.source.open_plain(), **options)
-        stats.append(loader.stats)
-        yield from epochs_then_close(loader)
-
-    return [Setup("prefetch.optimize(plain loader)", start, details=lambda: _details(stats[-1]))]
-
-
-def cached(hand: ByHand) -> list[Setup]:
-    work = hand.work
-    if not (work.source.is_users or work.source.reads_files):
-        raise Skipped("these images are decoded already")
-    filler = work.optimized(work.source.open_plain(), cache=True)
-    count = _fill_cache(work, filler)
-    (setup,) = optimize(hand, cache=True)
+        loader = work.optimized(work.source.open_plain(), cache=cache)
+        all_stats.append(loader.stats)
+        yield from epochs(loader)
 
     def details() -> Document:
-        found = setup.details()
-        found["cache"]["batches"] = count
-        return found
+        stats = all_stats[-1]
+        use = stats.cache and {
+            "hit_rate": stats.cache.hit_rate,
+            "bytes": stats.cache.size,
+            "budget_bytes": stats.cache.budget,
+            "batches": count,
+        }
+        paths = {name: without_folders(state) for name, state in stats.paths.items()}
+        return {"paths": paths, "sample_seconds": stats.sample_times, "cache": use}
 
-    what = "the same with cache=True, from the second epoch on"
-    return [Setup(what, setup.start, count or math.inf, details, cache_owner=filler)]
+    return [Loop(what, start, count or math.inf, details)]
 
 
-def _fill_cache(work: Workload, loader: PrefetchLoader) -> int | None:
+def cached(hand: ByHand) -> list[Loop]:
+    if not (hand.work.source.is_users or hand.work.source.reads_files):
+        raise Skipped("these images are decoded already")
+    return optimize(hand, cache=True)
+
+
+def _fill_cache(work: Workload) -> int | None:
     """Read an epoch and return None, or read the start of a long one and return its batches.
 
     Every start is seeded alike, so each round reads those same batches first.
     """
-    source, stats = work.source, loader.stats
-    least = CHECKED_BATCHES + work.warm_up_batches + 4 * max(source.workers, 1)
+    source = work.source
+    warm_up = timing.warm_up_batches(source.workers, source.prefetch_factor)
+    least = source.count + warm_up + 4 * max(source.workers, 1)
     epoch = deadline = math.inf
     if source.reads_files:  # Our own loaders never end.
         epoch = math.ceil(len(source.loader.dataset) / source.loader.batch_size)
     cached_batches = None
-    with loader:
+    with work.optimized(source.open_plain(), cache=True) as loader:
         for count, _ in enumerate(loader, 1):
             deadline = min(deadline, perf_counter() + FILL_SECONDS)  # Start-up does not count.
             if count >= epoch:
                 break
-            is_off = stats.paths["cache"].startswith("off")
+            is_off = loader.stats.paths["cache"].startswith("off")
             if count >= least and (is_off or perf_counter() > deadline):
                 cached_batches = count
                 break
-    if (state := stats.paths["cache"]).startswith("off"):
+    if (state := loader.stats.paths["cache"]).startswith("off"):
         raise Skipped(state.removeprefix("off: "))
     return cached_batches
 
 
-def _details(stats: Stats) -> Document:
-    cache = stats.cache
-    return {
-        "paths": {name: without_folders(state) for name, state in stats.paths.items()},
-        "sample_seconds": stats.sample_times,
-        "cache": cache
-        and {"hit_rate": cache.hit_rate, "bytes": cache.size, "budget_bytes": cache.budget},
-    }
-
-
-def ceiling(hand: ByHand) -> list[Setup]:
+def ceiling(hand: ByHand) -> list[Loop]:
     if hand.work.model is None:
         raise Skipped("without a model there is no step to time")
-
-    def start() -> Batches:
-        yield from epochs([hand.work.ready_batch()])
-
-    return [Setup("the step alone, on a batch that is already on the device", start, loads=False)]
+    what = "the step alone, on a batch that is already on the device"
+    return [Loop(what, lambda: epochs([hand.work.ready_batch()]), loads=False)]
 
 
 # The rivals run over the baseline's DataLoader. Each is named after its distribution.
 
 
-def timm(hand: ByHand) -> list[Setup]:
+def timm(hand: ByHand) -> list[Loop]:
     loaders, work = _import("timm.data.loader"), hand.work
     is_pair = isinstance(work.sample, list | tuple) and list(map(type, work.sample)) == [Tensor] * 2
     if not (is_pair and work.normalizes and work.is_stacked):
@@ -251,14 +271,14 @@ def timm(hand: ByHand) -> list[Setup]:
         for images, targets in epochs(loader):
             yield images.contiguous(memory_format=work.layout), targets
 
-    setups = [Setup("its PrefetchLoader, with the baseline's collate", start)]
+    loops = [Loop("its PrefetchLoader, with the baseline's collate", start)]
     if not work.source.is_users:
         fast = partial(start, collate_fn=loaders.fast_collate)
-        setups.append(Setup("its PrefetchLoader, with fast_collate", fast))
-    return setups
+        loops.append(Loop("its PrefetchLoader, with fast_collate", fast))
+    return loops
 
 
-def spdl(hand: ByHand) -> list[Setup]:
+def spdl(hand: ByHand) -> list[Loop]:
     pipelines, io = _import("spdl.pipeline"), _import("spdl.io")
     _require_cuda(hand, "transfer_tensor_h2d")
     if hand.work.device.index != int(os.environ.get("LOCAL_RANK", 0)):
@@ -274,10 +294,10 @@ def spdl(hand: ByHand) -> list[Setup]:
                 for batch in pipeline:
                     yield _record_and_finish(hand, batch)
 
-    return [Setup(f"transfer_tensor_h2d in a Pipeline, {hand.description} in the loop", start)]
+    return [Loop(f"transfer_tensor_h2d in a Pipeline, {hand.description} in the loop", start)]
 
 
-def torchdata(hand: ByHand) -> list[Setup]:
+def torchdata(hand: ByHand) -> list[Loop]:
     nodes = _import("torchdata.nodes")
 
     def start(on_thread: bool) -> Batches:
@@ -299,12 +319,12 @@ def torchdata(hand: ByHand) -> list[Setup]:
 
     what = f"nodes.Prefetcher, {hand.copying}{hand.description}"
     return [
-        Setup(f"{what} in the loop", partial(start, on_thread=False)),
-        Setup(f"{what} on its thread", partial(start, on_thread=True)),
+        Loop(f"{what} in the loop", partial(start, on_thread=False)),
+        Loop(f"{what} on its thread", partial(start, on_thread=True)),
     ]
 
 
-def torchtnt(hand: ByHand) -> list[Setup]:
+def torchtnt(hand: ByHand) -> list[Loop]:
     prefetchers = _import("torchtnt.utils.data.data_prefetcher")
     _require_cuda(hand, "CudaDataPrefetcher")
 
@@ -314,10 +334,10 @@ def torchtnt(hand: ByHand) -> list[Setup]:
             for batch in prefetchers.CudaDataPrefetcher(source, hand.work.device, RIVALS_DEPTH):
                 yield _record_and_finish(hand, batch)
 
-    return [Setup(f"CudaDataPrefetcher, {hand.description} in the loop", start)]
+    return [Loop(f"CudaDataPrefetcher, {hand.description} in the loop", start)]
 
 
-def accelerate(hand: ByHand) -> list[Setup]:
+def accelerate(hand: ByHand) -> list[Loop]:
     loaders, device = _import("accelerate.data_loader"), hand.work.device
     if hand.work.source.loader is None:
         raise Skipped("it takes only a DataLoader")
@@ -335,7 +355,7 @@ def accelerate(hand: ByHand) -> list[Setup]:
         for batch in epochs(loader):
             yield hand.finish(batch)
 
-    return [Setup(f"a prepared loader, {hand.copying}{hand.description} in the loop", start)]
+    return [Loop(f"a prepared loader, {hand.copying}{hand.description} in the loop", start)]
 
 
 def _import(module: str) -> Any:
@@ -364,11 +384,11 @@ def _record_and_finish(hand: ByHand, batch: Any) -> Any:
     return hand.finish(batch)
 
 
-MakeSetups = Callable[[ByHand], list[Setup]]
+MakeLoops = Callable[[ByHand], list[Loop]]
 
-ROWS: dict[str, MakeSetups] = {
+ROWS: dict[str, MakeLoops] = {
     row.__name__: row for row in (plain, baseline, prefetch, optimize, cached, ceiling)
 }
-RIVALS: dict[str, MakeSetups] = {
+RIVALS: dict[str, MakeLoops] = {
     row.__name__: row for row in (timm, spdl, torchdata, torchtnt, accelerate)
 }

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import Dataset, get_worker_info
 
-from prefetch.cli.bench.rows import Setup
+from prefetch.cli.bench.rows import Loop
 from prefetch.cli.display import Document
 from prefetch.cli.timing import running, warm_up_batches
 from prefetch.cli.workload import Workload
@@ -24,15 +24,16 @@ _LATER_STEPS = 3  # not shown, but their batches are read and copied during thos
 _READS_KEPT = 64
 
 
-def record(work: Workload, setup: Setup) -> Document:
+def record(work: Workload, loop: Loop) -> Document:
     """Intervals in seconds from the first step's start. `read` has a list for each worker."""
     loader, settings = work.source.loader, {}
     if traits.is_indexed(loader) and loader.batch_sampler is not None:
         settings["dataset"] = _TimedReads(loader.dataset, work.source.workers)
-    with running(setup.start(**settings)) as batches:
+    warm_up = warm_up_batches(work.source.workers, work.source.prefetch_factor)
+    with running(loop.start(**settings)) as batches:
         work.step(next(batches))
         clock = _Clock(work.device)
-        for _ in range(warm_up_batches(work.source.workers) + STEPS + _LATER_STEPS):
+        for _ in range(warm_up + STEPS + _LATER_STEPS):
             with clock.interval("wait"), _TimedCopies(clock):
                 batch = next(batches)
             with clock.interval("compute"):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from prefetch import PrefetchLoader, Timer
-from prefetch.cli.errors import Skipped, WrongResult
+from prefetch.cli.errors import Inconclusive, Skipped, WrongResult
 from prefetch.device import device_module, has_streams
 
 BATCHES = 24
@@ -17,10 +17,6 @@ SHAPE = (4, 3, 128, 128)
 COPY_BYTES = 64 << 20
 DELAY_CYCLES = 20_000_000  # about 10 ms
 DELAY_MATRIX = (2048, 2048)
-
-
-class Inconclusive(Exception):
-    """A race check found nothing wrong, but neither did its control."""
 
 
 def with_control(
@@ -132,7 +128,7 @@ def _delay(device: torch.device) -> None:
             work = work @ work
 
 
-def copy_bandwidth(device: torch.device, gigabytes_per_second: dict[str, float]) -> str:
+def copy_bandwidth(gigabytes_per_second: dict[str, float], device: torch.device) -> str:
     _require_streams(device)
     target = torch.empty(COPY_BYTES, dtype=torch.uint8, device=device)
     for name, is_pinned in (("pinned", True), ("pageable", False)):

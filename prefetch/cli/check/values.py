@@ -2,13 +2,12 @@
 
 import itertools
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, StackDataset
 
 from prefetch import Normalize, PrefetchLoader, Stats, optimize
@@ -17,7 +16,6 @@ from prefetch.cli.datasets import MEAN, STD
 from prefetch.cli.errors import Skipped, WrongResult
 from prefetch.cli.recipes import RECIPES
 from prefetch.cli.sources import DataSource, difference
-from prefetch.cli.workload import normalized_in_float64
 from prefetch.vision import kernels
 from prefetch.vision.lookup import Lookup
 
@@ -26,49 +24,51 @@ SIZE, BATCH_SIZE, BATCHES = 112, 4, 2
 # A result may be cached only once it has come up again, so the third reading can differ.
 READINGS = ("as the cache fills", "from the cache", "from the cache again")
 
+# Raises unless a source's first batches stay the same when it is wrapped in some way.
+Comparison = Callable[[DataSource, torch.device], Stats]
 
-def loader_with_workers(device: torch.device, paths: dict[str, str]) -> str:
+
+def loader_with_workers(paths: dict[str, str], device: torch.device) -> str:
     """Check a DataLoader's order and values, and add the states of its fast paths to `paths`."""
-    source = DataLoader(datasets.Decoded(size=64, count=48), batch_size=8, num_workers=1)
+    dataset = datasets.Decoded(size=64, count=48)
+    source = DataLoader(dataset, batch_size=8, num_workers=1)
     with PrefetchLoader(source, device, mean=MEAN, std=STD) as loader:
-        batches = list(loader)
+        images, labels = (torch.cat(column) for column in zip(*loader, strict=True))
         paths.update(loader.stats.paths)
-    wanted = list(DataLoader(source.dataset, batch_size=8))
-    if len(batches) != len(wanted):
-        raise WrongResult(f"{len(batches)} batches arrived, not {len(wanted)}")
-    for number, ((images, labels), (raw, raw_labels)) in enumerate(
-        zip(batches, wanted, strict=True)
-    ):
-        if not (_error(images, raw) <= 1 and labels.cpu().equal(raw_labels)):
-            raise WrongResult(f"batch {number} is wrong")
-    return f"{len(batches)} batches arrived in order, normalized"
+    raw, raw_labels = next(iter(DataLoader(dataset, batch_size=len(dataset))))
+    if not (labels.cpu().equal(raw_labels) and _error(images, raw) <= 1):
+        raise WrongResult("the batches are not the DataLoader's, normalized")
+    return f"{len(source)} batches arrived in order, normalized"
 
 
-def _cases() -> list[tuple[tuple[int, ...], torch.memory_format, torch.memory_format, torch.dtype]]:
-    """Each shape, from each layout to each, in each dtype."""
+def _cases(device: torch.device) -> Iterator[tuple[Tensor, torch.dtype, torch.memory_format, str]]:
+    """Pixels of each shape and layout, with each dtype and layout of a result, and their name."""
+    random = torch.Generator().manual_seed(0)
     layouts = (torch.contiguous_format, torch.channels_last)
     dtypes = (torch.float32, torch.float16, torch.bfloat16)
-    return list(itertools.product(SHAPES, layouts, layouts, dtypes))
+    for shape, source, target, dtype in itertools.product(SHAPES, layouts, layouts, dtypes):
+        pixels = torch.randint(256, shape, dtype=torch.uint8, generator=random)
+        name = f"{shape} from {source} to {dtype} in {target}"
+        yield pixels.contiguous(memory_format=source).to(device), dtype, target, name
 
 
 def normalization(device: torch.device) -> str:
-    random, paths = torch.Generator().manual_seed(0), set()
-    for shape, source, target, dtype in _cases():
-        raw = torch.randint(256, shape, dtype=torch.uint8, generator=random)
-        normalize = Normalize(MEAN, STD, dtype=dtype, channels_last=target == torch.channels_last)
-        result = normalize(raw.contiguous(memory_format=source).to(device))
-        case = f"{shape} from {source} to {dtype} in {target}, by {normalize.path}"
-        if result.dtype != dtype or not result.is_contiguous(memory_format=target):
-            raise WrongResult(f"wrong dtype or layout for {case}")
-        if not (error := _error(result, raw)) <= 1:
-            raise WrongResult(f"{error:.3g} times the error of rounding for {case}")
-        paths.add(str(normalize.path))
-    return f"{len(_cases())} cases match float64 to rounding, by {' and '.join(sorted(paths))}"
+    paths = []
+    for pixels, dtype, layout, case in _cases(device):
+        normalize = Normalize(MEAN, STD, dtype=dtype, channels_last=layout == torch.channels_last)
+        result = normalize(pixels)
+        if result.dtype != dtype or not result.is_contiguous(memory_format=layout):
+            raise WrongResult(f"wrong dtype or layout for {case}, by {normalize.path}")
+        if not (error := _error(result, pixels)) <= 1:
+            raise WrongResult(f"{error:.3g} times the rounding for {case}, by {normalize.path}")
+        paths.append(str(normalize.path))
+    return f"{len(paths)} cases match float64 to rounding, by {' and '.join(sorted(set(paths)))}"
 
 
-def _error(result: torch.Tensor, raw: torch.Tensor) -> float:
+def _error(result: Tensor, pixels: Tensor) -> float:
     """The largest error, where 1 is what float32 arithmetic and one rounding may cause."""
-    exact = normalized_in_float64(raw)
+    mean, std = (torch.tensor(s, dtype=torch.float64).view(3, 1, 1) for s in (MEAN, STD))
+    exact = (pixels.cpu().double() / 255 - mean) / std
     allowed = exact.abs() * torch.finfo(result.dtype).eps / 2 + 2e-6
     return float(((result.cpu().double() - exact).abs() / allowed).max())
 
@@ -83,7 +83,7 @@ def triton_kernel(device: torch.device) -> str:
     return "it builds and runs"
 
 
-def image_kernels() -> str:
+def image_kernels(device: torch.device) -> str:
     """Compile and probe the kernels. The later checks then run them, not their fallbacks."""
     names: dict[str, list[str]] = {}
     for kind, reason in kernels.wait().items():
@@ -95,97 +95,67 @@ def image_kernels() -> str:
 
 
 def table_lookup(device: torch.device) -> str:
-    random, paths = torch.Generator().manual_seed(0), set()
-    for shape, source, target, dtype in _cases():
-        raw = torch.randint(256, shape, dtype=torch.uint8, generator=random)
-        table = torch.randn(3, 256, generator=random).to(dtype)
-        wanted = table[torch.arange(3).view(3, 1, 1), raw.long()]
-        lookup, pixels = Lookup(), raw.contiguous(memory_format=source).to(device)
+    floats, paths = torch.randn(3, 256, generator=torch.Generator().manual_seed(0)), []
+    for pixels, dtype, layout, case in _cases(device):
+        lookup, table = Lookup(), floats.to(dtype)
+        wanted = table[torch.arange(3).view(3, 1, 1), pixels.cpu().long()]
         for _ in range(2):  # The second call replays the first one's launch.
-            result = lookup(pixels, table, channels_last=target == torch.channels_last)
-            if not (result.is_contiguous(memory_format=target) and result.cpu().equal(wanted)):
-                raise WrongResult(
-                    f"wrong for {shape} from {source} to {dtype} in {target}: {lookup.path}"
-                )
-        paths.add(str(lookup.path))
-    return f"{len(_cases())} cases are equal, by {' and '.join(sorted(paths))}"
+            result = lookup(pixels, table, channels_last=layout == torch.channels_last)
+            if not (result.is_contiguous(memory_format=layout) and result.cpu().equal(wanted)):
+                raise WrongResult(f"wrong for {case}: {lookup.path}")
+        paths.append(str(lookup.path))
+    return f"{len(paths)} cases are equal, by {' and '.join(sorted(set(paths)))}"
 
 
-def own_recipes(device: torch.device, paths: dict[str, str]) -> str:
-    """Check `optimize` on every recipe, and add the states of its fast paths to `paths`."""
-    with _own_sources() as sources:
-        for source in sources:
-            wanted = source.first(BATCHES)
-            stats = _compare(optimize(source.open(), device), source, wanted, BATCHES, source.name)
-            paths.update({name: stats.paths[name] for name in ("decode", "resize", "kernels")})
-    return "every recipe gives the plain loader's batches, with and without workers"
-
-
-def own_recipes_cached(device: torch.device, paths: dict[str, str]) -> str:
-    with _own_sources() as sources:
-        for source in sources:
-            stats = _compare_cached(device, source, source.first(BATCHES), BATCHES)
-            paths["cache"] = stats.paths["cache"]
-    return "every recipe gives the plain loader's batches, on a miss and on a hit"
-
-
-def wrapped(device: torch.device, source: DataSource, wanted: list[Any], count: int) -> str:
-    _compare(PrefetchLoader(source.open(), device), source, wanted, count, "wrapped")
-    return f"{len(wanted)} batches of {source.name} are equal, wrapped and unwrapped"
-
-
-def optimized(device: torch.device, source: DataSource, wanted: list[Any], count: int) -> str:
-    _compare(optimize(source.open(), device), source, wanted, count, "under optimize")
-    return f"{len(wanted)} batches of {source.name} are equal, optimized and plain"
-
-
-def cached(device: torch.device, source: DataSource, wanted: list[Any], count: int) -> str:
-    _compare_cached(device, source, wanted, count)
-    return f"{len(wanted)} batches of {source.name} are equal, on a miss and on a hit"
-
-
-@contextmanager
-def _own_sources() -> Iterator[list[DataSource]]:
-    """Loaders of generated photos. A sample holds every recipe, so that few workers start."""
+def on_recipes(compare: Comparison, paths: dict[str, str], device: torch.device) -> str:
+    """Compare on generated photos, and add the states of the fast paths for images to `paths`."""
     with tempfile.TemporaryDirectory() as root:
-        parts = {}
+        parts = {}  # A sample holds every recipe, so that few workers start.
         for name in RECIPES:  # With files of its own, each recipe gets to miss the cache.
             folder = datasets.assorted_jpegs(Path(root, name), BATCHES * BATCH_SIZE)
             parts[name] = datasets.normalized(datasets.Folder(folder, SIZE, name))
-        make = partial(DataLoader, StackDataset(**parts), BATCH_SIZE, shuffle=True)
-        yield [
-            DataSource("without workers", make),
-            DataSource("with a worker", partial(make, num_workers=1)),
-        ]
+        for workers, name in enumerate(["without workers", "with a worker"]):
+            make = partial(DataLoader, StackDataset(**parts), BATCH_SIZE, shuffle=True)
+            stats = compare(DataSource(name, make, BATCHES, workers=workers), device)
+    shown = ("cache",) if stats.cache else ("decode", "resize", "kernels")
+    paths.update({name: stats.paths[name] for name in shown})
+    return "every recipe gives the plain loader's batches, with and without workers"
 
 
-def _compare_cached(
-    device: torch.device, source: DataSource, wanted: list[Any], count: int
-) -> Stats:
+def on_users_loader(compare: Comparison, source: DataSource | None, device: torch.device) -> str:
+    if source is None:
+        raise Skipped("name it with --loader")
+    compare(source, device)
+    return f"{len(source.first_batches)} batches of {source.name} are the plain loader's"
+
+
+def wrapped(source: DataSource, device: torch.device) -> Stats:
+    return _compare(PrefetchLoader(source.open(), device), source)
+
+
+def optimized(source: DataSource, device: torch.device) -> Stats:
+    return _compare(optimize(source.open(), device), source)
+
+
+def cached(source: DataSource, device: torch.device) -> Stats:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         for reading in READINGS:
-            how = reading if source.is_users else f"{source.name}, {reading}"
-            loader = optimize(source.open(), device, cache=folder)
-            stats = _compare(loader, source, wanted, count, how)
+            stats = _compare(optimize(source.open(), device, cache=folder), source, reading)
         if stats.cache is None or not stats.cache.hits:
             raise Skipped(f"no image came from the cache, which is {stats.paths['cache']}")
     return stats
 
 
-def _compare(
-    loader: PrefetchLoader, source: DataSource, wanted: list[Any], count: int, how: str
-) -> Stats:
-    """Raise unless `loader` starts with `wanted`, which is `source.first(count)`."""
+def _compare(loader: PrefetchLoader, source: DataSource, reading: str = "") -> Stats:
+    """Raise unless `loader` starts with the source's first batches."""
     with loader:
-        found = list(itertools.islice(loader, count))
-    problems = (
-        difference(got, batch, f"batch {number}")
-        for number, (got, batch) in enumerate(zip(found, wanted, strict=False))
-    )
-    problem = next(filter(None, problems), None)
+        found, wanted = list(itertools.islice(loader, source.count)), source.first_batches
+    pairs = enumerate(zip(found, wanted, strict=False))
+    problem = next(filter(None, (difference(*pair, f"batch {n}") for n, pair in pairs)), None)
     if problem is None and len(found) == len(wanted):
         return loader.stats
-    if source.is_users and not source.repeats(wanted, count, tries=3):
+    if not source.is_repeatable:
         raise Skipped("even unwrapped and under one seed, it gives different batches each time")
     problem = problem or f"{len(found)} batches arrived, not {len(wanted)}"
-    raise WrongResult(f"{how}, {problem}")
+    where = "" if source.is_users else source.name
+    raise WrongResult(", ".join(filter(None, [where, reading, problem])))
