@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 OLDEST_BIN := $(OLDEST_VENV)/bin
 DRY_CUDA := tests/dry_cuda/run $(BIN)/python
 
-.PHONY: bench test test-dry-cuda test-oldest lint benchmarks host-cost gpu-report soak install-check
+.PHONY: bench test test-dry-cuda test-oldest lint benchmarks host-cost gpu-report soak fuzz install-check
 
 bench: $(VENV)/.base
 	$(BIN)/prefetch bench
@@ -41,6 +41,11 @@ host-cost: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	$(BIN)/python -m tests.soak
+
+# The second run checks each index too, as guard pages see only the ends of whole buffers.
+fuzz: $(VENV)/.dev
+	$(BIN)/python -m tests.vision.formats.fuzz $(ARGS)
+	NUMBA_BOUNDSCHECK=1 $(BIN)/python -m tests.vision.formats.fuzz --count 100000 $(ARGS)
 
 install-check:
 	PYTHON=$(PYTHON) tests/installation.sh

@@ -10,7 +10,6 @@ from benchmarks.photos import BATCH, epoch, photo_folder, spread
 from benchmarks.recipes import RECIPES
 from prefetch import limits, optimize
 from prefetch.compiled.loops import Loop
-from prefetch.vision.formats import jpeg
 
 TARGETS = {"training": 2.6, "beginner": 4, "MoCo": 5.5}  # on 2 cores
 
@@ -62,7 +61,7 @@ def test_share_that_holds_the_gil(race, monkeypatch, name):
         epoch(loader)
         free[-1] /= time.perf_counter() - start
 
-    monkeypatch.setattr(jpeg.simplejpeg, "decode_jpeg", timed(simplejpeg.decode_jpeg))
+    monkeypatch.setattr(simplejpeg, "decode_jpeg", timed(simplejpeg.decode_jpeg))
     monkeypatch.setattr(Loop, "__call__", timed(Loop.__call__))
     with optimize(plain, "cpu", threads=1) as loader:
         race(run, rounds=3)

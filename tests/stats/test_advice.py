@@ -225,13 +225,13 @@ def test_fewer_bytes_on_a_device(sim):
 def costs(clock, monkeypatch):  # noqa: F811
     """On the driven clock, a JPEG's decoding costs `costs["decode"]` at full scale."""
     pytest.importorskip("simplejpeg")
-    costs, decode = {"decode": 0.004}, jpeg.decode
+    costs, decode = {"decode": 0.004}, jpeg.Jpeg.decode
 
-    def timed_decode(data, frame, rows, scale, *more, **options):
+    def timed_decode(decoder, box, scale):
         clock.spend(costs["decode"] / scale**2)
-        return decode(data, frame, rows, scale, *more, **options)
+        return decode(decoder, box, scale)
 
-    monkeypatch.setattr(jpeg, "decode", timed_decode)
+    monkeypatch.setattr(jpeg.Jpeg, "decode", timed_decode)
     monkeypatch.setattr("prefetch.vision.report.perf_counter", lambda: clock.now)
     monkeypatch.setattr("prefetch.vision.attach.loading._TIMED_EVERY", 1)
     return costs

@@ -19,6 +19,7 @@ MODULES = (
     "prefetch.vision.kernels.blur",
     "prefetch.vision.kernels.affine",
     "prefetch.vision.formats.png.filters",
+    "prefetch.vision.formats.jpeg.kernel",
 )
 
 registry.modules += MODULES

@@ -135,8 +135,8 @@ def test_random_resized_crop_draws_the_same_boxes(library, options):
 
 def test_draft_decodes_less_but_never_less_than_the_resize_puts_out(monkeypatch):
     pytest.importorskip("simplejpeg")
-    scales, decode = [], jpeg.decode
-    monkeypatch.setattr(jpeg, "decode", lambda *args: scales.append(args[-1]) or decode(*args))
+    scales, decode = [], jpeg.Jpeg.decode
+    monkeypatch.setattr(jpeg.Jpeg, "decode", lambda *args: scales.append(args[-1]) or decode(*args))
     pipelines = [T.RandomResizedCrop(side) for side in (20, 64, 130, 160)]
     pipelines += [T.Resize(side) for side in (96, 97, 193, 194, 386, 387, (20, 600))]
     for pipeline in pipelines:

@@ -138,7 +138,10 @@ def test_fuzzed_files_decode_or_fail_as_in_pillow(name, monkeypatch):
         with optimized() as report:
             ours = [outcome(io.BytesIO(data)) for data in files]
     assert [index for index in range(len(files)) if ours[index] != plain[index]] == []
-    assert report.paths["decode", True, "libjpeg-turbo"] > len(files) / 20
+    assert (
+        report.paths["decode", True, jpeg.BY_KERNEL] + report.paths["decode", True, jpeg.BY_LIBRARY]
+        > len(files) / 20
+    )
     assert sum(isinstance(result, tuple) for result in plain) > len(files) / 20
 
 
@@ -405,7 +408,7 @@ def test_a_wrapper_of_open_keeps_the_speed_ups(write, any_cache, monkeypatch):
     for _ in range(2):
         with optimized(cache=any_cache) as report:
             image = pil_loader(path)
-            assert is_lazy(image) or (jpeg.simplejpeg is None and any_cache is None)
+            assert is_lazy(image) or (jpeg.library.simplejpeg is None and any_cache is None)
         assert_same(image, pil_loader(path))
     assert report.counts["cache hits"] == (any_cache is not None)
 
@@ -419,14 +422,14 @@ def test_damaged_notes_are_not_used():
 
 def test_a_pillow_with_another_jpeg_library_decodes_by_itself(write, monkeypatch):
     pytest.importorskip("simplejpeg")
-    monkeypatch.setattr(jpeg, "_IS_PILLOWS_LIBRARY", False)
+    monkeypatch.setattr(jpeg.library, "_IS_PILLOWS_LIBRARY", False)
     with optimized() as report:
         assert not is_lazy(pil_loader(write(FILES["420"])))
     assert report.paths["decode", False, "this Pillow was built without libjpeg-turbo"]
 
 
 def test_without_simplejpeg_pillow_decodes(write, any_cache, monkeypatch):
-    monkeypatch.setattr(jpeg, "simplejpeg", None)
+    monkeypatch.setattr(jpeg.library, "simplejpeg", None)
     path = write(FILES["420"])
     with optimized(cache=any_cache) as report:
         ours = uses_of(path)

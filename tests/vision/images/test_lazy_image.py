@@ -11,6 +11,7 @@ import torchvision.transforms.functional as F
 from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps, JpegImagePlugin
 
 from prefetch.vision.cache import origin
+from prefetch.vision.formats.jpeg import Jpeg
 from prefetch.vision.plan import image as lazy_images
 from prefetch.vision.plan import runner
 from prefetch.vision.plan.image import later_pixels_of, pixels_of
@@ -145,15 +146,11 @@ def test_after_the_read_an_image_is_resized_by_pillow():
 
 @pytest.fixture
 def decoded(monkeypatch):
-    """The arrays that the decoder has returned."""
-    simplejpeg = pytest.importorskip("simplejpeg")
-    arrays, decode = [], simplejpeg.decode_jpeg
-    monkeypatch.setattr(
-        simplejpeg,
-        "decode_jpeg",
-        lambda *args, **kwargs: arrays.append(decode(*args, **kwargs)) or arrays[-1],
-    )
-    return arrays
+    """The pixels that the decoder has returned, each with the box where they are valid."""
+    pytest.importorskip("simplejpeg")
+    results, decode = [], Jpeg.decode
+    monkeypatch.setattr(Jpeg, "decode", lambda *args: results.append(decode(*args)) or results[-1])
+    return results
 
 
 def test_rows_below_a_crop_are_not_decoded_unless_images_have_several_views(decoded):
@@ -163,14 +160,14 @@ def test_rows_below_a_crop_are_not_decoded_unless_images_have_several_views(deco
             for view in range(views):
                 later_pixels_of(image.crop((0, 0, 9, 10 + 10 * view)))
         del image  # The end of the batch would decode all of an image that is kept.
-    assert [len(array) for array in decoded] == [12, 75, 12]
+    assert [box[3] for _, box in decoded] == [10, 75, 10]
 
 
 def test_a_small_result_does_not_keep_the_large_image(decoded):
     with optimized():
         image = Image.open(io.BytesIO(FILES["420"])).convert("RGB").crop((3, 3, 12, 12))
         crop = pixels_of(image)
-        large = weakref.ref(decoded.pop().base)
+        large = weakref.ref(decoded.pop()[0].base)
         assert large() is None and crop.shape == (3, 9, 9)
 
 
