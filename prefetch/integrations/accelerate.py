@@ -4,11 +4,12 @@ Accelerate's own loop thus stays on top and on the caller's thread. It alone iss
 and marks the last batch, so reading ahead can move neither.
 """
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeAlias
 
 import torch
 
+from prefetch.device import DeviceLike
 from prefetch.engine.iterator import LoaderIterator
 from prefetch.integrations.support import check_unwrapped, for_one_loader, require
 from prefetch.loader import PrefetchLoader
@@ -17,13 +18,15 @@ from prefetch.stats.summary import Stats
 
 require("accelerate", "accelerate")
 
-from accelerate import PartialState, data_loader  # noqa: E402
+from accelerate import Accelerator, PartialState, data_loader  # noqa: E402
 from accelerate.utils import recursively_apply  # noqa: E402
 
 __all__ = ["prepare", "skip_first_batches"]
 
+Prepared: TypeAlias = data_loader.DataLoaderShard | data_loader.DataLoaderDispatcher
 
-def prepare(accelerator: Any, loader: Any, **options: Any) -> Any:
+
+def prepare(accelerator: Accelerator, loader: Iterable[Any], **options: Any) -> Prepared:
     """`accelerator.prepare(loader)`, with prefetching.
 
     `options` are `PrefetchLoader`'s or, with `optimize=True`, `prefetch.optimize`'s.
@@ -41,7 +44,7 @@ def prepare(accelerator: Any, loader: Any, **options: Any) -> Any:
     return _insert(prepared, {"device": accelerator.device} | options, skipped=0)
 
 
-def optimize_prepared(prepared: Any, device: Any, options: dict[str, Any]) -> Any:
+def optimize_prepared(prepared: Prepared, device: DeviceLike, options: dict[str, Any]) -> Prepared:
     """What `prefetch.optimize` does with a prepared loader. Earlier options are dropped."""
     options = options | {"optimize": True}
     options["device"] = PartialState().device if device is None else device
@@ -56,7 +59,7 @@ def optimize_prepared(prepared: Any, device: Any, options: dict[str, Any]) -> An
         raise
 
 
-def skip_first_batches(loader: Any, num_batches: int = 0) -> Any:
+def skip_first_batches(loader: Prepared, num_batches: int = 0) -> Prepared:
     """Accelerate's `skip_first_batches`, for what `prepare` has returned."""
     if not is_prefetching(loader):
         return data_loader.skip_first_batches(loader, num_batches)
@@ -74,26 +77,26 @@ def skip_first_batches(loader: Any, num_batches: int = 0) -> Any:
     return rest
 
 
-def report_stats(loader: Any, report: Callable[[Stats], None] | None) -> None:
+def report_stats(loader: Prepared, report: Callable[[Stats], None] | None) -> None:
     """Have a prefetching loader call `report` with its statistics whenever an epoch starts."""
     loader.base_dataloader.report = report
 
 
-def close_after_each_epoch(loader: Any) -> None:
+def close_after_each_epoch(loader: Prepared) -> None:
     """Have a prefetching loader give up its buffers between epochs, unless its workers persist."""
     feed = loader.base_dataloader
     feed.closes = not traits.is_persistent(feed.source)
 
 
-def is_prefetching(loader: Any) -> bool:
+def is_prefetching(loader: object) -> bool:
     return isinstance(getattr(loader, "base_dataloader", None), _Feed)
 
 
-def is_prepared(loader: Any) -> bool:
-    return isinstance(loader, data_loader.DataLoaderShard | data_loader.DataLoaderDispatcher)
+def is_prepared(loader: object) -> bool:
+    return isinstance(loader, Prepared)
 
 
-def _insert(prepared: Any, options: dict[str, Any], skipped: int) -> Any:
+def _insert(prepared: Prepared, options: dict[str, Any], skipped: int) -> Prepared:
     kind = _StatefulFeed if traits.is_stateful(prepared.base_dataloader) else _Feed
     prepared.base_dataloader = kind(prepared, options, skipped)
     prepared.device = None  # or it would move the fields of `keep_on_cpu`
@@ -108,7 +111,7 @@ class _Loader(PrefetchLoader[Any]):
         self._engine.next_epoch = epoch
         return LoaderIterator(self._engine, self.__len__).start(skipped=skipped)
 
-    def source_state(self) -> Any:
+    def source_state(self) -> dict[str, Any]:
         return self._engine.source_state()
 
     def load_source_state(self, state: dict[str, Any]) -> None:
@@ -125,7 +128,7 @@ class _Feed:
     closes = False  # after each epoch
     _resumed_at = _open_iterators = 0
 
-    def __init__(self, prepared: Any, options: dict[str, Any], skipped: int) -> None:
+    def __init__(self, prepared: Prepared, options: dict[str, Any], skipped: int) -> None:
         self.source = prepared.base_dataloader
         self.options = options
         self.skipped = skipped
@@ -177,8 +180,7 @@ class _StatefulFeed(_Feed):
     """Also passes torchdata's own state through, as Accelerate edits and saves that."""
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = self._loader.source_state()
-        return state
+        return self._loader.source_state()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loader.load_source_state(state_dict)

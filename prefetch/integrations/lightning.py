@@ -125,9 +125,9 @@ def setup_dataloader(fabric: Any, loader: Any, **options: Any) -> PrefetchLoader
     is_strict = options.pop("strict_resume", True)
     sharded = fabric.setup_dataloaders(loader, use_distributed_sampler=shards)
     # Fabric's wrapper would hide the DataLoader, whose workers and sampler we need.
-    ours = _FabricLoader(sharded._dataloader, **for_one_loader(options, fabric.device))
-    ours._is_strict = is_strict
-    return ours
+    prefetching = _FabricLoader(sharded._dataloader, **for_one_loader(options, fabric.device))
+    prefetching._is_strict = is_strict
+    return prefetching
 
 
 class _LightningLoader(PrefetchLoader[Any]):
@@ -163,7 +163,7 @@ class _TrainersLoader(_LightningLoader):
     """The loader for any stage of a Trainer. It is attached to that for one run."""
 
     _trainer: Any = None
-    _stats_by_stage: Any = None  # the callback's `stats`
+    _stats_by_stage: dict[str, Stats]  # the callback's `stats`
     _is_detached = False
 
     def attach(self, trainer: Any, is_strict: bool, stats_by_stage: dict[str, Stats]) -> None:
@@ -190,8 +190,8 @@ class _TrainersLoader(_LightningLoader):
             self._report("validate", trainer.val_dataloaders)
         return super().__iter__()
 
-    def _report(self, stage: str, loaders: Any) -> None:
-        flat: list[Any] = []
+    def _report(self, stage: str, loaders: object) -> None:
+        flat: list[PrefetchLoader] = []
         apply_to_collection(loaders, PrefetchLoader, flat.append)
         index = next((index for index, loader in enumerate(flat) if loader is self), 0)
         self._stats_by_stage[f"{stage}/{index}" if index else stage] = self.stats

@@ -1,11 +1,13 @@
 """What the integrations share."""
 
+from collections.abc import Callable
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
 from packaging.version import Version
 
+from prefetch.device import DeviceLike
 from prefetch.loader import PrefetchLoader
 from prefetch.vision.api import OWN_OPTIONS, loader_options
 
@@ -41,7 +43,7 @@ def require(extra: str, *packages: str) -> list[str]:
     return usable
 
 
-def for_one_loader(options: dict[str, Any], device: Any) -> dict[str, Any]:
+def for_one_loader(options: dict[str, Any], device: DeviceLike) -> dict[str, Any]:
     """An integration's options as a `PrefetchLoader`'s. `device` is the framework's."""
     options = {"device": device} | options
     optimize = options.pop("optimize", False)
@@ -56,7 +58,7 @@ def for_one_loader(options: dict[str, Any], device: Any) -> dict[str, Any]:
 
 
 def options_by_stage(
-    options: dict[str, Any], train_transform: Any
+    options: dict[str, Any], train_transform: Callable[[Any], Any] | None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     """The options for training and for the other stages, checked now rather than in mid-run."""
     training = options if train_transform is None else options | {"transform": train_transform}
@@ -66,7 +68,7 @@ def options_by_stage(
     return training, options
 
 
-def check_unwrapped(loader: Any) -> None:
+def check_unwrapped(loader: object) -> None:
     if isinstance(loader, PrefetchLoader):
         raise TypeError(
             "This is a PrefetchLoader already, which the framework cannot shard. Pass the "

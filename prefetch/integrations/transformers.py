@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from prefetch.integrations.support import options_by_stage, require
+from prefetch.stats.summary import Stats
 
 require("transformers", "transformers")
 require("transformers", "accelerate")
@@ -35,7 +36,7 @@ def prepare(
             "This Trainer prefetches already. Call prepare once, with all the options."
         )
     training, evaluation = options_by_stage(options, train_transform)
-    stats: dict[str, Any] = {}
+    stats: dict[str, Stats] = {}
     vars(trainer)["prefetch_stats"] = stats
     # On the object, so that it serves every subclass and comes after whatever that overrides.
     for stage, chosen in (("train", training), ("eval", evaluation), ("test", evaluation)):
@@ -65,12 +66,12 @@ def _get_loader(
     trainer: Trainer,
     make: Callable[..., Any],
     options: dict[str, Any],
-    report: Callable[[Any], None],
+    report: Callable[[Stats], None],
     is_for_one_epoch: bool,
     /,
     *args: Any,
     **named: Any,
-) -> Any:
+) -> accelerate.Prepared:
     loader = make(*args, **named)
     if accelerate.is_prefetching(loader):  # the Trainer keeps those with persistent workers
         return loader
