@@ -4,12 +4,13 @@ import functools
 import inspect
 import numbers
 import operator
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, Self, TypedDict, TypeVar, Unpack, overload
 
 import torch
 
-from prefetch import old_pickles, stored_names
+from prefetch import old_pickles, sharding, stored_names
 from prefetch.batch.fields import FieldNames, Fields
 from prefetch.device import DeviceLike, resolve_device
 from prefetch.engine.engine import Engine
@@ -204,7 +205,18 @@ class PrefetchLoader(Generic[Batch]):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Self]:
+        """The real class. `isinstance` reads this before it says that we are no DataLoader."""
+        loader = vars(self).get("_wrapped")
+        while issubclass(type(loader), PrefetchLoader):
+            loader = vars(loader)["_wrapped"]
+        sharding.check_type_test(sys._getframe(1), loader)
+        return type(self)
+
     def __getattr__(self, name: str) -> Any:
+        if name == "dataset":
+            sharding.check_dataset_read(sys._getframe(1))
         # Protocols such as copying must not find the wrapped loader's methods.
         if name in _OWN or name.startswith("__"):
             raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")

@@ -145,9 +145,6 @@ class Engine:
         if is_due and rank_and_world_size()[1] > 1 and traits.is_unsharded(self.source.loader):
             warnings.warn(
                 "This DataLoader is not sharded, so every rank reads all the data. Give it "
-                "sampler=DistributedSampler(dataset), unless each rank has its own dataset. "
-                "Accelerate cannot shard a loader that is wrapped already, so the right order is "
-                "optimize(accelerator.prepare(loader)). Under Lightning, prefetch.integrations "
-                "lets the framework shard it.",
+                "sampler=DistributedSampler(dataset), unless each rank has its own dataset.",
                 stacklevel=5,
             )

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from accelerate import Accelerator, DataLoaderConfiguration
 from packaging.version import Version
 from torch import nn
+from torch.utils.data import SubsetRandomSampler
 
 from prefetch import PrefetchLoader, enable, optimize
 from prefetch.integrations.accelerate import prepare, skip_first_batches
@@ -173,15 +174,34 @@ def case_optimize_of_a_prepared_loader_and_enable_keep_the_steps(folder):
     assert not scope.is_idle
 
 
-def case_preparing_an_optimized_loader_names_the_right_order(folder):
-    loader = accelerator_of().prepare(optimize(loader_of(Samples(8), num_workers=0), DEVICE))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        epochs = [flat(batch["ids"].tolist() for batch in loader) for _ in range(2)]
-    assert epochs == [list(range(8))] * 2
-    texts = [str(w.message) for w in caught if "every rank reads all the data" in str(w.message)]
-    assert len(texts) == (WORLD > 1)
-    assert all("optimize(accelerator.prepare(loader))" in text for text in texts)
+def case_preparing_a_wrapped_loader_names_the_right_order(folder):
+    def refusal():
+        return pytest.raises(TypeError, match=r"optimize\(accelerator\.prepare\(loader\)\)")
+
+    sources = [
+        loader_of(Samples(8), num_workers=0),
+        loader_of(Samples(8), num_workers=0, sampler=SubsetRandomSampler(range(8))),
+        loader_of(Stream(8), num_workers=0),
+    ]
+    accelerator = accelerator_of()
+    for source in sources:
+        optimized = optimize(source, DEVICE)
+        for loader in (optimized, PrefetchLoader(source), PrefetchLoader(optimized)):
+            if WORLD > 1:
+                with refusal():
+                    accelerator.prepare(network(), loader)
+            else:
+                assert accelerator.prepare(loader) is loader
+        for rebuild in (accelerator.prepare_data_loader, accelerator.skip_first_batches):
+            with refusal():
+                rebuild(optimized)
+        loader = optimize(accelerator.prepare(source))
+        assert of_all_ranks(flat(batch["ids"].tolist() for batch in loader)) == list(range(8))
+    batches = PrefetchLoader([torch.ones(1)])  # Accelerate leaves the plain list alone, too.
+    assert accelerator.prepare(batches) is batches
+    for options in ({"accumulation": 2}, {"use_stateful_dataloader": True}):
+        with refusal():
+            accelerator_of(**options).prepare(optimized)
 
 
 def skip_where_accelerate_miscounts():
@@ -259,14 +279,6 @@ def case_an_unprepared_loader_is_sharded_and_keeps_fields_on_the_cpu(folder):
     assert {(batch["ids"].device.type, batch["labels"].device.type) for batch in batches} == {
         ("cpu", DEVICE)
     }
-
-
-def case_wrapping_before_prepare_is_told_how_to_shard(folder):
-    loader = accelerator_of().prepare(PrefetchLoader(loader_of(Samples(16))))
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert len(list(loader)) == 8
-    assert len([w for w in caught if "prefetch.integrations" in str(w.message)]) == WORLD - 1
 
 
 def case_misuse_is_refused(folder):

@@ -19,7 +19,7 @@ from lightning.fabric.utilities import registry
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from lightning.pytorch.utilities import CombinedLoader
 from torch import nn
-from torch.utils.data import SequentialSampler
+from torch.utils.data import DistributedSampler, SequentialSampler, SubsetRandomSampler
 
 from prefetch import PrefetchLoader
 from prefetch.integrations.lightning import PrefetchCallback, setup_dataloader
@@ -356,14 +356,32 @@ def case_the_callback_serves_pytorch_lightning_too(folder):
     assert of_all_ranks(flat(model.ids)) == list(range(LENGTH))
 
 
-def case_a_plain_prefetch_loader_is_told_how_to_shard(folder):
-    model = Model(prefetched=True)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        trainer_of(max_epochs=1).fit(model, PrefetchLoader(shuffled(16), **STATISTICS))
-    advice = [w for w in caught if "prefetch.integrations" in str(w.message)]
-    assert len(advice) == WORLD - 1
-    assert sorted(flat(model.ids)) == list(range(16))
+def case_a_prefetch_loader_is_refused_where_the_plain_one_would_be_sharded(folder):
+    def ids_read(source, **options):
+        model = Model(prefetched=True)
+        trainer_of(max_epochs=1, **options).fit(model, PrefetchLoader(source, **STATISTICS))
+        return of_all_ranks(flat(model.ids))
+
+    samples, all_ids = Samples(8), list(range(8))
+    for sampler in (None, SubsetRandomSampler(all_ids)):
+        source = loader_of(samples, sampler=sampler, num_workers=0)
+        if WORLD == 1:
+            assert ids_read(source) == all_ids
+            continue
+        with pytest.raises(TypeError, match="give the Trainer a PrefetchCallback"):
+            ids_read(source)
+        with pytest.raises(TypeError, match="give the Trainer a PrefetchCallback"):
+            trainer = trainer_of(package=pytorch_lightning)
+            trainer.validate(OldNameModel(True), [PrefetchLoader(source)])
+    sharded = DistributedSampler(samples, WORLD, RANK)
+    assert ids_read(loader_of(samples, sampler=sharded, num_workers=0)) == all_ids
+    assert ids_read(loader_of(Stream(8, RANK, WORLD), num_workers=0)) == all_ids
+    own = loader_of(samples, sampler=all_ids[RANK::WORLD], num_workers=0)
+    assert ids_read(own, use_distributed_sampler=False) == all_ids
+
+    (fabric := lightning.Fabric(**PLACEMENT)).launch()
+    with pytest.raises(TypeError, match="Only PyTorch DataLoader"):
+        fabric.setup_dataloaders(PrefetchLoader(source))
 
 
 def case_misuse_is_refused(folder):
