@@ -302,7 +302,7 @@ class PrefetchLoader(Generic[Batch]):
         return f"{type(self).__name__}({type(self.loader).__name__}, device='{self.device}')"
 
 
-def _check_loader(loader: Any) -> None:
+def _check_loader(loader: object) -> None:
     is_iterable = isinstance(loader, Iterable) or hasattr(type(loader), "__getitem__")
     if not is_iterable or isinstance(loader, str | bytes | Mapping):
         raise TypeError(
@@ -318,7 +318,7 @@ def _check_loader(loader: Any) -> None:
 
 
 def _check_options(
-    transform: Any, seed: Any, depth: Any, background: Any, shared_buffers: Any
+    transform: object, seed: object, depth: object, background: object, shared_buffers: object
 ) -> None:
     if transform is not None and not callable(transform):
         raise TypeError(f"transform must be a function from batch to batch, not {transform!r}.")

@@ -57,7 +57,7 @@ class Suite(Stage):
         return [file.as_posix() for file in all_test_files() if suite_of(file) is self]
 
 
-# A scenario takes about 20 s to start, then 10 setups x (1 + rounds) x (--seconds + 1 to 2.5 s to
+# A scenario takes about 20 s to start, then 10 loops x (1 + rounds) x (--seconds + 1 to 2.5 s to
 # start workers and warm up). Keep each part within three quarters of PART_SECONDS.
 PARTS = {
     1: [  # a wrong batch is the worst fault

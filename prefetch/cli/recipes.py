@@ -72,7 +72,7 @@ class Views:
     def __init__(self, *views: Transform) -> None:
         self.views = views
 
-    def __call__(self, image: Image.Image) -> list[Any]:
+    def __call__(self, image: Image.Image) -> list[object]:
         return [view(image) for view in self.views]
 
 

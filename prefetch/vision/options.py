@@ -3,7 +3,7 @@
 import numbers
 import os
 from dataclasses import dataclass
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 
 from prefetch.sizes import parse_size
 
@@ -46,7 +46,7 @@ class Options:
         return ", ".join(f"{name}={value!r}" for name, value in given)
 
 
-def _whole_number(name: str, value: Any, least: int) -> int:
+def _whole_number(name: str, value: object, least: int) -> int:
     advice = f"{name} must be a whole number from {least} up, not {value!r}."
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(advice)

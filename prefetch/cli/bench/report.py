@@ -3,10 +3,10 @@
 import importlib.util
 import os
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import TYPE_CHECKING
 
 from rich.text import Text
 
@@ -17,6 +17,10 @@ from prefetch.cli.errors import BadInput
 from prefetch.cli.workload import workload_label
 from prefetch.sizes import format_size
 from prefetch.stats.report import sample_breakdown
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 TIE = 0.02
 TIMELINES = {"baseline": "Without prefetching (baseline)", "prefetch": "With PrefetchLoader"}
@@ -180,7 +184,7 @@ def check_plot_file(file: Path) -> None:
         raise BadInput(f"--plot {file} cannot be written. Name a file in a folder that exists.")
 
 
-def new_figure(width: float, height: float) -> Any:
+def new_figure(width: float, height: float) -> "Figure":
     from matplotlib.figure import Figure  # not pyplot, which would look for a display
 
     return Figure(figsize=(width, height), dpi=130, layout="constrained")
@@ -203,7 +207,7 @@ def save_plot(document: Document, file: Path) -> None:
     figure.savefig(file)
 
 
-def draw_comparison(axes: Any, table: Document) -> None:
+def draw_comparison(axes: "Axes", table: Document) -> None:
     rows = measured(table)
     for place, (name, row) in enumerate(rows.items()):
         low, middle, high = min(row["rates"]), row["median"], max(row["rates"])
@@ -221,7 +225,7 @@ def draw_comparison(axes: Any, table: Document) -> None:
     axes.spines[["top", "right"]].set_visible(False)
 
 
-def _draw_timelines(all_axes: Any, timelines: Document, device: str) -> None:
+def _draw_timelines(all_axes: Iterable["Axes"], timelines: Document, device: str) -> None:
     end = max((lanes["compute"][-1][1] for lanes in timelines.values()), default=0.0)
     for axes, (name, lanes) in zip(all_axes, timelines.items(), strict=True):
         for place, (lane, colour) in enumerate(_LANES.items()):

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import takewhile
 from time import perf_counter
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -358,7 +359,7 @@ def accelerate(hand: ByHand) -> list[Loop]:
     return [Loop(f"a prepared loader, {hand.copying}{hand.description} in the loop", start)]
 
 
-def _import(module: str) -> Any:
+def _import(module: str) -> ModuleType:
     if importlib.util.find_spec(module.partition(".")[0]) is None:
         raise Skipped("not installed; the extra `rivals` has it")
     try:
