@@ -1,11 +1,12 @@
 """Every use of a private interface of torch and torchdata. Each has no public counterpart."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils.data import default_collate
+from torch.utils.data import IterableDataset, default_collate
 
 # Entry points that `vision` routes, by module and name. Should one go, values stay right:
 # `default_collate` then makes floats, and there are no sample times.
@@ -140,3 +141,69 @@ def empty_pinned_cache() -> None:
     """Free torch's cached pinned memory. Older releases have no public function for it."""
     private = getattr(torch._C, "_host_emptyCache", lambda: None)
     getattr(torch.accelerator, "empty_host_cache", private)()
+
+
+class WorkerTasks:
+    """Separates reading a batch of a DataLoader's iterator from sending its workers the next task.
+
+    Torch does both in one `next()`. Here two threads may do one each.
+
+    Attributes:
+        capacity: How many tasks the workers have at most.
+        lead: How many reads may be ahead of their `send`. A further one could find no task, and
+            take that for the epoch's end.
+    """
+
+    def __init__(self, iterator: Any) -> None:
+        self._iterator = iterator
+        self._lock = threading.Lock()  # for the iterator's books, and not held during a wait
+        self._withheld = 0
+        self.capacity: int = iterator._prefetch_factor * iterator._num_workers
+        is_stream = isinstance(iterator._dataset, IterableDataset)  # all but one worker may be done
+        self.lead: int = iterator._prefetch_factor if is_stream else self.capacity
+
+    @staticmethod
+    def applies_to(iterator: Any) -> bool:
+        methods = ("_try_put_index", "_get_data", "_process_data")
+        if not all(hasattr(type(iterator), name) for name in methods):
+            return False
+        # For a stream, torchdata plans its rarer snapshots by the count of reads at the sending.
+        plans_snapshots = (getattr(iterator, "_snapshot_interval", None) or 1) > 1
+        return not (plans_snapshots and isinstance(iterator._dataset, IterableDataset))
+
+    def read(self, next_batch: Callable[[], Any]) -> Any:
+        """Call `next_batch`, which reads the iterator, and withhold the task that it would send."""
+        own = vars(self._iterator)
+        with self._lock:
+            own["_get_data"], own["_process_data"] = self._wait, self._process
+            try:
+                return next_batch()
+            finally:
+                del own["_get_data"], own["_process_data"]
+
+    def send(self) -> bool:
+        """Send one withheld task. Returns whether there may be more indices."""
+        iterator = self._iterator
+        with self._lock:
+            if not self._withheld or iterator._shutdown:
+                return True
+            self._withheld -= 1
+            sent = iterator._send_idx
+            iterator._try_put_index()
+            return bool(iterator._send_idx > sent)
+
+    def _wait(self) -> Any:
+        self._lock.release()
+        try:
+            return type(self._iterator)._get_data(self._iterator)
+        finally:
+            self._lock.acquire()
+
+    def _process(self, *arguments: Any) -> Any:
+        iterator = self._iterator
+        self._withheld += 1
+        iterator._try_put_index = lambda: None
+        try:
+            return type(iterator)._process_data(iterator, *arguments)
+        finally:
+            del iterator._try_put_index

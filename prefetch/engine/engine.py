@@ -11,6 +11,7 @@ import torch
 from prefetch.batch.fields import Fields
 from prefetch.buffers import BufferPool
 from prefetch.device import rank_and_world_size
+from prefetch.engine.draws import Draws
 from prefetch.engine.epoch import Epoch
 from prefetch.engine.randomness import SeededTransform
 from prefetch.engine.reader import Reader
@@ -37,7 +38,7 @@ class Engine:
     Attributes:
         unread_iterators: Those that have opened the source, and have not been read yet.
         one_shot_epoch: The epoch of a source that cannot be read again, such as a generator. It
-            is kept so that the next iterator gets the batches that were read ahead.
+            is kept, so that the next iterator goes on counting its batches.
         resumes_strictly: The `strict` of the last `load_state_dict`.
     """
 
@@ -53,6 +54,7 @@ class Engine:
     def __post_init__(self) -> None:
         self.pinned = BufferPool(self.depth + COPIES_IN_FLIGHT, pinned=True)
         self.progress = Progress(self.source.loader)
+        self.draws = Draws(self.source.loader, self.device)
         self.stats = Stats(self.fast_paths)
         self.unread_iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self.one_shot_epoch: Epoch | None = None

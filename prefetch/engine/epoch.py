@@ -1,6 +1,9 @@
 """One pass over the source: the loop that overlaps the next batch with the current step."""
 
+import operator
 import os
+from collections.abc import Generator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +32,8 @@ class Epoch:
         self._progress = progress
         self._position = position
         self._ahead: Item | None = None
+        self._detached = _detached_calls()
+        next(self._detached)
         self._closed_because: str | None = None
         self._process = os.getpid()
 
@@ -65,18 +70,21 @@ class Epoch:
         if side is not None:
             side.limit_run_ahead()
         item, self._ahead = self._ahead or self._issue(reader.get()), None
+        while not (item.is_end or reader.deliver(item)):
+            self.next_index -= 1
+            item = self._issue(reader.get())
         if item.is_end or item.is_failed_wait:
-            if item.is_failed_wait and item.took_room:
-                reader.make_room()
             return item
         if side is not None:
             meter.mark("late")
             # Before N+1 is issued, so that the step waits for N alone.
             side.hand_over(item.issued.tensors, has_hidden=item.issued.has_hidden)
             meter.mark("in transit")
-        reader.make_room()
-        if issuer.looks_ahead and item.error is None and (ahead := reader.get_if_ready()):
-            self._ahead = self._issue_after(item.issued, ahead)
+        if issuer.looks_ahead and item.error is None:
+            self._ahead = self._detached.send((self._look_ahead, item.issued))
+            next(self._detached)
+            if self._ahead is not None and self._ahead.error is not None:
+                _clear_calling_frames(self._ahead.error)
         meter.step_began(item.error is None)
         # Last, or a state saved after an interrupt of the read above would count this batch.
         self._progress.advance(self._position, item.source_state)
@@ -98,8 +106,10 @@ class Epoch:
                 del item, staged, self  # the traceback keeps this frame
         return item
 
-    def _issue_after(self, current: Issued, ahead: Item) -> Item:
-        """Issue `ahead`, and raise if its transform overwrites the batch that is yielded next."""
+    def _look_ahead(self, current: Issued) -> Item | None:
+        """Issue the next item if it is ready, and raise if its transform overwrites `current`."""
+        if (ahead := self.reader.get_if_ready()) is None:
+            return None
         if self._issuer.transform is None:
             return self._issue(ahead)
         write_counts = current.write_counts()
@@ -125,6 +135,27 @@ class Epoch:
 
     def __del__(self) -> None:
         self.close()
+
+
+def _detached_calls() -> Generator[Any, Any, None]:
+    """Makes the calls that it is sent, on frames that do not lead back to the sender's.
+
+    An error that waits for its turn keeps the frames that it came through, and all their callers.
+    Those hold the iterator, which a `break` would then not free. A paused generator has no caller.
+    """
+    while True:
+        yield operator.call(*(yield))
+
+
+def _clear_calling_frames(error: BaseException) -> None:
+    """Drop the variables of our frames between `_detached_calls` and where `error` was caught."""
+    while error.__traceback__ is None and error.__cause__ is not None:
+        error = error.__cause__
+    frame = error.__traceback__ and error.__traceback__.tb_frame
+    while frame is not None and frame.f_code is not _detached_calls.__code__:
+        with suppress(RuntimeError):  # it is the reader thread's, and still running
+            frame.clear()
+        frame = frame.f_back
 
 
 def _not_an_end(error: Exception) -> Exception:

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 
 from prefetch.device import device_module, has_streams
+from prefetch.engine.draws import RngAwareReader
 from prefetch.engine.engine import Engine
 from prefetch.engine.epoch import Epoch
 from prefetch.engine.issuer import Issuer
@@ -17,6 +18,7 @@ from prefetch.resume.position import Checkpoint, Position
 from prefetch.resume.resumption import Resumption, warm_up
 from prefetch.resume.snapshots import Snapshot, serialized
 from prefetch.source import copying, traits
+from prefetch.source.feeds import WorkerFeed
 from prefetch.source.generators import GLOBAL
 from prefetch.source.sampling import RecordingIterator
 from prefetch.source.workers import Workers
@@ -185,8 +187,7 @@ class LoaderIterator:
         if engine.transform is not None:
             transform = SeededCalls(engine.transform, position.seed, position.epoch)
         issuer = Issuer(stager, engine.steps, transform, meter, engine.depth)
-        why_no_thread = _why_no_thread(engine, workers)
-        reader = _make_reader(engine, workers, stager, meter, position, not why_no_thread)
+        reader, why_no_thread = _make_reader(engine, workers, stager, meter, position)
         epoch = Epoch(reader, issuer, progress, position)
 
         engine.add_epoch(epoch)
@@ -212,36 +213,54 @@ def _make_stager(engine: Engine, workers: Workers) -> Stager:
     )
 
 
+def _why_no_reading_ahead(engine: Engine, workers: Workers) -> str | None:
+    loader, name = engine.source.loader, type(engine.source.loader).__name__
+    if engine.depth == 0:
+        return "depth=0"
+    if traits.may_restart(loader):
+        return f"what is read ahead of a {name} would be lost, as its __iter__ may restart it"
+    if engine.background or isinstance(workers.feed, WorkerFeed):
+        return None
+    if traits.is_one_shot(loader) and traits.has_controls(loader):
+        return f"a {name} has methods that may rewind it"
+    if traits.is_persistent(loader):
+        return f"reading ahead would change the later epochs of a {name}'s persistent workers"
+    return None
+
+
 def _why_no_thread(engine: Engine, workers: Workers) -> str | None:
     loader = engine.source.loader
-    if engine.background is False or engine.depth == 0:
-        return "depth=0" if engine.depth == 0 else "background=False"
-    if traits.may_restart(loader):
-        name = type(loader).__name__
-        return f"what is read ahead of a {name} would be lost, as its __iter__ may restart it"
-    return (
-        None
-        if engine.background
-        else traits.thread_obstacle(loader, workers.sampler_proxy is not None)
-    )
+    if engine.background is False:
+        return "background=False"
+    if engine.background or isinstance(workers.feed, WorkerFeed):
+        return None
+    if traits.is_stock(loader) and not traits.has_workers(loader):
+        return "without workers, the dataset shares the loop's random generators"
+    return f"a {type(loader).__name__} may be tied to its thread or share a random generator"
 
 
 def _make_reader(
-    engine: Engine,
-    workers: Workers,
-    stager: Stager,
-    meter: Meter,
-    position: Position,
-    on_thread: bool,
-) -> Reader:
+    engine: Engine, workers: Workers, stager: Stager, meter: Meter, position: Position
+) -> tuple[Reader, str | None]:
+    """The reader, and the reason if it has no thread."""
     loader, device = engine.source.loader, engine.device
     parts = workers, stager, meter, position.record
-    if not on_thread:
-        return Reader(*parts, reads_ahead=not traits.may_restart(loader))
+    if reason := _why_no_reading_ahead(engine, workers):
+        return Reader(*parts, reads_ahead=False), reason
+    if reason := _why_no_thread(engine, workers):
+        runs_no_code = traits.is_in_memory(loader) or isinstance(workers.feed, WorkerFeed)
+        if runs_no_code or not has_streams(device):  # without streams, nothing is read ahead
+            return Reader(*parts), reason
+        proxy = workers.sampler_proxy
+        repeat = (
+            proxy.next_iterator.repeat
+            if proxy is not None and traits.can_repeat_a_read(loader)
+            else None
+        )
+        return RngAwareReader(*parts, draws=engine.draws, repeat=repeat), reason
     stream = device_module(device).current_stream(device) if has_streams(device) else None
-    carries_over = traits.is_persistent(loader) or bool(traits.own_generators(loader))
     set_up = partial(_select_stream, device, stream)
-    return ThreadReader(*parts, depth=engine.depth, set_up=set_up, drain=carries_over)
+    return ThreadReader(*parts, depth=min(engine.depth, workers.feed.lead), set_up=set_up), None
 
 
 def _select_stream(device: torch.device, stream: Any) -> None:

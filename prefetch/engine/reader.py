@@ -8,7 +8,6 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
@@ -16,7 +15,8 @@ from prefetch.engine.issuer import NOTHING, Issued
 from prefetch.extension import Unfinished
 from prefetch.forking import in_forked_child
 from prefetch.source import traits
-from prefetch.source.workers import Workers, is_timeout, stands_for_a_batch
+from prefetch.source.feeds import Feed, is_timeout, stands_for_a_batch
+from prefetch.source.workers import Workers
 from prefetch.stats.meter import Meter
 from prefetch.transfer.staging import Staged, Stager
 
@@ -33,10 +33,10 @@ class Item:
     source_state: Any = None
     issued: Issued = NOTHING
     is_failed_wait: bool = False  # a timeout or a worker's death, which stands for no batch
-    took_room: bool = True
+    is_from_source: bool = True  # and not a timeout of the loop's own wait
 
 
-Record = Callable[[Any], Any]  # makes `source_state` from the batch, or from None without one
+Recorder = Callable[[Any], Any]  # makes `source_state` from the batch, or from None without one
 
 
 class Reader:
@@ -47,12 +47,11 @@ class Reader:
         workers: Workers,
         stager: Stager,
         meter: Meter,
-        record: Record | None,
+        record: Recorder | None,
         reads_ahead: bool = True,
     ) -> None:
-        read = next if workers.extension.is_identity else workers.extension.read
-        self._work: tuple[Workers, Callable[[Any], Any], Stager, Record | None] | None
-        self._work = workers, read, stager, record
+        self._work: tuple[Workers, Stager, Recorder | None] | None = workers, stager, record
+        self._feed: Feed | None = workers.feed
         self._meter = meter
         self._reads_ahead = reads_ahead
         self._timeout = workers.timeout
@@ -61,11 +60,11 @@ class Reader:
     def _read(self, may_leave_unfinished: bool = False) -> Any:
         """Read and stage one `Item`. None if its batch is left unfinished for the next call."""
         assert self._work is not None
-        workers, read, stager, record = self._work
+        workers, stager, record = self._work
         item, batch, is_read = Item(), None, False
         try:
             with self._meter.read:
-                batch, self._unfinished = self._unfinished or read(workers.batches), None
+                batch, self._unfinished = self._unfinished or workers.feed.read(), None
                 if type(batch) is Unfinished:
                     if may_leave_unfinished and record is None:  # `record` reads the batch
                         self._unfinished = batch
@@ -97,11 +96,19 @@ class Reader:
         # The loop is not waiting for this batch yet, so its time is not up.
         return None if item and item.is_failed_wait and self._may_retry(item) else item
 
-    def make_room(self) -> None:
-        """Allow one more read, as a batch has been yielded."""
+    def deliver(self, item: Item) -> bool:
+        """Note that the loop gets this item. False if it is stale, and the next takes its place."""
+        if item.is_failed_wait or self._feed is None:
+            return True
+        try:
+            return self._feed.deliver()
+        except Exception as error:  # the sampler's, which replaces this batch without us too
+            traceback.clear_frames(error.__traceback__)
+            item.error = error
+            return True
 
     def close(self) -> None:
-        self._work = self._unfinished = None
+        self._work = self._feed = self._unfinished = None
 
     def join(self) -> None:
         """Wait until a closed reader has left the source."""
@@ -110,7 +117,7 @@ class Reader:
         return bool(self._timeout and item.error is not None and is_timeout(item.error))
 
 
-def _no_batch(error: Exception, record: Record | None) -> Item:
+def _no_batch(error: Exception, record: Recorder | None) -> Item:
     """The item for a `next()` that raised: the end, a failed wait or a failed batch."""
     if not stands_for_a_batch(error):
         return Item(error=error, is_failed_wait=True)
@@ -126,22 +133,15 @@ class ThreadReader(Reader):
     that iterator can close it. It lets go of the source itself, after its last read.
     """
 
-    def __init__(self, *work: Any, depth: int, set_up: Callable[[], None], drain: bool) -> None:
-        """Start the thread, which first calls `set_up`.
-
-        With `drain`, a closed reader first makes the reads that it had room for. What the source
-        carries into the next epoch then does not depend on timing.
-        """
+    def __init__(self, *work: Any, depth: int, set_up: Callable[[], None]) -> None:
+        """Start the thread, which first calls `set_up`."""
         super().__init__(*work)
-        self._drain = drain
-        self._stopping = self._is_closed = False
+        self._is_closed = False
         self._items: SimpleQueue[Item] = SimpleQueue()
         self._room: SimpleQueue[bool] = SimpleQueue()
         for _ in range(depth):
             self._room.put(True)
-        # The queues' own methods, which saves two Python calls for each batch.
-        vars(self)["make_room"] = partial(self._room.put, True)
-        if not self._timeout:
+        if not self._timeout:  # the queue's own method, which saves a Python call for each batch
             vars(self)["get"] = self._items.get
         self._thread = threading.Thread(
             target=self._run, args=(set_up,), name="prefetch-reader", daemon=True
@@ -159,7 +159,7 @@ class ThreadReader(Reader):
                 if self._tasks_outstanding() == outstanding:
                     break
         error = RuntimeError(f"DataLoader timed out after {self._timeout} seconds")
-        return Item(error=error, is_failed_wait=True, took_room=False)
+        return Item(error=error, is_failed_wait=True, is_from_source=False)
 
     def _tasks_outstanding(self) -> Any:
         return work[0].tasks_outstanding() if (work := self._work) else None
@@ -167,9 +167,15 @@ class ThreadReader(Reader):
     def get_if_ready(self) -> Item | None:
         return None if self._items.empty() else self._items.get()
 
+    def deliver(self, item: Item) -> bool:
+        is_fresh = super().deliver(item)  # first, as the next read may need the task that it sends
+        if item.is_from_source:
+            self._room.put(True)
+        return is_fresh
+
     def close(self) -> None:
-        self._is_closed = True
-        self._stop(at_once=not self._drain)
+        self._feed = None
+        self._stop()
         if self._thread is not threading.current_thread():  # the collector can run anywhere
             self._thread.join(PATIENCE_SECONDS)
         self._discard_items()
@@ -177,8 +183,8 @@ class ThreadReader(Reader):
     def join(self) -> None:
         self._thread.join()
 
-    def _stop(self, *, at_once: bool) -> None:
-        self._stopping |= at_once
+    def _stop(self) -> None:
+        self._is_closed = True
         self._room.put(False)
 
     def _discard_items(self) -> None:
@@ -190,7 +196,7 @@ class ThreadReader(Reader):
     def _run(self, set_up: Callable[[], None]) -> None:
         try:
             set_up()
-            while self._room.get() and not self._stopping and self._pass_on(self._read()):
+            while self._room.get() and not self._is_closed and self._pass_on(self._read()):
                 pass
         except BaseException as error:  # such as SystemExit, which only the caller can act on
             self._items.put(Item(error=error, is_end=True))
@@ -204,7 +210,7 @@ class ThreadReader(Reader):
     def _pass_on(self, item: Item) -> bool:
         """Queue the item for the loop, and return whether to read on."""
         while item.is_failed_wait and self._may_retry(item):
-            if self._is_closed or self._stopping:
+            if self._is_closed:
                 return False
             item = self._read()
         self._items.put(item)
@@ -221,7 +227,7 @@ def _stop_readers() -> None:
     _exiting.set()
     deadline = time.monotonic() + PATIENCE_SECONDS
     for reader in list(_running):
-        reader._stop(at_once=True)
+        reader._stop()
     for reader in list(_running):
         reader._thread.join(max(deadline - time.monotonic(), 0))
 

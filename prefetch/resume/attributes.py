@@ -2,7 +2,6 @@
 
 import copy
 import inspect
-import random
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -17,6 +16,7 @@ from torch.utils.data import DataLoader, Sampler
 
 from prefetch.resume import plain
 from prefetch.source import traits
+from prefetch.source.generators import NUMPY_RNG, PYTHON_RNG
 
 Path = tuple[Any, ...]
 
@@ -46,7 +46,8 @@ class AttributeSearch:
         self.iterators: list[Path] = []  # whose position cannot be read
         starts = roots(loader)
         dataset = getattr(loader, "dataset", None)
-        skipped = (dataset, *_sample_arrays(dataset), *starts.values(), *_global_rngs())
+        global_rngs = torch.default_generator, PYTHON_RNG, NUMPY_RNG
+        skipped = (dataset, *_sample_arrays(dataset), *starts.values(), *global_rngs)
         self._seen = {id(value) for value in skipped}
         for name, root in starts.items():
             if name != "stream" and traits.is_stock_sampler(root):
@@ -81,11 +82,6 @@ class AttributeSearch:
                 self.iterators.append(path)
             is_part = isinstance(value, Sampler) or (is_samplers and _is_samplers_part(value))
             self._visit_members(value, path, is_part)
-
-
-def _global_rngs() -> tuple[Any, ...]:
-    methods: tuple[Any, ...] = random.random, np.random.rand
-    return torch.default_generator, *(getattr(method, "__self__", None) for method in methods)
 
 
 def _sample_arrays(dataset: Any) -> list[Any]:

@@ -9,10 +9,11 @@ from prefetch.resume.position import Checkpoint, Position
 from prefetch.resume.progress import Progress
 from prefetch.resume.snapshots import Snapshot
 from prefetch.source import traits
+from prefetch.source.feeds import stands_for_a_batch
 from prefetch.source.generators import GLOBAL
 from prefetch.source.opening import Source
 from prefetch.source.sampling import RecordingIterator, ReplayingIterator
-from prefetch.source.workers import Workers, stands_for_a_batch
+from prefetch.source.workers import Workers
 
 
 def warm_up(source: Source, progress: Progress) -> None:
@@ -176,7 +177,7 @@ def _read(workers: Workers, count: int, numbers: set[int]) -> dict[int, Any]:
     failure, found = None, {}
     for number in range(1, count + 1):
         try:
-            batch = workers.extension.read(workers.batches)
+            batch = workers.feed.read()
         except StopIteration:
             raise RuntimeError(
                 f"Cannot resume after batch {count}: the source ended after {number - 1}. "
@@ -189,4 +190,5 @@ def _read(workers: Workers, count: int, numbers: set[int]) -> dict[int, Any]:
         else:
             if number in numbers:
                 found[number] = fingerprints.fingerprint(batch)
+        workers.feed.deliver()
     return found

@@ -2,7 +2,7 @@
 
 import ctypes
 import random
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,20 +12,26 @@ from prefetch.source import traits
 
 GLOBAL = ("torch", "python", "numpy")
 
+# RNG states by their names. The names and forms are part of the saved format.
+RngStates = dict[str, Any]
+
+PYTHON_RNG: random.Random = vars(random)["random"].__self__
+NUMPY_RNG: np.random.RandomState = vars(np.random)["rand"].__self__
+
 _MT19937_BYTES = 624 * 4 + 4  # its key and its position
-_last_numpy: tuple[bytes, tuple[Any, ...]] = b"", ()
 
 
 class Generators:
-    """Gets and sets the RNG states. Their names and forms are part of the saved format."""
+    """Gets and sets the states of the global RNGs, and of a loader's own."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any = None) -> None:
         own = {f"own {index}": rng for index, rng in enumerate(traits.own_generators(loader))}
         self._torch_generators = own | {"torch": torch.default_generator}
 
-    def get(self, names: Iterable[str] | None = None) -> dict[str, Any]:
-        states: dict[str, Any] = {"python": random.getstate(), "numpy": _numpy_state()}
-        states |= {name: torch_state(rng) for name, rng in self._torch_generators.items()}
+    def get(self, names: Iterable[str] | None = None) -> RngStates:
+        states: RngStates = {"python": _python_state(), "numpy": _numpy_state()}
+        for name, generator in self._torch_generators.items():
+            states[name] = torch_state(generator)
         return states if names is None else {name: states[name] for name in names}
 
     def set(self, states: Mapping[str, Any]) -> None:
@@ -33,10 +39,10 @@ class Generators:
             if name in states:
                 set_torch_state(generator, states[name])
         if "python" in states:
-            random.setstate(states["python"])
+            PYTHON_RNG.setstate(states["python"])
         if states.get("numpy"):
             kind, key, position, has_gauss, gauss = states["numpy"]
-            np.random.set_state((kind, np.frombuffer(key, np.uint32), position, has_gauss, gauss))
+            NUMPY_RNG.set_state((kind, np.frombuffer(key, np.uint32), position, has_gauss, gauss))
 
 
 def torch_state(generator: torch.Generator) -> bytes:
@@ -47,16 +53,41 @@ def set_torch_state(generator: torch.Generator, state: bytes) -> None:
     generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
-def _numpy_state() -> tuple[Any, ...]:
-    """NumPy's global state. `get_state` takes 100 µs, so it is called only after a change."""
-    global _last_numpy
+class _CachedState:
+    """An RNG's state, read anew only when its memory has changed. Reading takes 10 to 50 µs."""
+
+    def __init__(self, memory: Callable[[], object], read: Callable[[], tuple[Any, ...]]) -> None:
+        self._memory, self._read = memory, read
+        self._last: tuple[object, tuple[Any, ...]] = None, ()
+
+    def __call__(self) -> tuple[Any, ...]:
+        memory, last = self._memory(), self._last
+        if memory != last[0]:
+            self._last = last = memory, self._read()
+        return last[1]
+
+
+def _fields_of(rng: object) -> bytes:
+    """The memory of the object's C fields, without its reference count."""
+    header = object.__basicsize__
+    return ctypes.string_at(id(rng) + header, type(rng).__basicsize__ - header)
+
+
+def _numpy_memory() -> bytes:
     generator = vars(np.random)["get_bit_generator"]()  # public, but missing from the type stubs
     if type(generator) is not np.random.MT19937:
+        return b""
+    return _fields_of(NUMPY_RNG) + ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
+
+
+def _read_numpy() -> tuple[Any, ...]:
+    if not _numpy_memory():
         return ()
-    memory = ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
-    last_memory, state = _last_numpy
-    if memory != last_memory or state[3]:  # using a spare Gaussian leaves that memory as it is
-        legacy: Any = np.random.get_state()
-        state = (legacy[0], legacy[1].tobytes(), *legacy[2:])
-        _last_numpy = memory, state
-    return state
+    kind, key, *rest = NUMPY_RNG.get_state()
+    return kind, np.asarray(key).tobytes(), *rest
+
+
+_numpy_state = _CachedState(_numpy_memory, _read_numpy)
+_python_state = _CachedState(
+    lambda: (_fields_of(PYTHON_RNG), vars(PYTHON_RNG)["gauss_next"]), PYTHON_RNG.getstate
+)

@@ -32,9 +32,9 @@ class SamplerProgress(NamedTuple):
 class SamplerLog:
     """Counts and hashes one epoch's entries. The thread that reads writes it, under `lock`.
 
-    Torch's RandomSampler ends with one more draw, which it throws away. The reader thread would
-    race the loop for the generator there. So the loop's thread calls `make_last_draw` once it has
-    got `last_draw_due` batches, which is when the plain loader makes it.
+    Torch's RandomSampler ends with one more draw, which it throws away. Reading ahead would make
+    it too early. So the loop's thread calls `make_last_draw` once it has got `last_draw_due`
+    batches, which is when the plain loader makes it.
     """
 
     def __init__(self) -> None:
@@ -63,6 +63,8 @@ class RecordingIterator:
     def __init__(self) -> None:
         self.log = SamplerLog()
         self._entries: Iterator[Any] = iter(())
+        self._ahead: deque[Any] = deque()  # recorded already
+        self._last: Any = None
 
     def start(self, sampler: Any, lead: int) -> Iterator[Any]:
         """Call `iter()` on the sampler, which the DataLoader reads `lead` entries ahead."""
@@ -73,6 +75,14 @@ class RecordingIterator:
         return self
 
     def __next__(self) -> Any:
+        self._last = self._ahead.popleft() if self._ahead else self._draw()
+        return self._last
+
+    def repeat(self) -> None:
+        """Yield the last entry once more."""
+        self._ahead.appendleft(self._last)
+
+    def _draw(self) -> Any:
         log = self.log
         with log.lock:
             try:
@@ -114,14 +124,13 @@ class ReplayingIterator(RecordingIterator):
         self.has_caught_up = False
         self.matches = True
         self._saved, self._skip, self._then = saved, skip, then
-        self._ahead: deque[Any] = deque()
 
     def __next__(self) -> Any:
         if not self.has_caught_up:
             self.catch_up()
         if not self._is_read:
             raise StopIteration
-        return self._ahead.popleft() if self._ahead else super().__next__()
+        return super().__next__()
 
     def has_more(self) -> bool:
         return any(True for _ in self._entries)
@@ -131,7 +140,7 @@ class ReplayingIterator(RecordingIterator):
         saved, log = self._saved, self.log
         for number in range(saved.entries + saved.is_exhausted):
             try:
-                entry = super().__next__()
+                entry = self._draw()
             except StopIteration:
                 break
             except Exception:

@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Iterator
+from types import GeneratorType
 from typing import Any
 
 import torch
@@ -143,23 +144,10 @@ def _draws_throughout(sampler: Any) -> bool:
     return bool(sampler.replacement or sampler.num_samples > len(sampler.data_source))
 
 
-def thread_obstacle(loader: Any, has_sampler_proxy: bool) -> str | None:
-    """Why reading on another thread might change the results, or would not help.
-
-    With `has_sampler_proxy`, the loop's thread makes a sampler's last draw.
-    """
-    if not is_stock(loader):
-        return f"a {type(loader).__name__} may be tied to its thread or share a random generator"
-    if not has_workers(loader):
-        return "without workers, the dataset shares the loop's random generators"
-    for sampler in samplers(loader):
-        if not is_known_sampler(sampler):
-            return f"a {type(sampler).__name__} may draw from the loop's random generators"
-        if _draws_throughout(sampler) or (ends_with_a_draw(sampler) and not has_sampler_proxy):
-            return "the sampler draws in mid-epoch from a generator that the loop may share"
-    if any(generator is torch.default_generator for generator in own_generators(loader)):
-        return "the sampler draws from the loop's random generator"
-    return None
+def can_repeat_a_read(loader: Any) -> bool:
+    """Whether it loads by index in this process, and no sampler draws in mid-epoch."""
+    known = all(is_known_sampler(one) and not _draws_throughout(one) for one in samplers(loader))
+    return known and is_indexed(loader) and not has_workers(loader)
 
 
 def may_refill(loader: Any) -> bool:
@@ -194,6 +182,12 @@ def may_restart(loader: Any) -> bool:
 def is_one_shot(loader: Any) -> bool:
     """Whether `iter(loader)` is sure to go on where it was, as a generator does."""
     return isinstance(loader, Iterator) and not may_restart(loader)
+
+
+def has_controls(iterator: Iterator[Any]) -> bool:
+    """Whether it has public methods beyond a generator's, such as a `reset` that rewinds it."""
+    names = set(dir(type(iterator))) - {"next", *dir(GeneratorType)}
+    return any(name[0] != "_" and callable(getattr(type(iterator), name)) for name in names)
 
 
 def is_unsharded(loader: Any) -> bool:

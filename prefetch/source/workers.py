@@ -5,11 +5,14 @@ import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 from prefetch import torch_private
 from prefetch.extension import Extension
 from prefetch.source import forkserver, traits
+from prefetch.source.backlog import IteratorFeed
+from prefetch.source.feeds import Feed, WorkerFeed
 from prefetch.source.sampling import SamplerProxy
 from prefetch.transport.buffers import SharedBuffers
 from prefetch.transport.collate import SharedCollate
@@ -29,6 +32,7 @@ class Workers:
         self.extension = extension
         self.is_private = is_private
         self.batches: Iterator[Any] = iter(())
+        self.feed = Feed(self.batches.__next__)
         self.sampler_proxy: SamplerProxy | None = None
         self.shared: SharedBuffers | None = None
         self.collate: SharedCollate | None = None
@@ -43,11 +47,22 @@ class Workers:
     def start_epoch(self) -> None:
         with forkserver.preloading() if self.is_private else nullcontext():
             previous, self.batches = self.batches, self.extension.start(self.loader)
+        self.feed = self._new_feed()
         if self.batches is previous or not traits.has_workers(self.loader):
             return
         self.timeout = self.loader.timeout if traits.is_stock(self.loader) else 0
         # The GC would close these queues first, and stopping would take 5 s for each worker.
         weakref.finalize(self, id, torch_private.index_queues(self.batches)).atexit = False
+
+    def _new_feed(self) -> Feed:
+        loader, batches = self.loader, self.batches
+        read = partial(next if self.extension.is_identity else self.extension.read, batches)
+        if traits.is_one_shot(loader):
+            return IteratorFeed(read, loader)
+        is_stock = traits.is_stock(loader) and traits.is_from_torch(type(batches))
+        if is_stock and torch_private.WorkerTasks.applies_to(batches):
+            return WorkerFeed(read, torch_private.WorkerTasks(batches))
+        return Feed(read)
 
     def tasks_outstanding(self) -> Any:
         """A count that changes whenever a worker delivers, which restarts torch's `timeout`."""
@@ -59,6 +74,7 @@ class Workers:
         if os.getpid() != self.process:
             _inherited.append((self.loader, self.batches))
             return
+        self.feed.close()
         if self.owns_workers:
             # Now, since a traceback can keep the iterator alive for long.
             torch_private.shut_down_workers(self.batches)
@@ -67,13 +83,3 @@ class Workers:
                 torch_private.set_persistent_iterator(self.loader, None)
         if self.collate is not None:
             self.collate.release()
-
-
-def is_timeout(error: BaseException) -> bool:
-    return type(error) is RuntimeError and str(error).startswith("DataLoader timed out after")
-
-
-def stands_for_a_batch(error: BaseException) -> bool:
-    """Whether the error takes the place of a batch. A timeout or a dead worker does not."""
-    is_death = type(error) is RuntimeError and str(error).startswith("DataLoader worker (pid")
-    return not (is_death or is_timeout(error))

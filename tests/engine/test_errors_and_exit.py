@@ -149,6 +149,27 @@ def test_leaving_early_leaves_nothing_behind(shared_buffers, baseline):
     assert settles_at(baseline)
 
 
+@pytest.mark.parametrize("background", [False, True])
+@pytest.mark.parametrize("culprit", ["dataset", "transform", "iterator"])
+def test_a_break_stops_the_workers_while_an_error_waits(culprit, background, device, baseline):
+    def transform(batch):
+        if culprit == "transform" and batch[1][0] == 8:
+            raise ValueError
+        return batch
+
+    def train():
+        dataset = Numbered(fail_at=() if culprit == "transform" else {8})
+        source = DataLoader(dataset, batch_size=4, num_workers=1)
+        source = iter(source) if culprit == "iterator" else source
+        batches = iter(PrefetchLoader(source, device, transform=transform, background=background))
+        next(batches)
+        time.sleep(0.1)  # so that the thread has the batch after the next
+        next(batches)
+
+    train()
+    assert settles_at(baseline)
+
+
 def test_a_hundred_abandoned_threads_end(device, baseline):
     loader = PrefetchLoader(numbered_loader(), device, background=True)
     for _ in range(100):

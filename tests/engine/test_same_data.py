@@ -171,8 +171,8 @@ def test_the_thread_is_used_only_where_it_cannot_change_results():
     assert threaded(numbered_loader(num_workers=1, shuffle=True))
     assert not threaded(numbered_loader())
     assert not threaded([1])
-    assert not threaded(numbered_loader(num_workers=1, sampler=Own(range(9))))
-    assert not threaded(numbered_loader(num_workers=1, generator=torch.default_generator))
+    assert threaded(numbered_loader(num_workers=1, sampler=Own(range(9))))  # on the loop's thread
+    assert threaded(numbered_loader(num_workers=1, generator=torch.default_generator))
 
 
 def test_transform_has_its_own_random_state(device):

@@ -81,7 +81,7 @@ def test_a_generator_that_the_loop_shares_gives_the_plain_draws(size, replacemen
 
     threads = []
     assert_as_plain(program)
-    assert (threads[1] == "on") is not replacement
+    assert threads[1] == "on"
 
 
 class Lazily:

@@ -329,13 +329,17 @@ def test_loading_leaves_alone_the_rngs_that_the_shuffle_does_not_use():
     assert len(list(loader)) == 4 and random.getstate() == before
 
 
-def test_numpys_global_state_is_followed_through_every_kind_of_draw():
-    generators = Generators(None)
-    np.random.seed(0)
-    for draw in (np.random.randn, np.random.randn, np.random.rand) * 2:
+@pytest.mark.parametrize(
+    "draws", [(np.random.randn, np.random.rand), (lambda: random.gauss(0, 1), random.random)]
+)
+def test_a_global_state_is_followed_through_every_kind_of_draw(draws):
+    generators, (normal, uniform) = Generators(), draws
+    seed_all(0)
+    for draw in (normal, normal, uniform) * 2:
         states, expected = generators.get(), draw()
+        assert generators.get() != states
         generators.set(states)
-        assert draw() == expected
+        assert generators.get() == states and draw() == expected
 
 
 @pytest.mark.parametrize("name", format_1_cases.SOURCES)

@@ -1,0 +1,229 @@
+"""Reading ahead is invisible: the loop gets the samples and draws that it gets without us."""
+
+import gc
+import itertools
+import random
+import time
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from prefetch import PrefetchLoader, optimize
+from tests.resume import zoo
+from tests.support import eventually
+
+DRAWS = {"torch": lambda: torch.rand(1).item(), "python": random.random, "numpy": np.random.randn}
+
+
+class Drawing(Dataset):
+    def __init__(self, draw, length=12):
+        self.draw, self.length, self.loaded = draw, length, []
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        self.loaded.append(index)
+        return torch.tensor([index, self.draw()])
+
+
+class DrawingStream(IterableDataset):
+    """Its first worker ends early."""
+
+    def __init__(self, draw):
+        self.draw = draw
+
+    def __iter__(self):
+        worker = torch.utils.data.get_worker_info()
+        for index in range(2 if worker and not worker.id else 12):
+            yield torch.tensor([index, self.draw()])
+
+
+def assert_as_plain(program, device, wrap=PrefetchLoader, **options):
+    runs = []
+    for wrapper in (lambda source: source, lambda source: wrap(source, device, **options)):
+        torch.manual_seed(0), random.seed(0), np.random.seed(0)
+        runs.append(program(wrapper))
+    assert runs[1] == runs[0]
+
+
+def with_breaks(loader, counts):
+    seen = []
+    for count in counts:
+        for batch in itertools.islice(loader, count):
+            time.sleep(0.005)  # so that a thread is ahead
+            seen.append(batch.tolist())
+    return seen
+
+
+@pytest.mark.parametrize("workers", [(1, 1), (2, 1), (2, 2)], ids=str)
+@pytest.mark.parametrize("kind", [Drawing, DrawingStream])
+def test_a_break_leaves_persistent_workers_as_it_does_without_us(kind, workers, device):
+    def program(wrap):
+        options = dict(zip(["num_workers", "prefetch_factor"], workers, strict=True))
+        dataset = kind(np.random.default_rng(0).random)
+        return with_breaks(wrap(DataLoader(dataset, persistent_workers=True, **options)), counts)
+
+    # A stream's own count of tasks depends on timing once a worker has ended.
+    counts = [2, None, 1, 3] if kind is Drawing else [None, None]
+    assert_as_plain(program, device, depth=3)
+
+
+@pytest.mark.parametrize("background", [None, False])
+def test_a_break_in_a_stream_or_a_subclass_with_persistent_workers(background, device):
+    class Own(DataLoader):
+        def __iter__(self):
+            yield from super().__iter__()
+
+    def program(wrap):
+        options = {"num_workers": 1, "persistent_workers": True}
+        stream = DataLoader(
+            torch.utils.data.ChainDataset([DrawingStream(random.random)] * 9), **options
+        )
+        loaders = stream, Own(Drawing(random.random), **options)
+        return [with_breaks(wrap(loader), [2, 2]) for loader in loaders]
+
+    assert_as_plain(program, device, background=background)
+
+
+@pytest.mark.parametrize("background", [None, False])
+def test_with_workers_a_sampler_runs_at_the_plain_moments(background, device):
+    class AsItGoes(zoo.Sized):
+        def __iter__(self):
+            return (random.randrange(self.limit) for _ in range(12))
+
+    def program(wrap):
+        loader, seen = wrap(DataLoader(range(99), sampler=AsItGoes(), num_workers=1)), []
+        for count in (3, 12):
+            loader.sampler.limit = 99
+            for batch in itertools.islice(loader, count):
+                time.sleep(0.005)
+                loader.sampler.limit -= 5
+                seen += [batch.item(), random.random()]
+        return seen
+
+    assert_as_plain(program, device, background=background)
+
+
+def test_a_samplers_error_comes_where_it_does_without_us(device):
+    class Failing(zoo.Sized):
+        def __iter__(self):
+            return (6 // (5 - index) for index in range(12))
+
+    def program(wrap):
+        batches, seen = iter(wrap(DataLoader(range(9), sampler=Failing(), num_workers=1))), []
+        with pytest.raises(ZeroDivisionError):
+            for batch in batches:
+                seen.append(batch.item())
+        return seen, [batch.item() for batch in batches]
+
+    assert_as_plain(program, device)
+
+
+@pytest.mark.parametrize("first_step", [0, 3])
+@pytest.mark.parametrize("kind", [Drawing, DrawingStream])
+@pytest.mark.parametrize("draw", DRAWS.values(), ids=DRAWS)
+def test_a_dataset_and_a_loop_that_share_an_rng(draw, kind, first_step, device):
+    def program(wrap):
+        loader, seen = wrap(DataLoader(kind(draw), 2, shuffle=kind is Drawing)), []
+        seen.append(with_breaks(loader, [3]))
+        for _ in range(2):
+            for step, batch in enumerate(loader):
+                seen += [batch.tolist(), step >= first_step and draw()]
+        return seen
+
+    for wrap in (PrefetchLoader, optimize):
+        assert_as_plain(program, device, wrap)
+
+
+def test_a_source_that_draws_on_the_device(accelerator):
+    def program(wrap):
+        source = (torch.rand(1, device=accelerator) for _ in range(4))
+        return [(batch.item(), torch.rand(1, device=accelerator).item()) for batch in wrap(source)]
+
+    assert_as_plain(program, accelerator)
+
+
+@pytest.mark.parametrize(
+    ("in_dataset", "in_loop"),
+    [(DRAWS["torch"], random.random), (float, DRAWS["torch"]), (DRAWS["numpy"], float)],
+)
+def test_reading_ahead_goes_on_where_they_share_none(in_dataset, in_loop, accelerator):
+    dataset, counts = Drawing(in_dataset, 6), []
+    for _ in PrefetchLoader(DataLoader(dataset, shuffle=True), accelerator):
+        in_loop()
+        counts.append(len(dataset.loaded))
+    assert counts[1:] == [3, 4, 5, 6, 6]
+
+
+def test_a_state_holds_no_draw_of_the_batch_read_ahead(device):
+    def build():
+        return PrefetchLoader(DataLoader(Drawing(DRAWS["numpy"]), 2, shuffle=True), device)
+
+    batches = iter(loader := build())
+    next(batches), next(batches), next(batches)
+    state, rest = loader.state_dict(), with_breaks(batches, [None])
+    (resumed := build()).load_state_dict(state)
+    assert with_breaks(resumed, [None]) == rest
+
+
+def refilling():
+    buffer = torch.zeros(1)
+    return (buffer.fill_(number) for number in itertools.count())
+
+
+ONE_SHOT = {"generator": refilling, "map": lambda: map(torch.tensor, itertools.count())}
+
+
+@pytest.mark.parametrize("background", [None, True])
+@pytest.mark.parametrize("make", ONE_SHOT.values(), ids=ONE_SHOT)
+def test_a_new_wrapper_starts_with_what_the_last_one_read_ahead(make, background, device):
+    def take(loader):
+        return [int(batch) for batch in itertools.islice(loader, 3) if not time.sleep(0.005)]
+
+    source, options = make(), {"background": background}
+    seen = [*take(optimize(source, device, **options)), *take(optimize(source, device, **options))]
+    with PrefetchLoader(source, device, **options) as closed:
+        seen += take(closed)
+    gc.collect()
+    first, second = (PrefetchLoader(source, device, **options) for _ in range(2))
+    seen += [*take(first), *take(second), *take(first), *take(PrefetchLoader(source, "cpu"))]
+    assert seen == list(range(21))
+
+
+def test_a_new_wrapper_gets_the_error_that_was_read_ahead(accelerator):
+    source = (1 // (1 - number) for number in range(3))
+    assert next(iter(PrefetchLoader(source, accelerator))) == 1
+    with pytest.raises(ZeroDivisionError):
+        next(iter(PrefetchLoader(source, accelerator)))
+
+
+@pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.parametrize("wrap", [iter, lambda source: map(abs, source)], ids=["generator", "map"])
+def test_what_was_read_ahead_goes_with_its_iterator(wrap, fails, device):
+    batches = [torch.ones(1), None if fails else torch.ones(1)]
+    source = (-batch for batch in batches)
+    alive, source = weakref.ref(source), wrap(source)
+    next(iter(PrefetchLoader(source, device, background=device.type == "cpu")))
+    del source
+    assert eventually(lambda: gc.collect(0) is None or alive() is None)
+
+
+def test_an_iterator_that_is_rewound_gives_no_old_batch(device):
+    class Rewinding:
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            return next(self.numbers)
+
+        def reset(self):
+            self.numbers = itertools.count()
+
+    loader = PrefetchLoader(Rewinding(), device)
+    for _ in range(2):
+        loader.reset()
+        assert list(itertools.islice(loader, 2)) == [0, 1]
