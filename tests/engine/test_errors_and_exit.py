@@ -142,8 +142,9 @@ def test_leaving_early_leaves_nothing_behind(shared_buffers, baseline):
         for _ in tqdm(loader, disable=True):
             break
     del _
-    # A live loader keeps its buffers: a table, and up to two sets of seven.
-    buffers = {"descriptors": baseline["descriptors"] + 1, "arenas": baseline["arenas"] + 15}
+    # A live loader keeps its buffers: a table, and up to two sets of seven. It also has a pipe for
+    # the batch that the loop held when the last workers were forked.
+    buffers = {"descriptors": baseline["descriptors"] + 2, "arenas": baseline["arenas"] + 15}
     assert settles_at(baseline | buffers)
     loader.close()
     assert settles_at(baseline)
