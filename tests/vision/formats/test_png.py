@@ -14,11 +14,13 @@ from prefetch.compiled.registry import registry
 from prefetch.vision import kernels
 from prefetch.vision.context import using
 from prefetch.vision.formats import Unsupported
-from prefetch.vision.formats.png import Png, decoder
+from prefetch.vision.formats.png import Png, stream
 from prefetch.vision.plan import cut
 from prefetch.vision.report import Report
 from tests.compiled.support import fresh_kernels, ready
+from tests.vision.formats import fuzz_png
 from tests.vision.formats.png_files import COLOUR_TYPES, chunks_of, file_of, png, random_rows
+from tests.vision.formats.support import pillows_pixels, run_trials
 from tests.vision.images.support import encode, odd_files, photo
 
 SIZE = 40, 30
@@ -27,12 +29,8 @@ ROWS = random_rows(np.random.default_rng(3), SIZE, "RGB")
 STREAM = zlib.compress(ROWS)
 
 
-def by_pillow(data):
-    return np.atleast_3d(Image.open(io.BytesIO(data))).transpose(2, 0, 1)
-
-
 def assert_kernel_decodes(data, random):
-    expected = by_pillow(data)
+    expected = pillows_pixels(data)
     _, height, width = expected.shape
     (left, right), (top, bottom) = (sorted(random.choice(n + 1, 2, False)) for n in (width, height))
     with using(None, report := Report()):
@@ -52,12 +50,13 @@ def build(request):
 
 
 @pytest.mark.parametrize("mode", COLOUR_TYPES)
-def test_each_filter_at_each_size(build, mode):
+def test_each_filter_at_each_size(build, mode, monkeypatch):
     random = np.random.default_rng(0)
     sizes = itertools.product((*range(1, 10), 15, 16, 17, 32, 33, 130), (1, 2, 3, 11))
     for size, filters in itertools.product(sizes, ([0], [1], [2], [3], [4], range(5))):
-        stream = zlib.compress(random_rows(random, size, mode, filters))
-        assert_kernel_decodes(png(size, mode, stream, split=random.choice((1, 50, 9999))), random)
+        monkeypatch.setattr(stream, "BAND_BYTES", int(random.choice((9, 100, 9999))))
+        deflated = zlib.compress(random_rows(random, size, mode, filters))
+        assert_kernel_decodes(png(size, mode, deflated, split=random.choice((1, 50, 9999))), random)
 
 
 def test_paeths_predictor_is_the_specifications():
@@ -76,7 +75,7 @@ def test_paeths_predictor_is_the_specifications():
         guess = np.choose(np.argmin((abs(b - c), abs(a - c), abs(a + b - 2 * c)), 0), (a, b, c))
         rows[1, 1::2] = (left - guess) % 256
         image = np.empty((2, len(upper), 1), np.uint8)
-        assert unfilter(rows, image, (0, 0, len(upper), 2))
+        assert unfilter(rows, 0, image, 0, len(upper))
         assert np.array_equal(image[1, :, 0], lower)
 
 
@@ -145,7 +144,7 @@ def test_without_isal_or_the_kernel_pillow_decodes(monkeypatch):
     monkeypatch.setitem(registry, "png", "it is being compiled")
     with pytest.raises(Unsupported, match="being compiled"):
         Png(GOOD)
-    monkeypatch.setattr(decoder, "igzip_lib", None)
+    monkeypatch.setattr(stream, "igzip_lib", None)
     with pytest.raises(Unsupported, match="isal is not installed"):
         Png(GOOD)
 
@@ -194,21 +193,26 @@ def outcome(function, box):
 
 @pytest.mark.parametrize("name", BADLY_WRITTEN)
 def test_a_bad_stream_gives_what_pillow_gave_at_the_time_of_the_check(name, monkeypatch):
-    stream, box = BADLY_WRITTEN[name]
-    data = png(SIZE, "RGB", stream)
+    deflated, box = BADLY_WRITTEN[name]
+    data = png(SIZE, "RGB", deflated)
     for at_check, at_decode in itertools.product((False, True), repeat=2):
         monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", at_check)
-        expected, checked = outcome(lambda: by_pillow(data), box), Png(data)
+        expected, checked = outcome(lambda: pillows_pixels(data), box), Png(data)
         monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", at_decode)
         assert outcome(lambda: checked.decode(box, 1)[0], box) == expected  # noqa: B023
 
 
 def test_the_rows_below_the_box_are_not_decoded():
     pixels, _ = Png(png(SIZE, "RGB", with_filter(20, 5))).decode(TOP, 1)
-    assert np.array_equal(cut(pixels, TOP), cut(by_pillow(GOOD), TOP))
+    assert np.array_equal(cut(pixels, TOP), cut(pillows_pixels(GOOD), TOP))
 
 
-@pytest.mark.parametrize("box", [(0, 0, 41, 30), (0, 0, 40, 31), (0, -1, 40, 30)])
-def test_the_kernel_refuses_a_box_outside_the_image(box):
-    with pytest.raises(ValueError, match="is not in rows"):
-        kernels.find("png")(ROWS, np.empty((30, 40, 3), np.uint8), box)
+@pytest.mark.parametrize(("start", "top", "right"), [(1, 0, 40), (0, 30, 40), (0, 0, 41)])
+def test_the_kernel_refuses_to_leave_the_image(start, top, right):
+    with pytest.raises(ValueError, match="do not fit"):
+        kernels.find("png")(ROWS, start, np.empty((30, 40, 3), np.uint8), top, right)
+
+
+def test_mutated_files():
+    outcomes = run_trials(fuzz_png.png, range(1500))
+    assert min(outcomes[name] for name in ("the kernel's pixels", "Pillow's error")) > 150

@@ -1,4 +1,4 @@
-"""Inflates a PNG file's rows, and hands whatever is irregular to Pillow.
+"""Checks and decodes one PNG file, and hands whatever is irregular to Pillow.
 
 The CRCs show that a file is as it was written, but not that its writer made a valid stream. Only
 inflating shows that, so such a fault is met late, and only if it is in the rows that are decoded.
@@ -15,23 +15,8 @@ from PIL.PngImagePlugin import PngImageFile
 from prefetch.vision import kernels
 from prefetch.vision.context import note_off, note_on, unpatched
 from prefetch.vision.formats.decoder import Unsupported
-from prefetch.vision.formats.png import chunks
+from prefetch.vision.formats.png import chunks, stream
 from prefetch.vision.plan import Box, Pixels, reference
-
-try:
-    from isal import igzip_lib
-except ImportError:
-    igzip_lib = None  # type: ignore[assignment]
-
-# A zlib stream is a header, deflate's blocks, and an Adler-32 checksum of the rows (RFC 1950).
-# The header names deflate and a window of up to 32 KB, lacks a dictionary, and divides by 31.
-_ZLIB_HEADERS = frozenset(
-    header.to_bytes(2)
-    for method in range(0x08, 0x80, 0x10)
-    for header in range(method << 8, method + 1 << 8)
-    if header % 31 == 0 and not header & 0x20
-)
-_MAX_EXPANSION = 1032  # Deflate takes at least 2 bits to repeat 258 bytes (RFC 1951, 3.2.5).
 
 
 class Png:
@@ -40,7 +25,7 @@ class Png:
     can_reduce = False
 
     def __init__(self, data: bytes) -> None:
-        unfilter = "isal is not installed" if igzip_lib is None else kernels.find("png")
+        unfilter = "isal is not installed" if stream.igzip_lib is None else kernels.find("png")
         if isinstance(unfilter, str):
             raise Unsupported(f"Pillow decodes PNG files: {unfilter}")
         self._unfilter = unfilter
@@ -50,11 +35,7 @@ class Png:
         self._allows_truncated = ImageFile.LOAD_TRUNCATED_IMAGES
         if math.prod(self.size) > (Image.MAX_IMAGE_PIXELS or math.inf):
             raise Unsupported("a PNG file of more than MAX_IMAGE_PIXELS")
-        is_too_short = _MAX_EXPANSION * len(layout.pixels) < self.size[1] * self._row_bytes
-        if (
-            is_too_short
-            or b"".join(part[:2] for part in layout.stream[:2])[:2] not in _ZLIB_HEADERS
-        ):
+        if not stream.may_hold(layout.stream, self.size[1] * self._row_bytes):
             raise Unsupported(chunks.DAMAGED)
         if layout.after:
             try:
@@ -73,29 +54,27 @@ class Png:
         return chunks.write_file((1, 1), self.mode, self._layout.before, pixel, self._layout.after)
 
     def decode(self, box: Box, scale: int) -> tuple[Pixels, Box]:
-        (width, height), (_, top, right, bottom) = self.size, box
-        # zlib reads a little past each row, and Pillow drops the row if it meets damage there.
-        count = min(bottom + 1, height)
+        width, height = self.size
         image = np.empty((height, width, len(self.mode)), np.uint8)
-        if (rows := self._inflate(count)) is None or not self._unfilter(rows, image, box):
-            note_off("decode", chunks.DAMAGED)
-            return reference.to_pixels(self._load_by_pillow()), (0, 0, width, height)
-        note_on("decode", "isal")
-        return image.transpose(2, 0, 1), (0, top, right, bottom)
+        if self._decode_into(image, box):
+            note_on("decode", "isal")
+            return image.transpose(2, 0, 1), (0, *box[1:])
+        note_off("decode", chunks.DAMAGED)
+        return reference.to_pixels(self._load_by_pillow()), (0, 0, width, height)
 
-    def _inflate(self, count: int) -> np.ndarray | None:
-        """The first `count` rows, still filtered. None if the stream is irregular."""
-        stream, length = b"".join(self._layout.stream), count * self._row_bytes
-        is_whole = count == self.size[1]
-        inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
-        try:
-            # With room to spare, the inflater goes on to the end and compares the checksum.
-            rows = inflater.decompress(stream, length + is_whole)
-        except igzip_lib.IsalError:  # type: ignore[misc]
-            return None
-        if len(rows) != length or inflater.eof != is_whole:
-            return None
-        return np.frombuffer(rows, np.uint8).reshape(count, self._row_bytes)
+    def _decode_into(self, image: np.ndarray, box: Box) -> bool:
+        """Make `box` of `image` valid, and all to its left. False if the stream is irregular."""
+        inflater, height = stream.Inflater(self._layout.stream), len(image)
+        # zlib reads a little past each row, and Pillow drops the row if it meets damage there.
+        stop, step = min(box[3] + 1, height), max(stream.BAND_BYTES // self._row_bytes, 1)
+        for start in range(0, stop, step):
+            length = min(step, stop - start) * self._row_bytes
+            if len(band := inflater.read(length)) < length:
+                return False
+            rows = np.frombuffer(band, np.uint8).reshape(-1, self._row_bytes)
+            if not self._unfilter(rows, start, image, box[1], box[2]):
+                return False
+        return stop < height or inflater.is_at_end()
 
     def _load_by_pillow(self) -> Image.Image:
         """Pillow's image or its error, with LOAD_TRUNCATED_IMAGES as it was at the check.

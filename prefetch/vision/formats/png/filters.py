@@ -28,7 +28,6 @@ from prefetch.compiled.vectors import (
     store,
     where,
 )
-from prefetch.vision.plan import Box
 
 NONE, SUB, UP, AVERAGE, PAETH = range(5)  # table 9.1
 _RUN_PIXELS = 16  # that are tested at once for being the same as those above
@@ -105,19 +104,24 @@ def _row_function(channels: int) -> Callable[[int, Row, Row, Row], None]:
 _undo_1, _undo_3, _undo_4 = map(_row_function, (1, 3, 4))
 
 
-@loop("int64(uint8[:, ::1], uint8[:, ::1], uint8[::1], int64, int64)")
-def _unfilter(rows: Any, image: Any, zeros: Row, channels: int, top: int) -> bool:
-    """Fill the first `len(zeros)` bytes of `image`'s rows, from `top` to the last of `rows`."""
+@inline
+def _place(y: int, top: int) -> int:
+    """Where row `y` goes. Those above `top` take turns in two places, which saves page faults."""
+    return y if y >= top else top - 1 - (top - 1 - y) % 2
+
+
+@loop("int64(uint8[:, ::1], int64, uint8[:, ::1], int64, uint8[::1], int64)")
+def _unfilter(rows: Any, start: int, image: Any, top: int, zeros: Row, channels: int) -> bool:
+    """See `unfilter`. `zeros` is the row above the image, cut to the length that is wanted."""
     first, length = 0, len(zeros)
     for y in range(len(rows)):
         if rows[y, 0] > PAETH:
             return False
-        if rows[y, 0] <= SUB and y <= top:  # It needs no row above it.
+        if rows[y, 0] <= SUB and start + y <= top:  # It needs no row above it.
             first = y
-    previous = zeros
+    previous = image[_place(start - 1, top)][:length] if start else zeros
     for y in range(first, len(rows)):
-        # The rows above `top` take turns in two places, which saves touching fresh memory.
-        result = image[y if y >= top else top - 1 - (top - 1 - y) % 2][:length]
+        result = image[_place(start + y, top)][:length]
         if channels == 1:
             _undo_1(rows[y, 0], rows[y][1:], previous, result)
         elif channels == 3:
@@ -138,7 +142,7 @@ def _probe() -> bool:
         rows[:, 0] = (PAETH - np.arange(height)) % 5
         expected = Image.frombytes(mode, (width, height), zlib.compress(rows.data), "zip", mode)
         image = np.zeros((height, width, len(mode)), np.uint8)
-        if not unfilter(rows, image, (0, 0, width, height)):
+        if not unfilter(rows, 0, image, 0, width):
             return False
         if image.tobytes() != expected.tobytes():
             return False
@@ -146,16 +150,17 @@ def _probe() -> bool:
 
 
 @kernel("png", probe=_probe, is_urgent=True)
-def unfilter(rows: np.ndarray, image: np.ndarray, box: Box) -> bool:
-    """Make `box` of `image` valid. Returns False if a row names a filter that does not exist.
+def unfilter(rows: np.ndarray, start: int, image: np.ndarray, top: int, right: int) -> bool:
+    """Undo the filters of a band of rows. Returns False if one names a filter that does not exist.
 
     Args:
-        rows: The first rows of the inflated stream, at least down to the bottom of `box`.
+        start: The number of the first of `rows`. The bands above must be in `image` already.
         image: Contiguous, and of shape (height, width, channels).
+        top, right: Only the pixels from row `top` on, and before column `right`, become valid.
     """
-    (height, width, channels), (_, top, right, bottom) = image.shape, box
-    is_inside = 0 <= top < bottom <= len(rows) <= height and 0 < right <= width
+    height, width, channels = image.shape
+    is_inside = 0 <= start <= height - len(rows) and 0 <= top < height and 0 < right <= width
     if not (is_inside and channels in (1, 3, 4) and rows.shape[1] == 1 + width * channels):
-        raise ValueError(f"{box} of a {image.shape} image is not in rows of shape {rows.shape}")
+        raise ValueError(f"these rows or bounds do not fit an image of shape {image.shape}")
     zeros = np.zeros(right * channels, np.uint8)
-    return bool(_unfilter(rows, image.reshape(height, -1), zeros, channels, top))
+    return bool(_unfilter(rows, start, image.reshape(height, -1), top, zeros, channels))
