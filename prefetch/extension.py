@@ -3,9 +3,11 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from prefetch.stats.figures import CacheFigures
 from prefetch.transfer.staging import Staged
 
 # Work on a batch's tensors, which are on the device, with the side stream current. It puts its
@@ -25,11 +27,13 @@ class Extension:
 
     Attributes:
         steps: Work on the device, in order, before the loader's own `Normalize` and `transform`.
+        speeds_up_images: Whether it is `optimize`'s, so that nobody need advise that.
         function, arguments: The public function that makes such a loader, and its arguments beyond
             the loader's own options. A pickle holds these in place of the extension.
     """
 
     steps: Sequence[Step] = ()
+    speeds_up_images = False
     function: str = "PrefetchLoader"
     arguments: Mapping[str, Any] = {}
 
@@ -69,11 +73,20 @@ class Extension:
         """Entries to add to `stats.paths`, or to replace there."""
         return {}
 
+    @property
+    def sends_uint8(self) -> bool:
+        """Whether it moves images as uint8, and makes their floats on the device."""
+        return False
+
+    def advise(self, device: torch.device) -> str | None:
+        """How to make a sample cheaper to load, if it knows."""
+        return None
+
     def sample_times(self) -> dict[str, float]:
         """The mean seconds that a sample spends in each stage of loading."""
         return {}
 
-    def cache_figures(self) -> Any:
+    def cache_figures(self) -> CacheFigures | None:
         """What `stats.cache` shows, or None without a cache."""
         return None
 

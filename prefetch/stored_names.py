@@ -42,7 +42,10 @@ _CLASSES = {
 _PACKAGES = {module.rpartition(".")[0] for module in _CLASSES}
 
 # A loader's pickle names the public function that made it. These modules can repeat that call.
-_FUNCTIONS = {"optimize": "prefetch.vision.api", "normalize_on_device": "prefetch.vision.api"}
+_FUNCTIONS = {
+    "optimize": "prefetch.vision.attach.extension",
+    "normalize_on_device": "prefetch.vision.attach.extension",
+}
 
 
 def options_for(function: str, options: dict[str, Any]) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from typing import Any
 
 from prefetch.compiled.loops import LOOPS
 
+NO_NUMBA = "Numba is not installed"
+
 
 class Unsupported(Exception):
     """This process can run no compiled code."""
@@ -17,7 +19,7 @@ def check_support() -> None:
     if os.name != "posix":
         raise Unsupported("kernels need Linux or macOS")
     if importlib.util.find_spec("numba") is None:
-        raise Unsupported("Numba is not installed")
+        raise Unsupported(NO_NUMBA)
     from llvmlite import binding
 
     try:

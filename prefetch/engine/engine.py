@@ -55,6 +55,7 @@ class Engine:
         self.pinned = BufferPool(self.depth + COPIES_IN_FLIGHT, pinned=True)
         self.progress = Progress(self.source.loader)
         self.draws = Draws(self.source.loader, self.device)
+        self.fast_paths.depth = self.depth
         self.stats = Stats(self.fast_paths)
         self.unread_iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self.one_shot_epoch: Epoch | None = None

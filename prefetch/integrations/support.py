@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from prefetch.device import DeviceLike
 from prefetch.loader import PrefetchLoader
-from prefetch.vision.api import OWN_OPTIONS, loader_options
+from prefetch.vision.attach.extension import OWN_OPTIONS, loader_options
 
 # The integrations rely on internals, and have been tested from these versions on.
 OLDEST = {

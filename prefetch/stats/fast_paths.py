@@ -11,6 +11,7 @@ from prefetch.device import has_streams
 from prefetch.extension import Extension
 from prefetch.normalize import Normalize
 from prefetch.source import prospects, traits
+from prefetch.transport.arena import Status
 from prefetch.transport.buffers import SharedBuffers
 
 
@@ -21,6 +22,7 @@ class FastPaths:
     """
 
     is_persistent = is_indexed = False
+    depth: int | None = None
     _loader: "weakref.ref[Any] | None" = None
 
     def __init__(
@@ -32,7 +34,7 @@ class FastPaths:
         self._normalize = normalize
         self._why_no_thread: str | None = "not started"
         self._why_not_shared: str | None = "not started"
-        self._shared: Any = None
+        self._shared: Status | None = None
 
     def update(
         self,
@@ -47,18 +49,22 @@ class FastPaths:
         with suppress(TypeError):  # a list has no weak references
             self._loader = weakref.ref(loader)
         self._why_no_thread, self._why_not_shared = why_no_thread, why_not_shared
-        self._shared = shared and shared.arena.status
+        self._shared = None if shared is None else shared.arena.status
 
     @property
-    def fidelity(self) -> str | None:
-        """The `fidelity` of `optimize`, or None without it."""
-        return self.extension.arguments.get("fidelity")
+    def normalizes(self) -> bool:
+        """Whether the device casts, lays out or normalizes the images."""
+        return self._normalize is not None or self.extension.sends_uint8
+
+    @property
+    def has_thread(self) -> bool:
+        return self._why_no_thread is None
 
     @property
     def could_be_optimized(self) -> bool:
         """Whether `optimize` is not in use, and has something to offer this loader."""
         loader = self._loader and self._loader()
-        is_optimized = "decode" in self.extension.paths()
+        is_optimized = self.extension.speeds_up_images
         return not is_optimized and loader is not None and prospects.could_help(loader)
 
     def as_dict(self) -> dict[str, str]:

@@ -9,17 +9,13 @@ from torch.utils.data import DataLoader
 
 from prefetch.device import DeviceLike
 from prefetch.loader import PrefetchLoader
-from prefetch.normalize import Normalize
 from prefetch.source import traits
-from prefetch.vision.attach.extension import ImageExtension
+from prefetch.vision.attach.attachment import Attachment
+from prefetch.vision.attach.extension import loader_options, strict_options
 from prefetch.vision.attach.scope import Scope
-from prefetch.vision.attach.setup import Setup
 from prefetch.vision.attach.trial import try_out
 from prefetch.vision.floats.obstacles import refusal
 from prefetch.vision.options import Fidelity, Options
-
-OWN_OPTIONS = tuple(vars(Options()))
-_FOUND = ("mean", "std", "max_value", "channel_dim", "images")
 
 
 def optimize(
@@ -56,7 +52,7 @@ def optimize(
     if type(loader) is PrefetchLoader and loader._extension.function == "optimize":
         loader = loader.loader
     if traits.is_accelerate_loader(loader):
-        from prefetch.integrations import accelerate  # which imports this module
+        from prefetch.integrations import accelerate  # which imports Accelerate
 
         return accelerate.optimize_prepared(loader, device, options)
     if device is None and traits.is_timm_loader(loader):
@@ -77,16 +73,8 @@ def enable(
     The options are those of `optimize`. Batches stay on the CPU, and nothing is read ahead.
     """
     options = Options(fidelity, cache, cache_size, threads, skip_unreadable)
-    Setup(options)  # checks the cache's options now, rather than inside a trainer
+    Attachment(options)  # checks the cache's options now, rather than inside a trainer
     return Scope(options).open()
-
-
-def loader_options(**options: Any) -> dict[str, Any]:
-    """`optimize`'s options as those of a `PrefetchLoader`. Call it once for each loader."""
-    own = Options(**{name: options.pop(name) for name in OWN_OPTIONS if name in options})
-    extension = ImageExtension(own, options)
-    extension.function, extension.arguments = "optimize", vars(own)
-    return options | {"_extension": extension}
 
 
 def normalize_on_device(
@@ -106,27 +94,6 @@ def normalize_on_device(
         raise TypeError(
             refusal(f"it copies a DataLoader that iterates as torch's does, and this is a {kind}")
         )
-    options = _strict_options(**options)
+    options = strict_options(**options)
     try_out(loader)
     return PrefetchLoader(loader, device, **options)
-
-
-def _strict_options(**options: Any) -> dict[str, Any]:
-    if given := [name for name in _FOUND if options.pop(name, None) is not None]:
-        raise TypeError(
-            f"normalize_on_device finds {' and '.join(given)} in the dataset's transform. Leave "
-            "that out, or choose it yourself with PrefetchLoader(loader, mean=..., std=...)."
-        )
-    # These two apply to every image, in whichever field it is.
-    form = {name: options.pop(name) for name in list(options) if name in ("dtype", "channels_last")}
-    Normalize(max_value=255, **form)  # checks them
-    extension = ImageExtension(Options(), form, strict=True)
-    extension.function, extension.arguments = "normalize_on_device", form
-    return options | {"_extension": extension}
-
-
-def options_for(function: str, options: dict[str, Any]) -> dict[str, Any]:
-    """The options of a `PrefetchLoader`, from those of the public function of that name."""
-    if function == "PrefetchLoader":
-        return options
-    return (loader_options if function == "optimize" else _strict_options)(**options)

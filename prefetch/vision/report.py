@@ -1,25 +1,27 @@
 """What workers tell the parent: fast paths taken, counters, and where the time goes."""
 
-import copy
 import os
 import tempfile
 import threading
 import uuid
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from time import perf_counter
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary, finalize
 
+if TYPE_CHECKING:
+    from prefetch.vision.cache import Cache
+
 STREAMED_BATCHES = "batches of an iterable dataset"
+NORMALIZED = "images that the transform has normalized"
+IMAGE_BATCHES = "batches since the first image"
 UNREPORTED = ""  # a stopwatch's name for time that is dropped, such as a wait for the pool
 
 _RECENT = 16  # timed batches. Older ones may be from before a cache was warm.
-
-_by_address: "WeakValueDictionary[str, Totals]" = WeakValueDictionary()
 
 
 @dataclass
@@ -42,8 +44,8 @@ class Report:
 
     def take(self) -> "Report":
         """Move what it holds into a new report."""
-        taken = copy.copy(self)
-        vars(self).update(vars(Report()))
+        taken = Report()
+        taken.__dict__, self.__dict__ = self.__dict__, taken.__dict__
         return taken
 
     def stop_timing(self, samples: int = 0) -> None:
@@ -54,12 +56,16 @@ class Report:
             self.seconds.pop(UNREPORTED, None)
 
     def add(self, other: "Report") -> None:
-        for name in ("paths", "counts", "seconds"):
-            sums: Any = getattr(self, name)
-            for key, amount in list(getattr(other, name).items()):
-                sums[key] += amount
+        _add(self.paths, other.paths)
+        _add(self.counts, other.counts)
+        _add(self.seconds, other.seconds)
         self.timed_samples += other.timed_samples
         self.unreadable |= other.unreadable
+
+
+def _add(sums: defaultdict[Any, Any], amounts: Mapping[Any, float]) -> None:
+    for key, amount in list(amounts.items()):  # A dataset's thread may be adding to it.
+        sums[key] += amount
 
 
 class Stopwatch:
@@ -92,6 +98,27 @@ class Stopwatch:
         return before
 
 
+class PathState(NamedTuple):
+    """An entry of `stats.paths`: the share of images that took it, how, and why not the rest."""
+
+    share: float
+    how: str = ""
+    obstacle: str = ""
+
+    @classmethod
+    def off(cls, obstacle: str) -> "PathState":
+        return cls(0, "", obstacle)
+
+    def __str__(self) -> str:
+        if not self.share:
+            return f"off: {self.obstacle}"
+        parts = [self.how] if self.how else []
+        if self.share < 1:
+            percent = min(max(round(self.share * 100), 1), 99)
+            parts.append(f"for {percent}% of the images. For others, {self.obstacle}")
+        return f"on: {', '.join(parts)}" if parts else "on"
+
+
 class Totals:
     """The sums of one loader's reports, in its own process. Any thread may add or read.
 
@@ -99,7 +126,9 @@ class Totals:
         unreadable_list: The file in which the workers list unreadable files, once there is one.
     """
 
-    def __init__(self, cache: Any, skip_unreadable: int = 0) -> None:
+    by_address: ClassVar[WeakValueDictionary[str, "Totals"]] = WeakValueDictionary()
+
+    def __init__(self, cache: "Cache | None", skip_unreadable: int = 0) -> None:
         self.address = uuid.uuid4().hex
         self.has_reports = False
         self._cache, self._skip_unreadable = cache, skip_unreadable
@@ -107,7 +136,7 @@ class Totals:
         self._sums = Report()
         self._timed: deque[Report] = deque(maxlen=_RECENT)
         self._are_times_stale = False
-        _by_address[self.address] = self
+        self.by_address[self.address] = self
         self.unreadable_list = ""
         if skip_unreadable:
             name = f"prefetch-unreadable-{self.address}"
@@ -154,6 +183,9 @@ class Totals:
         """Mark the times as old. They are still shown until the next epoch has its own."""
         self._are_times_stale = True
 
+    def has_counted(self, name: str) -> bool:
+        return name in self._sums.counts
+
     def counts(self) -> dict[str, int]:
         with self._lock:
             return dict(self._sums.counts)
@@ -165,19 +197,16 @@ class Totals:
                 recent.add(report)
         return {name: total / recent.timed_samples for name, total in recent.seconds.items()}
 
-    def state_of(self, path: str) -> str | None:
-        """The text of `stats.paths[path]`, with the commonest reasons. None if nothing is noted."""
+    def state_of(self, path: str) -> PathState | None:
+        """How far a fast path has applied, with the commonest reasons. None if nothing is noted."""
         with self._lock:
             noted = [(n, on, text) for (at, on, text), n in self._sums.paths.items() if at == path]
+        if not noted:
+            return None
         noted.sort(reverse=True)
-        how, obstacle = (next((t for _, on, t in noted if on is v), None) for v in (True, False))
-        if how is None:
-            return obstacle and f"off: {obstacle}"
-        if obstacle is None:
-            return f"on: {how}" if how else "on"
-        share = sum(n for n, on, _ in noted if on) / sum(n for n, _, _ in noted)
-        percent = min(max(round(share * 100), 1), 99)
-        return f"on: {how}{', ' if how else ''}for {percent}% of the images. For others, {obstacle}"
+        how, obstacle = (next((t for _, on, t in noted if on is v), "") for v in (True, False))
+        share = sum(n for n, on, _ in noted if on) / (sum(n for n, _, _ in noted) or 1)
+        return PathState(share, how, obstacle)
 
 
 def _remove_list(path: str, owner: int) -> None:
@@ -198,6 +227,6 @@ class Delivery(NamedTuple):
 
 
 def _deliver(address: str, report: Report, batch: Any) -> Any:
-    if (totals := _by_address.get(address)) is not None:
+    if (totals := Totals.by_address.get(address)) is not None:
         totals.add(report)
     return batch

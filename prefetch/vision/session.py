@@ -5,11 +5,12 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from prefetch.vision.cache import Cache
-from prefetch.vision.floats.tensor import TensorRecording
+from prefetch.vision.floats.tensor import LazyTensors
 from prefetch.vision.options import Fidelity
-from prefetch.vision.plan.image import ImageRecording
+from prefetch.vision.plan.image import LazyImages
 from prefetch.vision.read.history import History
 from prefetch.vision.report import Report
+from prefetch.vision.timing import StepTimer
 
 
 @dataclass(eq=False)
@@ -22,6 +23,9 @@ class Session:
         skip_unreadable: How many files may fail to read or decode.
         unreadable_list: The file in which all workers list those.
         overlaps: Whether a batch is returned while the pool is still computing its images.
+        address: Of the loader's `Totals`.
+        times_steps: Whether some batches are timed, for `stats.sample_times`.
+        has_images: Whether the loader is known to load any.
         report: What has not been sent to the loader's `Totals` yet.
         in_use: Held while a batch is loaded in the loader's own process.
     """
@@ -33,17 +37,40 @@ class Session:
     skip_unreadable: int = 0
     unreadable_list: str = ""
     overlaps: bool = False
+    address: str = ""
+    times_steps: bool = True
+    has_images: bool = False
 
     def __post_init__(self) -> None:
         self.report = Report()
         self.files = History()
-        self.images = ImageRecording(self)
-        self.tensors = TensorRecording()
+        self.images = LazyImages(self)
+        self.tensors = LazyTensors()
+        self.timer = StepTimer()
         self.in_use = threading.Lock()
         self.is_fetching = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Session, tuple(getattr(self, field.name) for field in fields(self))
+
+    def begin_epoch(self) -> None:
+        """Forget what the last epoch's samples had in common, as the dataset may have changed."""
+        self.files.begin_epoch()
+        self.tensors.begin_epoch()
+
+    def end_batch(self) -> None:
+        """Compute what is still lazy, once a batch has been loaded or has failed."""
+        self.timer.stop()
+        try:
+            self.tensors.end_batch()
+        finally:
+            self.images.end_batch()
+
+    def has_met_images(self) -> bool:
+        if not self.has_images:
+            paths = {path for path, _, _ in self.report.paths} - {"read_ahead", "normalization"}
+            self.has_images = bool(self.images.images or self.tensors.alive or paths)
+        return self.has_images
 
     def close(self) -> None:
         """Stop its threads. It starts new ones if it loads again."""

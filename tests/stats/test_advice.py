@@ -233,7 +233,7 @@ def costs(clock, monkeypatch):  # noqa: F811
 
     monkeypatch.setattr(jpeg.Jpeg, "decode", timed_decode)
     monkeypatch.setattr("prefetch.vision.report.perf_counter", lambda: clock.now)
-    monkeypatch.setattr("prefetch.vision.attach.loading._TIMED_EVERY", 1)
+    monkeypatch.setattr("prefetch.vision.attach.fetch._TIMED_EVERY", 1)
     return costs
 
 

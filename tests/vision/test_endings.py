@@ -128,8 +128,8 @@ def test_a_function_whose_loops_disagree_gets_no_table():
     def by_layout(values):
         return values / (3 if values.is_contiguous() else 3.0001)
 
-    assert table.derive(table.levels(3), "agrees", None, lambda values: values / 3)
-    assert table.derive(table.levels(3), "disagrees", None, by_layout) is None
+    assert table.derive_table(table.levels(3), "agrees", None, lambda values: values / 3)
+    assert table.derive_table(table.levels(3), "disagrees", None, by_layout) is None
 
 
 FILL = {tv_tensors.Image: 0.5, "others": 0}
@@ -159,10 +159,7 @@ def test_a_step_finds_its_option_for_the_images_class(step, is_composed):
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_compiled_steps(workers):
-    graphs = []
-
     def backend(graph, inputs):
-        graphs.append(graph)
         return lambda *inputs: [output + 1 for output in graph(*inputs)]  # shows that it has run
 
     torch.compiler.reset()
@@ -170,8 +167,11 @@ def test_compiled_steps(workers):
         torch.compile(step, backend=backend) for step in (lambda x: x * 2, v2.Normalize(MEAN, STD))
     ]
     loader = loader_of(Pictures(v1.Compose([v1.ToTensor(), *steps])), num_workers=workers)
-    assert_equal(seeded_epoch(optimize(loader, "cpu")), seeded_epoch(loader))
-    assert graphs or workers
+    found = seeded_epoch(optimize(loader, "cpu"))
+    assert_equal(found, seeded_epoch(loader))
+    assert torch.equal(
+        found[0][0][0], v2.Normalize(MEAN, STD)(v1.ToTensor()(picture(0)) * 2 + 1) + 1
+    )
 
 
 def test_a_dataset_may_pickle_its_steps():

@@ -170,7 +170,7 @@ def run(source, use, *, is_lazy):
     torch.manual_seed(0)
     if not is_lazy:
         return use(SOURCES[source](picture(1)))
-    with patching.patched(patches.routes(strict=True), Session()):
+    with patching.patched(patches.NORMALIZATION, Session()):
         image = SOURCES[source](picture(1))
         assert floats_of(image)
         return use(image)
@@ -265,7 +265,7 @@ def test_v2_steps_on_one_image_draw_and_return_as_usual(as_tensor):
         image = v2.PILToTensor()(picture(0)) if as_tensor else picture(0)
         return [np.asarray(step(image)) for step in steps * 8], torch.rand(())
 
-    with patching.patched(patches.routes(strict=True), Session()):
+    with patching.patched(patches.NORMALIZATION, Session()):
         got = results()
         with pytest.raises(TypeError, match="does not support PIL"):
             v2.Normalize(MEAN, STD)(picture(0))
@@ -281,7 +281,7 @@ def test_arithmetic_with_alpha_is_left_to_torch():
 def test_a_chance_is_rounded_as_torch_rounds_it():
     torch.manual_seed(0)
     step, image = v2.RandomHorizontalFlip(torch.rand(1).item() + 1e-12), picture(0)
-    for routes in (), patches.routes(strict=True):
+    for routes in (), patches.NORMALIZATION:
         torch.manual_seed(0)
         with patching.patched(routes, Session()):
             assert step(image) is image
@@ -293,10 +293,10 @@ ENDS = [[], [v1.Normalize(MEAN, STD, True)], [v2.Normalize(MEAN, STD)], [v2.ToPu
 
 
 @pytest.mark.parametrize("chain", [v2.Compose, lambda steps: partial(reduce, _call, steps)])
-def test_every_ending_in_one_go_and_step_by_step(chain):
+def test_every_ending_is_lazy_in_a_compose_and_step_by_step(chain):
     for start, cast, end in product(STARTS, CASTS, ENDS):
         transform = chain([*start, cast, *end])
-        with patching.patched(patches.routes(), Session()):
+        with patching.patched(patches.ALL, Session()):
             got = transform(picture(1))
         assert floats_of(got)
         expected = transform(picture(1))

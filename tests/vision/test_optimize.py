@@ -18,7 +18,7 @@ from torchvision.transforms import v2
 
 from prefetch import PrefetchLoader, optimize
 from prefetch.vision import patching
-from prefetch.vision.attach import loading
+from prefetch.vision.floats.tensor import floats_of
 from prefetch.vision.patching import Route
 from prefetch.vision.session import Session
 from tests.vision.datasets import (
@@ -73,13 +73,19 @@ def test_options_do_what_they_do_for_the_plain_wrap(ending, options, device):
     assert_equal(values, expected)
 
 
-def test_statistics_on_top_of_the_transforms_own_are_warned_of(recwarn):
-    loader = loader_of(Pictures(v1.ToTensor()))
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("ending", ["lazy", "erased", "computed"])
+def test_statistics_on_top_of_the_transforms_own_are_an_error(ending, workers):
+    loader = loader_of(Pictures(ENDINGS[ending]), num_workers=workers)
+    with pytest.raises(ValueError, match="has already normalized"):
+        list(optimize(loader, "cpu", mean=MEAN, std=STD))
+
+
+@pytest.mark.parametrize("last", [nn.Identity(), torch.sqrt])
+def test_statistics_apply_to_a_transform_without_its_own(last):
+    loader = loader_of(Pictures(v1.Compose([v1.ToTensor(), last])))
     batches = seeded_epoch(optimize(loader, "cpu", mean=MEAN, std=STD))
     assert_equal(batches, seeded_epoch(PrefetchLoader(loader, "cpu", mean=MEAN, std=STD)))
-    assert not recwarn
-    list(optimize(loader_of(Pictures()), "cpu", mean=MEAN, std=STD))
-    assert sum("already computes" in str(warning.message) for warning in recwarn) == 1
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -187,7 +193,7 @@ def test_a_dataset_that_keeps_its_images(batch_size):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_what_the_dataset_keeps_is_real_after_its_batch(workers):
     def sample(dataset, index):
-        is_real = [type(image) is torch.Tensor for image in dataset.kept]
+        is_real = [floats_of(image) is None for image in dataset.kept]
         dataset.kept.append(dataset.transform(picture(index)))
         return dataset.kept[-1], sum(is_real)
 
@@ -207,34 +213,24 @@ def test_a_streams_buffer_stays_lazy(arrivals):
     assert len(arrivals) == 2
 
 
-def entry_points():
-    found = []
-    for route in loading.routes(Session()):
-        if owner := sys.modules.get(route.module):
-            for name in route.name.split("."):
-                owner = getattr(owner, name, None)
-            found.append(owner)
-    return found
-
-
-def test_the_process_and_the_loader_stay_as_they_were(photo_root):
+def test_the_loader_stays_as_it_was(photo_root):
     loader = loader_of(folder(photo_root, training()))
-    before = entry_points(), dict(vars(loader)), dict(vars(loader.dataset))
+    before = dict(vars(loader)), dict(vars(loader.dataset))
     for _ in optimize(loader, "cpu"):
-        assert (entry_points(), vars(loader), vars(loader.dataset)) == before
+        assert (vars(loader), vars(loader.dataset)) == before
 
 
 def test_other_threads_are_not_routed_during_a_read():
     kinds = []
 
     def sample(dataset, index):
-        thread = threading.Thread(target=lambda: kinds.append(type(usual()(picture(0)))))
+        thread = threading.Thread(target=lambda: kinds.append(floats_of(usual()(picture(0)))))
         thread.start(), thread.join()
         return dataset.transform(picture(index))
 
     ours = optimize(loader_of(Pictures(sample=sample)), "cpu")
     list(ours)
-    assert set(kinds) == {torch.Tensor} and ours.stats.paths["normalization"].startswith("on")
+    assert set(kinds) == {None} and ours.stats.paths["normalization"].startswith("on")
 
 
 def test_routes_come_off_after_an_error_and_spare_a_later_patch(monkeypatch):

@@ -61,7 +61,7 @@ class Wrapper:
 
 
 def is_decoding(scope):
-    return [record.setup.paths()["decode"].startswith("on") for record in scope.records]
+    return [summary.attachment.paths()["decode"].share > 0 for summary in scope.summaries]
 
 
 def epochs(make):
@@ -76,7 +76,7 @@ def test_enable_gives_the_plain_batches(photos, kind, workers):
     with enable() as scope:
         found = epochs(lambda: photos(workers, kind))
     assert_equal(found, epochs(lambda: photos(workers, kind)))
-    assert is_decoding(scope) == [True] and scope.records[0].batches == 4
+    assert is_decoding(scope) == [True] and scope.summaries[0].batches == 4
 
 
 @WORKERS
@@ -126,7 +126,7 @@ def test_fastais_way_with_images_is_sped_up(photo_root, workers):
     with enable() as scope:
         found = seeded_epoch(loader)
     assert_equal(found, seeded_epoch(loader))
-    assert scope.records[0].setup.paths()["resize"] == "on"
+    assert scope.summaries[0].attachment.paths()["resize"].share == 1
 
 
 def test_the_wait_includes_a_loaders_start_and_end(monkeypatch):
@@ -146,7 +146,7 @@ def test_the_wait_includes_a_loaders_start_and_end(monkeypatch):
     with enable() as scope:
         for _ in DataLoader(Slow()):
             clock[0] += 1000
-    assert (scope.records[0].waiting, scope.records[0].working) == (111, 1000)
+    assert (scope.summaries[0].waiting, scope.summaries[0].working) == (111, 1000)
 
 
 def test_the_cache_serves_a_dataset_that_is_built_again(photos):
@@ -154,9 +154,9 @@ def test_the_cache_serves_a_dataset_that_is_built_again(photos):
         gc.collect()
         with enable(cache=True) as scope:
             list(photos(1))
-        setup = scope.records[0].setup
-        misses = setup.cache.figures(setup.totals.counts()).misses
-        del scope, setup
+        attachment = scope.summaries[0].attachment
+        misses = attachment.cache.figures(attachment.totals.counts()).misses
+        del scope, attachment
     assert misses == 0
 
 
@@ -206,8 +206,8 @@ def test_after_the_block_all_is_as_it_was(photos):
         unfinished = iter(loader)
         next(unfinished)
         assert state()[-1]
-    assert state() == before and len(inner.records) == len(scope.records) == 1
-    assert type(next(unfinished)[0]) is torch.Tensor and scope.records[0].batches == 1
+    assert state() == before and len(inner.summaries) == len(scope.summaries) == 1
+    assert type(next(unfinished)[0]) is torch.Tensor and scope.summaries[0].batches == 1
     with enable():
         first = seeded_epoch(kept)
     assert_equal([first, seeded_epoch(kept, 1)], epochs(lambda: photos(1, persistent_workers=True)))
@@ -298,7 +298,7 @@ def test_an_iterator_that_another_loaders_worker_inherits_gives_plain_batches(ph
 
 
 def test_a_dataset_for_each_step_does_not_pile_up(photos, monkeypatch):
-    monkeypatch.setattr(scopes, "_MAX_RECORDS", 3)
+    monkeypatch.setattr(scopes, "_MAX_SUMMARIES", 3)
     with enable() as scope:
         list(photos())
         for _ in range(5):
@@ -323,7 +323,7 @@ def test_our_own_loaders_are_not_set_up_again(photos, wrap, workers):
     with pytest.warns(UserWarning, match=warning) as caught, enable(fidelity="draft") as scope:
         found = seeded_epoch(wrap(photos(workers), "cpu"))
         wrapped = seeded_epoch(optimize(photos(workers, Wrapper), "cpu"))
-    assert scope.records == [] and len(caught) == 1
+    assert scope.summaries == [] and len(caught) == 1
     assert_equal(found, seeded_epoch(photos(workers)))
     assert_equal(wrapped, seeded_epoch(photos(workers, Wrapper)))
 

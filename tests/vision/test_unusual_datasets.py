@@ -5,7 +5,6 @@ import functools
 import inspect
 import io
 import pickle
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -21,10 +20,8 @@ from torchvision.transforms import v2
 
 from prefetch import optimize
 from prefetch.vision import lookup
-from prefetch.vision.attach import loading
 from prefetch.vision.cache import EncodedFile, open_cache
 from prefetch.vision.plan import runner
-from prefetch.vision.session import Session
 from tests.vision.datasets import Pictures, assert_equal, loader_of, pixels, seeded_epoch, usual
 from tests.vision.images.support import assert_same, encode, exif, is_lazy, optimized, photo
 
@@ -232,16 +229,3 @@ def test_a_function_that_was_imported_by_name_is_patched():
     solarize = ImageOps.solarize
     with optimized():
         assert is_lazy(autocontrast(solarize(fromarray(np.asarray(photo())))))
-
-
-@pytest.mark.parametrize("route", loading.routes(Session()), ids=lambda route: route.name)
-def test_each_route_finds_its_function_and_comes_off(route):
-    def function():
-        found = functools.reduce(getattr, route.name.split("."), sys.modules[route.module])
-        return getattr(found, "__code__", found)
-
-    pytest.importorskip(route.module)
-    original = function()
-    with optimized():
-        assert function() is not original
-    assert function() is original

@@ -68,6 +68,10 @@ class TimmStep:
             erase.device = images.device
         return erase(images)
 
+    def forget_table(self) -> None:
+        """Make it anew, as a write through `.data` leaves no trace that a batch could check."""
+        self._table = (None,)
+
     def _table_of(self, loader: Any) -> Tensor:
         """timm's normalization as a table. It is remade when the loader's settings change."""
         statistics = loader.mean, loader.std
@@ -108,6 +112,10 @@ class WebPipeline:
                 "it. Finish building it first, then call optimize."
             )
         return self.has_stages
+
+    @property
+    def stages(self) -> list[Any]:
+        return list(self._pipeline.pipeline[1:])
 
     def __len__(self) -> int:
         return len(self._pipeline)

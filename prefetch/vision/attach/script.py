@@ -12,7 +12,7 @@ from multiprocessing.util import Finalize, register_after_fork
 from torch.utils.data import get_worker_info
 
 from prefetch import vision
-from prefetch.vision.attach.scope import Record, Scope
+from prefetch.vision.attach.scope import LoaderSummary, Scope
 from prefetch.vision.options import RUN_VARIABLE, Options
 
 
@@ -36,30 +36,32 @@ def import_everything() -> None:
 
 
 def _say_if_unused(scope: Scope) -> None:
-    if not scope.records:
+    if not scope.summaries:
         print("prefetch: run did nothing, as the script calls prefetch itself.", file=sys.stderr)
 
 
 def _summarize_at_exit(scope: Scope) -> None:
     """Unlike atexit, this also runs in a rank that multiprocessing has started."""
-    Finalize(None, _summarize, (scope, scope.records[:]), exitpriority=0)
+    Finalize(None, _summarize, (scope, scope.summaries[:]), exitpriority=0)
 
 
-def _summarize(scope: Scope, inherited: list[Record]) -> None:
-    records = [record for record in scope.records if record not in inherited]
+def _summarize(scope: Scope, inherited: list[LoaderSummary]) -> None:
+    summaries = [summary for summary in scope.summaries if summary not in inherited]
     rank = f" (rank {os.environ['RANK']})" if "RANK" in os.environ else ""
-    texts = dict.fromkeys(f"prefetch{rank}: {_describe(record)}\n" for record in records)
+    texts = dict.fromkeys(f"prefetch{rank}: {_describe(summary)}\n" for summary in summaries)
     sys.stderr.write("".join(texts))  # in one piece, as the ranks share the stream
 
 
-def _describe(record: Record) -> str:
-    files = record.setup.totals.unreadable_files()
-    if not record.has_images and not files:
-        return f"{record.name}: left alone, as no image was met in it."
-    share = record.waiting / ((record.waiting + record.working) or 1)
-    rows = record.setup.paths()
+def _describe(summary: LoaderSummary) -> str:
+    files = summary.attachment.totals.unreadable_files()
+    if not summary.attachment.has_images and not files:
+        return f"{summary.name}: left alone, as no image was met in it."
+    share = summary.waiting / ((summary.waiting + summary.working) or 1)
+    rows = {name: str(state) for name, state in summary.attachment.paths().items()}
     del rows["normalization"]  # Batches stay on the CPU.
     if files:
         rows["unreadable"] = f"{len(files)} skipped: {', '.join(files)}"
-    title = f"{record.name}: {record.batches} batches, and the loop waited {share:.0%} of the time."
+    title = (
+        f"{summary.name}: {summary.batches} batches, and the loop waited {share:.0%} of the time."
+    )
     return "\n".join([title, *(f"  {n.replace('_', ' '):<12}{text}" for n, text in rows.items())])

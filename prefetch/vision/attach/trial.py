@@ -7,7 +7,7 @@ import copy
 import random
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -22,10 +22,11 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
+from prefetch.batch.tree import Tree
 from prefetch.source.generators import GLOBAL, Generators
-from prefetch.vision import patching
-from prefetch.vision.attach import loading
-from prefetch.vision.floats.collate import end_batch, finish
+from prefetch.vision import patches
+from prefetch.vision.floats.collate import pack_images
+from prefetch.vision.patching import patched
 from prefetch.vision.session import Session
 
 _GENERATORS = (random.Random, np.random.RandomState, np.random.Generator, torch.Generator)
@@ -42,15 +43,27 @@ def try_out(loader: DataLoader[Any]) -> None:
     states = generators.get(GLOBAL)
     try:
         dataset, collate = _scratch(loader.dataset, {}), _deep_copy(loader.collate_fn, {})
-        with patching.patched(loading.routes(session), session):
+        with patched(patches.NORMALIZATION, session), _kept_device_draws():
+            session.tensors.begin_batch(dataset, collate)
             for batch in _batches(loader, dataset, collate):
                 if batch is not _FAILED:
-                    finish(batch, session)
-                end_batch(session)
+                    pack_images(Tree(batch), session, 1)
+                session.tensors.end_batch()
     except _Unsuitable:
         pass
     finally:
         generators.set(states)
+
+
+def _kept_device_draws() -> AbstractContextManager[None]:
+    """Restore the generator of the default device, as `set_default_device` sends draws there."""
+    device = torch.get_default_device()
+    is_accelerator = device.type not in ("cpu", "meta")
+    return (
+        torch.random.fork_rng([device], device_type=device.type)
+        if is_accelerator
+        else nullcontext()
+    )
 
 
 def _batches(loader: DataLoader[Any], dataset: Any, collate: Any) -> Iterator[Any]:

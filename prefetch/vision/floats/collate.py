@@ -7,26 +7,24 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import IterableDataset
+from torch.utils.data import default_collate, get_worker_info
 
 from prefetch.batch.fields import is_empty
 from prefetch.batch.tree import Node, Tree
-from prefetch.extension import Unfinished
 from prefetch.subclass import like, plain
-from prefetch.torch_private import COLLATE
 from prefetch.transport.stacking import batch_memory
-from prefetch.vision.floats import operations, tensor
-from prefetch.vision.floats.obstacles import Kind, refusal
+from prefetch.vision.floats import operations
+from prefetch.vision.floats.obstacles import Kind, name_of, refusal
 from prefetch.vision.floats.table import Floats, Patch, Table, frames_of, table_of
 from prefetch.vision.floats.tensor import LazyTensor, floats_of, lazy, note, realize
-from prefetch.vision.patches import compose
-from prefetch.vision.patching import Function, Route
+from prefetch.vision.patching import Function
 from prefetch.vision.plan import Pixels
 from prefetch.vision.plan.jobs import PendingPixels
 from prefetch.vision.plan.runner import copy_pixels
 from prefetch.vision.session import Session
 
 UINT8 = "uint8 to the device"
+Copies = Iterable[tuple[Pixels | PendingPixels, Pixels]]  # images, and their places in a batch
 
 
 class Packing(NamedTuple):
@@ -81,17 +79,18 @@ def _pack(
 ) -> RawImages | None:
     """Copy the images into one uint8 batch, in the shared buffer if there is one."""
     frames, shape, table = floats.frames, floats.shape, floats.frames[0].table
-    boxes = tuple((image, box) for image, frame in enumerate(frames) for box, _ in frame.patches)
-    extras = [values for frame in frames for _, values in frame.patches] if boxes else []
-    if is_mixed := any(frame.table is not table for frame in frames):
+    patches = [(image, patch) for image, frame in enumerate(frames) for patch in frame.patches]
+    boxes = tuple((image, patch.box) for image, patch in patches)
+    extras = [patch.values for _, patch in patches]
+    if is_mixed := len({frame.table for frame in frames}) > 1:
         extras.append(torch.stack([frame.table.values for frame in frames]))
     if extras and not may_be_flat:
         return None
     images: list[Any] = [frame.pixels for frame in frames]
-    is_late = session.overlaps and PendingPixels in map(type, images)
+    is_late = session.overlaps and any(isinstance(image, PendingPixels) for image in images)
     if not is_late:
         images = list(map(np.asarray, images))
-    is_interleaved = not is_late and shape[-3] > 1 and all(x.strides[0] == 1 for x in images)
+    is_interleaved = not is_late and shape[-3] > 1 and {x.strides[0] for x in images} == {1}
     shapes = tuple(tuple(values.shape) for values in extras)
     packing = Packing(table, kind, shape, is_interleaved, is_mixed, boxes, shapes)
     size = packing.extras_start + sum(v.nbytes for v in extras) if extras else math.prod(shape)
@@ -101,7 +100,7 @@ def _pack(
     if is_late:
         session.tensors.late_copies += copies
     else:
-        _copy_all(copies)
+        copy_all(copies)
     for target, values in zip(targets, extras, strict=True):
         target.copy_(values)
     raw = (data if extras else pixels).as_subclass(RawImages)
@@ -109,21 +108,9 @@ def _pack(
     return raw
 
 
-def _copy_all(copies: Iterable[tuple[Any, Pixels]]) -> None:
+def copy_all(copies: Copies) -> None:
     for image, target in copies:
         copy_pixels(np.asarray(image), target)
-
-
-def with_late_copies(batch: Any, session: Session) -> Any:
-    """The batch, marked as unfinished if the pool is still computing its images."""
-    state = session.tensors
-    copies, state.late_copies = state.late_copies, []
-
-    def finish_images() -> None:
-        session.images.jobs.finish()  # which also collects the pool's reports
-        _copy_all(copies)
-
-    return Unfinished(batch, finish_images)
 
 
 def _unpack(raw: RawImages) -> Tensor:
@@ -136,9 +123,9 @@ def _unpack(raw: RawImages) -> Tensor:
     return lazy(Floats(frames, packing.shape[:-3]), packing.kind)
 
 
-def finish(batch: Any, session: Session, count: int | None = None, *, is_last: bool = True) -> Any:
-    """Replace the batch's lazy tensors with raw images, and note whether its floats move."""
-    state, tree = session.tensors, Tree(batch)
+def pack_images(tree: Tree, session: Session, count: int, *, is_last: bool = True) -> Any:
+    """The batch with raw images for its lazy tensors. Notes whether its floats move."""
+    state = session.tensors
     packed: dict[int, Tensor] = {}  # by id, so that a tensor in two places stays one
     are_normalized = []
     for leaf in tree.leaves:
@@ -154,7 +141,6 @@ def finish(batch: Any, session: Session, count: int | None = None, *, is_last: b
         note(Kind.HINT, "no image is found, and the batch holds objects of unknown classes")
     obstacle, is_known = state.obstacles.verdict(are_normalized), bool(state.obstacles)
     state.obstacles.clear()
-    count = count or count_in(batch)
     if obstacle is None:
         if is_last:
             session.report.paths["normalization", True, UINT8] += count
@@ -165,32 +151,28 @@ def finish(batch: Any, session: Session, count: int | None = None, *, is_last: b
     return with_leaves(tree, packed)
 
 
-def count_in(batch: Any) -> int:
-    """Count the samples in an item of a dataset, which may be a batch that it has made itself."""
-    fields = batch.values() if isinstance(batch, dict) else batch
-    if not isinstance(batch, dict | list | tuple):
-        fields = (batch,)
-    return next((len(f) for f in fields if isinstance(f, Tensor) and f.ndim > 3), 1) or 1
+def materialize_images(tree: Tree, session: Session) -> Any:
+    """The batch with real tensors for its lazy ones, written straight into the shared buffer."""
+    real: dict[int, Tensor] = {}
+    for leaf in tree.leaves:
+        if isinstance(leaf, LazyTensor) and id(leaf) not in real:
+            # Without workers it stays the same tensor, which the dataset may share with the loop.
+            floats = get_worker_info() and floats_of(leaf)
+            real[id(leaf)] = _in_batch_memory(floats, leaf._kind) if floats else realize(leaf, "to")
+    session.tensors.batch_hides_parts |= tree.hides_parts
+    return with_leaves(tree, real)
 
 
-def begin_batch(session: Session, dataset: Any) -> None:
-    """Prepare the recording for a batch."""
-    # What a stream holds are the samples of later batches, as in a shuffle buffer. And a strict
-    # session would refuse a kept tensor as floats, when the dataset returns it again.
-    session.tensors.realizes_kept = not (session.strict or isinstance(dataset, IterableDataset))
-    session.tensors.late_copies.clear()  # those of a batch that has failed
-    if session.report.stopwatch is not None:
-        compose.start_timing(session)
+def _in_batch_memory(floats: Floats, kind: type[Tensor]) -> Tensor:
+    layout = floats.empty("meta")
+    values = batch_memory((layout.numel(),), layout.dtype).as_strided(layout.shape, layout.stride())
+    floats.write_into(values)
+    return values if kind is Tensor else values.as_subclass(kind)
 
 
-def end_batch(session: Session) -> None:
-    """Make real the tensors that the dataset keeps, or that the batch hides in its objects."""
-    state = session.tensors
-    compose.stop_timing(state.timed_classes)
-    if state.realizes_kept or state.batch_hides_parts:
-        state.realize_all("keep")
-    state.batch_hides_parts = False
-    state.obstacles.clear()
+def count_in(tree: Tree) -> int:
+    """Count the samples in a batch that the dataset has made itself."""
+    return next((len(leaf) for leaf in tree.leaves if leaf.ndim > 3), 1) or 1
 
 
 def unpack_images(batch: Any) -> Any:
@@ -219,21 +201,19 @@ def _replace_in(node: Node, leaves: list[Tensor | None]) -> bool:
     return is_changed
 
 
-def _collate(original: Function, batch: Sequence[Any], **options: Any) -> Any:
+def collate(original: Function, batch: Sequence[Any], **options: Any) -> Any:
     """Stack lazy tensors lazily. `default_collate` calls this for the samples and each field."""
     if not isinstance(first := batch[0], LazyTensor):
         return original(batch, **options)
-    if custom := _custom_entry(options.get("collate_fn_map") or {}, first._kind):
-        note(Kind.COMPUTED, f"{custom}, in default_collate_fn_map, is given the images")
+    entries = options.get("collate_fn_map") or {}
+    if not _is_stacking(entry := entries.get(first._kind, entries.get(Tensor))):
+        note(Kind.COMPUTED, f"{name_of(entry)}, in default_collate_fn_map, is given the images")
     elif (floats := operations.stack(batch)) is not None:
         return lazy(floats, operations.kind_of_result(first._kind))
     return original([realize(item, "stack") for item in batch], **options)
 
 
-def _custom_entry(table: dict[Any, Any], kind: type) -> str | None:
-    entry = table.get(kind, table.get(Tensor))
-    is_stock = getattr(entry, "__module__", "").startswith(("torch.", "prefetch."))
-    return None if is_stock else getattr(entry, "__name__", type(entry).__name__)
-
-
-ROUTES = (Route(*COLLATE, _collate), *tensor.ROUTES)
+def _is_stacking(entry: object) -> bool:
+    """Whether it is torch's own function for tensors, or the shared buffers' stand-in for that."""
+    home = getattr(entry, "__globals__", None)
+    return home is default_collate.__globals__ or home is batch_memory.__globals__

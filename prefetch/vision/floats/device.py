@@ -1,6 +1,5 @@
 """Makes floats of a batch's uint8 images, on the device."""
 
-import warnings
 from typing import Any
 
 from torch import Tensor
@@ -9,8 +8,9 @@ from prefetch.normalize.layout import CHANNELS_LAST
 from prefetch.subclass import plain
 from prefetch.transfer.staging import Staged
 from prefetch.vision.floats.collate import Packing, RawImages
-from prefetch.vision.floats.table import Table, image_at
+from prefetch.vision.floats.table import image_at
 from prefetch.vision.lookup import Lookup, by_operators
+from prefetch.vision.report import NORMALIZED, Totals
 
 
 def loader_normalizes(options: dict[str, Any]) -> bool:
@@ -25,11 +25,13 @@ class NormalizeRaw:
     layout, this step writes the final form at once, and leaves it nothing to do.
     """
 
-    def __init__(self, options: dict[str, Any], *, for_all_images: bool = False) -> None:
+    def __init__(
+        self, options: dict[str, Any], totals: Totals, *, for_all_images: bool = False
+    ) -> None:
         self._dtype, self._channels_last = options.get("dtype"), options.get("channels_last", False)
         if not getattr(self._dtype, "is_floating_point", False):
             self._dtype = None
-        self._warns = options.get("max_value") is None
+        self._totals, self._assumes_range = totals, options.get("max_value") is None
         self._is_followed = loader_normalizes(options)
         self._for_all_images = for_all_images
         self._lookup = Lookup()
@@ -44,11 +46,13 @@ class NormalizeRaw:
             if type(host) is RawImages:
                 is_named = self._for_all_images or position in staged.images
                 leaves[position] = self._floats(plain(leaves[position]), host.packing, is_named)
+            elif self._is_followed and position in staged.images and host.is_floating_point():
+                self._refuse_twice(self._totals.has_counted(NORMALIZED))
 
     def _floats(self, data: Tensor, packing: Packing, is_named: bool) -> Tensor:
         (pixels, extras), table = packing.split(data), packing.table
         if is_named and self._is_followed:
-            self._warn_of_second_normalization(table)
+            self._refuse_twice(table.scale != 1)
         is_final = is_named and not self._is_followed
         dtype = (is_final and self._dtype) or table.dtype
         channels_last = is_final and self._channels_last
@@ -63,12 +67,10 @@ class NormalizeRaw:
             image_at(values, image)[box] = patch
         return values if packing.kind is Tensor else values.as_subclass(packing.kind)
 
-    def _warn_of_second_normalization(self, table: Table) -> None:
-        if self._warns and table.scale != 1:
-            self._warns = False
-            warnings.warn(
-                f"The dataset's transform already computes values from {table.values.min():.4g} to "
-                f"{table.values.max():.4g}, and mean and std are applied on top of that. Leave "
-                "them out: optimize finds the transform's own.",
-                stacklevel=2,
+    def _refuse_twice(self, is_normalized: bool) -> None:
+        if is_normalized and self._assumes_range:
+            raise ValueError(
+                "mean and std are for values from 0 to 1, but the dataset's transform has already "
+                "normalized or scaled the images. Leave them out: optimize finds the transform's "
+                "own. To apply them on top of it, pass max_value=1 too."
             )

@@ -68,7 +68,7 @@ def _new(floats: Floats | None) -> Any:
 def pointwise(
     tensor: Any, floats: Floats, name: Any, constants: Any, function: Function, *, in_place: bool
 ) -> Any:
-    """Record `function(tensor)` in the tensor's table. `table.derive` explains the arguments."""
+    """Record `function(tensor)` in the tensor's table. `derive_table` explains the arguments."""
     if not in_place:
         return _new(floats.map(name, constants, function))
     whole = tensor._memory.content

@@ -3,7 +3,9 @@
 A pointwise operation is recorded by applying the user's own function to the table.
 """
 
+import io
 import math
+import pickle
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -18,6 +20,7 @@ from prefetch.vision import lookup
 from prefetch.vision.context import unpatched
 from prefetch.vision.plan import Pixels
 from prefetch.vision.plan.jobs import PendingPixels
+from prefetch.vision.plan.runner import copy_pixels
 
 PLANAR, INTERLEAVED = (0, 1, 2), (1, 2, 0)  # the order of C, H and W in memory
 
@@ -66,22 +69,18 @@ def levels(channels: int) -> Table:
     return _interned(torch.uint8, bytes(range(256)) * channels)
 
 
-def _key_of(value: Any) -> Any:
-    """A key that is equal only for constants that compute the same. Raises for other values."""
-    kind = type(value)
-    if kind is float:
-        return value or repr(value)  # 0.0 and -0.0 are equal, and give different bits
-    if kind is list or kind is tuple:
-        return tuple(map(_key_of, value))
-    if kind is dict:
-        return kind, *((name, _key_of(item)) for name, item in value.items())
-    if kind in (int, bool, str, torch.dtype) or value is None:
-        return kind, value
-    is_tensor = kind is Tensor and value.is_cpu and not value.requires_grad
-    is_array = kind is np.ndarray or isinstance(value, np.generic)
-    if (is_tensor or is_array) and math.prod(value.shape) <= _MAX_CONSTANTS:
-        return kind, value.dtype, _key_of(value.tolist())
-    raise TypeError(f"a {kind.__name__} is not a small constant")
+class _KeyPickler(pickle.Pickler):
+    """Pickles plain values, and small arrays and tensors. Raises TypeError for anything else."""
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if value is tuple or kind is torch.dtype:
+            return NotImplemented
+        is_tensor = kind is Tensor and value.is_cpu and not value.requires_grad
+        is_array = kind is np.ndarray or isinstance(value, np.generic)
+        if (is_tensor or is_array) and math.prod(value.shape) <= _MAX_CONSTANTS:
+            return tuple, ((kind.__name__, str(value.dtype), value.tolist()),)
+        raise TypeError(f"a {kind.__name__} is not a small constant")
 
 
 class Derived(NamedTuple):
@@ -92,8 +91,8 @@ class Derived(NamedTuple):
 _derived: dict[Hashable, Derived | None] = {}
 
 
-def derive(
-    table: Table, name: Any, constants: Any, function: Callable[[Tensor], Any]
+def derive_table(
+    table: Table, name: object, constants: object, function: Callable[[Tensor], Any]
 ) -> Derived | None:
     """The table after `function`, which maps a (C, H, W) tensor to floats, pixel by pixel.
 
@@ -101,7 +100,8 @@ def derive(
     None means that the caller has to run it on the real image, also to get its error.
     """
     try:
-        key = table, name, _key_of(constants), torch.get_default_dtype()
+        _KeyPickler(values := io.BytesIO()).dump(constants)  # equal only if they compute the same
+        key = table, name, values.getvalue(), torch.get_default_dtype()
         return _derived[key]
     except TypeError:
         return None
@@ -171,16 +171,20 @@ class Floats(NamedTuple):
     def is_normalized(self) -> bool:
         return self.frames[0].table.scale is None
 
-    def map(self, name: Any, constants: Any, function: Callable[..., Any]) -> "Floats | None":
-        """The result of a pointwise function. See `derive`."""
+    def map(
+        self, name: object, constants: object, function: Callable[[Tensor], Any]
+    ) -> "Floats | None":
+        """The result of a pointwise function. See `derive_table`."""
         frames, source, derived = [], None, None
         for frame in self.frames:
             if frame.table is not source:
-                source, derived = frame.table, derive(frame.table, name, constants, function)
+                source, derived = frame.table, derive_table(frame.table, name, constants, function)
             if derived is None or frame.patches:
                 return None
             pixels = frame.pixels
-            if len(pixels) != derived.table.channels:  # Three means make three channels of gray.
+            if (
+                pixels.shape[0] != derived.table.channels
+            ):  # Three means make three channels of gray.
                 if self.order != PLANAR:
                     return None
                 pixels = np.broadcast_to(
@@ -198,7 +202,7 @@ class Floats(NamedTuple):
         if box != (slice(None),) * 3:
             rows, cut = box[0], []
             for pixels, table, patches in frames:
-                if patches or not pixels[box].size:
+                if patches or 0 in pixels[box].shape:
                     return None
                 part = table if rows == slice(None) else _rows(table, *rows.indices(table.channels))
                 cut.append(Frame(pixels[box], part))
@@ -220,7 +224,10 @@ class Floats(NamedTuple):
         """Fill a CPU tensor of this shape and dtype, and return it."""
         for position, (pixels, table, patches) in enumerate(self.frames):
             image = image_at(values, position)
-            lookup.on_cpu(np.asarray(pixels), table.values, image)
+            if table.dtype is torch.uint8:
+                copy_pixels(np.asarray(pixels), image.numpy())
+            else:
+                lookup.on_cpu(np.asarray(pixels), table.values, image)
             for box, patch in patches:
                 image[box] = patch
         return values

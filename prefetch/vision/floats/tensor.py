@@ -1,6 +1,7 @@
 """The lazy tensor: a float image that is computed only if something needs its values."""
 
 import copy
+import sys
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,43 +12,73 @@ import torch
 from torch import Tensor
 
 from prefetch.forking import fork_safe_lock
-from prefetch.torch_private import COMPILED_CALL, forbid_reading, without_torch_function
-from prefetch.vision.context import active
+from prefetch.torch_private import forbid_reading, without_torch_function
+from prefetch.vision.context import active, current
+from prefetch.vision.floats.inspection import find_observer
 from prefetch.vision.floats.obstacles import Kind, Obstacles, name_of
 from prefetch.vision.floats.table import Floats
-from prefetch.vision.patching import Function, Route
+from prefetch.vision.patching import Function
+from prefetch.vision.plan import Pixels
+from prefetch.vision.plan.jobs import PendingPixels
 
 _UNREADABLE = (
     "Under prefetch.optimize this image is a lazy tensor, which has no memory yet. Use "
     "`image.data` in place of `image` for `to_dlpack`, for `other.data = ...` or for native code."
 )
 
+COMPILED = "torch.compile"  # an observer, as it cannot trace a lazy tensor
+
 _realizing = fork_safe_lock()  # A dataset's threads may share a tensor, whose class then changes.
 
 
-class TensorRecording:
-    """A session's lazy tensors, and why the current batch's normalization could not move."""
+class LazyTensors:
+    """A session's lazy tensors, and why the current batch's normalization could not move.
+
+    Attributes:
+        step: The step of a `Compose` that is running.
+        code: What will get this batch's tensors, until `find_observer` has seen it in this epoch.
+        observer: What could tell a lazy tensor from a real one. While there is any, none is made.
+        late_copies: Images that the pool has yet to compute, and their places in the batch.
+    """
 
     def __init__(self) -> None:
-        self.lazy_tensors: dict[int, weakref.ref[LazyTensor]] = {}
+        self.alive: dict[int, weakref.ref[LazyTensor]] = {}
         self.obstacles = Obstacles()
-        self.late_copies: list[Any] = []  # images that are not computed yet, and their places
-        self.step: Any = None  # the step of a `Compose` that is running
-        self.timed_classes: dict[type, Any] = {}  # with the `__call__` that each had of its own
-        self.has_compiled_code = self.realizes_kept = self.batch_hides_parts = False
+        self.step: object = None
+        self.code: list[object] = []
+        self.observer: str | None = None
+        self.late_copies: list[tuple[Pixels | PendingPixels, Pixels]] = []
+        self.realizes_kept = self.batch_hides_parts = self._is_inspected = False
+
+    def begin_epoch(self) -> None:
+        """Inspect the code again, as the transform may have changed."""
+        self._is_inspected = False
+
+    def begin_batch(self, *code: object) -> None:
+        if not self._is_inspected:
+            self.code += code
+
+    def end_batch(self) -> None:
+        """Make real the tensors that the dataset keeps, or that the batch hides in its objects."""
+        if self.realizes_kept or self.batch_hides_parts:
+            self.realize_all("keep")
+        self.code, self.batch_hides_parts = [], False
+        self.obstacles.clear()
+
+    def inspect(self) -> None:
+        code, self.code, self._is_inspected = self.code, [], True
+        if self.observer != COMPILED:
+            self.observer = find_observer(code)
 
     def realize_all(self, use: str) -> None:
-        while self.lazy_tensors:
-            realize(self.lazy_tensors.popitem()[1](), use)
-
-
-def recording() -> TensorRecording:
-    """That of the current session. Without one, a throwaway."""
-    return TensorRecording() if (session := active.session) is None else session.tensors
+        while self.alive:
+            if (tensor := self.alive.popitem()[1]()) is not None:
+                realize(tensor, use)
 
 
 def note(kind: Kind, obstacle: str) -> None:
-    recording().obstacles.setdefault(kind, obstacle)
+    if active.session is not None:
+        active.session.tensors.obstacles.setdefault(kind, obstacle)
 
 
 @dataclass(slots=True)
@@ -105,7 +136,7 @@ class LazyTensor(Tensor, metaclass=_EqualToItsKind):
 
     def as_subclass(self, cls: Any) -> Any:
         kind = cls._kind if issubclass(cls, LazyTensor) else cls
-        if (floats := floats_of(self)) and can_stand_for(kind):
+        if (floats := floats_of(self, or_uint8=True)) and can_stand_for(kind):
             return lazy(floats, kind, self._memory, self._views)
         return realize(self, "as_subclass").as_subclass(kind)
 
@@ -122,26 +153,41 @@ class LazyTensor(Tensor, metaclass=_EqualToItsKind):
 
 
 def can_stand_for(kind: type) -> bool:
-    is_torchvisions = kind.__module__.startswith("torchvision.tv_tensors")
-    return kind is Tensor or (is_torchvisions and kind.__name__ in ("Image", "Video"))
+    if kind is Tensor:
+        return True
+    module = sys.modules.get("torchvision.tv_tensors")
+    return module is not None and (kind is module.Image or kind is module.Video)
 
 
-def lazy(floats: Floats, kind: type = Tensor, memory: Any = None, views: Any = ()) -> Tensor:
+def lazy(
+    floats: Floats, kind: type = Tensor, memory: _Memory | None = None, views: tuple[Any, ...] = ()
+) -> Tensor:
     """A new tensor or, given another's `memory`, a view of that."""
-    tensor: Any = _blank(floats.shape, floats.dtype).as_subclass(_lazy_class(kind))
+    pixels, table, _ = floats.frames[0]
+    tensor: Any = _blank(floats.outer + pixels.shape, table.dtype).as_subclass(_lazy_class(kind))
     tensor._memory, tensor._views = memory or _Memory(floats), views
-    state = recording()
-    tensor._registry = state.lazy_tensors
-    state.lazy_tensors[id(tensor)] = weakref.ref(tensor)
-    return realize(tensor, "torch.compile") if state.has_compiled_code else tensor
+    if (session := active.session) is None:
+        return tensor
+    state = session.tensors
+    tensor._registry = state.alive
+    state.alive[id(tensor)] = weakref.ref(tensor)
+    if state.code:
+        state.inspect()
+    if state.observer is None:
+        return tensor
+    note(Kind.COMPUTED, f"{state.observer} could tell a lazy tensor from a real one")
+    return realize(tensor, state.observer)
 
 
-def floats_of(value: Any) -> Floats | None:
-    """The `Floats` of a tensor that is still lazy. None for anything else."""
+def floats_of(value: object, *, or_uint8: bool = False) -> Floats | None:
+    """The `Floats` of a float tensor that is still lazy. None for anything else.
+
+    A uint8 tensor is lazy only so that the pool can compute it, until it is cast or used.
+    """
     if not isinstance(value, LazyTensor) or value._memory is None or value._real is not None:
         return None
     floats: Any = value._memory.content
-    if type(floats) is not Floats:
+    if type(floats) is not Floats or (floats.frames[0].table.dtype is torch.uint8 and not or_uint8):
         return None
     for index in value._views:
         floats = floats and floats.select(index)
@@ -189,12 +235,17 @@ def _values(tensor: LazyTensor, use: str) -> Tensor:
             return torch.empty(0, dtype=tensor.dtype, device=tensor.device).set_(*place)
     with _realizing:
         if isinstance(floats := memory.content, Floats):
-            step, is_normalized = recording().step, floats.is_normalized
-            user = "the dataset or collate_fn" if step is None else name_of(step)
-            kind, what = (Kind.COMPUTED, "normalized") if is_normalized else (Kind.HINT, "float")
-            note(kind, f"{user} uses the {what} image, in `{use}`")
+            if floats.dtype is not torch.uint8:
+                _note_use(floats, use)
             memory.content = floats.compute()
     return viewed(memory.content, tensor)
+
+
+def _note_use(floats: Floats, use: str) -> None:
+    step = active.session and active.session.tensors.step
+    user = "the dataset or collate_fn" if step is None else name_of(step)
+    kind, what = (Kind.COMPUTED, "normalized") if floats.is_normalized else (Kind.HINT, "float")
+    note(kind, f"{user} uses the {what} image, in `{use}`")
 
 
 def viewed(values: Any, tensor: LazyTensor) -> Tensor:
@@ -207,18 +258,20 @@ def viewed(values: Any, tensor: LazyTensor) -> Tensor:
 def _blank(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     """The placeholder under a lazy tensor. It takes no memory, and raises if it is ever read."""
     with torch.inference_mode(False):
-        blank = torch.full((), torch.nan, dtype=dtype, device="cpu").expand(shape)
+        blank = torch.empty((), dtype=dtype, device="cpu").expand(shape)
     forbid_reading(blank, _UNREADABLE)
     return blank
 
 
 @cache
 def _lazy_class(kind: type[Tensor]) -> type:
+    """The class that stands for `kind`, and has its names."""
+    members = {"_kind": kind, "__module__": kind.__module__, "__qualname__": kind.__qualname__}
     if kind is Tensor:
-        return LazyTensor
+        return _EqualToItsKind(kind.__name__, (LazyTensor,), members)
     # Torchvision's own `shape` and `ndim` would not ask a tensor that forwards to its real one.
-    members = {"_kind": kind, "shape": Tensor.shape, "ndim": Tensor.ndim}
-    return _EqualToItsKind(f"Lazy{kind.__name__}", (LazyTensor, kind), members)
+    members |= {"shape": Tensor.shape, "ndim": Tensor.ndim}
+    return _EqualToItsKind(kind.__name__, (LazyTensor, kind), members)
 
 
 def _each_lazy(change: Callable[[LazyTensor], Tensor], value: Any) -> Any:
@@ -234,12 +287,10 @@ def _each_lazy(change: Callable[[LazyTensor], Tensor], value: Any) -> Any:
     return items if isinstance(value, list) else tuple(items)
 
 
-def _before_compiled_code(original: Function, callback: Any) -> Any:
+def before_compiled_code(original: Function, callback: object) -> Any:
     """Compute all lazy tensors, now and from now on, as `torch.compile` cannot trace them."""
     if callback is not None:
-        recording().has_compiled_code = True
-        recording().realize_all("torch.compile")
+        tensors = current().tensors
+        tensors.observer = COMPILED
+        tensors.realize_all(COMPILED)
     return original(callback)
-
-
-ROUTES = (Route(*COMPILED_CALL, _before_compiled_code),)

@@ -11,12 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from prefetch.vision.context import active, current
 from prefetch.vision.floats.obstacles import Kind
-from prefetch.vision.floats.table import INTERLEAVED, PLANAR, Floats, Frame, Table, derive, levels
+from prefetch.vision.floats.table import (
+    INTERLEAVED,
+    PLANAR,
+    Floats,
+    Frame,
+    Table,
+    derive_table,
+    levels,
+)
 from prefetch.vision.floats.tensor import lazy, note
-from prefetch.vision.patches.compose import time_steps
 from prefetch.vision.patches.floats import channels_last
-from prefetch.vision.patching import Function, Route
+from prefetch.vision.patching import Function
+from prefetch.vision.report import NORMALIZED
 
 _STACKS = ("images", "volume", "volumes")  # `ToTensorV2` has other methods for these targets
 
@@ -29,8 +38,9 @@ class _Ending(NamedTuple):
 _ending: ContextVar[_Ending | None] = ContextVar("ending", default=None)
 
 
-def _compose(original: Function, self: Any, /, *args: Any, **data: Any) -> Any:
-    time_steps(self.transforms)
+def compose(original: Function, self: Any, /, *args: Any, **data: Any) -> Any:
+    if active.report.stopwatch is not None:
+        current().timer.add(self.transforms)
     ending = _Ending(_last_normalize(self.transforms, data), {})
     token = _ending.set(ending)
     try:
@@ -56,8 +66,9 @@ def _last_normalize(steps: Any, data: dict[str, Any]) -> Any:
     return normalize if is_sure and targets == lasts and not has_stacks else None
 
 
-def _normalize(original: Function, self: Any, img: Any, *args: Any, **params: Any) -> Any:
+def normalize(original: Function, self: Any, img: Any, *args: Any, **params: Any) -> Any:
     ending = _ending.get()
+    active.report.counts[NORMALIZED] += 1
     if ending is None or self is not ending.normalize:
         note(Kind.UNKNOWN, "Normalize and ToTensorV2 are not the last two steps")
         return original(self, img, *args, **params)
@@ -71,7 +82,7 @@ def _normalize(original: Function, self: Any, img: Any, *args: Any, **params: An
     if is_image and getattr(self, "normalization", None) == "standard":
         table = levels(np.atleast_3d(img).shape[2])
         settings = [getattr(self, name, None) for name in ("mean_np", "denominator", "clip_range")]
-        derived = derive(table, (self, img.ndim), settings, function)
+        derived = derive_table(table, (self, img.ndim), settings, function)
         if derived is not None and derived.table.channels == table.channels:
             copy = img.copy()  # The dataset may write to its array later.
             ending.skipped[id(copy)] = copy, derived.table
@@ -80,16 +91,9 @@ def _normalize(original: Function, self: Any, img: Any, *args: Any, **params: An
     return original(self, img, *args, **params)
 
 
-def _to_tensor(original: Function, self: Any, img: Any, *args: Any, **params: Any) -> Any:
+def to_tensor(original: Function, self: Any, img: Any, *args: Any, **params: Any) -> Any:
     ending, result = _ending.get(), original(self, img, *args, **params)
     if ending is None or id(img) not in ending.skipped:
         return result
     frame = Frame(result.numpy(), ending.skipped.pop(id(img))[1])
     return lazy(Floats([frame], (), PLANAR if result.is_contiguous() else INTERLEAVED))
-
-
-ROUTES = (
-    Route("albumentations", "Compose.__call__", _compose),
-    Route("albumentations.pytorch", "ToTensorV2.apply", _to_tensor),
-    Route("albumentations", "Normalize.apply", _normalize),
-)

@@ -3,7 +3,8 @@
 The patches are on the functions that compute, so subclasses, hooks and lambdas run as they are.
 """
 
-from typing import Any
+import sys
+from typing import Any, cast
 
 import numpy as np
 import PIL.Image
@@ -11,20 +12,28 @@ import torch
 from torch import Tensor
 
 from prefetch.subclass import plain
+from prefetch.vision.context import active
 from prefetch.vision.floats.obstacles import Kind
-from prefetch.vision.floats.operations import pointwise
-from prefetch.vision.floats.table import PLANAR, Floats, Frame, derive, frames_of, levels
-from prefetch.vision.floats.tensor import can_stand_for, floats_of, lazy, note
-from prefetch.vision.patching import Function, Route
-from prefetch.vision.plan.image import later_pixels_of, pixels_of
-from prefetch.vision.plan.runner import interleaved_copy
+from prefetch.vision.floats.operations import kind_of_result, pointwise
+from prefetch.vision.floats.table import (
+    INTERLEAVED,
+    PLANAR,
+    Floats,
+    Frame,
+    derive_table,
+    frames_of,
+    levels,
+)
+from prefetch.vision.floats.tensor import can_stand_for, floats_of, lazy, note, realize
+from prefetch.vision.patching import Function
+from prefetch.vision.plan.image import later_pixels_of, plan_of
+from prefetch.vision.report import NORMALIZED
 
-MODES = ("RGB", "L", "RGBA")
-_MODES_OF_8_BITS = (*MODES, "P", "LA", "CMYK", "YCbCr", "HSV")
+_MODES_OF_8_BITS = ("RGB", "L", "RGBA", "P", "LA", "CMYK", "YCbCr", "HSV")
 _NOT_8_BITS = "not an image of 8 bits a channel"
 
 
-def _to_tensor(original: Function, pic: Any) -> Any:
+def to_tensor(original: Function, pic: Any) -> Any:
     pixels: Any = None
     if isinstance(pic, PIL.Image.Image):
         if pic.mode in _MODES_OF_8_BITS or pic.mode == "1":
@@ -33,8 +42,10 @@ def _to_tensor(original: Function, pic: Any) -> Any:
         if min(pic.strides) < 0:  # Torch refuses most such arrays, with an error of its own.
             return original(pic)
         pixels = np.atleast_3d(pic).copy().transpose(2, 0, 1)  # The dataset may refill its array.
-    if pixels is not None and pixels.size:
-        scaled = derive(levels(len(pixels)), original, None, lambda x: original(channels_last(x)))
+    if pixels is not None and 0 not in pixels.shape:
+        scaled = derive_table(
+            levels(pixels.shape[0]), original, None, lambda x: original(channels_last(x))
+        )
         if scaled is not None:
             return lazy(Floats([Frame(pixels, scaled.table)]))
     note(Kind.HINT, f"ToTensor is given {_describe(pic)}, {_NOT_8_BITS}")
@@ -45,24 +56,40 @@ def channels_last(image: Tensor) -> np.ndarray:
     return image.permute(1, 2, 0).contiguous().numpy()
 
 
-def _pil_to_tensor(original: Function, pic: Any) -> Any:
-    """Copy an image's pixels into a tensor. A lazy image skips the copy into Pillow's memory."""
-    if not (isinstance(pic, PIL.Image.Image) and pic.mode in MODES and pic.width and pic.height):
-        return original(pic)
-    return torch.from_numpy(interleaved_copy(pixels_of(pic)))
+def pil_to_tensor(original: Function, pic: Any) -> Any:
+    return original(pic) if (floats := _uint8(pic)) is None else lazy(floats)
 
 
-def from_uint8(image: Any, name: Any, constants: Any, function: Function) -> Tensor | None:
-    """`function(image)` as a lazy tensor, if it makes floats of a uint8 one. See `derive`."""
-    if not can_stand_for(type(image)) or image.dtype is not torch.uint8:
+def to_image(original: Function, inpt: Any) -> Any:
+    if (floats := _uint8(inpt)) is None:
+        return original(inpt)
+    return lazy(floats, sys.modules["torchvision.tv_tensors"].Image)
+
+
+def _uint8(image: object) -> Floats | None:
+    """A lazy image as a uint8 tensor, which the pool may compute until it is used."""
+    if (plan := plan_of(image)) is None:
         return None
-    kind, image = type(image), plain(image)
-    if not (image.ndim >= 3 and image.numel() and image.is_cpu and image.layout is torch.strided):
+    channels = len(plan.mode)
+    frame = Frame(later_pixels_of(cast(PIL.Image.Image, image)), levels(channels))
+    return Floats([frame], (), INTERLEAVED if channels > 1 else PLANAR)
+
+
+def from_uint8(image: Any, name: object, constants: object, function: Function) -> Tensor | None:
+    """`function(image)` as a lazy tensor, if it makes floats of a uint8 one. See `derive_table`."""
+    floats = floats_of(image, or_uint8=True)
+    kind = type(image) if floats is None else image._kind
+    if not can_stand_for(kind) or image.dtype is not torch.uint8:
         return None
-    table = levels(image.shape[-3])
-    derived = derive(table, (name, kind), constants, lambda x: function(x.as_subclass(kind)))
+    if floats is None and not _holds_images(image := plain(realize(image, "to"))):
+        return None
+    table, name = levels(image.shape[-3]), (name, kind, kind_of_result(kind))
+    derived = derive_table(table, name, constants, lambda x: function(x.as_subclass(kind)))
     if derived is None or derived.table.channels != table.channels:
         return None
+    if floats is not None:
+        frames = [Frame(frame.pixels, derived.table) for frame in floats.frames]
+        return lazy(floats._replace(frames=frames), derived.kind)
     copy = image.clone()  # The dataset may write to its own. The floats would get these strides.
     order: tuple[int, ...] = PLANAR
     if not copy.is_contiguous():
@@ -74,7 +101,12 @@ def from_uint8(image: Any, name: Any, constants: Any, function: Function) -> Ten
     return lazy(Floats(frames, tuple(image.shape[:-3]), order), derived.kind)
 
 
-def _cast(original: Function, image: Any, *args: Any, **kwargs: Any) -> Any:
+def _holds_images(tensor: Tensor) -> bool:
+    is_dense = tensor.is_cpu and tensor.layout is torch.strided
+    return is_dense and tensor.ndim >= 3 and tensor.numel() > 0
+
+
+def to_dtype(original: Function, image: Any, *args: Any, **kwargs: Any) -> Any:
     floats = from_uint8(image, original, (args, kwargs), lambda x: original(x, *args, **kwargs))
     if floats is not None:
         return floats
@@ -86,7 +118,8 @@ def _cast(original: Function, image: Any, *args: Any, **kwargs: Any) -> Any:
     return original(image, *args, **kwargs)
 
 
-def _normalize(original: Function, tensor: Any, mean: Any, std: Any, inplace: bool = False) -> Any:
+def normalize(original: Function, tensor: Any, mean: Any, std: Any, inplace: bool = False) -> Any:
+    active.report.counts[NORMALIZED] += 1
     if (floats := floats_of(tensor)) is None:
         note(Kind.UNKNOWN, "Normalize is given floats that no known step made from 8 bits")
     elif tensor._kind is Tensor:
@@ -103,9 +136,9 @@ def _normalize(original: Function, tensor: Any, mean: Any, std: Any, inplace: bo
     return original(tensor, mean, std, inplace)
 
 
-def _normalize_v2(original: Function, image: Any, *args: Any, **kwargs: Any) -> Any:
-    """As `_normalize`, for v2, whose first argument has another name."""
-    return _normalize(original, image, *args, **kwargs)
+def normalize_v2(original: Function, image: Any, *args: Any, **kwargs: Any) -> Any:
+    """As `normalize`, for v2, whose first argument has another name."""
+    return normalize(original, image, *args, **kwargs)
 
 
 def _describe(value: Any) -> str:
@@ -114,15 +147,3 @@ def _describe(value: Any) -> str:
     if isinstance(value, Tensor | np.ndarray):
         return f"{value.dtype} values in {value.ndim} dimensions"
     return f"a {type(value).__name__}"
-
-
-_V1, _V2 = "torchvision.transforms.functional", "torchvision.transforms.v2.functional"
-
-ROUTES = (
-    Route(_V1, "to_tensor", _to_tensor),
-    Route(_V1, "pil_to_tensor", _pil_to_tensor),
-    Route(_V1, "convert_image_dtype", _cast),
-    Route(_V1, "normalize", _normalize),
-    Route(_V2, "to_dtype_image", _cast),
-    Route(_V2, "normalize_image", _normalize_v2),
-)

@@ -1,7 +1,6 @@
 """Pillow's operations on a lazy image. Arguments that are unusual or wrong go to Pillow itself."""
 
 import math
-from functools import partial
 from typing import Any, cast
 
 import numpy as np
@@ -10,7 +9,7 @@ from PIL.Image import Resampling
 
 from prefetch.vision import plan as operations
 from prefetch.vision.context import current, note_off, timed
-from prefetch.vision.patching import Function, Route
+from prefetch.vision.patching import Function
 from prefetch.vision.plan import (
     Affine,
     Crop,
@@ -25,7 +24,7 @@ from prefetch.vision.plan import (
 from prefetch.vision.plan.image import (
     PixelAccess,
     access_of,
-    derive,
+    derive_image,
     lazy_image,
     pixels_of,
     plan_for,
@@ -43,7 +42,7 @@ _WHOLE = int, np.integer
 _REAL: Any = *_WHOLE, float, np.floating
 
 
-def _fromarray(original: Function, obj: Any, mode: str | None = None) -> Any:
+def fromarray(original: Function, obj: Any, mode: str | None = None) -> Any:
     # Pillow copies an RGB array too, but a gray image goes on sharing its array's memory.
     is_rgb = type(obj) is np.ndarray and obj.dtype == np.uint8 and obj.shape[2:] == (3,)
     if not (is_rgb and obj.size and mode is None):
@@ -52,32 +51,32 @@ def _fromarray(original: Function, obj: Any, mode: str | None = None) -> Any:
     return lazy_image(Plan.of(obj.copy().transpose(2, 0, 1)), {})
 
 
-def _load(original: Function, self: Image.Image) -> Any:
+def load(original: Function, self: Image.Image) -> Any:
     if "_im" in vars(self) or self.palette:  # `putpalette` relies on this call to apply it.
         return original(self)
     return access_of(self) or PixelAccess(self)
 
 
-def _tobytes(original: Function, self: Image.Image, *args: Any, **kwargs: Any) -> Any:
+def tobytes(original: Function, self: Image.Image, *args: Any, **kwargs: Any) -> Any:
     if args or kwargs or plan_of(self) is None:
         return original(self, *args, **kwargs)
     return runner.interleaved(pixels_of(self)).tobytes()
 
 
-def _copy(original: Function, self: Image.Image) -> Any:
-    return original(self) if (plan := plan_of(self)) is None else derive(self, plan)
+def copy(original: Function, self: Image.Image) -> Any:
+    return original(self) if (plan := plan_of(self)) is None else derive_image(self, plan)
 
 
-def _convert(original: Function, self: Image.Image, mode: Any = None, *args: Any, **kw: Any) -> Any:
+def convert(original: Function, self: Image.Image, mode: Any = None, *args: Any, **kw: Any) -> Any:
     if not args and not kw and (plan := plan_of(self)) is not None:
         if mode is None or mode == plan.mode:
-            return derive(self, plan)
+            return derive_image(self, plan)
         if mode in ("RGB", "L"):
-            return derive(self, plan, ToRGB() if mode == "RGB" else ToGray())
+            return derive_image(self, plan, ToRGB() if mode == "RGB" else ToGray())
     return original(self, mode, *args, **kw)
 
 
-def _crop(original: Function, self: Image.Image, box: Any = None) -> Any:
+def crop(original: Function, self: Image.Image, box: Any = None) -> Any:
     if not are_numbers(box, 4) or (plan := plan_of(self)) is None:
         return original(self, box)
     (left, top, right, bottom), (width, height) = map(round, box), plan.size
@@ -85,18 +84,18 @@ def _crop(original: Function, self: Image.Image, box: Any = None) -> Any:
     if inside[0] >= inside[2] or inside[1] >= inside[3] or is_too_large(right - left, bottom - top):
         return original(self, box)
     if inside == (left, top, right, bottom):
-        return derive(self, plan, Crop(inside))
+        return derive_image(self, plan, Crop(inside))
     margins = inside[0] - left, inside[1] - top, right - inside[2], bottom - inside[3]
-    return derive(self, plan, Crop(inside), Pad(margins, "constant", (0,) * len(plan.mode)))
+    return derive_image(self, plan, Crop(inside), Pad(margins, "constant", (0,) * len(plan.mode)))
 
 
-def _transpose(original: Function, self: Image.Image, method: Any) -> Any:
+def transpose(original: Function, self: Image.Image, method: Any) -> Any:
     if not isinstance(method, int) or method not in operations.FLIPS or not (plan := plan_of(self)):
         return original(self, method)
-    return derive(self, plan, operations.FLIPS[Image.Transpose(method)])
+    return derive_image(self, plan, operations.FLIPS[Image.Transpose(method)])
 
 
-def _resize(
+def resize(
     original: Function,
     self: Image.Image,
     size: Any,
@@ -115,14 +114,14 @@ def _resize(
             size = width, height = int(size[0]), int(size[1])
             box = None if box is None or box == (0, 0, *plan.size) else tuple(map(float, box))
             if box is None and size == plan.size:
-                return derive(self, plan)
-            return derive(self, plan, Resize(size, int(filter), box, (0, 0, width, height)))
+                return derive_image(self, plan)
+            return derive_image(self, plan, Resize(size, int(filter), box, (0, 0, width, height)))
     note_off("resize", f"Pillow resizes this image of mode {self.mode}")
     with timed("resizing"):
         return original(self, size, resample, box, reducing_gap)
 
 
-def _transform(
+def transform(
     original: Function,
     self: Image.Image,
     size: Any,
@@ -141,21 +140,21 @@ def _transform(
     if is_usual and (plan := plan_for(self, Affine, pixels_read=int(size[0]) * int(size[1]))):
         size, matrix = (int(size[0]), int(size[1])), tuple(map(float, data))
         colour = _colour_of(plan.mode, fillcolor)
-        return derive(self, plan, Affine(size, matrix, int(resample), colour))
+        return derive_image(self, plan, Affine(size, matrix, int(resample), colour))
     return original(self, size, method, data, resample, fill, fillcolor)
 
 
-def _filter(original: Function, self: Image.Image, filter: Any) -> Any:
+def apply_filter(original: Function, self: Image.Image, filter: Any) -> Any:
     if (kind := _BLURS.get(type(filter))) is not None and "filter" not in vars(filter):
         radius = filter.radius
         radius = (radius, radius) if type(radius) in (int, float) else radius
         is_usual = are_numbers(radius, 2) and 0 < min(radius) <= max(radius) < _MAX_RADIUS
         if is_usual and (plan := plan_for(self, kind)) is not None:
-            return derive(self, plan, kind((float(radius[0]), float(radius[1]))))
+            return derive_image(self, plan, kind((float(radius[0]), float(radius[1]))))
     return original(self, filter)
 
 
-def _point(original: Function, self: Image.Image, lut: Any, mode: Any = None) -> Any:
+def point(original: Function, self: Image.Image, lut: Any, mode: Any = None) -> Any:
     """Record a lookup table. Pillow's `solarize`, `posterize` and `invert` call this too."""
     is_known = type(lut) in (list, tuple) or (callable(lut) and not hasattr(lut, "point"))
     if mode is not None or not is_known or (plan := plan_of(self)) is None:
@@ -168,17 +167,19 @@ def _point(original: Function, self: Image.Image, lut: Any, mode: Any = None) ->
         table = b""
     if len(table) != 256 * channels:
         return original(self, values, mode)
-    return derive(self, plan, Point(table[:256] if table == table[:256] * channels else table))
+    return derive_image(
+        self, plan, Point(table[:256] if table == table[:256] * channels else table)
+    )
 
 
-def _by_histogram(kind: type, original: Function, image: Any, *args: Any, **kwargs: Any) -> Any:
+def by_histogram(kind: type, original: Function, image: Any, *args: Any, **kwargs: Any) -> Any:
     if args or kwargs or (plan := plan_for(image, kind)) is None:
         return original(image, *args, **kwargs)
-    return derive(image, plan, kind())
+    return derive_image(image, plan, kind())
 
 
-def _enhancer(kind: type, original: Function, self: Any, image: Any) -> None:
-    """Set up an enhancer with a lazy `degenerate`: its result for a factor of 0. See `_blend`."""
+def enhancer(kind: type, original: Function, self: Any, image: Any) -> None:
+    """Set up an enhancer with a lazy `degenerate`: its result for a factor of 0. See `blend`."""
     plan = plan_of(image, may_load=False)
     if plan is None or (kind is operations.Saturation and plan.mode == "L"):
         return original(self, image)
@@ -190,13 +191,13 @@ def _enhancer(kind: type, original: Function, self: Any, image: Any) -> None:
         self.intermediate_mode = "L"
 
 
-def _blend(original: Function, im1: Any, im2: Any, alpha: Any) -> Any:
+def blend(original: Function, im1: Any, im2: Any, alpha: Any) -> Any:
     """Record an enhancer's `enhance`, which blends `degenerate` with the image."""
     enhanced, kind = cast(Any, getattr(im1, "_enhances", (None, None)))
     is_known = enhanced and plan_of(im1) and plan_of(im2) is enhanced
     if not (is_known and are_numbers((alpha,), 1)):
         return original(im1, im2, alpha)
-    blended = derive(im2, enhanced, kind(float(alpha)), keeps_info=False)
+    blended = derive_image(im2, enhanced, kind(float(alpha)), keeps_info=False)
     blended.info.update(im1.info)
     return blended
 
@@ -234,25 +235,3 @@ def _is_box_in(box: Any, size: tuple[int, int]) -> bool:
         return False
     left, top, right, bottom = box
     return 0 <= left <= right - 1 <= size[0] - 1 and 0 <= top <= bottom - 1 <= size[1] - 1
-
-
-ROUTES = (
-    Route("PIL.Image", "fromarray", _fromarray),
-    Route("PIL.Image", "blend", _blend),
-    Route("PIL.Image", "Image.load", _load),
-    Route("PIL.Image", "Image.tobytes", _tobytes),
-    Route("PIL.Image", "Image.copy", _copy),
-    Route("PIL.Image", "Image.convert", _convert),
-    Route("PIL.Image", "Image.crop", _crop),
-    Route("PIL.Image", "Image.transpose", _transpose),
-    Route("PIL.Image", "Image.resize", _resize),
-    Route("PIL.Image", "Image.transform", _transform),
-    Route("PIL.Image", "Image.filter", _filter),
-    Route("PIL.Image", "Image.point", _point),
-    Route("PIL.ImageOps", "autocontrast", partial(_by_histogram, operations.Autocontrast)),
-    Route("PIL.ImageOps", "equalize", partial(_by_histogram, operations.Equalize)),
-    Route("PIL.ImageEnhance", "Brightness.__init__", partial(_enhancer, operations.Brightness)),
-    Route("PIL.ImageEnhance", "Contrast.__init__", partial(_enhancer, operations.Contrast)),
-    Route("PIL.ImageEnhance", "Color.__init__", partial(_enhancer, operations.Saturation)),
-    Route("PIL.ImageEnhance", "Sharpness.__init__", partial(_enhancer, operations.Sharpness)),
-)

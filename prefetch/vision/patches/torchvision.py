@@ -5,6 +5,7 @@ These repeat torchvision's own draws or arithmetic, so each proves itself before
 
 import functools
 import math
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterable
@@ -14,12 +15,13 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image, ImageOps
+from torch.overrides import TorchFunctionMode, has_torch_function
 
 from prefetch.vision import plan as operations
 from prefetch.vision.context import current, note_off, unpatched, using
 from prefetch.vision.patches.compose import in_float32
-from prefetch.vision.patches.pillow import are_numbers, is_size, is_too_large
-from prefetch.vision.patching import Function, Route
+from prefetch.vision.patches.pillow import are_numbers, is_too_large
+from prefetch.vision.patching import Function
 from prefetch.vision.plan import (
     Crop,
     Flip,
@@ -33,7 +35,7 @@ from prefetch.vision.plan import (
     ToRGB,
 )
 from prefetch.vision.plan import image as images
-from prefetch.vision.plan.image import derive, lazy_image
+from prefetch.vision.plan.image import derive_image, lazy_image
 from prefetch.vision.report import Report
 from prefetch.vision.session import Session
 
@@ -44,6 +46,8 @@ _FILTERS = {
 _ATTEMPTS = 10  # of RandomResizedCrop
 _JITTERS = operations.Brightness, operations.Contrast, operations.Saturation
 _STRENGTHS = (0.4, 0.4, 0.4, 0.1), (0, 0, 0.5, 0)  # of the jitters that the probe tries
+_DRAWING = re.compile("rand|uniform|normal_?$|bernoulli|multinomial|poisson")
+_ANY_TENSOR = (torch.empty(0, device="cpu"),)
 _PADDING_MODES = "constant", "edge", "reflect", "symmetric"
 
 # Torchvision draws before it loads a file, so a bad file must not raise ahead of the draws.
@@ -58,23 +62,23 @@ def _probed(examples: Callable[[], Iterable[tuple[Any, ...]]]) -> Callable[[Func
         @functools.cache
         def agrees(original: Function) -> bool:
             # An error means that the library's classes have changed.
-            with (
-                suppress(AttributeError, KeyError),
-                using(Session(), Report()),
-                torch.random.fork_rng([]),
-            ):
-                for arguments in examples():
-                    with torch.random.fork_rng([]), unpatched():
-                        expected = _outcome(original(*arguments))
-                    if _outcome(handler(original, *arguments)) != expected:
+            with suppress(AttributeError, KeyError, TypeError), using(Session(), Report()):
+                with _PrivateDraws():
+                    cases = list(examples())
+                for seed, arguments in enumerate(cases):
+                    with unpatched():
+                        expected = _outcome(seed, original, *arguments)
+                    if _outcome(seed, handler, original, *arguments) != expected:
                         return False
                 return True
             return False
 
         def probed_handler(original: Function, *args: Any, **kwargs: Any) -> Any:
-            if agrees(original):
-                return handler(original, *args, **kwargs)
-            note_off("kernels", f"this torchvision has another {original.__qualname__}")
+            # A mode, as `set_default_device` has, may send the original's draws elsewhere.
+            if torch.get_default_dtype() is torch.float32 and not has_torch_function(_ANY_TENSOR):
+                if agrees(original):
+                    return handler(original, *args, **kwargs)
+                note_off("kernels", f"this torchvision has another {original.__qualname__}")
             return original(*args, **kwargs)
 
         return probed_handler
@@ -82,10 +86,26 @@ def _probed(examples: Callable[[], Iterable[tuple[Any, ...]]]) -> Callable[[Func
     return decorate
 
 
-def _outcome(result: Any) -> tuple[Any, ...]:
+class _PrivateDraws(TorchFunctionMode):
+    """Sends this thread's draws to a generator of its own, so that a probe disturbs nobody's."""
+
+    def __init__(self, seed: int = 0) -> None:
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(seed)
+
+    def __torch_function__(
+        self, func: Function, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        draws = _DRAWING.search(getattr(func, "__name__", ""))
+        return func(*args, **(kwargs or {}) | ({"generator": self.generator} if draws else {}))
+
+
+def _outcome(seed: int, function: Function, *arguments: Any) -> tuple[Any, ...]:
+    with _PrivateDraws(seed) as draws:
+        result = function(*arguments)
     if isinstance(result, Image.Image):
         result = result.size, result.mode, result.info, result.tobytes()
-    return result, torch.get_rng_state().numpy().tobytes()
+    return result, draws.generator.get_state().numpy().tobytes()
 
 
 def _noise(width: int = 5, height: int = 4) -> Image.Image:
@@ -103,10 +123,6 @@ class _Cells(threading.local):
 
 
 _cells = _Cells()
-
-
-def _draws_float32() -> bool:
-    return torch.get_default_dtype() is torch.float32
 
 
 @functools.lru_cache(maxsize=64)
@@ -140,7 +156,11 @@ def _examples(name: str, *arguments: Any) -> Callable[[], list[tuple[Any, ...]]]
 
 def _is_int_size(size: Any) -> bool:
     """Whether `size` is two Python ints. NumPy's can overflow, so `pillow.py` converts those."""
-    return is_size(size) and type(size[0]) is int and type(size[1]) is int
+    if not isinstance(size, tuple | list) or len(size) != 2:
+        return False
+    width, height = size
+    is_int = type(width) is int and type(height) is int
+    return is_int and min(size) > 0 and width * height <= (Image.MAX_IMAGE_PIXELS or math.inf)
 
 
 def _filter_of(step: Any) -> int | None:
@@ -149,9 +169,9 @@ def _filter_of(step: Any) -> int | None:
 
 
 @_probed(_examples("RandomResizedCrop", (6, 9)))
-def _random_resized_crop(original: Function, self: Any, img: Any) -> Any:
+def random_resized_crop(original: Function, self: Any, img: Any) -> Any:
     is_stock = self.get_params is sys.modules[_V1].RandomResizedCrop.get_params
-    is_usual = is_stock and _draws_float32() and len(self.ratio) == 2 and len(self.size) == 2
+    is_usual = is_stock and len(self.ratio) == 2 and len(self.size) == 2
     size: Any = is_usual and (self.size[1], self.size[0])
     if not (_is_int_size(size) and (filter := _filter_of(self)) and (plan := plan_of(img))):
         return original(self, img)
@@ -162,55 +182,51 @@ def _random_resized_crop(original: Function, self: Any, img: Any) -> Any:
         return img.crop((left, top, left + columns, top + rows)).resize(size, filter)
     crop = Crop((left, top, left + columns, top + rows))
     if (columns, rows) == size:
-        return derive(img, plan, crop)
-    return derive(img, plan, crop, Resize(size, filter, None, (0, 0, size[0], size[1])))
+        return derive_image(img, plan, crop)
+    return derive_image(img, plan, crop, Resize(size, filter, None, (0, 0, size[0], size[1])))
 
 
 @_probed(_examples("Resize", 7))
-def _resize(original: Function, self: Any, img: Any) -> Any:
+def resize(original: Function, self: Any, img: Any) -> Any:
     if (filter := _filter_of(self)) and self.max_size is None and (plan := plan_of(img)):
         (width, height), size = plan.size, self.size
         if type(size) is int:  # the shorter side
             longer = int(size * max(width, height) / min(width, height))
             size = (longer, size) if width <= height else (size, longer)
         if _is_int_size(size) and (size := (size[1], size[0])) != plan.size:
-            return derive(img, plan, Resize(size, filter, None, (0, 0, size[0], size[1])))
+            return derive_image(img, plan, Resize(size, filter, None, (0, 0, size[0], size[1])))
     return original(self, img)
 
 
 @_probed(_examples("CenterCrop", (1, 8)))
-def _centre_crop(original: Function, self: Any, img: Any) -> Any:
+def centre_crop(original: Function, self: Any, img: Any) -> Any:
     if _is_int_size(self.size) and (plan := plan_of(img)) is not None:
         (width, height), (rows, columns) = plan.size, self.size
         if columns <= width and rows <= height:
             left, top = round((width - columns) / 2), round((height - rows) / 2)
-            return derive(img, plan, Crop((left, top, left + columns, top + rows)))
+            return derive_image(img, plan, Crop((left, top, left + columns, top + rows)))
     return original(self, img)
 
 
-def _is_chance(step: Any) -> bool:
-    return type(step.p) in (int, float) and _draws_float32()
-
-
 @_probed(_examples("RandomHorizontalFlip"))
-def _random_flip(original: Function, self: Any, img: Any) -> Any:
-    if not _is_chance(self) or (plan := plan_of(img)) is None:
+def random_flip(original: Function, self: Any, img: Any) -> Any:
+    if type(self.p) not in (int, float) or (plan := plan_of(img)) is None:
         return original(self, img)
     is_flipped = _cells.real.uniform_().item() < in_float32(self.p)
-    return derive(img, plan, Flip(True, False, False)) if is_flipped else img
+    return derive_image(img, plan, Flip(True, False, False)) if is_flipped else img
 
 
 @_probed(_examples("RandomGrayscale", 0.5))
-def _random_grayscale(original: Function, self: Any, img: Any) -> Any:
-    if not _is_chance(self) or (plan := plan_of(img)) is None or plan.mode != "RGB":
+def random_grayscale(original: Function, self: Any, img: Any) -> Any:
+    if type(self.p) not in (int, float) or (plan := plan_of(img)) is None or plan.mode != "RGB":
         return original(self, img)
     is_gray = _cells.real.uniform_().item() < in_float32(self.p)
-    return derive(img, plan, ToGray(), ToRGB(), keeps_info=False) if is_gray else img
+    return derive_image(img, plan, ToGray(), ToRGB(), keeps_info=False) if is_gray else img
 
 
 @_probed(_examples("RandomApply", [ImageOps.flip]))
-def _random_apply(original: Function, self: Any, img: Any) -> Any:
-    if not _is_chance(self):
+def random_apply(original: Function, self: Any, img: Any) -> Any:
+    if type(self.p) not in (int, float):
         return original(self, img)
     if _cells.real.uniform_().item() <= in_float32(self.p):
         for step in self.transforms:
@@ -219,8 +235,8 @@ def _random_apply(original: Function, self: Any, img: Any) -> Any:
 
 
 @_probed(lambda: [(sys.modules[_V2].RandomResizedCrop(4), [image]) for image in _crop_examples()])
-def _random_box_v2(original: Function, self: Any, flat_inputs: list[Any]) -> Any:
-    if not (len(flat_inputs) == 1 and isinstance(flat_inputs[0], Image.Image) and _draws_float32()):
+def random_box_v2(original: Function, self: Any, flat_inputs: list[Any]) -> Any:
+    if not (len(flat_inputs) == 1 and isinstance(flat_inputs[0], Image.Image)):
         return original(self, flat_inputs)
     box = _draw_box(flat_inputs[0].size, self.scale, self.ratio, self._log_ratio.tolist())
     return dict(zip(("top", "left", "height", "width"), box, strict=True))
@@ -234,18 +250,18 @@ def _jitter(image: Image.Image, plan: Plan, order: list[int], factors: list[Any]
         if (factor := factors[index]) is not None
     ]
     keeps_info = all(type(step) is operations.Saturation for step in steps)
-    return derive(image, plan, *steps, keeps_info=keeps_info) if steps else image
+    return derive_image(image, plan, *steps, keeps_info=keeps_info) if steps else image
 
 
 def _plan_to_jitter(step: Any, image: Any) -> Plan | None:
-    is_usual = isinstance(image, Image.Image) and image.mode == "RGB" and _draws_float32()
+    is_usual = isinstance(image, Image.Image) and image.mode == "RGB"
     if not is_usual or (step.hue and not -0.5 <= min(step.hue) <= max(step.hue) <= 0.5):
         return None
     return plan_for(image, Hue)
 
 
 @_probed(lambda: [(sys.modules[_V1].ColorJitter(*strengths), _noise()) for strengths in _STRENGTHS])
-def _colour_jitter(original: Function, self: Any, img: Any) -> Any:
+def colour_jitter(original: Function, self: Any, img: Any) -> Any:
     is_stock = self.get_params is sys.modules[_V1].ColorJitter.get_params
     if not is_stock or (plan := _plan_to_jitter(self, img)) is None:
         return original(self, img)
@@ -260,7 +276,7 @@ def _jitter_examples_v2() -> Iterable[tuple[Any, ...]]:
 
 
 @_probed(_jitter_examples_v2)
-def _colour_jitter_v2(original: Function, self: Any, inpt: Any, params: dict[str, Any]) -> Any:
+def colour_jitter_v2(original: Function, self: Any, inpt: Any, params: dict[str, Any]) -> Any:
     if type(self) is not sys.modules[_V2].ColorJitter or not (plan := _plan_to_jitter(self, inpt)):
         return original(self, inpt, params)
     factors = [params[f"{name}_factor"] for name in ("brightness", "contrast", "saturation", "hue")]
@@ -272,23 +288,23 @@ def _hue_for(factor: float) -> Hue:
 
 
 @_probed(lambda: [(_noise(), factor) for factor in (-0.23, 0.0, 0.41)])
-def _adjust_hue(original: Function, img: Any, hue_factor: Any) -> Any:
+def adjust_hue(original: Function, img: Any, hue_factor: Any) -> Any:
     is_usual = type(hue_factor) in (int, float) and abs(hue_factor) <= 0.5
     if not is_usual or (plan := plan_for(img, Hue)) is None or plan.mode != "RGB":
         return original(img, hue_factor)
-    return derive(img, plan, _hue_for(hue_factor), keeps_info=False)
+    return derive_image(img, plan, _hue_for(hue_factor), keeps_info=False)
 
 
 @_probed(lambda: [(_noise(), 3)])
-def _to_grayscale(original: Function, img: Any, num_output_channels: Any) -> Any:
+def to_grayscale(original: Function, img: Any, num_output_channels: Any) -> Any:
     if num_output_channels != 3 or (plan := plan_of(img)) is None:
         return original(img, num_output_channels)
     steps = (ToGray(), ToRGB()) if plan.mode == "RGB" else (ToRGB(),)
-    return derive(img, plan, *steps, keeps_info=False)
+    return derive_image(img, plan, *steps, keeps_info=False)
 
 
 @_probed(lambda: [(_noise(), [1, 2], 7, mode) for mode in _PADDING_MODES])
-def _pad(
+def pad(
     original: Function, img: Any, padding: Any, fill: Any = 0, padding_mode: Any = "constant"
 ) -> Any:
     sides = [padding] if type(padding) is int else padding
@@ -301,11 +317,11 @@ def _pad(
         is_colour = are_numbers(colour, channels) and all(0 <= value <= 255 for value in colour)
         if is_colour and not is_too_large(*size):
             step = Pad((left, top, right, bottom), padding_mode, tuple(map(int, colour)))
-            return derive(img, plan, step, keeps_info=False)
+            return derive_image(img, plan, step, keeps_info=False)
     return original(img, padding, fill, padding_mode)
 
 
-def _gaussian_blur(original: Function, *args: Any, **kwargs: Any) -> Any:
+def gaussian_blur(original: Function, *args: Any, **kwargs: Any) -> Any:
     image, kernel_size, sigma = _blur_arguments(*args, **kwargs)
     if current().fidelity != "exact" and isinstance(image, Image.Image):
         is_usual = are_numbers(kernel_size, 2) and are_numbers(sigma, 2) and min(sigma) > 0
@@ -315,28 +331,9 @@ def _gaussian_blur(original: Function, *args: Any, **kwargs: Any) -> Any:
         )
         if is_usual and (plan := plan_for(image, TorchBlur)) is not None:
             step = TorchBlur((kernel_size[0], kernel_size[1]), (float(sigma[0]), float(sigma[1])))
-            return derive(image, plan, step, keeps_info=False)
+            return derive_image(image, plan, step, keeps_info=False)
     return original(*args, **kwargs)
 
 
 def _blur_arguments(img: Any = None, kernel_size: Any = None, sigma: Any = None, **_: Any) -> Any:
     return img, kernel_size, sigma
-
-
-ROUTES = (
-    Route(_V1, "RandomResizedCrop.forward", _random_resized_crop),
-    Route(_V1, "Resize.forward", _resize),
-    Route(_V1, "CenterCrop.forward", _centre_crop),
-    Route(_V1, "RandomHorizontalFlip.forward", _random_flip),
-    Route(_V1, "RandomGrayscale.forward", _random_grayscale),
-    Route(_V1, "RandomApply.forward", _random_apply),
-    Route(_V2, "RandomResizedCrop.make_params", _random_box_v2),
-    Route(_V1, "ColorJitter.forward", _colour_jitter),
-    Route(_V2, "ColorJitter.transform", _colour_jitter_v2),
-    Route(_V1, "functional.gaussian_blur", _gaussian_blur),
-    # Private names. If one goes, its row is skipped, and torchvision's own code runs.
-    Route(_V1, "_functional_pil.adjust_hue", _adjust_hue),
-    Route(_V1, "_functional_pil.to_grayscale", _to_grayscale),
-    Route(_V1, "_functional_pil.pad", _pad),
-    Route(_V2, "functional._misc._gaussian_blur_image_pil", _gaussian_blur),
-)

@@ -1,24 +1,23 @@
 """The rescaling and normalizing of Hugging Face's image processors, in both back ends."""
 
 import sys
-from functools import partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from prefetch.vision.context import timed
-from prefetch.vision.floats.table import Floats, Frame, derive, levels
+from prefetch.vision.context import count, timed
+from prefetch.vision.floats.table import Floats, Frame, derive_table, levels
 from prefetch.vision.floats.tensor import lazy
 from prefetch.vision.patches.floats import from_uint8
-from prefetch.vision.patching import Function, Route
+from prefetch.vision.patching import Function
+from prefetch.vision.report import NORMALIZED
 
-_BACKENDS = "transformers.image_processing_backends"
-_FAST = "transformers.image_processing_utils_fast"  # torchvision's back end in transformers 4
+BACKENDS = "transformers.image_processing_backends"
 _SETTINGS = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
 
 
-def _preprocess(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
+def preprocess(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     with timed(type(self).__name__):
         return original(self, *args, **kwargs)
 
@@ -30,34 +29,34 @@ def _is_stock(processor: Any, module: str, backend: str) -> bool:
     return all(getattr(m, "__func__", None) is getattr(base, name) for name, m in methods.items())
 
 
-def _torchvision_route(module: str, backend: str) -> Route:
-    handler = partial(_with_torchvision, module, backend)
-    return Route(module, f"{backend}.rescale_and_normalize", handler)
-
-
-def _with_torchvision(
+def with_torchvision(
     module: str, backend: str, original: Function, self: Any, images: Any, *args: Any, **kwargs: Any
 ) -> Any:
     def function(pixels: Tensor) -> Any:
         return original(self, pixels, *args, **kwargs)
 
+    _count_normalized(kwargs.get("do_normalize", args[2] if len(args) > 2 else None))
     is_stock = _is_stock(self, module, backend)
-    floats = from_uint8(images, original, (args, kwargs), function) if is_stock else None
+    floats = (
+        from_uint8(images, (original, type(self)), (args, kwargs), function) if is_stock else None
+    )
     return function(images) if floats is None else floats
 
 
-def _with_pillow(original: Function, self: Any, images: Any, *args: Any, **options: Any) -> Any:
+def with_pillow(original: Function, self: Any, images: Any, *args: Any, **options: Any) -> Any:
     """Make `pixel_values` lazy. Only a tensor can be, so this needs `return_tensors="pt"`."""
 
     def function(pixels: Tensor) -> Any:
         only_floats = options | {"do_resize": False, "do_center_crop": False}
         return original(self, [pixels.numpy()], **only_floats)["pixel_values"][0]
 
+    _count_normalized(options.get("do_normalize"))
     is_usual = not args and options.get("return_tensors") == "pt" and not options.get("do_pad")
-    is_stock = _is_stock(self, _BACKENDS, "PilBackend")
+    is_stock = _is_stock(self, BACKENDS, "PilBackend")
     if is_usual and is_stock and len(forms := {*map(_form, images)}) == 1:
         channels, settings = forms.pop(), [options.get(name) for name in _SETTINGS]
-        if channels and (derived := derive(levels(channels), original, settings, function)):
+        name = original, type(self)
+        if channels and (derived := derive_table(levels(channels), name, settings, function)):
             as_uint8 = options | {"do_rescale": False, "do_normalize": False}
             features = original(self, images, **as_uint8 | {"return_tensors": None})
             arrays = features["pixel_values"]
@@ -68,16 +67,12 @@ def _with_pillow(original: Function, self: Any, images: Any, *args: Any, **optio
     return original(self, images, *args, **options)
 
 
+def _count_normalized(do_normalize: object) -> None:
+    if do_normalize:
+        count(NORMALIZED)
+
+
 def _form(image: Any) -> int | None:
     """The number of channels of a uint8 image."""
     is_image = type(image) is np.ndarray and image.dtype == np.uint8 and image.ndim == 3
     return len(image) if is_image and image.size else None
-
-
-ROUTES = (
-    Route("transformers.image_processing_utils", "BaseImageProcessor.preprocess", _preprocess),
-    Route(_FAST, "BaseImageProcessorFast.preprocess", _preprocess),
-    _torchvision_route(_BACKENDS, "TorchvisionBackend"),
-    _torchvision_route(_FAST, "BaseImageProcessorFast"),
-    Route(_BACKENDS, "PilBackend._preprocess", _with_pillow),
-)

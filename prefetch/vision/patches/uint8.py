@@ -14,12 +14,14 @@ from torch import Tensor
 
 from prefetch.vision import kernels, plan
 from prefetch.vision.context import current, note_off, note_on, timed, unpatched
+from prefetch.vision.floats.tensor import LazyTensor, floats_of, realize
 from prefetch.vision.kernels import blur, colour
-from prefetch.vision.kernels.colour import TORCH_V1, TORCH_V2
-from prefetch.vision.kernels.planes import contiguous, copy_into
+from prefetch.vision.kernels.colour import TORCH_V2
+from prefetch.vision.kernels.planes import contiguous
 from prefetch.vision.kernels.probing import probe_pixels
-from prefetch.vision.patching import Function, Route
+from prefetch.vision.patching import Function
 from prefetch.vision.plan import Pixels
+from prefetch.vision.plan.runner import interleaved_copy
 
 _UNUSUAL = "its arguments are unusual"
 # Few colours show how the hue or the gray level is rounded. The first ten here show it for the
@@ -33,7 +35,7 @@ _DELICATE = np.frombuffer(
 ).reshape(-1, 3)
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     """One of torchvision's functions of an image.
 
     Attributes:
@@ -84,7 +86,7 @@ def _blur(pixels: Pixels, rounding: int, kernel_size: Any, sigma: Any) -> Pixels
     return blur.torch_blur(pixels, plan.TorchBlur(kernel_size, sigma))
 
 
-def _handle(step: _Step, rounding: int, original: Function, *args: Any, **kwargs: Any) -> Any:
+def handle(step: Step, rounding: int, original: Function, *args: Any, **kwargs: Any) -> Any:
     code = original.__code__
     later = code.co_varnames[len(args) : code.co_argcount]
     values = (*args, *map(kwargs.get, later))
@@ -98,9 +100,11 @@ def _handle(step: _Step, rounding: int, original: Function, *args: Any, **kwargs
 
 
 def _by_kernel(
-    step: _Step, rounding: int, original: Function, image: Any, *arguments: Any
+    step: Step, rounding: int, original: Function, image: Any, *arguments: Any
 ) -> Tensor | str:
     """The result, or the reason to leave it to torchvision."""
+    if floats_of(image) is None and isinstance(image, LazyTensor):  # of uint8
+        image = realize(image, step.name)
     if (pixels := _pixels_of(image)) is None:
         return f"torchvision's {step.name} got a tensor that is not one uint8 image"
     if step.tolerance and current().fidelity == "exact":
@@ -147,19 +151,11 @@ def _layout(pixels: Pixels) -> str | None:
 
 def _arranged(pixels: Pixels, layout: str) -> Pixels:
     """Contiguous pixels in this layout."""
-    if layout == "planar":
-        return pixels
-    channels, height, width = pixels.shape
-    result = np.empty((height, width, channels), np.uint8).transpose(2, 0, 1)
-    # `runner.interleaved_copy` would leave a small image to NumPy, which is several times slower.
-    copy_into(pixels, result)
-    return result
+    return pixels if layout == "planar" else interleaved_copy(pixels)
 
 
 @functools.cache
-def _probe(
-    step: _Step, rounding: int, original: Function, channels: int, layout: str
-) -> str | None:
+def _probe(step: Step, rounding: int, original: Function, channels: int, layout: str) -> str | None:
     """The layout of the original's result for this kind of input, or None if the values differ."""
     if rounding == TORCH_V2 and step.compute in (_contrast, _saturation) and not _is_add_fused():
         return None
@@ -186,25 +182,10 @@ def _is_add_fused() -> bool:
 
 
 _FACTORS = (0.3,), (1.2,)
-_JITTER = (
-    _Step("brightness", plan.Brightness, _brightness, _FACTORS),
-    _Step("contrast", plan.Contrast, _contrast, _FACTORS),
-    _Step("saturation", plan.Saturation, _saturation, _FACTORS),
-    _Step("hue", plan.Hue, _hue, ((0.0,), (-0.23,))),
+JITTER = (
+    Step("brightness", plan.Brightness, _brightness, _FACTORS),
+    Step("contrast", plan.Contrast, _contrast, _FACTORS),
+    Step("saturation", plan.Saturation, _saturation, _FACTORS),
+    Step("hue", plan.Hue, _hue, ((0.0,), (-0.23,))),
 )
-_BLUR = _Step("blur", plan.TorchBlur, _blur, (((9, 5), (0.8, 1.9)),), tolerance=1)
-_V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
-
-
-def _route(module: str, name: str, step: _Step) -> Route:
-    rounding = TORCH_V2 if module == _V2 else TORCH_V1
-    return Route(module, name, functools.partial(_handle, step, rounding))
-
-
-# Private names. If one goes, its row is skipped, and torchvision's own code runs.
-ROUTES = (
-    *(_route(_V1, f"_functional_tensor.adjust_{step.name}", step) for step in _JITTER),
-    *(_route(_V2, f"functional._color.adjust_{step.name}_image", step) for step in _JITTER),
-    _route(_V1, "_functional_tensor.gaussian_blur", _BLUR),
-    _route(_V2, "functional._misc.gaussian_blur_image", _BLUR),
-)
+BLUR = Step("blur", plan.TorchBlur, _blur, (((9, 5), (0.8, 1.9)),), tolerance=1)

@@ -1,11 +1,13 @@
 """The lazy image: an object of Pillow's own class that has a plan in place of its pixels.
 
 All of Pillow reaches an image's pixels through the attribute `_im`. A lazy image lacks it, so the
-first such use finds `_LazyPixels` on the class, which runs the plan. The image is then ordinary.
+first such use finds `LazyPixels` on the class, which runs the plan. The image is then ordinary.
 """
 
 import math
+import sys
 import weakref
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -26,7 +28,7 @@ _LEAST_PIXELS_TO_ADOPT = 4096  # for fewer, the copy out of Pillow costs more th
 _NEW_IMAGE = {name: value for name, value in vars(Image.Image()).items() if name != "_im"}
 
 
-class ImageRecording:
+class LazyImages:
     """A session's lazy images."""
 
     def __init__(self, session: "Session") -> None:
@@ -70,7 +72,7 @@ def plan_of(image: Any, *, may_load: bool = True) -> Plan | None:
     Loading may raise, so pass `may_load=False` where the library would not load it at this point.
     """
     if type(image) is not Image.Image:
-        if not isinstance(image, Image.Image):
+        if not _is_pillows(image.__class__):
             return None
         if _is_unloaded(image):
             if not may_load:
@@ -89,7 +91,7 @@ def plan_for(
     `pixels_read` is about how many the operation reads. No whole image is copied for a patch.
     """
     plan = plan_of(image, may_load=may_load)
-    if plan is None and not (isinstance(image, Image.Image) and image.mode in MODES):
+    if plan is None and not (_is_pillows(image.__class__) and image.mode in MODES):
         return None
     width, height = image.size if plan is None else plan.size
     is_patch = 2 * pixels_read < width * height
@@ -106,6 +108,14 @@ def plan_for(
     return plan
 
 
+@lru_cache(maxsize=256)
+def _is_pillows(kind: type) -> bool:
+    """Whether it is one of Pillow's own classes. A subclass may override what a shortcut skips."""
+    home = vars(sys.modules.get(kind.__module__, sys))
+    is_own = home.get("__package__") == "PIL" and home.get(kind.__name__) is kind
+    return is_own and issubclass(kind, Image.Image)
+
+
 def _can_adopt(image: Image.Image) -> bool:
     is_large = image.width * image.height >= _LEAST_PIXELS_TO_ADOPT
     return is_large and "transparency" not in image.info and not _is_unloaded(image)
@@ -115,7 +125,7 @@ def _is_unloaded(image: Any) -> bool:
     return bool(getattr(image, "tile", None)) or vars(image).get("_im", image) is None
 
 
-def derive(
+def derive_image(
     image: Image.Image, plan: Plan, *operations: Operation, keeps_info: bool = True
 ) -> Image.Image:
     """The lazy result of `operations` on `image`, whose plan is `plan`."""
@@ -203,7 +213,7 @@ def access_of(image: Image.Image) -> PixelAccess | None:
     return (reference_to := vars(image).get("_access")) and reference_to()
 
 
-class _LazyPixels:
+class LazyPixels:
     """Computes `_im` for an image that lacks it. Other images never get here."""
 
     def __get__(self, image: Image.Image | None, cls: type | None = None) -> Any:
@@ -217,6 +227,3 @@ class _LazyPixels:
         if "_im" not in state:
             raise AttributeError("_im")
         return state["_im"]
-
-
-Image.Image._im = _LazyPixels()  # type: ignore[assignment]

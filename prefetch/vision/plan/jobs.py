@@ -4,12 +4,10 @@ Even without a pool this is quicker than running each plan at once: the user's c
 batch then runs back to back, from the CPU's caches.
 """
 
-import math
 from collections import deque
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -35,49 +33,47 @@ def default_threads(workers: int) -> int:
 class PendingPixels:
     """Stands for pixels that may not be computed yet. `np.asarray` waits for them."""
 
-    __slots__ = ("_compute", "shape")
-
-    def __init__(self, shape: tuple[int, ...], compute: Callable[[], Pixels]) -> None:
-        self.shape, self._compute = shape, compute
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def __len__(self) -> int:
-        return self.shape[0]
+    shape: tuple[int, ...]
 
     def __getitem__(self, box: tuple[slice, ...]) -> "PendingPixels":
-        shape = tuple(len(range(size)[part]) for size, part in zip(self.shape, box, strict=True))
-        return PendingPixels(shape, lambda: self._compute()[box])
+        return _Part(self, box)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Pixels:
-        return self._compute()
+    def __array__(self, dtype: object = None, copy: object = None) -> Pixels:
+        raise NotImplementedError
 
 
-class _Job:
-    __slots__ = ("_error", "_jobs", "_pixels", "plan")
+class _Part(PendingPixels):
+    def __init__(self, whole: PendingPixels, box: tuple[slice, ...]) -> None:
+        self._whole, self._box = whole, box
+        sides = zip(whole.shape, box, strict=True)
+        self.shape = tuple(len(range(side)[part]) for side, part in sides)
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Pixels:
+        return np.asarray(self._whole)[self._box]
+
+
+class _Job(PendingPixels):
+    _outcome: Pixels | Exception
 
     def __init__(self, plan: Plan, jobs: "Jobs") -> None:
         self.plan: Plan | None = plan
+        self.shape = len(plan.mode), plan.size[1], plan.size[0]
         self._jobs = jobs
-        self._pixels: Any = None
-        self._error: Exception | None = None
 
-    def result(self) -> Pixels:
+    def __array__(self, dtype: object = None, copy: object = None) -> Pixels:
         if self.plan is not None:
             self._jobs.finish()
             self.run()  # Ctrl-C or another thread may have taken it from the queue.
-        if self._error is not None:
-            raise self._error
-        return self._pixels
+        if isinstance(self._outcome, Exception):
+            raise self._outcome
+        return self._outcome
 
     def run(self) -> None:
         if (plan := self.plan) is not None:
             try:
-                self._pixels = runner.run(plan)
+                self._outcome = runner.run(plan)
             except Exception as error:  # It is raised where the pixels are used.
-                self._error = error
+                self._outcome = error
             self.plan = None
 
 
@@ -103,7 +99,7 @@ class Jobs:
         source, latest = plan.source, self._latest
         first = latest[0].plan if latest else None
         if latest and not (first and first.source is source):
-            if first and _is_worth_a_thread(first):
+            if first and self._threads > 1 and _is_worth_a_thread(first):
                 self.start()
             self._enqueue()
             if self._is_first or self._queued_bytes > _MAX_QUEUED_BYTES:
@@ -112,7 +108,7 @@ class Jobs:
                 self.finish()
         self._is_timed = self._report.stopwatch is not None
         self._latest.append(job := _Job(plan, self))
-        return PendingPixels((len(plan.mode), plan.size[1], plan.size[0]), job.result)
+        return job
 
     def start(self) -> None:
         """Hand all that waits to the pool, if there is one."""
@@ -142,7 +138,10 @@ class Jobs:
         group, self._latest = self._latest, []
         if group and (plan := group[0].plan):
             self._queue.append(group)
-            self._queued_bytes += getattr(plan.source, "held_bytes", plan.source.nbytes)
+            source = plan.source
+            self._queued_bytes += (
+                source.nbytes if isinstance(source, np.ndarray) else source.held_bytes
+            )
 
     def _work(self) -> Report:
         """Empty the queue. Each thread reports on its own, as a stopwatch serves only one."""

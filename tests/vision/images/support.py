@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from prefetch.vision.attach import loading
+from prefetch.vision import patches
 from prefetch.vision.patching import patched
 from prefetch.vision.session import Session
 
@@ -17,11 +17,11 @@ FIDELITIES = ("exact", "close", "draft")
 def optimized(fidelity="exact", cache=None, session=None):
     """Run a block as one batch of a loader."""
     session = session or Session(fidelity=fidelity, cache=cache)
-    with patched(loading.routes(session), session):
+    with patched(patches.ALL, session):
         try:
             yield session.report
         finally:
-            loading.end_batch(session)
+            session.end_batch()
 
 
 def opencv():

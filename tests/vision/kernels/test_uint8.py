@@ -7,7 +7,7 @@ import torch
 from torchvision import transforms, tv_tensors
 from torchvision.transforms import v2
 
-from prefetch.vision import kernels, plan
+from prefetch.vision import kernels, patches, plan
 from prefetch.vision.kernels import colour
 from prefetch.vision.patches import uint8
 from prefetch.vision.patching import patched
@@ -33,7 +33,7 @@ def compare(function, image, *arguments, fidelity="exact", tolerance=0, **keywor
     torch.manual_seed(0)
     wanted = function(image, *arguments, **keywords)
     torch.manual_seed(0)
-    with patched(uint8.ROUTES, session):
+    with patched(patches.ALL, session):
         result = function(image, *arguments, **keywords)
     case = f"{arguments} on shape {image.shape}, strides {image.stride()}"
     assert type(result) is type(wanted) and result.dtype == wanted.dtype, case
@@ -153,7 +153,7 @@ def default_dtype(dtype):
 def test_errors_are_torchvisions(library, call):
     with pytest.raises((ValueError, TypeError, RuntimeError)) as plain:
         call(library.functional)
-    with patched(uint8.ROUTES, Session("close")), pytest.raises(plain.type) as routed:
+    with patched(patches.ALL, Session("close")), pytest.raises(plain.type) as routed:
         call(library.functional)
     assert str(routed.value) == str(plain.value)
 

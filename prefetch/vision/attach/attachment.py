@@ -1,17 +1,20 @@
-"""`optimize`'s own options, and what they make of a DataLoader."""
+"""Attaches the image code to a loader. `optimize` and `enable` both do so through this."""
 
 import warnings
 import weakref
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
-from prefetch.vision import kernels, patching
-from prefetch.vision.attach import loading
+from prefetch.vision import kernels, patches
+from prefetch.vision.attach.collate import ImageCollate, Receiver
+from prefetch.vision.cache import Cache, open_cache
+from prefetch.vision.context import use_in_process
 from prefetch.vision.floats.obstacles import NOTHING_FOUND
 from prefetch.vision.options import Options
+from prefetch.vision.patching import Function, Patch, libraries, patched
 from prefetch.vision.plan.jobs import default_threads
-from prefetch.vision.report import Totals
+from prefetch.vision.report import IMAGE_BATCHES, PathState, Totals
 from prefetch.vision.session import Session
 
 _NEVER_MET = {
@@ -23,59 +26,80 @@ _NEVER_MET = {
     "read_ahead": "no image file is opened by a reader that it knows",
 }
 
-# The latest user of each temporary cache, which keeps that cache until the process ends.
-_temporary_caches: dict[str, Any] = {}
+
+def patches_for(session: Session) -> tuple[Patch, ...]:
+    return patches.NORMALIZATION if session.strict else patches.ALL
 
 
-class Setup:
+@dataclass
+class WorkerInit:
+    """The `worker_init_fn`: runs the user's own, then patches the worker's libraries."""
+
+    user_init_fn: Callable[[int], None] | None
+    session: Session
+
+    def __call__(self, worker: int) -> None:
+        if self.user_init_fn is not None:
+            self.user_init_fn(worker)
+        use_in_process(self.session)
+        libraries.install(patches_for(self.session))
+
+
+class Attachment:
     """One loader's cache and totals, and the sessions in which its samples are loaded.
 
     Attributes:
-        cache: The image cache, or None.
         strict: Only normalization moves, and an obstacle to that is an error.
         checks_cache: Whether to warn at the end of an epoch, should the cache have had no effect.
     """
 
-    def __init__(self, options: Options, *, strict: bool = False) -> None:
-        from prefetch.vision.cache import open_cache
+    # The latest user of each temporary cache, which keeps that cache until the process ends.
+    _temporary_caches: ClassVar[dict[str, Cache]] = {}
 
-        self.options, self.strict = options, strict
+    def __init__(self, options: Options, *, strict: bool = False, times_steps: bool = True) -> None:
+        self.options, self.strict, self._times_steps = options, strict, times_steps
         self.cache = open_cache(options.cache, options.cache_size)
         if self.cache is not None and options.cache is True:
-            _temporary_caches[self.cache.store.root] = self.cache
+            self._temporary_caches[self.cache.store.root] = self.cache
         self.totals = Totals(self.cache, skip_unreadable=options.skip_unreadable)
+        self.checks_cache = self.cache is not None
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         self._threads: int | None = None
-        self.checks_cache = self.cache is not None
         self._is_closed = False
 
-    def changes(
-        self, loader: Any, collate_fn: Callable[[Any], Any], *, is_last: bool = True
-    ) -> dict[str, Any]:
+    @property
+    def has_images(self) -> bool:
+        """Whether a batch for the loop has had any."""
+        return self.totals.has_counted(IMAGE_BATCHES)
+
+    def attach(self, loader: Any, collate_fn: Function, receiver: Receiver) -> dict[str, Any]:
         """The attributes that `loader` must start with, if it is to collate by `collate_fn`."""
         self._is_closed = False
         if self.cache is not None:
             self.cache.attach()
         is_batched = getattr(loader, "batch_sampler", None) is not None
-        changes: dict[str, Any] = {
-            "collate_fn": loading.Collate(collate_fn, self.totals.address, is_batched, is_last)
-        }
-        if loader.num_workers:
-            session = self.new_session(loader.num_workers)
-            # Forked workers inherit what is imported and loaded here, and need not each do it.
-            loading.routes(session)
-            if self.totals.state_of("kernels") is not None:
-                kernels.prepare_fork()
-            changes["worker_init_fn"] = loading.StartWorker(loader.worker_init_fn, session)
-        return changes
+        collate = ImageCollate(collate_fn, self.totals.address, is_batched, receiver)
+        if not loader.num_workers:
+            return {"collate_fn": collate}
+        if self.totals.state_of("kernels") is not None:
+            kernels.prepare_fork()  # Forked workers then need not each load them.
+        session = self.new_session(loader.num_workers)
+        return {"collate_fn": collate, "worker_init_fn": WorkerInit(loader.worker_init_fn, session)}
 
     def new_session(self, workers: int) -> Session:
         options = self.options
         self._threads = 1 if self.strict else options.threads or default_threads(workers)
         session = Session(
-            options.fidelity, self.cache, self.strict, self._threads, options.skip_unreadable
+            options.fidelity,
+            self.cache,
+            self.strict,
+            self._threads,
+            options.skip_unreadable,
+            self.totals.unreadable_list,
+            address=self.totals.address,
+            times_steps=self._times_steps,
+            has_images=self.has_images,
         )
-        session.unreadable_list = self.totals.unreadable_list
         self._sessions.add(session)
         return session
 
@@ -84,11 +108,8 @@ class Setup:
         while not session.in_use.acquire(blocking=False):  # by another iterator's thread
             session = replace(session, threads=1, overlaps=False)
         try:
-            with patching.patched(loading.routes(session), session):
-                try:
-                    return read()
-                finally:
-                    loading.end_batch(session)
+            with patched(patches_for(session), session):
+                return read()
         finally:
             if self._is_closed:  # A reading thread has outlasted `close`.
                 session.close()
@@ -114,21 +135,21 @@ class Setup:
         for session in list(self._sessions):
             session.close()
 
-    def paths(self, why_not_set_up: str | None = None) -> dict[str, str]:
+    def paths(self, why_not_attached: str | None = None) -> dict[str, PathState]:
         paths = {}
         for name in ("normalization",) if self.strict else _NEVER_MET:
             unmet = _NEVER_MET[name] if self.totals.has_reports else "not started"
-            paths[name] = self.totals.state_of(name) or f"off: {why_not_set_up or unmet}"
+            paths[name] = self.totals.state_of(name) or PathState.off(why_not_attached or unmet)
         if self.strict:
             return paths
         if self.cache is None:
-            paths["cache"] = "off: cache=True is not given"
+            paths["cache"] = PathState.off("cache=True is not given")
         if self._threads is None:
-            paths["threads"] = f"off: {why_not_set_up or 'not started'}"
+            paths["threads"] = PathState.off(why_not_attached or "not started")
         elif self._threads > 1:
-            paths["threads"] = f"on: {self._threads} in each loading process"
+            paths["threads"] = PathState(1, f"{self._threads} in each loading process")
         elif self.options.threads:
-            paths["threads"] = "off: threads=1"
+            paths["threads"] = PathState.off("threads=1")
         else:
-            paths["threads"] = "off: no loading process has a second core to itself"
+            paths["threads"] = PathState.off("no loading process has a second core to itself")
         return paths

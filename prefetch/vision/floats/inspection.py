@@ -1,0 +1,145 @@
+"""Finds code that could tell a lazy tensor from a real one. Its loader then gets no lazy tensors.
+
+Torch reports every use of a tensor to its class, except for two: comparing that class by identity,
+and handing the tensor's memory to native code. Both show in a function's bytecode.
+"""
+
+import builtins
+import dis
+import functools
+import sys
+import sysconfig
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import islice, pairwise
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+from torch.utils.data import Dataset
+
+_TRUSTED = ("torch", "torchvision", "prefetch")
+_CALLED = ("__call__", "forward")
+_SPECIAL = (*_CALLED, "__getitem__", "__getitems__", "__iter__", "__next__")
+_INSTALLED = sysconfig.get_path("stdlib"), "site-packages", "dist-packages", "<frozen"
+_MAX_OBJECTS = 5000
+_MAX_ITEMS = 64  # of a list or a dict: enough for a pipeline, and a million paths cost nothing
+
+
+def find_observer(roots: Iterable[object]) -> str | None:
+    """The name of a function that `roots` may run, and that could tell. None if there is none.
+
+    It follows the program's own code through every name, and an installed library's steps only.
+    """
+    found = list(roots)
+    seen = set(map(id, found))
+    for value in islice(found, _MAX_OBJECTS):  # breadth first, as the list grows
+        if _can_tell(value):
+            return str(getattr(value, "__qualname__", value))
+        with suppress(RuntimeError):  # One of the dataset's threads is changing a container.
+            for part in _parts(value):
+                if id(part) not in seen and _may_hold_code(part):
+                    seen.add(id(part))
+                    found.append(part)
+    return None
+
+
+def _can_tell(value: object) -> bool:
+    if type(value) is BuiltinFunctionType:
+        is_foreign = (value.__module__ or "torch").partition(".")[0] not in _TRUSTED
+        # An extension's docstring has its signature.
+        return "to_dlpack" in value.__name__ or (is_foreign and "Tensor" in (value.__doc__ or ""))
+    if type(value) is not FunctionType:
+        return False
+    library = value.__globals__.get("__name__", "").partition(".")[0]
+    return library not in _TRUSTED and any(map(_looks_inside, _nested(value.__code__)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _looks_inside(code: CodeType) -> bool:
+    if "to_dlpack" in code.co_names:
+        return True
+    takes_a_type = "type" in code.co_names or "__class__" in code.co_names
+    if not takes_a_type and "data" not in code.co_names:
+        return False
+    for operand, step in pairwise(dis.get_instructions(code)):
+        if (step.opname, step.argval) == ("STORE_ATTR", "data") and operand.argval != "self":
+            return True
+        is_builtin = operand.opname == "LOAD_GLOBAL" and operand.argval in vars(builtins)
+        is_known = is_builtin or operand.opname == "LOAD_CONST"  # as in `type(x) is list`
+        if takes_a_type and step.opname == "IS_OP" and not is_known:
+            return True
+    return False
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from _nested(constant)
+
+
+def _may_hold_code(value: object) -> bool:
+    kind: Any = type(value)
+    return callable(value) or issubclass(kind, list | tuple | dict | Dataset) or _is_programs(kind)
+
+
+def _parts(value: Any) -> Iterator[object]:
+    kind = type(value)
+    if kind is FunctionType:
+        yield from _referred_to(value)
+    elif kind is MethodType:
+        yield from (value.__func__, value.__self__)
+    elif issubclass(kind, functools.partial):
+        yield from (value.func, value.args, value.keywords)
+    elif issubclass(kind, type):
+        yield from _methods(value)
+    else:
+        if issubclass(kind, list | tuple | dict):
+            base = next(base for base in (list, tuple, dict) if issubclass(kind, base))
+            yield from islice(
+                dict.values(value) if base is dict else base.__iter__(value), _MAX_ITEMS
+            )
+        yield kind
+        with suppress(AttributeError):
+            yield from object.__getattribute__(value, "__dict__").values()
+
+
+def _referred_to(function: FunctionType) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # It is empty.
+            yield cell.cell_contents
+    if _is_installed(function.__code__.co_filename):
+        return
+    yield from (function.__defaults__, function.__kwdefaults__)
+    names = {name for code in _nested(function.__code__) for name in code.co_names}
+    namespaces = [function.__globals__]
+    for namespace in namespaces:  # The list grows by the modules that the code names.
+        for value in (namespace[name] for name in names & namespace.keys()):
+            if not issubclass(type(value), ModuleType):
+                yield value
+            elif not any(vars(value) is known for known in namespaces):
+                namespaces.append(vars(value))
+
+
+def _methods(kind: type) -> Iterator[object]:
+    for base in kind.__mro__:
+        members = vars(base)
+        if _is_programs(base):
+            names = [name for name in members if name in _SPECIAL or not name.startswith("__")]
+        else:
+            names = [name for name in _CALLED if name in members]
+        for member in (members[name] for name in names):
+            yield member.__func__ if type(member) in (staticmethod, classmethod) else member
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_programs(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    file = getattr(module, "__file__", None)
+    if kind.__module__.partition(".")[0] in _TRUSTED:
+        return False
+    return kind.__module__ == "__main__" or (file is not None and not _is_installed(file))
+
+
+def _is_installed(file: str) -> bool:
+    return any(folder in file for folder in _INSTALLED)
