@@ -7,6 +7,7 @@ import torch
 from prefetch.compiled.linking import NO_NUMBA
 from prefetch.device import has_streams
 from prefetch.stats.figures import CacheFigures
+from prefetch.vision.formats import jpeg
 from prefetch.vision.kernels import COMPILING
 from prefetch.vision.options import Fidelity
 from prefetch.vision.plan import Operation, Resize
@@ -14,7 +15,6 @@ from prefetch.vision.report import PathState
 
 _LARGE_PHOTO_SECONDS = 0.015  # to decode about two megapixels
 _FULL_CACHE = 0.9  # of its budget
-JPEG_DECODERS = ("libjpeg-turbo",)
 
 _FOR_KERNELS = {
     NO_NUMBA: "pip install numba, for the kernels that resize, blur and change colours faster",
@@ -67,7 +67,7 @@ def advise(
 def _less_decoding(
     seconds: float, states: Mapping[str, PathState], cache: CacheFigures | None, fidelity: Fidelity
 ) -> str:
-    is_jpeg = states["decode"].how in JPEG_DECODERS
+    is_jpeg = states["decode"].how in (jpeg.BY_KERNEL, jpeg.BY_LIBRARY)
     if is_jpeg and seconds > _LARGE_PHOTO_SECONDS and fidelity != "draft":
         return 'fidelity="draft", which decodes large photos at a reduced scale before a resize'
     if cache is None:

@@ -20,7 +20,6 @@ from prefetch import optimize, to_cpu
 from prefetch.compiled.loops import KERNELS
 from prefetch.compiled.registry import registry
 from prefetch.vision import kernels
-from prefetch.vision.floats import collate
 from prefetch.vision.plan import jobs, runner
 from prefetch.vision.plan.image import later_pixels_of
 from prefetch.vision.session import Session
@@ -136,15 +135,15 @@ def test_two_iterators_may_load_at_once(photo_root, monkeypatch):
     resize, has_collated, has_begun = usual(Resize((9, 9))), threading.Event(), threading.Event()
     loader = DataLoader(OwnFiles(photo_root, sample), 8)
     expected = list(loader)
-    late_copies = collate.with_late_copies
+    end_batch = Session.end_batch
 
     def meet(*arguments):
         if not has_collated.is_set():
             has_collated.set()
             assert has_begun.wait(30)
-        return late_copies(*arguments)
+        return end_batch(*arguments)
 
-    monkeypatch.setattr(collate, "with_late_copies", meet)
+    monkeypatch.setattr(Session, "end_batch", meet)
     with optimize(loader, "cpu", threads=2, background=True) as ours, ThreadPoolExecutor() as other:
         first = other.submit(list, iter(ours))
         assert has_collated.wait(30)

@@ -4,6 +4,7 @@ import copy
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
@@ -73,7 +74,8 @@ class LazyTensors:
     def realize_all(self, use: str) -> None:
         while self.alive:
             if (tensor := self.alive.popitem()[1]()) is not None:
-                realize(tensor, use)
+                with suppress(Exception):  # It stays lazy, and raises again where it is used.
+                    realize(tensor, use)
 
 
 def note(kind: Kind, obstacle: str) -> None:
