@@ -6,8 +6,8 @@ import threading
 import uuid
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
@@ -74,28 +74,29 @@ class Stopwatch:
     def __init__(self, rest: str) -> None:
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._thread = threading.get_ident()
-        self._name, self._since = rest, perf_counter()
+        self._names, self._since = [rest], perf_counter()
 
-    @contextmanager
-    def span(self, name: str) -> Iterator[None]:
+    def span(self, name: str) -> AbstractContextManager[None]:
+        """Count the time as `name`'s from now on, until the result is left as a context."""
         if threading.get_ident() != self._thread:
-            yield
-            return
-        outer = self._switch(name)
-        try:
-            yield
-        finally:
-            self._switch(outer)
+            return nullcontext()
+        now = perf_counter()
+        self._seconds[self._names[-1]] += now - self._since
+        self._names.append(name)
+        self._since = now
+        return self
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        now = perf_counter()
+        self._seconds[self._names.pop()] += now - self._since
+        self._since = now
 
     def stop(self) -> defaultdict[str, float]:
-        self._switch(self._name)
+        self._seconds[self._names[-1]] += perf_counter() - self._since
         return self._seconds
-
-    def _switch(self, name: str) -> str:
-        now, before = perf_counter(), self._name
-        self._seconds[before] += now - self._since
-        self._name, self._since = name, now
-        return before
 
 
 class PathState(NamedTuple):

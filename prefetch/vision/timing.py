@@ -37,9 +37,10 @@ class StepTimer:
 
     def _wrap(self, kind: type) -> None:
         # As the class stores it: `kind.__call__` would hide that a method is static.
-        call = next(
-            (vars(base)["__call__"] for base in kind.__mro__ if "__call__" in vars(base)), None
-        )
+        call = None
+        for base in kind.__mro__:
+            if (call := vars(base).get("__call__")) is not None:
+                break
         is_container = kind.__name__ == "Compose"
         if type(call) is FunctionType and not hasattr(call, "is_timed") and not is_container:
             self._wrapped.append(replacement := Replacement(kind, "__call__", _timed(call)))

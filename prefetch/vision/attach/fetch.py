@@ -12,7 +12,7 @@ from prefetch.vision.context import count, current, note_off
 from prefetch.vision.patching import Function, libraries
 from prefetch.vision.report import STREAMED_BATCHES, Stopwatch
 
-_TIMED_EVERY = 8  # batches
+_TIMED_EVERY = 16  # batches
 
 
 def fetch(original: Function, fetcher: Any, indices: Any) -> Any:

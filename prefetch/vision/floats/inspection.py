@@ -9,6 +9,7 @@ import dis
 import functools
 import sys
 import sysconfig
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice, pairwise
@@ -21,6 +22,7 @@ _TRUSTED = ("torch", "torchvision", "prefetch")
 _CALLED = ("__call__", "forward")
 _SPECIAL = (*_CALLED, "__getitem__", "__getitems__", "__iter__", "__next__")
 _INSTALLED = sysconfig.get_path("stdlib"), "site-packages", "dist-packages", "<frozen"
+_DATA = frozenset((str, bytes, int, float, bool, type(None)))
 _MAX_OBJECTS = 5000
 _MAX_ITEMS = 64  # of a list or a dict: enough for a pipeline, and a million paths cost nothing
 
@@ -37,7 +39,7 @@ def find_observer(roots: Iterable[object]) -> str | None:
             return str(getattr(value, "__qualname__", value))
         with suppress(RuntimeError):  # One of the dataset's threads is changing a container.
             for part in _parts(value):
-                if id(part) not in seen and _may_hold_code(part):
+                if type(part) not in _DATA and id(part) not in seen and _may_hold_code(part):
                     seen.add(id(part))
                     found.append(part)
     return None
@@ -50,8 +52,11 @@ def _can_tell(value: object) -> bool:
         return "to_dlpack" in value.__name__ or (is_foreign and "Tensor" in (value.__doc__ or ""))
     if type(value) is not FunctionType:
         return False
-    library = value.__globals__.get("__name__", "").partition(".")[0]
-    return library not in _TRUSTED and any(map(_looks_inside, _nested(value.__code__)))
+    return not _is_trusted(value) and any(map(_looks_inside, _nested(value.__code__)))
+
+
+def _is_trusted(function: FunctionType) -> bool:
+    return function.__globals__.get("__name__", "").partition(".")[0] in _TRUSTED
 
 
 @functools.lru_cache(maxsize=1024)
@@ -80,35 +85,35 @@ def _nested(code: CodeType) -> Iterator[CodeType]:
 
 def _may_hold_code(value: object) -> bool:
     kind: Any = type(value)
+    if kind in (list, tuple, dict, OrderedDict):  # A module has a dozen empty ones, for its hooks.
+        return bool(value)
     return callable(value) or issubclass(kind, list | tuple | dict | Dataset) or _is_programs(kind)
 
 
-def _parts(value: Any) -> Iterator[object]:
+def _parts(value: Any) -> Iterable[object]:
     kind = type(value)
     if kind is FunctionType:
-        yield from _referred_to(value)
-    elif kind is MethodType:
-        yield from (value.__func__, value.__self__)
-    elif issubclass(kind, functools.partial):
-        yield from (value.func, value.args, value.keywords)
-    elif issubclass(kind, type):
-        yield from _methods(value)
-    else:
-        if issubclass(kind, list | tuple | dict):
-            base = next(base for base in (list, tuple, dict) if issubclass(kind, base))
-            yield from islice(
-                dict.values(value) if base is dict else base.__iter__(value), _MAX_ITEMS
-            )
-        yield kind
-        with suppress(AttributeError):
-            yield from object.__getattribute__(value, "__dict__").values()
+        return _referred_to(value)
+    if kind is MethodType:
+        return value.__func__, value.__self__
+    if issubclass(kind, functools.partial):
+        return value.func, value.args, value.keywords
+    if issubclass(kind, type):
+        return _methods(value)
+    parts: list[object] = [kind]
+    for base, items in (dict, dict.values), (list, list.__iter__), (tuple, tuple.__iter__):
+        if issubclass(kind, base):  # A subclass's own iteration would run the program's code.
+            parts += islice(items(value), _MAX_ITEMS)
+    with suppress(AttributeError):
+        parts += object.__getattribute__(value, "__dict__").values()
+    return parts
 
 
 def _referred_to(function: FunctionType) -> Iterator[object]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # It is empty.
             yield cell.cell_contents
-    if _is_installed(function.__code__.co_filename):
+    if _is_trusted(function) or _is_installed(function.__code__.co_filename):
         return
     yield from (function.__defaults__, function.__kwdefaults__)
     names = {name for code in _nested(function.__code__) for name in code.co_names}
