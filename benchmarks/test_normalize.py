@@ -1,12 +1,12 @@
-"""`Normalize` and the lookup, against the three passes of timm's loader: cast, subtract, divide."""
+"""`Normalize`, against the three passes of timm's loader: cast, subtract, divide."""
 
 import itertools
 
 import pytest
 import torch
 
+from prefetch.compiled.registry import registry
 from prefetch.normalize import Normalize
-from prefetch.vision.lookup import Lookup
 from tests import dry_cuda
 
 MEAN = (0.485, 0.456, 0.406)
@@ -16,7 +16,6 @@ LAYOUTS = {"NCHW": torch.contiguous_format, "NHWC": torch.channels_last}
 each_layout_pair = pytest.mark.parametrize(
     ("source", "target"), list(itertools.product(LAYOUTS, repeat=2))
 )
-each_converter = pytest.mark.parametrize("kind", ["Normalize", "Lookup"])
 
 
 def images(layout, device):
@@ -28,16 +27,6 @@ def three_passes(layout, dtype, device):
     """The cast also changes the layout, so that costs the rival no pass of its own."""
     mean, std = ((255 * torch.tensor(s)).view(1, 3, 1, 1).to(device, dtype) for s in (MEAN, STD))
     return lambda x: x.to(dtype, memory_format=LAYOUTS[layout]).sub_(mean).div_(std)
-
-
-def converter(name, layout, dtype):
-    """The function to time, and the object that knows its path."""
-    normalize = Normalize(MEAN, STD, dtype=dtype, channels_last=layout == "NHWC")
-    if name == "Normalize":
-        return normalize, normalize
-    levels = torch.arange(256, dtype=torch.uint8).expand(3, 1, 256)
-    lookup, table = Lookup(), normalize(levels)[:, 0]
-    return lambda x: lookup(x, table, channels_last=layout == "NHWC"), lookup
 
 
 def replay(work, inputs):
@@ -57,25 +46,28 @@ def replay(work, inputs):
     return run
 
 
+@pytest.fixture(params=["kernel", "NumPy"])
+def cpu_path(request, monkeypatch):
+    """NumPy serves until the kernel is compiled, and where it cannot be."""
+    if request.param == "NumPy":
+        monkeypatch.setitem(registry, "lookup", "switched off")
+    return request.param
+
+
 @each_layout_pair
-@each_converter
-def test_cpu(race, kind, source, target):
+def test_cpu(race, cpu_path, source, target):
     x = images(source, "cpu")
-    normalize, _ = converter(kind, target, torch.float32)
+    normalize = Normalize(MEAN, STD, channels_last=target == "NHWC")
     rival = three_passes(target, torch.float32, "cpu")
     torch.testing.assert_close(normalize(x[:8]), rival(x[:8]))
 
     seconds = race(lambda: normalize(x), three_passes=lambda: rival(x))
-    name = f"{kind} on the CPU, {source} to {target}"
+    name = f"Normalize on the CPU, {cpu_path}, {source} to {target}"
     race.report(f"{name}: ms", 1e3 * seconds["ours"])
-    # The lookup has no vector code for channels-last results, and leaves other cores to workers.
-    least = 3 if kind == "Normalize" or target == "NCHW" else None
-    race.report(
-        f"{name}: x three passes", seconds["three_passes"] / seconds["ours"], at_least=least
-    )
+    race.report(f"{name}: x three passes", seconds["three_passes"] / seconds["ours"], at_least=3)
 
 
-def test_a_small_batch_on_the_cpu(race):
+def test_a_small_batch_on_the_cpu(race, cpu_path):
     """It fits the cache, so the three passes lose nothing there."""
     x, calls = torch.randint(256, (128, 3, 32, 32), dtype=torch.uint8), 200
     normalize, rival = Normalize(MEAN, STD), three_passes("NCHW", torch.float32, "cpu")
@@ -84,7 +76,7 @@ def test_a_small_batch_on_the_cpu(race):
         return lambda: [work(x) is None for _ in range(calls)]
 
     seconds = race(repeated(normalize), three_passes=repeated(rival))
-    name = "Normalize 128x3x32x32 on the CPU"
+    name = f"Normalize 128x3x32x32 on the CPU, {cpu_path}"
     race.report(f"{name}: ms", 1e3 * seconds["ours"] / calls)
     race.report(f"{name}: x three passes", seconds["three_passes"] / seconds["ours"])
 
@@ -92,14 +84,13 @@ def test_a_small_batch_on_the_cpu(race):
 @pytest.mark.gpu
 @each_layout_pair
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=["float32", "bfloat16"])
-@each_converter
-def test_kernel(race, kind, source, target, dtype):
+def test_kernel(race, source, target, dtype):
     # Several batches in turn, so that none is still in the L2 cache when it comes up again.
     batches = [images(source, "cuda") for _ in range(8)] * 8
-    normalize, owner = converter(kind, target, dtype)
+    normalize = Normalize(MEAN, STD, dtype=dtype, channels_last=target == "NHWC")
     rival = three_passes(target, dtype, "cuda")
     torch.testing.assert_close(normalize(batches[0]), rival(batches[0]), atol=0.05, rtol=0)
-    assert owner.path == "Triton kernel"
+    assert normalize.path == "Triton kernel"
     copy_from, copy_to = torch.zeros(2, 2**28, dtype=torch.uint8, device="cuda")
 
     seconds = race(
@@ -109,7 +100,7 @@ def test_kernel(race, kind, source, target, dtype):
     )
     ours = batches[0].numel() * (1 + dtype.itemsize) * len(batches) / seconds["ours"]
     copy = 2 * copy_from.numel() * len(batches) / seconds["copy"]
-    name = f"{kind} kernel, {source} to {target} {str(dtype).removeprefix('torch.')}"
+    name = f"Normalize kernel, {source} to {target} {str(dtype).removeprefix('torch.')}"
     race.report(f"{name}: GB/s", ours / 1e9)
     race.report(f"{name}: share of device-to-device bandwidth", ours / copy, at_least=0.85)
     # By bytes moved, the most is 11/3 in bfloat16 and 21/5 in float32.

@@ -207,3 +207,9 @@ class WorkerTasks:
             return type(iterator)._process_data(iterator, *arguments)
         finally:
             del iterator._try_put_index
+
+
+def constant_when_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compiler.assume_constant_result`, without its import of Dynamo, which is slow."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function

@@ -62,7 +62,7 @@ class Suite(Stage):
 PARTS = {
     1: [  # a wrong batch is the worst fault
         Check("check", 80),  # on a fresh machine, it compiles the image kernels
-        Suite("kernel", 120, "tests/normalize tests/vision/test_lookup.py"),
+        Suite("kernel", 120, "tests/normalize"),
         Suite("ordering", 110, "tests/engine tests/transfer"),
         Suite("page-locking", 50, "tests/transport tests/test_jpeg_folder.py"),
     ],

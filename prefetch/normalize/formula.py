@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,6 +13,13 @@ Statistic = float | Sequence[float] | Tensor | np.ndarray
 Numbers = float | tuple[float, ...]
 
 _FULL_SCALE = {torch.uint8: 255.0, torch.uint16: 65535.0}
+
+
+class Steps(NamedTuple):
+    """Operations to apply in turn. Each has a row of `numbers`, with a column for each channel."""
+
+    ufuncs: tuple[np.ufunc, ...]
+    numbers: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -73,15 +80,36 @@ class Formula:
         shifts = [0 - mean / std for mean, std in zip(means, stds, strict=True)]
         return [[1 / divisor if divisor else math.inf for divisor in divisors], shifts, divisors]
 
-    def constants(self, max_value: float, dtype: torch.dtype) -> Tensor:
-        """`rows` as a tensor on the CPU."""
-        constants = torch.tensor(self.rows(max_value), dtype=torch.float64, device="cpu").to(dtype)
-        if not constants.isfinite().all():
+    def constants(self, max_value: float, dtype: torch.dtype) -> np.ndarray:
+        """`rows`, in the precision for results of `dtype`."""
+        return self._finite(_numbers(self.rows(max_value), dtype), max_value)
+
+    def steps(self, max_value: float, dtype: torch.dtype) -> Steps:
+        """The arithmetic of torchvision's `ToTensor` and `Normalize`, which rounds three times."""
+        count = self.channels or 1
+        rows = (max_value,) * count, _each(self.mean, 0.0, count), _each(self.std, 1.0, count)
+        return Steps((np.divide, np.subtract, np.divide), _numbers(rows, dtype))
+
+    @np.errstate(all="ignore")
+    def table(self, max_value: float, dtype: torch.dtype) -> np.ndarray:
+        """The result of `steps` for each channel and each value of a uint8."""
+        values = _numbers(range(256), dtype)
+        for ufunc, numbers in zip(*self.steps(max_value, dtype), strict=True):
+            values = ufunc(values, numbers[:, None])
+        return self._finite(values, max_value)
+
+    def _finite(self, values: np.ndarray, max_value: float) -> np.ndarray:
+        if not np.isfinite(values).all():
             raise ValueError(
-                f"mean={self.mean}, std={self.std} and max_value={max_value} overflow {dtype}; "
-                "rescale them"
+                f"mean={self.mean}, std={self.std} and max_value={max_value} overflow "
+                f"torch.{values.dtype}; rescale them"
             )
-        return constants
+        return values
+
+
+@np.errstate(all="ignore")
+def _numbers(values: Sequence[object], result: torch.dtype) -> np.ndarray:
+    return np.array(values, np.float64 if result == torch.float64 else np.float32)
 
 
 def _each(numbers: Numbers | None, default: float, count: int = 1) -> tuple[float, ...]:

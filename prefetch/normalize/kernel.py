@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from prefetch.normalize.constants import REPEATS
+from prefetch.normalize.cuda import ALIGNMENT, Relaunch
+from prefetch.normalize.device_table import REPEATS
 from prefetch.normalize.layout import Blocks
-from prefetch.normalize.replay import ALIGNMENT, Relaunch
 
 _LANES = 1024
 # A relaunch calls Triton's launcher, which is not public. Add a version once you have checked that
@@ -80,17 +80,15 @@ def normalize_kernel(
             target += pixels
 
 
-def settings(
-    blocks: Blocks, table_width: int, target: torch.dtype, lookup: bool = False
-) -> dict[str, int]:
+def settings(source: Tensor, target: Tensor, table: Tensor, blocks: Blocks) -> dict[str, int]:
     """The kernel's constants and compiler options. None depends on the batch or image size."""
     period = blocks.channels * REPEATS if blocks.target_interleaved else 1
     return {
-        "LOOKUP": lookup,
+        "LOOKUP": source.dtype == torch.uint8,
         "CHANNELS": blocks.channels,
         "SOURCE_INTERLEAVED": blocks.source_interleaved,
         "TARGET_INTERLEAVED": blocks.target_interleaved,
-        "TABLE_WIDTH": table_width,
+        "TABLE_WIDTH": table.shape[1] if len(table) > 1 else 0,  # One row serves every channel.
         "TILE": _LANES // period * period,
         "LANES": _LANES,
         # One 16-byte store a run for each thread. With more, Triton goes through shared memory.
@@ -100,26 +98,25 @@ def settings(
     }
 
 
-def launch(
-    source: Tensor, target: Tensor, table: Tensor, blocks: Blocks, lookup: bool = False
-) -> Relaunch | None:
+def launch(source: Tensor, target: Tensor, table: Tensor, blocks: Blocks) -> Relaunch | None:
     """Queue the kernel on the current stream of the current device.
 
     Returns a quicker way to launch it there again, if there is one. Triton specializes a kernel on
     the alignment of its pointers, so that serves only addresses that are multiples of 16, as these
     must have been.
     """
-    options = settings(blocks, table.shape[1], target.dtype, lookup)
+    options = settings(source, target, table, blocks)
     programs = blocks.images * ((blocks.pixels - 1) // options["TILE"] + 1)
     compiled = normalize_kernel[(programs,)](source, target, table, blocks.pixels, **options)
     if not (CAN_RELAUNCH and isinstance(compiled, CompiledKernel)) or source.data_ptr() % ALIGNMENT:
         return None
     constants = [options[name] for name in normalize_kernel.arg_names if name in options]
     same = table.data_ptr(), blocks.pixels, *constants
-    run, function, metadata = compiled.run, compiled.function, compiled.packed_metadata
+    run, metadata = compiled.run, compiled.packed_metadata
     no_hooks = None, None, None
 
     def relaunch(stream: int, source: int, target: int) -> None:
-        run(programs, 1, 1, stream, function, metadata, *no_hooks, source, target, *same)
+        # This keeps `compiled` alive. Triton unloads the function with it, and may drop its own.
+        run(programs, 1, 1, stream, compiled.function, metadata, *no_hooks, source, target, *same)
 
     return relaunch

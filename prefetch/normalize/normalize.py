@@ -1,29 +1,25 @@
 """`Normalize`: its options, and the checks of its input."""
 
+import json
 import warnings
-from collections.abc import Hashable
-from operator import attrgetter
+from dataclasses import astuple
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from prefetch.buffers import BufferPool
-from prefetch.normalize import dispatch
-from prefetch.normalize.constants import Constants
+from prefetch.normalize.conversion import KERNEL, Conversion, ScaleAndShift, TableLookup
 from prefetch.normalize.formula import Formula, Statistic
-from prefetch.normalize.layout import CHANNELS_LAST, plan_layout
-from prefetch.normalize.replay import Replay
+from prefetch.normalize.layout import CHANNELS_LAST, broadcast_shape
 from prefetch.subclass import like, plain
-
-_MAX_REPLAYS = 256  # each size of image has one
-
-_kind = attrgetter("dtype", "device", "requires_grad")
+from prefetch.torch_private import constant_when_compiled
 
 
 class Normalize:
     """Computes `(x / max_value - mean) / std` on the device and the current stream of `x`.
 
+    For uint8 input it gives the bits of torchvision's `ToTensor` and `Normalize` on the CPU.
     The shape stays and the input is never written. With none of `mean`, `std` and `max_value`
     there is no arithmetic: `dtype` only casts, and `channels_last` only changes the layout.
 
@@ -71,8 +67,8 @@ class Normalize:
     def _start_afresh(self) -> None:
         self.path: str | None = None
         self._range_is_unchecked = self._has_arithmetic and self._formula.max_value is None
-        self._constants: dict[tuple[torch.device, torch.dtype], Constants] = {}
-        self._replays: dict[Hashable, Replay] = {}
+        self._formula_json = json.dumps(astuple(self._formula))
+        self._conversions: dict[tuple[torch.dtype, torch.device], Conversion] = {}
         self._outputs = BufferPool(limit=4)
 
     @property
@@ -91,7 +87,8 @@ class Normalize:
         if torch.compiler.is_compiling():
             return self._trace(x)
         source = x if type(x) is Tensor else plain(x)
-        if self._replays and (result := self._replay(source)) is not None:
+        if source.is_cuda and (result := self._replay(source)) is not None:
+            self.path = KERNEL
             return result if source is x else like(result, x)
         self.check_range(x)
         if self._has_arithmetic and source.numel():
@@ -134,44 +131,38 @@ class Normalize:
                 "cannot normalize a sparse, nested or quantized tensor; "
                 "use its to_dense(), unbind() or dequantize() first"
             )
-        dtype = self._dtype or torch.float32
-        layout = plan_layout(x.shape, x.stride(), self._find_channels(x.shape), self.channels_last)
-        constants = self._constants_for(x)
-        constants.hold_for_current_stream()
-        result, path, replay = dispatch.run(x, constants, layout, dtype, self._outputs)
-        if replay is not None:
-            if len(self._replays) >= _MAX_REPLAYS:
-                self._replays.clear()
-            self._replays[_kind(x), x.shape, x.stride()] = replay
-        return result, path
+        dim, conversion = self._find_channels(x.shape), self._conversion_for(x)
+        if reason := _why_operators(x):
+            conversion.table.hold_for_current_stream()
+            result = conversion.compute(x, conversion.table.values, broadcast_shape(x.shape, dim))
+            return self._finish(result), f"torch operators ({reason})"
+        return conversion(x, dim, self.channels_last, self._outputs)
 
     def _replay(self, x: Tensor) -> Tensor | None:
         """The result, if the kernel has served an input like this one before."""
-        if type(x) is not Tensor or x.is_nested or x.layout is not torch.strided:
+        conversion = self._conversions.get((x.dtype, x.device))
+        if conversion is None or x.is_nested or x.layout is not torch.strided or _why_operators(x):
             return None
-        replay = self._replays.get((_kind(x), x.shape, x.stride()))
-        if replay is None or torch.jit.is_tracing():
-            return None
-        self.path = dispatch.KERNEL
-        return replay(x)
+        return conversion.replay(x, self.channels_last)
 
     def _trace(self, x: Tensor) -> Tensor:
         """Normalize by operators and without state, for `torch.compile` and `torch.export`."""
         if not self._has_arithmetic:
             return self._convert(x)
-        dim = self._find_channels(x.shape)
-        rows = self._formula.rows(self._formula.max_value_for(x.dtype))
-        shape = [-1 if each == dim else 1 for each in range(x.ndim)]
-        shift, divisor = (
-            torch.tensor(row, dtype=self._precision, device=x.device).view(shape)
-            for row in rows[1:]
-        )
-        result = self._convert(torch.addcdiv(shift, x, divisor))
-        return result if self.channels_last and x.ndim in CHANNELS_LAST else result.contiguous()
+        broadcast = broadcast_shape(x.shape, self._find_channels(x.shape))
+        max_value = self._formula.max_value_for(x.dtype)
+        precision = torch.float64 if self._dtype == torch.float64 else torch.float32
+        if x.dtype == torch.uint8:
+            rows, compute = _table_rows(self._formula_json, precision), TableLookup.compute
+        else:
+            rows, compute = self._formula.rows(max_value), ScaleAndShift.compute
+        values = torch.tensor(rows, dtype=precision, device=x.device)
+        return self._finish(compute(x, values, broadcast))
 
-    @property
-    def _precision(self) -> torch.dtype:
-        return torch.float64 if self._dtype == torch.float64 else torch.float32
+    def _finish(self, result: Tensor) -> Tensor:
+        result = self._convert(result)
+        is_laid_out = self.channels_last and result.ndim in CHANNELS_LAST
+        return result if is_laid_out else result.contiguous()
 
     def _find_channels(self, shape: torch.Size) -> int | None:
         channels, ndim = self._formula.channels, len(shape)
@@ -191,16 +182,21 @@ class Normalize:
             )
         return dim % ndim
 
-    def _constants_for(self, x: Tensor) -> Constants:
-        key = x.device, x.dtype
-        constants = self._constants.get(key)
-        if constants is None:
-            values = self._formula.constants(self._formula.max_value_for(x.dtype), self._precision)
-            constants = self._constants[key] = Constants(values, x.device)
-        return constants
+    def _conversion_for(self, x: Tensor) -> Conversion:
+        conversion = self._conversions.get((x.dtype, x.device))
+        if conversion is None:
+            formula, dtype = self._formula, self._dtype or torch.float32
+            max_value = formula.max_value_for(x.dtype)
+            if x.dtype == torch.uint8:
+                table = torch.from_numpy(formula.table(max_value, dtype)).to(dtype)
+                conversion = TableLookup(table, x.device, formula.steps(max_value, dtype))
+            else:
+                conversion = ScaleAndShift(formula.constants(max_value, dtype), dtype, x.device)
+            self._conversions[x.dtype, x.device] = conversion
+        return conversion
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_constants": None, "_replays": None, "_outputs": None}
+        return vars(self) | {"_conversions": None, "_outputs": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -218,3 +214,22 @@ class Normalize:
 
 def _is_dense(x: Tensor) -> bool:
     return x.layout == torch.strided and not x.is_nested and not x.is_quantized
+
+
+def _why_operators(x: Tensor) -> str | None:
+    """Why torch operators must do the work, as autograd or a trace would miss a raw write."""
+    if x.requires_grad:
+        return "the input requires grad"
+    if type(x) is not Tensor:
+        return "a tensor subclass"
+    return "being traced" if torch.jit.is_tracing() else None
+
+
+@constant_when_compiled
+def _table_rows(formula_json: str, precision: torch.dtype) -> list[list[float]]:
+    """The table for a graph, whose own arithmetic a compiler would round otherwise.
+
+    The formula comes as text, since `torch.compile` may turn a float into a variable.
+    """
+    formula = Formula.parse(*json.loads(formula_json))
+    return formula.table(formula.max_value_for(torch.uint8), precision).tolist()

@@ -11,8 +11,8 @@ from prefetch.cli import recipes
 from prefetch.cli.check import values
 from prefetch.compiled import loops
 from prefetch.compiled.registry import registry
+from prefetch.normalize.lookup import Lookup
 from prefetch.vision import kernels
-from prefetch.vision.lookup import Lookup
 from prefetch.vision.plan import Resize
 from tests.cli import loaders
 from tests.cli.test_check import having

@@ -57,6 +57,23 @@ def test_a_launch_that_breaks_the_kernels_specialization_is_refused(kept_kernel)
         kept_kernel(source, target, 15)
 
 
+def test_a_launch_of_an_unloaded_kernel_is_refused():
+    import triton
+
+    from tests.dry_cuda.kernel import double
+
+    utils, x = triton.runtime.driver.active.utils, torch.zeros(16, device="cuda")
+    if not hasattr(utils, "unload_module"):
+        pytest.skip("this Triton never unloads a kernel")
+    kernel = double[(1,)](x, x, 16, LANES=32)
+    module, function, *_ = utils.load_binary(kernel.name, kernel.kernel, 0, x.get_device())
+    launch = 1, 1, 1, 0, function, kernel.packed_metadata, None, None, None, x, x, 16, 32
+    kernel.run(*launch)
+    utils.unload_module(module)
+    with pytest.raises(RuntimeError, match="Triton Error"):
+        kernel.run(*launch)
+
+
 def test_draws_follow_the_generators_state_when_it_is_swapped():
     default = torch.cuda.default_generators[torch.cuda.current_device()]
     other = torch.Generator("cuda").manual_seed(7)

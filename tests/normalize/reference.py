@@ -39,3 +39,16 @@ def assert_matches(result, exact, ulps=0.5):
 
 def memory_format(channels_last):
     return torch.channels_last if channels_last else torch.contiguous_format
+
+
+def by_torchvision(x, mean=MEAN, std=STD, *, channel_dim=-3):
+    """`ToTensor` and then `Normalize`, for each value of a uint8 tensor of any shape."""
+    from torchvision.transforms import functional
+
+    if isinstance(mean, float) and isinstance(std, float):
+        pixels, shape = x.cpu().reshape(-1, 1, 1), x.shape
+        return functional.normalize(functional.to_tensor(pixels.numpy()), mean, std).view(shape)
+    moved = x.cpu().movedim(channel_dim, -1)
+    image = functional.to_tensor(moved.reshape(-1, 1, moved.shape[-1]).numpy())
+    values = functional.normalize(image, mean, std).permute(1, 2, 0)
+    return values.reshape(moved.shape).movedim(-1, channel_dim)

@@ -14,24 +14,26 @@ LARGE = (4, 3, 160, 160)  # its output comes from the pool
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    for name, value in {"_CHUNK": 300, "_PER_THREAD": 200, "_ROW": 7, "_SERIAL": 64}.items():
+    for name, value in {"_CACHED": 300, "_PER_THREAD": 200, "_ROW": 7, "_SERIAL": 64}.items():
         monkeypatch.setattr(cpu, name, value)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
 
 
-@pytest.mark.usefixtures("small_chunks")
 @pytest.mark.parametrize("shape", [(23, 3, 4, 5), (3, 3, 15, 17)], ids=["grouped", "split"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
-def test_chunks_cover_the_batch_once(shape, dtype):
+def test_chunks_cover_the_batch_once(cpu_path, small_chunks, shape, dtype):
     threads = set(threading.enumerate())
-    for last_in, last_out, statistics in itertools.product(
-        [False, True], [False, True], [(MEAN, STD), (0.4, 0.3)]
+    for last_in, last_out, statistics, source in itertools.product(
+        [False, True], [False, True], [(MEAN, STD), (0.4, 0.3)], [torch.uint8, torch.float32]
     ):
-        x = images(*shape, channels_last=last_in)
+        x = images(*shape, dtype=source, channels_last=last_in)
         normalize = Normalize(*statistics, dtype=dtype, channels_last=last_out)
         with torch.inference_mode():
             assert_matches(normalize(x), expected(x, *statistics))
-        assert normalize.path == "CPU chunks"
+        if source == torch.float32:
+            assert normalize.path == "NumPy"
+        elif dtype != torch.float64:
+            assert normalize.path == cpu_path
     assert set(threading.enumerate()) <= threads
 
 
@@ -45,7 +47,7 @@ def test_an_error_on_a_helper_thread_is_raised(monkeypatch):
             raise MemoryError
         failed.wait(10)
 
-    monkeypatch.setattr(cpu, "_affine", fail_on_a_helper)
+    monkeypatch.setattr(cpu, "_apply", fail_on_a_helper)
     with pytest.raises(MemoryError):
         Normalize(MEAN, STD)(images(23, 3, 4, 5))
 

@@ -1,16 +1,21 @@
 """The choice between the kernel and its fallback, and the kernel on a real GPU."""
 
 import contextlib
+import gc
 import itertools
 import sys
+import threading
+import time
 import types
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 from prefetch.normalize import Normalize, cuda
 from prefetch.normalize.layout import Blocks
+from tests.normalize import triton_stand_ins as stand_ins
 from tests.normalize.reference import MEAN, STD, assert_matches, expected, images
 
 LAYOUT_PAIRS = list(itertools.product([False, True], repeat=2))
@@ -19,7 +24,7 @@ KERNEL = "prefetch.normalize.kernel"
 
 @pytest.fixture(autouse=True)
 def _forget_failures(monkeypatch):
-    monkeypatch.setattr(cuda, "_broken", None)
+    monkeypatch.setattr(cuda.launcher, "failure", None)
 
 
 @pytest.fixture
@@ -53,7 +58,7 @@ def test_without_triton_it_warns_once_and_falls_back(monkeypatch, damage, reason
     with warnings.catch_warnings(record=True, action="always") as caught:
         for normalize in (Normalize(MEAN, STD), Normalize(MEAN, STD)):
             assert_matches(normalize(x), expected(x))
-            assert normalize.path == f"fused torch operator (Triton {reason})"
+            assert normalize.path == f"torch operators (Triton {reason})"
     assert [reason in str(warning.message) for warning in caught] == [True]
 
 
@@ -70,10 +75,8 @@ def test_the_launch_is_on_the_tensors_device(monkeypatch):
     monkeypatch.setitem(sys.modules, KERNEL, kernel)
     monkeypatch.setattr(torch.cuda, "device", select)
     x = types.SimpleNamespace(dtype=torch.float32, get_device=lambda: 1)
-    assert (
-        cuda.normalize(x, x, types.SimpleNamespace(table=None), Blocks(1, 3, 16, False, False))
-        is None
-    )
+    table = types.SimpleNamespace(values=None)
+    assert cuda.launcher.launch(x, x, table, Blocks(1, 3, 16, False, False)) is None
     assert seen == [1]
 
 
@@ -84,7 +87,8 @@ class TestOnAGpu:
     @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
     def test_the_kernel_gives_the_bits_of_the_cpu(self, last_in, last_out, dtype):
         normalize = Normalize(MEAN, STD, dtype=dtype, channels_last=last_out)
-        x = images(3, 3, 224, 224, channels_last=last_in)
+        # test_torchvision_bits.py has uint8, which takes the other branch.
+        x = images(3, 3, 224, 224, dtype=torch.uint16, channels_last=last_in)
         result = normalize(x.cuda())
         assert normalize.path == "Triton kernel"
         assert torch.equal(result.cpu(), normalize(x))
@@ -126,6 +130,39 @@ class TestOnAGpu:
             result = normalize(x)
             assert_matches(result.detach(), expected(x.detach()))
             assert result.requires_grad == x.requires_grad
+
+    def test_a_replay_outlives_tritons_own_copy_of_the_kernel(self, monkeypatch):
+        """Triton drops one copy if two threads compile a kernel together."""
+        stand_ins.skip_unless_launches_are_replayed()
+        module, normalize = stand_ins.load_kernel(monkeypatch), Normalize(MEAN, STD)
+        x = images(2, 3, 8, 8).cuda()
+        first = normalize(x)
+        module.normalize_kernel.device_caches.clear()
+        gc.collect()
+        assert torch.equal(normalize(x), first)
+
+    def test_two_threads_make_the_first_launch_together(self, monkeypatch):
+        from triton.runtime import driver
+
+        stand_ins.load_kernel(monkeypatch)
+        load, loads = driver.active.utils.load_binary, []
+
+        def load_slowly(*arguments):
+            loads.append(time.sleep(0.3))  # The other thread would launch or load it now.
+            return load(*arguments)
+
+        def run(normalize):
+            together.wait()
+            return [normalize(x), normalize(x)], normalize.path
+
+        monkeypatch.setattr(driver.active.utils, "load_binary", load_slowly)
+        x, together = images(2, 3, 8, 8).cuda(), threading.Barrier(2)
+        with ThreadPoolExecutor(2) as pool:
+            outcomes = list(pool.map(run, [Normalize(MEAN, STD), Normalize(MEAN, STD)]))
+        assert len(loads) == 1
+        for results, path in outcomes:
+            assert path == "Triton kernel"
+            assert_matches(torch.cat(results), expected(torch.cat([x, x])))
 
     def test_later_calls_do_not_synchronize(self):
         normalize, x = Normalize(MEAN, STD), images(4, 3, 32, 32).cuda()

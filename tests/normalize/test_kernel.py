@@ -1,5 +1,6 @@
 """The Triton kernel without a GPU: values from the interpreter, machine code from the compiler."""
 
+import functools
 import itertools
 import sys
 
@@ -15,7 +16,8 @@ from tests.normalize.reference import MEAN, STD, assert_matches, expected, image
 interpreted, compile_for = stand_ins.interpreted, stand_ins.compile_for
 
 LAYOUT_PAIRS = list(itertools.product([False, True], repeat=2))
-TABLE = Formula.parse(MEAN, STD, None).constants(255, torch.float32).repeat(1, 16)
+TABLE = torch.tensor(Formula.parse(MEAN, STD, None).rows(65535)).repeat(1, 16)
+wide_images = functools.partial(images, dtype=torch.uint16)  # uint8 is looked up: test_lookup.py
 
 
 def run_kernel(normalize, x):
@@ -46,7 +48,7 @@ class TestInterpreted:
 
     def test_it_gives_the_bits_of_the_cpu(self, last_in, last_out):
         for channels, pixels in [(1, 1025), (2, 1), (3, 1008), (3, 2049), (4, 1024), (13, 900)]:
-            x = images(2, channels, 1, pixels, channels_last=last_in)
+            x = wide_images(2, channels, 1, pixels, channels_last=last_in)
             for mean, std in [statistics(channels), (0.5, 0.5)]:
                 normalize = Normalize(mean, std, channels_last=last_out)
                 assert torch.equal(run_kernel(normalize, x), normalize(x))
@@ -54,18 +56,18 @@ class TestInterpreted:
     def test_it_writes_nothing_past_the_end(self, interpreted, last_in, last_out):
         memory = torch.full((9000,), torch.nan)
         blocks = Blocks(2, 3, 1030, last_in, last_out)
-        interpreted.launch(images(9000), memory, TABLE, blocks)
+        interpreted.launch(wide_images(9000), memory, TABLE, blocks)
         assert torch.equal(memory.isfinite(), torch.arange(9000) < 2 * 3 * 1030)
 
     @pytest.mark.parametrize(("count", "pixels"), [(2**21, 1000), (1, 2**31 - 1), (1, 2**31 + 5)])
     def test_past_two_to_the_31_elements(self, interpreted, last_in, last_out, count, pixels):
         """Runs only the last program, on memory that is mapped but otherwise never touched."""
-        source = stand_ins.mapped(count, pixels, torch.uint8, last_in)
+        source = stand_ins.mapped(count, pixels, torch.uint16, last_in)
         target = stand_ins.mapped(count, pixels, torch.float16, last_out)
-        source[-1, :, -5:] = images(3, 5)
+        source[-1, :, -5:] = wide_images(3, 5)
         blocks = Blocks(count, 3, pixels, last_in, last_out)
         stand_ins.run_last_program(interpreted, source, target, TABLE, blocks)
-        assert_matches(target[-1, :, -5:], expected(images(3, 5), channel_dim=0))
+        assert_matches(target[-1, :, -5:], expected(wide_images(3, 5), channel_dim=0))
 
 
 @pytest.mark.parametrize("arch", [80, 90])
@@ -74,7 +76,7 @@ def test_compiled_code_has_wide_stores_and_no_spills(compile_for, arch, tmp_path
     for (last_in, last_out), dtype in itertools.product(
         LAYOUT_PAIRS, [torch.float32, torch.bfloat16]
     ):
-        x = images(2, 3, 224, 224, channels_last=last_in)
+        x = wide_images(2, 3, 224, 224, channels_last=last_in)
         run_kernel(Normalize(MEAN, STD, dtype=dtype, channels_last=last_out), x)
         stand_ins.assert_wide_stores_and_no_spills(launched[-1], tmp_path)
         ptx = launched[-1].asm["ptx"]
@@ -95,6 +97,8 @@ def test_the_extreme_sizes_compile(compile_for):
     launched = compile_for(90)
     launch = sys.modules[stand_ins.KERNEL].launch
     for pixels, interleaved in itertools.product([1, 2**31], [False, True]):
-        launch(images(16), torch.empty(16).half(), TABLE, Blocks(1, 3, pixels, False, interleaved))
+        launch(
+            wide_images(16), torch.empty(16).half(), TABLE, Blocks(1, 3, pixels, False, interleaved)
+        )
     widths = [kernel.src.signature["pixels"] for kernel in launched]
     assert widths[2:] == ["i64", "i64"]

@@ -98,9 +98,11 @@ def test_path_names_the_last_call():
     normalize, x = Normalize(MEAN, STD), images(2, 3, 4, 4)
     assert normalize.path is None
     for each, path in [
-        (x, "CPU chunks"),
-        (x.mT, "fused torch operator (unusual strides)"),
-        (x.to("meta"), "fused torch operator (no kernel for meta)"),
+        (x, "NumPy (few pixels)"),
+        (x / 255, "NumPy"),
+        ((x / 255).mT, "torch operators (unusual strides)"),
+        ((x / 255).half(), "torch operators (no kernel for torch.float16)"),
+        (x.to("meta"), "torch operators (no kernel for meta)"),
         ((x / 255).requires_grad_(), "torch operators (the input requires grad)"),
     ]:
         normalize(each)

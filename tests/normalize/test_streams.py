@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from prefetch.normalize import Normalize
-from prefetch.normalize.constants import Constants
+from prefetch.normalize.device_table import DeviceTable
 from tests.normalize.reference import MEAN, STD, assert_matches, expected, images
 
 
 def use_on_two_streams_then_drop(device, delay):
     module = torch.get_device_module(device)
-    x = images(2, 3, 8, 8).to(device)
+    x = images(2, 3, 8, 8, dtype=torch.float32).to(device)
     first, second = module.Stream(device), module.Stream(device)
     normalize = Normalize(MEAN, STD)
     with module.stream(first):
@@ -34,7 +34,7 @@ def test_constants_are_complete_and_alive_on_a_second_stream(accelerator, delay)
 
 
 def test_without_the_hold_the_constants_are_recycled_early(sim, delay, monkeypatch):
-    monkeypatch.setattr(Constants, "hold_for_current_stream", lambda self: None)
+    monkeypatch.setattr(DeviceTable, "hold_for_current_stream", lambda self: None)
     with sim.expect_race("freed memory reused early"):
         use_on_two_streams_then_drop(torch.device("sim:0"), delay)
 

@@ -24,7 +24,7 @@ def load_kernel(monkeypatch):
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     monkeypatch.setitem(sys.modules, KERNEL, module)
-    monkeypatch.setattr(cuda, "_broken", None)
+    monkeypatch.setattr(cuda.launcher, "failure", None)
     return module
 
 
@@ -100,10 +100,10 @@ def mapped(count, pixels, dtype, interleaved):
     return flat.view(count, -1, 3).mT if interleaved else flat.view(count, 3, -1)
 
 
-def run_last_program(module, source, target, table, blocks, lookup=False):
+def run_last_program(module, source, target, table, blocks):
     from triton.runtime.interpreter import interpreter_builder as builder
 
-    options = module.settings(blocks, table.shape[1], target.dtype, lookup)
+    options = module.settings(source, target, table, blocks)
     last = blocks.images * -(-blocks.pixels // options["TILE"]) - 1
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(

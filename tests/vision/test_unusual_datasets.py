@@ -19,7 +19,7 @@ from torchvision import transforms as v1
 from torchvision.transforms import v2
 
 from prefetch import optimize
-from prefetch.vision import lookup
+from prefetch.normalize import lookup
 from prefetch.vision.cache import EncodedFile, open_cache
 from prefetch.vision.plan import runner
 from tests.vision.datasets import Pictures, assert_equal, loader_of, pixels, seeded_epoch, usual

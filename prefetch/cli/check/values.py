@@ -16,8 +16,8 @@ from prefetch.cli.datasets import MEAN, STD
 from prefetch.cli.errors import Skipped, WrongResult
 from prefetch.cli.recipes import RECIPES
 from prefetch.cli.sources import DataSource, difference
+from prefetch.normalize.lookup import Lookup
 from prefetch.vision import kernels
-from prefetch.vision.lookup import Lookup
 
 SHAPES = ((4, 3, 224, 224), (3, 3, 37, 53))
 SIZE, BATCH_SIZE, BATCHES = 112, 4, 2

@@ -13,12 +13,12 @@ from torch.utils.data import DataLoader
 
 from prefetch.device import device_module, has_streams
 from prefetch.extension import Extension
+from prefetch.normalize.lookup import Lookup
 from prefetch.source import forkserver
 from prefetch.source.copying import private_copy
 from prefetch.torch_private import write_count
 from prefetch.transport.stacking import stack
 from prefetch.vision.floats.collate import unpack_images
-from prefetch.vision.lookup import Lookup
 
 
 def faster_timm_collate(collate: Callable[[Any], Any]) -> Callable[[Any], Any]:

@@ -5,11 +5,11 @@ from typing import Any
 from torch import Tensor
 
 from prefetch.normalize.layout import CHANNELS_LAST
+from prefetch.normalize.lookup import Lookup, by_operators
 from prefetch.subclass import plain
 from prefetch.transfer.staging import Staged
 from prefetch.vision.floats.collate import Packing, RawImages
 from prefetch.vision.floats.table import image_at
-from prefetch.vision.lookup import Lookup, by_operators
 from prefetch.vision.report import NORMALIZED, Totals
 
 

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from prefetch.forking import cached_property
+from prefetch.normalize import lookup
 from prefetch.subclass import plain
-from prefetch.vision import lookup
 from prefetch.vision.context import unpatched
 from prefetch.vision.plan import Pixels
 from prefetch.vision.plan.jobs import PendingPixels

@@ -12,9 +12,9 @@ from prefetch.vision.context import unpatched
 __all__ = ["COMPILING", "find", "prepare_fork", "wait"]
 
 MODULES = (
+    "prefetch.normalize.cpu_kernel",
     "prefetch.vision.kernels.resize",
     "prefetch.vision.kernels.copy",
-    "prefetch.vision.kernels.lookup",
     "prefetch.vision.kernels.colour",
     "prefetch.vision.kernels.blur",
     "prefetch.vision.kernels.affine",

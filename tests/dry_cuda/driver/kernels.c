@@ -4,7 +4,11 @@
 enum { MAX_THREADS = 1024, MAX_GRID_YZ = 65535 };
 
 static __thread cudaStream_t configured_stream;
-static char handle; /* its address stands for every module and function */
+
+/* A module, and also its one function. It is never freed, so that a later launch can be refused. */
+typedef struct {
+  bool is_loaded;
+} Module;
 
 cudaError_t dry_launch(cudaStream_t stream) {
   NAMED_CALL("launch", "stream=%d", dry_stream_id(stream));
@@ -42,12 +46,14 @@ cudaError_t __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared, 
 /* Triton's kernels */
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
-  *module = (CUmodule)&handle;
+  Module *loaded = malloc(sizeof *loaded);
+  loaded->is_loaded = true;
+  *module = (CUmodule)loaded;
   return memcmp(image, "\177ELF", 4) ? CUDA_ERROR_INVALID_IMAGE : CUDA_SUCCESS;
 }
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
-  *function = (CUfunction)&handle;
+  *function = (CUfunction)module;
   return CUDA_SUCCESS;
 }
 
@@ -56,7 +62,11 @@ CUresult cuFuncGetAttribute(int *value, CUfunction_attribute attribute, CUfuncti
   return CUDA_SUCCESS;
 }
 
-CUresult cuModuleUnload(CUmodule module) { return CUDA_SUCCESS; }
+CUresult cuModuleUnload(CUmodule module) {
+  ((Module *)module)->is_loaded = false;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuFuncSetAttribute(CUfunction f, CUfunction_attribute a, int value) { return CUDA_SUCCESS; }
 CUresult cuFuncSetCacheConfig(CUfunction function, CUfunc_cache config) { return CUDA_SUCCESS; }
 
@@ -67,6 +77,7 @@ CUresult cuPointerGetAttribute(void *out, CUpointer_attribute attribute, CUdevic
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **parameters,
                           void **extra) {
+  if (!function || !((Module *)function)->is_loaded) return CUDA_ERROR_INVALID_HANDLE;
   bool grid_fits = config->gridDimX && config->gridDimY <= MAX_GRID_YZ && config->gridDimZ <= MAX_GRID_YZ;
   if (!grid_fits || config->blockDimX > MAX_THREADS) return CUDA_ERROR_INVALID_VALUE;
   return (CUresult)dry_launch(config->hStream);

@@ -11,40 +11,43 @@ import numpy as np
 
 from prefetch.compiled.loops import inline, intrinsic, kernel, loop
 from prefetch.compiled.vectors import FAST_TABLES, call, emitting, load, permute, shuffle, where
-from prefetch.vision.kernels.probing import probe_pixels
 
 LINE = 64  # bytes in a cache line, and pixels in a step
 
 
 @intrinsic
-def _gather(typing: Any, table: Any, source: Any, x: Any) -> Any:
-    """One line of values, for the pixels from `x` on. Any processor can do this."""
+def _gather(typing: Any, table: Any, source: Any, x: Any, channels: Any, number: Any) -> Any:
+    """Line `number` of the interleaved values for the pixels from `x` on, on any processor.
+
+    `source` is (channels, pixels). The last two arguments are constants.
+    """
     from llvmlite import ir
     from numba.core import cgutils
 
     from prefetch.compiled.vectors import Vector
 
     result = Vector(table.dtype, 8 * LINE // table.dtype.bitwidth)
+    count, size = channels.literal_value, ir.IntType(64)
 
     def emit(context: Any, builder: Any, *values: Any) -> Any:
         entries = context.make_array(table)(context, builder, values[0]).data
         pixels = context.make_array(source)(context, builder, values[1])
         line = context.get_value_type(result)(None)
         for lane in range(result.lanes):
-            place = builder.add(values[2], values[2].type(lane))
-            pixel = builder.load(
-                cgutils.get_item_pointer(context, builder, source, pixels, [place])
-            )
-            value = builder.load(builder.gep(entries, [builder.zext(pixel, place.type)]))
+            offset, channel = divmod(number.literal_value * result.lanes + lane, count)
+            place = [size(channel), builder.add(values[2], size(offset))]
+            pixel = builder.load(cgutils.get_item_pointer(context, builder, source, pixels, place))
+            row = builder.gep(entries, [size(256 * channel)])
+            value = builder.load(builder.gep(row, [builder.zext(pixel, size)]))
             line = builder.insert_element(line, value, ir.IntType(32)(lane))
         return line
 
-    return emitting(result, (table, source, x), emit)
+    return emitting(result, (table, source, x, channels, number), emit)
 
 
 @intrinsic
 def _stream(typing: Any, target: Any, x: Any, line: Any) -> Any:
-    """Store a line past the cache. The address of `target[x]` must be a multiple of `LINE`."""
+    """Store a line past the cache. It must start `x` values into `target`, and be aligned."""
     from llvmlite import ir
     from numba import types
 
@@ -134,31 +137,60 @@ def _permute_step(
 
 
 @inline
-def _row(
+def _one_by_one(
+    source: np.ndarray, table: np.ndarray, target: np.ndarray, start: int, stop: int
+) -> None:
+    """Here and below, `source` and `target` are one row, of shape (channels, pixels)."""
+    for x in range(np.uint64(start), np.uint64(stop)):
+        for channel in range(len(source)):
+            target[channel, x] = table[channel, source[channel, x]]
+
+
+@inline
+def _first_aligned(target: np.ndarray, channels: int) -> int:
+    """The first pixel that starts a line. If none does, or the row has gaps, the row's length."""
+    address: Any = np.int64(target.ctypes.data)
+    count, step = target.shape[1], channels * target.itemsize
+    if len(target) == channels and target.strides[1] == step:
+        for x in range(min(count, LINE)):
+            if (address + x * step) % LINE == 0:
+                return x
+    return count
+
+
+@inline
+def _planar_row(
     source: np.ndarray,
     table: np.ndarray,
     planes: np.ndarray,
     orders: np.ndarray,
     target: np.ndarray,
 ) -> None:
-    count, width = len(source), len(planes)
-    head = x = 0
-    address: Any = np.int64(target.ctypes.data)
-    if target.strides[0] == width and address % width == 0:
-        head = x = min(-address % LINE // width, count)
-        if FAST_TABLES:  # noqa: SIM102 (Numba drops a branch only if its whole condition is constant.)
-            if source.strides[0] == 1 or source.strides[0] == 3:
-                while x + LINE <= count:
-                    _permute_step(source, planes, orders, target, x)
-                    x += LINE
-        lanes = LINE // width
-        while x + lanes <= count:
-            _stream(target, x, _gather(table, source, x))
-            x += lanes
-    for rest in range(head):
-        target[rest] = table[source[rest]]
-    for rest in range(np.uint64(x), np.uint64(count)):
-        target[rest] = table[source[rest]]
+    count, lanes = source.shape[1], LINE // target.itemsize
+    head = x = _first_aligned(target, 1)
+    if FAST_TABLES:  # noqa: SIM102 (Numba drops a branch only if its whole condition is constant.)
+        if source.strides[1] == 1 or source.strides[1] == 3:
+            while x + LINE <= count:
+                _permute_step(source[0], planes, orders, target[0], x)
+                x += LINE
+    while x + lanes <= count:
+        _stream(target, x, _gather(table, source, x, 1, 0))
+        x += lanes
+    _one_by_one(source, table, target, 0, head)
+    _one_by_one(source, table, target, x, count)
+
+
+@inline
+def _interleaved_row(source: np.ndarray, table: np.ndarray, target: np.ndarray) -> None:
+    count, lanes = source.shape[1], LINE // target.itemsize
+    head = x = _first_aligned(target, 3)
+    while x + lanes <= count:
+        _stream(target, 3 * x, _gather(table, source, x, 3, 0))
+        _stream(target, 3 * x + lanes, _gather(table, source, x, 3, 1))
+        _stream(target, 3 * x + 2 * lanes, _gather(table, source, x, 3, 2))
+        x += lanes
+    _one_by_one(source, table, target, 0, head)
+    _one_by_one(source, table, target, x, count)
 
 
 def _look_up(
@@ -166,10 +198,15 @@ def _look_up(
 ) -> None:
     images, channels, height, _ = pixels.shape
     for image in range(images):
-        for channel in range(channels):
+        if channels > 1 and out.strides[1] == out.itemsize:
             for y in range(height):
-                place = image, channel, y
-                _row(pixels[place], table[channel], planes[channel], orders, out[place])
+                _interleaved_row(pixels[image, :, y], table, out[image, :, y])
+            continue
+        for channel in range(channels):
+            one = slice(channel, channel + 1)
+            for y in range(height):
+                source, target = pixels[image, one, y], out[image, one, y]
+                _planar_row(source, table[one], planes[channel], orders, target)
     _finish_streaming()
 
 
@@ -183,12 +220,12 @@ _LOOPS = {
 
 
 def _probe() -> bool:
-    interleaved = probe_pixels(3)[None]
+    random = np.random.default_rng(0)
+    interleaved = random.integers(256, size=(1, 37, 83, 3), dtype=np.uint8).transpose(0, 3, 1, 2)
     layouts = interleaved, interleaved.copy(), interleaved[..., ::-1]
-    for pixels, width in itertools.product(layouts, _LOOPS):
-        noise = np.random.default_rng(0).bytes(3 * 256 * width)
-        table = np.frombuffer(noise, f"u{width}").reshape(3, 256)
-        out = np.zeros(pixels.shape, table.dtype)
+    for pixels, like, width in itertools.product(layouts, layouts[:2], _LOOPS):
+        table = np.frombuffer(random.bytes(3 * 256 * width), f"u{width}").reshape(3, 256)
+        out = np.zeros_like(like, table.dtype)
         look_up(pixels, table, out)
         if (out != table[np.arange(3)[:, None, None], pixels]).any():
             return False

@@ -1,4 +1,4 @@
-"""Small tables that stay on a device."""
+"""A small table that stays on a device."""
 
 import torch
 from torch import Tensor
@@ -16,9 +16,9 @@ class DeviceTable:
         # Autograd refuses tensors that were made in inference mode.
         with torch.inference_mode(False):
             # The copy blocks, so no stream has to wait for it.
-            self.table = values.to(device)
+            self.values = values.to(device, copy=True)
         self._streams = (
-            device_module(device) if has_streams(device) and not self.table.is_meta else None
+            device_module(device) if has_streams(device) and not self.values.is_meta else None
         )
 
     def hold_for_current_stream(self) -> None:
@@ -27,14 +27,4 @@ class DeviceTable:
         The record lasts until the table is freed, so once for each stream is enough.
         """
         if self._streams is not None:
-            self.table.record_stream(self._streams.current_stream(self.table.device))
-
-
-class Constants(DeviceTable):
-    """The formula's rows `scale`, `shift` and `divisor`."""
-
-    def __init__(self, values: Tensor, device: torch.device) -> None:
-        self.channels = values.shape[1]
-        with torch.inference_mode(False):
-            super().__init__(values.repeat(1, REPEATS), device)
-            _, self.shift, self.divisor = self.table[:, : self.channels]
+            self.values.record_stream(self._streams.current_stream(self.values.device))

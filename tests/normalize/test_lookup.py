@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 import torch
 
-from prefetch.normalize import Normalize, cuda
+from prefetch.compiled.registry import registry
+from prefetch.normalize import Normalize, cpu, cpu_kernel, cuda, lookup
+from prefetch.normalize.device_table import DeviceTable
 from prefetch.normalize.layout import CHANNELS_LAST, Blocks
-from prefetch.vision import kernels, lookup
-from prefetch.vision.lookup import Lookup
+from prefetch.normalize.lookup import Lookup
 from tests.normalize import triton_stand_ins as stand_ins
 
 interpreted, compile_for = stand_ins.interpreted, stand_ins.compile_for
@@ -73,22 +74,8 @@ def check_every_layout(device="cpu", dtype=torch.float32):
     return paths
 
 
-@pytest.fixture(params=["Numba kernel", "NumPy (switched off)"])
-def cpu_path(request, monkeypatch):
-    """Sends even the smallest batch down the path for large ones."""
-    monkeypatch.setattr(lookup, "_WORTH_A_KERNEL", 1)
-    monkeypatch.setattr(lookup, "_CHUNK", 100)
-    if request.param == "Numba kernel":
-        pytest.importorskip("numba")
-        assert kernels.wait("lookup") == {}
-    else:
-        monkeypatch.setattr(kernels, "find", lambda name: "switched off")
-    return request.param
-
-
 @pytest.fixture
 def as_on_cuda(monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
 
 
@@ -99,7 +86,7 @@ class TestOnTheCpu:
         assert check_every_layout(dtype=dtype) == {path}
 
     def test_small_batches_ask_for_no_kernel(self, monkeypatch):
-        monkeypatch.delattr(kernels, "find")
+        monkeypatch.delattr(cpu, "registry")
         assert check_every_layout() == {"NumPy (few pixels)"}
 
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -114,6 +101,18 @@ class TestOnTheCpu:
                 assert_right(out, torch.from_numpy(pixels.copy()), table)
                 assert not bits(memory[:start]).any() and not bits(memory[-64:]).any()
 
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+    def test_an_interleaved_image_at_any_alignment(self, cpu_path, dtype):
+        table = make_table(dtype=dtype)
+        for width, start, gap in itertools.product([1, 40, 131], [0, 1, 2, 33], [0, 1]):
+            pixels = make_pixels(3, 2, width)
+            memory = torch.zeros(start + 2 * width * (3 + gap) + 64, dtype=dtype)
+            out = memory[start:-64].view(2, width, -1)[..., :3].permute(2, 0, 1)
+            lookup.on_cpu(pixels.numpy(), table, out)
+            assert_right(out.contiguous(), pixels, table)
+            out.zero_()
+            assert not bits(memory).any()
+
     def test_one_image_into_any_dense_layout(self, cpu_path):
         pixels, table = make_pixels(3, 70, 70), make_table(1).expand(3, -1)
         for order in itertools.permutations(range(3)):
@@ -123,11 +122,10 @@ class TestOnTheCpu:
 
     def test_the_probe_notices_a_wrong_kernel(self, monkeypatch):
         pytest.importorskip("numba")
-        assert kernels.wait("lookup") == {}
-        module = sys.modules[kernels.find("lookup").__module__]
-        assert module._probe()
-        monkeypatch.setitem(module._LOOPS, 2, lambda *arguments: None)
-        assert not module._probe()
+        assert registry.wait("lookup") == {}
+        assert cpu_kernel._probe()
+        monkeypatch.setitem(cpu_kernel._LOOPS, 2, lambda *arguments: None)
+        assert not cpu_kernel._probe()
 
     def test_an_output_is_recycled_only_once_it_is_dropped(self):
         look_up, pixels, table = Lookup(), make_pixels(2, 3, 256, 256), make_table()
@@ -189,7 +187,7 @@ class TestTritonWithoutAGpu:
         pixels, table = make_pixels(3, 1, 5), make_table(dtype=torch.float16)
         source[-1, :, None, -5:] = pixels
         blocks = Blocks(count, 3, size, last_in, last_out)
-        stand_ins.run_last_program(interpreted, source, target, table, blocks, lookup=True)
+        stand_ins.run_last_program(interpreted, source, target, table, blocks)
         assert_right(target[-1, :, None, -5:].contiguous(), pixels, table)
 
     @pytest.mark.parametrize(("arch", "dtype"), [(80, torch.float32), (90, torch.bfloat16)])
@@ -201,7 +199,7 @@ class TestTritonWithoutAGpu:
             stand_ins.assert_wide_stores_and_no_spills(launched.pop(), tmp_path)
 
     def test_without_triton_it_warns_and_falls_back(self, monkeypatch):
-        monkeypatch.setattr(cuda, "_broken", None)
+        monkeypatch.setattr(cuda.launcher, "failure", None)
         monkeypatch.delitem(sys.modules, stand_ins.KERNEL, raising=False)
         monkeypatch.setitem(sys.modules, "triton", None)
         with pytest.warns(UserWarning, match="Triton is not installed"):
@@ -231,7 +229,7 @@ def test_later_calls_neither_synchronize_nor_go_through_triton(monkeypatch):
     stand_ins.skip_unless_launches_are_replayed()
     look_up, pixels, table = Lookup(), make_pixels(2, 3, 8, 8).cuda(), make_table()
     look_up(pixels, table)
-    monkeypatch.delattr(cuda, "look_up")
+    monkeypatch.delattr(cuda, "launcher")
     torch.cuda.set_sync_debug_mode("error")
     try:
         result = look_up(pixels, table)
@@ -288,6 +286,6 @@ def test_the_table_is_complete_and_alive_on_a_second_stream(accelerator, delay):
 
 
 def test_without_the_hold_the_table_is_recycled_early(sim, delay, monkeypatch):
-    monkeypatch.setattr(lookup._Table, "hold_for_current_stream", lambda self: None)
+    monkeypatch.setattr(DeviceTable, "hold_for_current_stream", lambda self: None)
     with sim.expect_race("freed memory reused early"):
         use_on_two_streams_then_drop(torch.device("sim:0"), delay)
