@@ -86,8 +86,8 @@ class Recipe(NamedTuple):
 
 
 RECIPES = {
-    "training": Recipe(lambda: TRAINING, 960, 2.1, 2.5),
-    "validation": Recipe(lambda: VALIDATION, 960, 2.2, 2.7),
+    "training": Recipe(lambda: TRAINING, 960, 2.7, 3.2),
+    "validation": Recipe(lambda: VALIDATION, 960, 2.9, 3.5),
     "MoCo": Recipe(moco_v2, 384, 3, 4.5),
     "DINO": Recipe(lambda: multi_crop(224, TO_FLOATS), 192, 3.3, 5),
     "DINOv2": Recipe(dinov2, 192, 3.3, 5, "close"),
