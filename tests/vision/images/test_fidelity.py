@@ -60,6 +60,43 @@ def test_resizes_have_pillows_bits(fidelity, interpolation):
         assert all(np.array_equal(*pair) for pair in zip(ours, plain, strict=True))
 
 
+def test_a_plan_reads_nothing_outside_the_box_that_it_has_decoded(monkeypatch):
+    pytest.importorskip("simplejpeg")
+    decode, shares = jpeg.Jpeg.decode, []
+
+    def decode_and_spoil(decoder, box, scale):
+        left, top, right, bottom = box
+        pixels, _ = decode(decoder, (0, 0, *decoder.size), scale)
+        spoiled = pixels ^ 128
+        spoiled[:, top:bottom, left:right] = pixels[:, top:bottom, left:right]
+        shares.append((right - left) * (bottom - top) / pixels[0].size)
+        return spoiled, box
+
+    def random_steps(image):
+        for _ in range(random.randint(1, 4)):
+            width, height = image.size
+            left, top = random.randrange(width), random.randrange(height)
+            box = left, top, random.randint(left + 1, width), random.randint(top + 1, height)
+            size, filter = (random.randint(1, 200), random.randint(1, 200)), random.randrange(6)
+            match random.randrange(6):
+                case 0:
+                    image = image.transpose(random.randrange(7))
+                case 1:
+                    image = image.resize(size, filter, random.choice((None, box)))
+                case 2:
+                    image = ImageOps.invert(image)
+                case _:
+                    image = image.crop(box)
+        return image.crop((image.width // 3, image.height // 3, *image.size))
+
+    monkeypatch.setattr(jpeg.Jpeg, "decode", decode_and_spoil)
+    plain, _ = outputs(random_steps, repeats=40)
+    with optimized():
+        ours, _ = outputs(random_steps, repeats=40)
+    assert all(np.array_equal(*pair) for pair in zip(ours, plain, strict=True))
+    assert np.median(shares) < 0.5
+
+
 @pytest.mark.parametrize("library", [T, v2])
 def test_only_close_may_change_torchvisions_blur(library):
     pytest.importorskip("numba")
