@@ -3,7 +3,7 @@
 import functools
 import itertools
 
-from prefetch.vision.formats.jpeg import Jpeg, PackedJpeg
+from prefetch.vision.formats.jpeg import Jpeg, PackedJpeg, library
 from tests.vision.formats.support import (
     assert_same_within,
     compare_with_pillow,
@@ -15,6 +15,7 @@ from tests.vision.images.support import encode, exif, photo
 
 MARKERS = [bytes((0xFF, code)) for code in (0, 1, 0xFF, 0xEE, 0xFE, *range(0xC0, 0xE3))]
 ADOBE = b"\xff\xee\x00\x0eAdobe\x00\x64\x00\x00\x00\x00\x01"
+PROFILE = b"".join(b"\xff\xe2\x00\x11ICC_PROFILE\0%c\2x" % part for part in (1, 2))
 
 
 @functools.cache
@@ -39,7 +40,8 @@ def originals():
             files.append(encode(image, subsampling=sampling, **options))
     image = photo(20, 20)
     files.append(encode(image, progressive=True))
-    files.append(encode(image, exif=exif(6), icc_profile=bytes(20), comment="hi"))
+    files.append(encode(image, exif=exif(6), comment="hi"))
+    files.append(encode(image)[:2] + PROFILE + encode(image)[2:])
     files.append(encode(image)[:2] + ADOBE + encode(image)[20:])  # in place of JFIF's segment
     return [(data, spans_of(data)) for data in files]
 
@@ -62,6 +64,7 @@ def jpeg(random):
     decoder = compare_with_pillow(data, random)
     if isinstance(decoder, str):
         return decoder
+    library.check(data)  # It stands in for the kernel, so it must take all that the kernel takes.
     if not decoder.can_pack:
         return "refused by the kernel's scan" if Jpeg(data).can_pack else "decoded by the library"
     box = random_box(random, decoder.size)

@@ -10,7 +10,6 @@ from random import Random
 from unittest import mock
 
 import numpy as np
-from numpy.lib.array_utils import byte_bounds
 from PIL import Image
 
 from prefetch.compiled.loops import Loop, thread_scratch
@@ -36,8 +35,8 @@ class GuardedMemory:
         if array.flags.c_contiguous:
             size, offset = array.nbytes, 0
         else:
-            low, high = byte_bounds(array)
-            size, offset = high - low, array.ctypes.data - low
+            reaches = (np.array(array.shape) - 1) * array.strides
+            size, offset = abs(reaches).sum() + array.itemsize, -reaches[reaches < 0].sum()
         start = _ROOM - size if at_end else 0
         copy = np.ndarray(array.shape, array.dtype, self._memory, start + offset, array.strides)
         copy[...] = array

@@ -116,6 +116,23 @@ def test_irregular_data_goes_to_the_library_only_if_the_box_reaches_it():
     assert formats.check(data).pack() is None
 
 
+@pytest.mark.parametrize("numbers", [b"\0\1", b"\1\0", b"\1\2", b"\2\1"])
+def test_a_misnumbered_colour_profile_is_left_to_pillow(numbers):
+    """simplejpeg raises for it, so it could not stand in for the kernel."""
+    data = encode(photo(), icc_profile=bytes(9)).replace(b"PROFILE\0\1\1", b"PROFILE\0" + numbers)
+    with pytest.raises(formats.Unsupported):
+        formats.check(data)
+
+
+def test_padding_may_come_before_a_marker_but_not_before_stuffing():
+    """Near the end of Pillow's first read of 64 KB, simplejpeg decodes the latter otherwise."""
+    data = encode(photo(500, 400, grain=30), quality=95)
+    assert not compare(data[:-2] + b"\xff" + data[-2:])
+    position = data.index(b"\xff\x00", 64_000)
+    with pytest.raises(formats.Unsupported):
+        formats.check(data[:position] + b"\xff" + data[position:])
+
+
 def test_without_the_kernel_the_library_decodes_and_packed_forms_miss(monkeypatch):
     data = encode(photo())
     header, body, _ = formats.check(data).pack()

@@ -33,13 +33,10 @@ class Jpeg:
     def __init__(self, data: bytes) -> None:
         library.check_installation()
         read_header = kernels.find("jpeg")
-        self._baseline: Baseline | None = (
-            None if isinstance(read_header, str) else read_header(data)
-        )
-        width, height, components = (
-            self._baseline.layout if self._baseline else library.check(data)
-        )[:3]
-        self.data, self.size, self.mode = data, (width, height), "L" if components == 1 else "RGB"
+        file: Baseline | None = None if isinstance(read_header, str) else read_header(data)
+        frame = file.layout if file else library.check(data)
+        self.data, self._baseline = data, file
+        self.size, self.mode = (frame.width, frame.height), "L" if frame.components == 1 else "RGB"
 
     @property
     def can_pack(self) -> bool:
@@ -47,8 +44,8 @@ class Jpeg:
         return self._baseline is not None
 
     def decode(self, box: Box, scale: int) -> tuple[Pixels, Box]:
-        if self._baseline and scale == 1:
-            if (pixels := self._baseline.decode(box)) is not None:
+        if (file := self._baseline) and scale == 1:
+            if (pixels := file.decode(box)) is not None:
                 note_on("decode", BY_KERNEL)
                 return pixels, box
             self._baseline = None

@@ -2,7 +2,7 @@
 
 A segment is a marker, a length of two bytes that counts itself, and its content. This reader passes
 only files on which libjpeg can raise no error, and checks every field that the later stages use.
-What it refuses may still be sound: `library.py` decides that.
+`library.py` must be able to stand in for all that it passes, and judges what it refuses.
 """
 
 import numpy as np
@@ -29,12 +29,14 @@ SCAN_START = RESTART_INTERVAL + 1
 QUANTIZATION_TABLES = SCAN_START + 1
 HUFFMAN_TABLES = QUANTIZATION_TABLES + TABLE_SLOTS
 HUFFMAN_SLOTS = HUFFMAN_TABLES + 2 * TABLE_SLOTS  # each component's DC slot and AC slot
-FIELD_COUNT = HUFFMAN_SLOTS + 2 * 3
+_PROFILE_PARTS = HUFFMAN_SLOTS + 2 * 3  # a colour profile's parts so far, and in all
+FIELD_COUNT = _PROFILE_PARTS + 2
 
 _STEP = 32  # bytes that are searched at once
 _MAX_DC_SYMBOL = 15  # libjpeg's limit (jdhuff.c)
-_JFIF_SEGMENT, _JFIF = 0xE0, tuple(b"JFIF\0")
-_ADOBE_SEGMENT, _ADOBE = 0xEE, tuple(b"Adobe")
+_JFIF_SEGMENT, _JFIF = 0xE0, np.frombuffer(b"JFIF\0", np.uint8)
+_ADOBE_SEGMENT, _ADOBE = 0xEE, np.frombuffer(b"Adobe", np.uint8)
+_PROFILE_SEGMENT, _PROFILE = 0xE2, np.frombuffer(b"ICC_PROFILE\0", np.uint8)
 _RED = ord("R")  # libjpeg may take components named R, G and B for those colours (jdapimin.c)
 
 
@@ -67,6 +69,7 @@ def read(data: np.ndarray, fields: np.ndarray, quantizers: np.ndarray) -> bool:
             fields[SCAN_START] = position
             return (
                 len(frame) > 0
+                and fields[_PROFILE_PARTS] == fields[_PROFILE_PARTS + 1]
                 and _read_scan_header(segment, frame, fields)
                 and _copy_quantizers(data, frame, fields, quantizers)
                 and _has_one_scan(data, position)
@@ -81,7 +84,7 @@ def read(data: np.ndarray, fields: np.ndarray, quantizers: np.ndarray) -> bool:
         elif code == standard.RESTART_INTERVAL and len(segment) == 2:
             is_sound, fields[RESTART_INTERVAL] = True, _number(segment, 0)
         elif standard.FIRST_APPLICATION <= code <= standard.LAST_APPLICATION:
-            is_sound = _is_usual_application(code, segment)
+            is_sound = _is_usual_application(code, segment, fields)
         else:
             is_sound = code == standard.COMMENT
         if not is_sound:
@@ -143,14 +146,26 @@ def _find_huffman_tables(segment: np.ndarray, start: int, fields: np.ndarray) ->
 
 
 @helper
-def _is_usual_application(code: int, segment: np.ndarray) -> bool:
-    """libjpeg reads two kinds: JFIF must be of version 1, and Adobe's must not say RGB."""
-    if len(segment) < 12:
-        return True
-    start = segment[0], segment[1], segment[2], segment[3], segment[4]
-    if code == _JFIF_SEGMENT and start == _JFIF:
-        return segment[5] == 1
-    return code != _ADOBE_SEGMENT or start != _ADOBE or segment[11] == 1
+def _starts_with(segment: np.ndarray, name: np.ndarray) -> bool:
+    matches = len(segment) >= len(name)
+    for index in range(len(name)):
+        matches = matches and segment[index] == name[index]
+    return matches
+
+
+@helper
+def _is_usual_application(code: int, segment: np.ndarray, fields: np.ndarray) -> bool:
+    """Three kinds matter to libjpeg-turbo. Each starts with its name."""
+    if code == _JFIF_SEGMENT and _starts_with(segment, _JFIF):
+        return len(segment) > 5 and segment[5] == 1  # the major version
+    if code == _ADOBE_SEGMENT and _starts_with(segment, _ADOBE):
+        return len(segment) > 11 and segment[11] == 1  # The colours are luma and chroma.
+    if code == _PROFILE_SEGMENT and _starts_with(segment, _PROFILE):
+        seen, count = fields[_PROFILE_PARTS], fields[_PROFILE_PARTS + 1]
+        if len(segment) <= 14 or segment[12] != seen + 1 or (seen and segment[13] != count):
+            return False
+        fields[_PROFILE_PARTS], fields[_PROFILE_PARTS + 1] = segment[12], segment[13]
+    return True
 
 
 @helper

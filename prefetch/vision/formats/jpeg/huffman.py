@@ -131,7 +131,8 @@ def _advance(stream: np.ndarray, position: int, window: int, entry: int) -> tupl
     The refill does not depend on the entry, so the processor loads it during the lookup.
     """
     following = read_big_endian(stream, (position >> 3) + 4) << (position & 7)
-    return position + (entry & 63), (window | top_bits(following, 32)) << (entry & 63)
+    # A length fits either mask. The second is the processor's own, so the shift need not wait.
+    return position + (entry & 31), (window | top_bits(following, 32)) << (entry & 63)
 
 
 @inline
@@ -172,7 +173,7 @@ def skip_acs(
         entry = as_word(longest[top_bits(window, _SKIP_BITS)])
         advance = entry >> 6
         # A full block has no end-of-block symbol, so the sum may include the next block's bits.
-        if entry == 0 or rank + advance % _ENDS_BLOCK > _LAST:
+        if entry == 0 or rank + (advance & _ENDS_BLOCK - 1) > _LAST:
             entry = _look_up(table, window)
             if entry == 0:
                 return NO_SUCH_CODE

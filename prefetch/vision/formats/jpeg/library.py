@@ -126,10 +126,14 @@ def _read_frame(segment: bytes, offset: int, is_sequential: bool) -> Frame:
 def _markers_to_end(data: bytes, start: int) -> bytes:
     """The markers from `start` to the end of the image, but for restart markers."""
     scan = np.frombuffer(data, np.uint8, offset=start)
-    markers = scan[1:].take((scan[:-1] == MARKER).nonzero()[0]).tobytes().translate(None, _IN_SCANS)
-    if END_OF_IMAGE not in markers:
+    codes = scan[1:].take((scan[:-1] == MARKER).nonzero()[0]).tobytes()
+    if END_OF_IMAGE not in codes:
         raise Unsupported("a truncated JPEG file")
-    return markers[: markers.index(END_OF_IMAGE) + 1]
+    codes = codes[: codes.index(END_OF_IMAGE) + 1]
+    # What libjpeg-turbo makes of padding before stuffing depends on the chunks that it is fed.
+    if bytes((MARKER, STUFFING)) in codes:
+        raise Unsupported("a damaged JPEG file")
+    return codes.translate(None, _IN_SCANS)
 
 
 def _with_size(data: bytes, frame: Frame, width: int, height: int) -> bytes:

@@ -1,6 +1,6 @@
 """The packed form: a JPEG's coefficients, stored so that any box decodes quickly.
 
-It gives the file's own pixels, and takes about 1.4 times the bytes of an ImageNet photo. A file of
+It gives the file's own pixels, and takes about 1.3 times the bytes of an ImageNet photo. A file of
 low quality grows more, as 512 samples take at least 32 bytes. It has two parts:
 
 - The header: the format's version, the `Layout`, each component's 64 quantizers row by row, and the
