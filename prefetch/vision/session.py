@@ -8,7 +8,7 @@ from prefetch.vision.cache import Cache
 from prefetch.vision.floats.tensor import LazyTensors
 from prefetch.vision.options import Fidelity
 from prefetch.vision.plan.image import LazyImages
-from prefetch.vision.read.history import History
+from prefetch.vision.read.access import FileAccess
 from prefetch.vision.report import Report
 from prefetch.vision.timing import StepTimer
 
@@ -43,7 +43,7 @@ class Session:
 
     def __post_init__(self) -> None:
         self.report = Report()
-        self.files = History()
+        self.files = FileAccess(self.cache)
         self.images = LazyImages(self)
         self.tensors = LazyTensors()
         self.timer = StepTimer()

@@ -3,7 +3,7 @@
 import os
 import time
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -12,7 +12,7 @@ import numpy as np
 from prefetch.sizes import parse_size
 from prefetch.stats.figures import CacheFigures
 from prefetch.vision.cache import entry
-from prefetch.vision.cache.entry import FORMAT, Entry, Head
+from prefetch.vision.cache.entry import FORMAT, Entry
 from prefetch.vision.cache.lifetime import Lease
 from prefetch.vision.cache.machine import (
     USER_ID,
@@ -21,7 +21,7 @@ from prefetch.vision.cache.machine import (
 )
 from prefetch.vision.cache.origin import Encoded, Origin
 from prefetch.vision.cache.store import Store
-from prefetch.vision.context import count, note_off, note_on, unpatched
+from prefetch.vision.context import count, note_off, note_on, timed, unpatched
 
 FOLDER_PREFIX = "prefetch-cache-v"
 
@@ -119,47 +119,54 @@ class Cache:
     def record(self, *, hit: bool) -> None:
         """Count one image."""
         count(_HITS if hit else _MISSES)
+        if hit:
+            note_on("decode", "from the cache")
         if hit or self._error is None:
             note_on("cache")
         else:
             note_off("cache", f"cannot write to it: {self._error}")
 
-    def load(self, origin: Origin, recipe: str) -> Entry | None:
-        if (found := self.peek(origin, recipe)) is not None:
-            self.mark_used(found)
+    def load(self, origin: Origin, recipe: str) -> np.ndarray | None:
+        """The array that was saved for the origin as it is now."""
+        found = self.find(origin, recipe)
+        return None if found is None else self.read(found)
+
+    def find(self, origin: Origin, recipe: str) -> Entry | None:
+        """The entry for the origin as it is now. That is read, unless its version tells."""
+        found = self.peek(origin.name, recipe)
+        if found is not None and not found.is_of(origin):
+            if origin.digest != found.digest:
+                return None
+            found.renew_stamp(origin)
         return found
 
-    def peek(self, origin: Origin, recipe: str) -> Entry | None:
-        """As `load`, but an entry that a run only peeks at may be evicted before the next."""
-        return self._read(entry.read, origin.name, recipe, origin)
-
-    def peek_head(self, name: bytes, recipe: str) -> Head | None:
-        """The head of the entry for the origin of that name. It may be out of date."""
-        return self._read(entry.read_head, name, recipe)
-
-    def _read(self, read: Callable[..., Any], name: bytes, recipe: str, *origin: Origin) -> Any:
+    def peek(self, name: bytes, recipe: str) -> Entry | None:
+        """The entry for the origin of that name. It may be out of date."""
         if not self._is_trusted:
             return None
         key = entry.key_of(name, recipe)
         owner = USER_ID if self._folder is None else None
         try:
-            return read(self.store.path_of(key), key, *origin, owner)
+            return entry.read_head(self.store.path_of(key), key, owner)
         except OSError:
             return None
+
+    def read(self, found: Entry, start: int = 0, stop: int | None = None) -> np.ndarray | None:
+        """As `Entry.read`. An entry that a run does not read may be evicted before the next."""
+        with timed("cache"):
+            if found.last_used < self._run_start:
+                with suppress(OSError):
+                    os.utime(found.path)
+            return found.read(start, stop)
 
     def identify(self, origin: Origin, recipe: str) -> Origin:
         """The origin to look a file up by: itself, or its content if its name may not come again.
 
         A file that has appeared since the cache was opened is probably a download.
         """
-        if origin.changed <= self._opened or self.peek_head(origin.name, recipe):
+        if origin.changed <= self._opened or self.peek(origin.name, recipe):
             return origin
         return Encoded(origin.data)
-
-    def mark_used(self, found: Entry) -> None:
-        if found.last_used < self._run_start:
-            with suppress(OSError):
-                os.utime(found.path)
 
     def has_room(self, origin: Origin, recipe: str, pixel_bytes: int) -> bool:
         """Whether to compute an entry that would not be computed without a cache."""
@@ -176,15 +183,18 @@ class Cache:
         """Store what was computed from `origin.data`, if there is room."""
         if self._error is not None or not entry.can_hold(pixels):
             return
-        key, size = entry.key_of(origin.name, recipe), entry.size_of(pixels.nbytes, metadata)
+        key, size = entry.key_of(origin.name, recipe), entry.size_of(pixels.nbytes, len(metadata))
         file = None
         try:
             self.was_full = True
-            with unpatched():  # Replacing an entry is no change to the dataset's files.
+            with (
+                timed("cache"),
+                unpatched(),
+            ):  # Replacing an entry is no change to the dataset's files.
                 file = self.store.create(key, size, self.budget)
             if file is not None:
                 self.was_full = False
-                with file:
+                with timed("cache"), file:
                     entry.write(file, key, origin, pixels, metadata)
         except OSError as error:
             self._stop_writing(error)

@@ -1,29 +1,38 @@
 """What an entry was decoded from, and how to tell that it has not changed since."""
 
 import ctypes
+import io
 import os
 import stat
 import sys
 import threading
 import time
 from contextlib import suppress
+from operator import attrgetter
+from typing import TYPE_CHECKING
 
 from xxhash import xxh3_128_digest
 
 from prefetch.forking import cached_property
+
+if TYPE_CHECKING:
+    from prefetch.vision.cache.entry import Entry
+
+FilePath = str | bytes | os.PathLike
 
 # Timestamps tick as slowly as every 2 s, so a younger file can change again and keep its times.
 SETTLED_NS = 3 * 10**9
 # Windows has no change time, and a copy restores the modification time.
 _HAS_CHANGE_TIME = os.name == "posix"
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
-_CHUNK, _PRELOAD_CHUNK = 1 << 16, 1 << 20
+_PRELOAD_CHUNK = 1 << 20
 _statx = getattr(ctypes.CDLL(None), "statx", None) if sys.platform == "linux" else None
 _STATX_OUTPUT = ctypes.create_string_buffer(256)  # which is never read
 _AT_FDCWD, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS = -100, 0x2000, 0x7FF
+_identity_of = attrgetter("st_dev", "st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
 
 
-def name_of(path: str | bytes | os.PathLike[str]) -> bytes:
+def name_of(path: FilePath) -> bytes:
     name = os.fsencode(path)
     return name if name.startswith(b"/") else os.path.abspath(name)
 
@@ -33,22 +42,18 @@ class Origin:
 
     Attributes:
         name: Selects the entry. A file keeps its name when it changes, so the entry is replaced.
-        version: If not None, an equal version means equal content, which then need not be read.
+        version: If not empty, an equal version means equal content, which then need not be read.
         changed: When the file was last changed, in nanoseconds. 0 for bytes in memory.
+        found: A recipe, and the current entry that an earlier lookup has found for it.
+        is_open: Whether it holds a descriptor.
     """
 
     name: bytes
     size: int
-    version: bytes | None = None
-    changed: int = 0
-
-    @property
-    def is_open(self) -> bool:
-        return False
-
-    def was_settled_at(self, time_ns: int) -> bool:
-        """Whether the file was certainly this version at that time already."""
-        return self.version is not None and time_ns - self.changed > SETTLED_NS
+    version = b""
+    changed = 0
+    found: "tuple[str, Entry] | None" = None
+    is_open = False
 
     @property
     def data(self) -> bytes:
@@ -63,16 +68,14 @@ class Origin:
 class Encoded(Origin):
     """Bytes in memory, as from a tar or Arrow file. They are known by their content."""
 
+    data = b""
+
     def __init__(self, data: bytes) -> None:
-        self._data, self.size = data, len(data)
+        self.data, self.size = data, len(data)
 
     @cached_property
     def name(self) -> bytes:
-        return xxh3_128_digest(self._data)
-
-    @property
-    def data(self) -> bytes:
-        return self._data
+        return xxh3_128_digest(self.data)
 
     @property
     def digest(self) -> bytes:
@@ -82,23 +85,18 @@ class Encoded(Origin):
 class EncodedFile(Origin):
     """A regular file. It is opened no sooner than needed, and then stays open until it is read."""
 
-    _descriptor = -1
+    _file: io.FileIO
     _data: bytes | None = None
-    _identity: tuple[int, ...] = ()
 
-    def __init__(self, path: str | bytes | os.PathLike[str], descriptor: int | None = None) -> None:
-        """`descriptor` is that of the file if the caller has it open. It stays as it is."""
+    def __init__(self, path: FilePath, opened: io.FileIO | None = None) -> None:
+        """`opened` is the file if the caller has it open. It stays open, and at its position."""
         self.name = self._path = os.fsencode(path)
         if not self.name.startswith(b"/"):  # Dropping a ".." after a link would name another file.
             self.name, self._path = name_of(path), os.path.join(os.getcwdb(), self._path)
-        if descriptor is None:
+        if opened is None:
             status = _current_status(self._path)
         else:
-            if hasattr(os, "pread"):
-                self._descriptor = os.dup(descriptor)
-            elif not os.path.sameopenfile(descriptor, self._open()):
-                raise OSError(f"{path!r} has been replaced since it was opened")
-            status = os.fstat(self._descriptor)
+            self._file, self.is_open, status = opened, True, os.fstat(opened.fileno())
         if not stat.S_ISREG(status.st_mode):
             raise OSError(f"{path!r} is not a regular file")
         self.size, self.changed = status.st_size, status.st_ctime_ns
@@ -107,11 +105,7 @@ class EncodedFile(Origin):
         if _HAS_CHANGE_TIME and self.changed and time.time_ns() - max(identity[3:]) > SETTLED_NS:
             self.version = b"%d %d %d %d %d" % identity
 
-    @property
-    def is_open(self) -> bool:
-        return self._descriptor >= 0
-
-    def is_unchanged(self, path_or_descriptor: str | bytes | os.PathLike[str] | int) -> bool:
+    def is_unchanged(self, path_or_descriptor: FilePath | int) -> bool:
         """Whether the path or descriptor leads to this version of the file."""
         with suppress(OSError):
             return _identity_of(os.stat(path_or_descriptor)) == self._identity
@@ -119,49 +113,50 @@ class EncodedFile(Origin):
 
     def preload(self, nbytes: int) -> None:
         """Open it, and bring up to `nbytes` of it into the page cache."""
-        descriptor, nbytes = self._open(), min(nbytes, self.size)
+        file, nbytes = self._open(), min(nbytes, self.size)
         for _ in range(0, nbytes, _PRELOAD_CHUNK):
-            os.read(descriptor, min(nbytes, _PRELOAD_CHUNK))
-        os.lseek(descriptor, 0, os.SEEK_SET)
+            file.read(min(nbytes, _PRELOAD_CHUNK))
+        file.seek(0)
 
     def detach(self) -> int:
         """A descriptor of the file, which the caller must close."""
         with self._lock:
-            descriptor, self._descriptor = self._open(), -1
+            descriptor = os.dup(self._open().fileno())
+            self._release()
         return descriptor
 
     @property
     def data(self) -> bytes:
         with self._lock:
             if self._data is None:
-                self._open()
-                parts = [self._read(self.size, 0)]
-                while part := self._read(_CHUNK, sum(map(len, parts))):  # it may have grown
-                    parts.append(part)
-                self._data = b"".join(parts)
-                self.close()
+                self._data = self._read()
+                self._release()
             return self._data
 
-    def _open(self) -> int:
-        if self._descriptor < 0:
-            self._descriptor = os.open(self._path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
-            if not self.is_unchanged(self._descriptor):
+    def _open(self) -> io.FileIO:
+        if not self.is_open:
+            self._file, self.is_open = _OwnFile(self._path), True
+            if not self.is_unchanged(self._file.fileno()):
                 # The version that was seen may come back, as when a link is moved twice.
-                self.version, self._identity = None, ()
-        return self._descriptor
+                self.version, self._identity = b"", ()
+        return self._file
 
-    def _read(self, size: int, offset: int) -> bytes:
-        if hasattr(os, "pread"):  # leaves alone the position, which a duplicate or a fork shares
-            return os.pread(self._descriptor, size, offset)
-        os.lseek(self._descriptor, offset, os.SEEK_SET)
-        return os.read(self._descriptor, size)
+    def _read(self) -> bytes:
+        position = (file := self._open()).tell()
+        file.seek(0)
+        data = file.readall()
+        file.seek(position)
+        return data
 
-    def close(self) -> None:
-        descriptor, self._descriptor = self._descriptor, -1
-        if descriptor >= 0:
-            os.close(descriptor)
+    def _release(self) -> None:
+        self.is_open = False
+        del self._file
 
-    __del__ = close
+
+class _OwnFile(io.FileIO):
+    """Closes without a warning when it is dropped, as one that was read ahead in vain is."""
+
+    __del__ = io.FileIO.close
 
 
 def _current_status(path: bytes) -> os.stat_result:
@@ -169,7 +164,3 @@ def _current_status(path: bytes) -> os.stat_result:
     if _statx is not None:
         _statx(_AT_FDCWD, path, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS, _STATX_OUTPUT)
     return os.stat(path)
-
-
-def _identity_of(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

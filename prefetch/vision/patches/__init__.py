@@ -19,12 +19,14 @@ from prefetch.vision.floats.tensor import before_compiled_code
 from prefetch.vision.kernels.colour import TORCH_V1, TORCH_V2
 from prefetch.vision.patches import (
     albumentations,
-    arrays,
     compose,
     files,
     floats,
+    opencv,
     pillow,
+    pillow_files,
     torchvision,
+    torchvision_io,
     transformers,
     uint8,
 )
@@ -155,7 +157,9 @@ NORMALIZATION: tuple[Patch, ...] = (
 ALL: tuple[Patch, ...] = (
     *NORMALIZATION,
     *files.ROUTES,
-    *arrays.ROUTES,
+    *pillow_files.ROUTES,
+    *opencv.ROUTES,
+    *torchvision_io.ROUTES,
     Attribute("PIL.Image", "Image._im", LazyPixels()),
     Route("PIL.Image", "Image.load", pillow.load),
     *_routes(

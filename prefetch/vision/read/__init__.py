@@ -1,1 +1,1 @@
-"""From an image file's bytes to its pixels, through the decoder or the cache."""
+"""From a path to its image. Every library's reader is a route into `reader.read`."""

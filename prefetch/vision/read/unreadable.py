@@ -1,6 +1,7 @@
 """Puts another sample in the place of one whose file cannot be read or decoded."""
 
 import errno
+import io
 import os
 import sys
 import traceback
@@ -9,6 +10,9 @@ from collections.abc import Callable, Iterator, Sized
 from contextlib import suppress
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
+
+from prefetch.vision.cache.origin import FilePath
+from prefetch.vision.context import current
 
 if TYPE_CHECKING:
     from prefetch.vision.session import Session
@@ -81,6 +85,21 @@ class Unreadable:
             self._skipped.add(name)
         session.report.unreadable[name] = f"{type(error).__name__}: {error}".strip()
         return True
+
+
+def blame_file(error: BaseException, file: object, *, is_unreadable: bool = True) -> None:
+    """Say which file, or path, an error is about. Its type and arguments stay the reader's own."""
+    path = file if isinstance(file, FilePath) else getattr(file, "name", None)
+    name = os.fsdecode(path) if isinstance(path, FilePath) else ""
+    if is_unreadable and current().skip_unreadable:
+        unreadable = current().files.unreadable
+        if type(file) is io.BytesIO and not file.closed:
+            unreadable.note_error(error, unreadable.name_of_bytes(len(file.getvalue())))
+        else:
+            unreadable.note_error(error, name)
+    note = f"While reading {name}"
+    if name and name not in str(error) and note not in getattr(error, "__notes__", ()):
+        error.add_note(note)
 
 
 def _count_up_to(name: str, path: str) -> int:

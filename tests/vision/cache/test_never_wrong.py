@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
+import PIL
 import pytest
 import torch
 from PIL import ImageFile
@@ -18,7 +19,7 @@ from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
 import prefetch
-from prefetch.vision.cache import cache, entry
+from prefetch.vision.cache import cache, entry, notes
 from tests.support import assert_same
 from tests.vision.cache.pipelines import (
     COUNT,
@@ -103,8 +104,8 @@ def test_two_datasets_with_the_same_relative_paths(tmp_path, kept, monkeypatch, 
 @pytest.mark.parametrize(
     ("name", "version"),
     [
-        ("training", "prefetch.vision.read.cached.DECODERS"),
-        ("validation", "prefetch.vision.read.cached.DECODERS"),
+        ("training", None),
+        ("validation", None),
         ("imread", "cv2.__version__"),
         ("torchvision.io", "torchvision.__version__"),
     ],
@@ -113,7 +114,11 @@ def test_another_version_of_a_decoder(folder, monkeypatch, name, version):
     _, decodings, build = PIPELINES[name]
     with Pair(build(folder)) as pair:
         pair.misses()
-        monkeypatch.setattr(version, "99.0")
+        if version is None:
+            key = notes.MAIN_KEYS[False]
+            monkeypatch.setitem(notes.MAIN_KEYS, False, key.replace(PIL.__version__, "99.0"))
+        else:
+            monkeypatch.setattr(version, "99.0")
         assert [pair.misses(), pair.misses()] == [COUNT * decodings, 0]
 
 

@@ -32,7 +32,7 @@ def fill(cache, numbers, recipe="rgb"):
             cache.save(origin(number), recipe, np.full(1000, number, np.int32))
             missed.append(number)
         else:
-            assert (found.pixels == number).all()
+            assert (found == number).all()
     return missed
 
 
@@ -48,13 +48,25 @@ def test_an_entry_comes_back_as_it_was(dtype, shape):
     cache.save(origin(0), "rgb", pixels, b"notes")
     for _ in range(2):
         found = cache.load(origin(0), "rgb")
-        np.testing.assert_array_equal(found.pixels, pixels, strict=True)
-        assert found.metadata == b"notes" and found.pixels.flags.aligned
-        found.pixels[...] = 1
+        np.testing.assert_array_equal(found, pixels, strict=True)
+        assert cache.find(origin(0), "rgb").metadata == b"notes" and found.flags.aligned
+        found[...] = 1
+
+
+def test_a_band_is_read_and_checked_without_the_rest():
+    cache, pixels = open_cache(True, None), np.random.randint(256, size=300_000, dtype=np.uint8)
+    cache.save(origin(0), "rgb", pixels)
+    found = cache.find(origin(0), "rgb")
+    with open(found.path, "r+b") as file:
+        file.seek(-1, os.SEEK_END)
+        file.write(bytes([pixels[-1] ^ 1]))
+    for start, stop in [(0, 1), (32_767, 32_769), (65_536, 98_304), (100_001, 294_912)]:
+        assert (cache.read(found, start, stop)[start:stop] == pixels[start:stop]).all()
+    assert cache.read(found, 290_000, 294_913) is None and cache.read(found) is None
 
 
 def test_without_the_calls_that_windows_lacks(monkeypatch):
-    monkeypatch.delattr(os, "readv")
+    monkeypatch.delattr(os, "preadv")
     assert fill(open_cache(True, None), [0, 0]) == [0]
 
 
@@ -120,14 +132,11 @@ def test_a_file_replaced_while_it_is_decoded(tmp_path, settled):
     assert cache.load(EncodedFile(path), "rgb") is None
 
 
-@pytest.mark.parametrize("has_pread", [True, False])
-def test_an_open_file_is_read_without_moving_it(tmp_path, monkeypatch, has_pread):
-    if not has_pread:
-        monkeypatch.delattr(os, "pread")
+def test_an_open_file_is_read_without_moving_it(tmp_path):
     (tmp_path / "a").write_bytes(b"content")
     with open(tmp_path / "a", "rb", buffering=0) as opened:
         opened.read(2)
-        file = EncodedFile(opened.name, opened.fileno())
+        file = EncodedFile(opened.name, opened)
         assert (file.data, opened.read()) == (b"content", b"ntent")
 
 

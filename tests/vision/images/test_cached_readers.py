@@ -10,13 +10,12 @@ import psutil
 import pytest
 import torch
 import torchvision.transforms as T
-from PIL import Image, ImageFile, ImageOps
+from PIL import Image, ImageOps
 from torchvision.datasets.folder import pil_loader
 from torchvision.io import ImageReadMode, decode_image, decode_jpeg, read_file, read_image
 from torchvision.transforms import v2
 
-from prefetch.vision.cache import EncodedFile, origin
-from prefetch.vision.read import pillow_state
+from prefetch.vision.cache import EncodedFile, origin, pillow_state
 from prefetch.vision.session import Session
 from tests.vision.images.support import encode, exif, odd_files, opencv, optimized, photo
 
@@ -95,7 +94,7 @@ def test_a_hit_reads_none_of_the_file(steps, stores_result, format, write, cache
         epoch()
     monkeypatch.setattr(EncodedFile, "data", property(lambda _: pytest.fail("read the file")))
     with monkeypatch.context() as patch, optimized(session=session) as report:
-        patch.setattr(ImageFile.ImageFile, "__init__", lambda *_: pytest.fail("read the header"))
+        patch.setattr(EncodedFile, "detach", lambda _: pytest.fail("read the header"))
         ours = epoch()
     assert np.array_equal(np.concatenate(ours, None), np.concatenate(epoch(), None))
     assert (report.counts["cache misses"], report.counts["cache hits"]) == (6, 6)
@@ -117,7 +116,7 @@ def test_asking_for_the_size_reads_only_a_header(format, write, any_cache, monke
 
 def test_asking_for_the_size_alone_costs_one_lookup_and_keeps_no_header(write, cache, monkeypatch):
     path = write(encode(photo(90, 70)))
-    monkeypatch.setattr(cache, "peek_head", lookup := Mock(wraps=cache.peek_head))
+    monkeypatch.setattr(cache, "peek", lookup := Mock(wraps=cache.peek))
     monkeypatch.setattr(pillow_state, "opened_state", lambda _: pytest.fail("kept the header"))
     with optimized(cache=cache):
         assert Image.open(path).size == (90, 70)
@@ -129,7 +128,7 @@ def test_a_file_that_has_just_missed_hits_once_it_is_stored(write, cache, monkey
     path, session = write(encode(photo(90, 70))), Session(cache=cache)
     with optimized(session=session):
         wanted = np.asarray(Image.open(path))
-    monkeypatch.setattr(ImageFile.ImageFile, "__init__", lambda *_: pytest.fail("read the header"))
+    monkeypatch.setattr(EncodedFile, "detach", lambda _: pytest.fail("read the header"))
     with optimized(session=session):
         assert np.array_equal(pil_loader(path), wanted)
 
@@ -140,7 +139,7 @@ def test_a_hit_has_the_header_of_the_file_that_was_loaded(meanwhile, write, cach
     first, old, new = (encode(photo(90, 70), comment=text) for text in ("first", "old", "new"))
     first, path, other = write(first, "first"), write(old), write(new, "other")
     with optimized(cache=cache):
-        np.asarray(Image.open(first))  # From now on, opening a file keeps its header.
+        np.asarray(Image.open(first))
         image = Image.open(path)
         if meanwhile == "opens another file":
             Image.open(other).close()
@@ -149,7 +148,7 @@ def test_a_hit_has_the_header_of_the_file_that_was_loaded(meanwhile, write, cach
             write(new)
         np.asarray(image)
     wanted = Image.open(path).info
-    monkeypatch.setattr(ImageFile.ImageFile, "__init__", lambda *_: pytest.fail("read the header"))
+    monkeypatch.setattr(EncodedFile, "detach", lambda _: pytest.fail("read the header"))
     with optimized(cache=cache):
         assert Image.open(path).info == wanted
 
@@ -158,14 +157,14 @@ def test_a_hit_has_the_header_of_the_file_that_was_loaded(meanwhile, write, cach
 def test_a_png_is_decoded_once(write, any_cache, monkeypatch, has_settled):
     """It makes the calls that imageio does."""
     monkeypatch.setattr(origin, "SETTLED_NS", -1 if has_settled else 10**12)
-    path, decoders, make = write(FILES["png"]), [], Image._getdecoder
-    monkeypatch.setattr(Image, "_getdecoder", lambda *a: decoders.append(a[1]) or make(*a))
+    path = write(FILES["png"])
+    monkeypatch.setattr(Image.core, "zip_decoder", decoders := Mock(wraps=Image.core.zip_decoder))
     for expected in (1, 1 if any_cache else 2):
         with optimized(cache=any_cache), open(path, "rb") as file:
             image = Image.open(file)
             image.seek(0)
             np.asarray(image), image.getexif(), image.info, image.text, image.n_frames
-        assert decoders.count("zip") == expected
+        assert decoders.call_count == expected
 
 
 @pytest.mark.skipif(os.name != "posix", reason="counts file descriptors")

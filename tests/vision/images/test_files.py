@@ -14,12 +14,13 @@ import pytest
 import torch
 import torchvision.transforms as T
 from PIL import Image, ImageEnhance, ImageFile, ImageOps
+from PIL.JpegImagePlugin import JpegImageFile
 from torchvision.datasets.folder import pil_loader
 
-from prefetch.vision.cache import origin
+from prefetch.vision.cache import origin, pillow_state
+from prefetch.vision.cache.file import CachedFile
+from prefetch.vision.cache.notes import Notes
 from prefetch.vision.formats import jpeg
-from prefetch.vision.read import pillow_state
-from prefetch.vision.read.cached import CachedImage, Notes
 from prefetch.vision.session import Session
 from tests.vision.images.support import (
     FIDELITIES,
@@ -348,15 +349,15 @@ def test_a_file_that_is_slow_to_read_holds_up_no_other(cache):
     """
 
     def source(file):
-        return CachedImage(file, Notes((1, 1), "L", True), session)
+        return CachedFile(file, JpegImageFile, session.files.policy, "", Notes((1, 1), "L", True))
 
     class Slow(origin.Origin):
         @property
         def data(self):
-            return other.submit(lambda: source(origin.Encoded(b"quick"))._data).result(10)
+            return other.submit(lambda: source(origin.Encoded(b"quick")).data).result(10)
 
     with ThreadPoolExecutor() as other, optimized(session=(session := Session(cache=cache))):
-        assert source(Slow())._data == b"quick"
+        assert source(Slow()).data == b"quick"
 
 
 def test_only_a_loader_that_has_needed_no_file_leaves_one_unread(write, cache):
@@ -413,11 +414,16 @@ def test_a_wrapper_of_open_keeps_the_speed_ups(write, any_cache, monkeypatch):
     assert report.counts["cache hits"] == (any_cache is not None)
 
 
-def test_damaged_notes_are_not_used():
-    """`Image.open` reads them without the pixels, and so without the entry's checksum."""
-    packed = (notes := Notes((97, 75), "RGB", True)).pack()
-    assert Notes.unpack(packed) == notes
-    assert Notes.unpack(packed.replace(b"RGB", b"LAB")) is None
+def test_damaged_notes_are_not_used(write, cache, tmp_path):
+    """`Image.open` reads them without the pixels."""
+    path = write(encode(photo(), comment="right"))
+    warm(path, T.RandomCrop(20), Session(cache=cache))
+    (entry,) = tmp_path.rglob("*.pixels")
+    content = entry.read_bytes()
+    assert b"right" in content
+    entry.write_bytes(content.replace(b"right", b"wrong"))
+    with optimized(cache=cache):
+        assert Image.open(path).info["comment"] == b"right"
 
 
 def test_a_pillow_with_another_jpeg_library_decodes_by_itself(write, monkeypatch):

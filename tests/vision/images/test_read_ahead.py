@@ -28,7 +28,7 @@ from prefetch.compiled.loops import KERNELS
 from prefetch.compiled.registry import registry
 from prefetch.vision import kernels
 from prefetch.vision.cache import origin
-from prefetch.vision.patches import arrays
+from prefetch.vision.patches import opencv as patches
 from prefetch.vision.read import ahead
 from prefetch.vision.read.guessing import Guesser
 from prefetch.vision.session import Session
@@ -202,12 +202,13 @@ def test_each_reader_opens_a_file_once_and_a_hit_not_at_all(name, root, any_cach
 def test_opencv_is_given_a_copy_and_not_the_slow_file(root, cache, monkeypatch, has_memfd):
     if not has_memfd:
         monkeypatch.delattr(os, "memfd_create", raising=False)
-    path, given, decode = paths_in(root)[0], [], arrays._decode
-    monkeypatch.setattr(arrays, "_decode", lambda f, p: given.append(p) or decode(f, p))
-    with optimized(cache=cache):
+    path, given, copy = paths_in(root)[0], [], patches._local_copy
+    monkeypatch.setattr(patches, "_local_copy", lambda data: given.append(data) or copy(data))
+    with optimized(cache=cache) as report:
         ours = opencv().imread(path)
     assert np.array_equal(ours, opencv().imread(path))
-    assert len(given) == 1 and given != [path]
+    assert given == [Path(path).read_bytes()]
+    assert sum(count for key, count in report.paths.items() if key[0] == "decode") == 1
 
 
 def test_it_runs_none_of_the_datasets_code(root):
@@ -419,3 +420,44 @@ def test_descriptors_are_bounded_if_a_batch_is_loaded_in_another_order(tmp_path)
     with optimized(session=session):
         (during,) = DataLoader(Files(None, __getitems__=load), batch_sampler=[list(range(300))])
     assert before + 16 < during < before + 70
+
+
+@pytest.mark.skipif(os.name != "posix", reason="limits file descriptors")
+def test_it_gives_way_when_few_descriptors_are_to_spare(tmp_path):
+    def read(self, index):
+        text = (tmp_path / f"{index}.txt").read_text()
+        session.files.ahead.stop()  # which lets the threads finish
+        for descriptor in [os.open(tmp_path, os.O_RDONLY) for _ in range(25)]:
+            os.close(descriptor)
+        return int(text)
+
+    for index in range(64):
+        (tmp_path / f"{index}.txt").write_text(str(index))
+    resource, session = pytest.importorskip("resource"), Session()
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with optimized(session=session) as report:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 30, limits[1]))
+        try:
+            (batch,) = DataLoader(Files(read), batch_sampler=[list(range(64))])
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    assert batch.tolist() == list(range(64)) and report.paths["read_ahead", False, ahead.CROWDED]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts a thread's waits")
+def test_a_project_may_have_a_package_named_resource(root, monkeypatch):
+    monkeypatch.undo()
+    monkeypatch.setitem(sys.modules, "resource", SimpleNamespace())
+    monkeypatch.setattr(origin.EncodedFile, "preload", lambda *_: time.sleep(0.002))
+    assert epoch(listed(root), Session())[1]["on"]
+
+
+@pytest.mark.parametrize("batch_size", [None, 2, 32])
+def test_few_files_are_timed_however_small_the_batches(root, monkeypatch, batch_size):
+    timed = []
+    monkeypatch.setattr(ahead, "SLOW_SECONDS", 1000)
+    monkeypatch.setattr(origin.EncodedFile, "preload", lambda file, _: timed.append(file))
+    dataset = Subset(listed(root, lambda path: Image.open(path).width), [0, 1, 2, 3] * 64)
+    with optimized():
+        list(DataLoader(dataset, batch_size))
+    assert len(timed) == 4

@@ -7,26 +7,11 @@ import io
 import pickle
 from typing import IO, Any
 
-from PIL import (
-    BmpImagePlugin,
-    Image,
-    ImageFile,
-    JpegImagePlugin,
-    MpoImagePlugin,
-    PngImagePlugin,
-    WebPImagePlugin,
-)
+from PIL.ImageFile import ImageFile
+from PIL.JpegImagePlugin import JpegImageFile
 
 from prefetch.vision.context import unpatched
 
-JPEG_CLASSES = JpegImagePlugin.JpegImageFile, MpoImagePlugin.MpoImageFile
-CLASSES = (
-    *JPEG_CLASSES,
-    PngImagePlugin.PngImageFile,
-    WebPImagePlugin.WebPImageFile,
-    BmpImagePlugin.BmpImageFile,
-)
-_BY_FORMAT = {cls.format: cls for cls in CLASSES}
 # Unpickling may make these, which only hold data, and calls nothing else.
 _PLAIN_CLASSES = {
     ("PIL.ImageFile", "_Tile"),
@@ -34,38 +19,49 @@ _PLAIN_CLASSES = {
     ("PIL.PngImagePlugin", "PngStream"),
     ("PIL.PngImagePlugin", "_RewindState"),
     ("PIL.PngImagePlugin", "iTXt"),
-    ("PIL.TiffImagePlugin", "IFDRational"),
-    ("fractions", "Fraction"),
 }
-_FILES = io.BytesIO, io.BufferedReader
-_SET_BY_CALLER = ("_im", "fp", "_fp", "map", "palette", "_exif")
+_SET_BY_OPEN = ("fp", "filename", "_exclusive_fp")
+_SET_WITH_PIXELS = ("_im", "fp", "_fp", "map", "palette", "_exif")
 
 
-def open_bytes(data: bytes) -> ImageFile.ImageFile:
+class _JpegWithoutExif(JpegImageFile):
+    """Leaves out the one step that can warn or fail. `reopen` has Pillow take it each time."""
+
+    def _read_dpi_from_exif(self) -> None:
+        pass
+
+
+def open_bytes(kind: type[ImageFile], data: bytes) -> ImageFile:
+    """A second image of a file that Pillow has opened as a `kind`."""
     with unpatched():
-        return Image.open(io.BytesIO(data))
+        return (_JpegWithoutExif if issubclass(kind, JpegImageFile) else kind)(io.BytesIO(data))
 
 
-def opened_state(image: ImageFile.ImageFile) -> bytes:
-    """The state of an image that has just been opened. It is empty if it cannot be restored."""
-    state = vars(image) | {"_exif": None, "filename": ""}
+def opened_state(image: ImageFile) -> bytes:
+    """The state of a new image from `open_bytes`. It is empty if it cannot be restored."""
     try:
-        if image._exif is not None:  # Pillow has read it, and ignores an error only this once
-            Image.Exif().load(image.info["exif"])
-        return dumps((image.format, state))
-    except Exception:  # such as WebP's native decoder
+        return dumps(
+            (image.format, {k: v for k, v in vars(image).items() if k not in _SET_BY_OPEN})
+        )
+    except TypeError:  # WebP's native decoder
         return b""
 
 
-def reopen(state: bytes, file: IO[bytes], filename: str | bytes) -> ImageFile.ImageFile:
-    """The image that `PIL.Image.open` gives for the file that `state` was taken from."""
-    format, attributes = loads(state, file)
-    image = object.__new__(_BY_FORMAT[format])
-    vars(image).update(attributes, filename=filename, _exclusive_fp=bool(filename))
-    return image
+def reopen(image: ImageFile, state: bytes) -> bool:
+    """Do what the plugin's `_open` does for the file of `state`. Returns whether it could."""
+    try:
+        format, attributes = loads(state, image.fp)
+    except pickle.UnpicklingError:
+        return False
+    if format != image.format or not type(image).__module__.startswith("PIL."):
+        return False  # A subclass may parse the header in its own way.
+    vars(image).update(attributes)
+    if isinstance(image, JpegImageFile):
+        image._read_dpi_from_exif()
+    return True
 
 
-def load(image: ImageFile.ImageFile) -> bytes:
+def load(image: ImageFile) -> bytes:
     """Decode an image from `open_bytes`, and return the attributes and `info` that this changed."""
     attributes, info = vars(image).copy(), image.info.copy()
     with unpatched():
@@ -73,25 +69,26 @@ def load(image: ImageFile.ImageFile) -> bytes:
     changed = {
         k: v
         for k, v in vars(image).items()
-        if k not in _SET_BY_CALLER and (k not in attributes or attributes[k] is not v)
+        if k not in _SET_WITH_PIXELS and (k not in attributes or attributes[k] is not v)
     }
     return dumps((changed, {k: v for k, v in image.info.items() if info.get(k) is not v}))
 
 
-def mark_loaded(image: ImageFile.ImageFile, changes: bytes) -> None:
+def mark_loaded(image: ImageFile, changes: bytes) -> None:
     """Do all that Pillow's `load` does but set the pixels. `changes` come from our `load`."""
-    attributes, info = loads(changes) if changes else ({}, {})
-    vars(image).update(attributes)
-    image.info.update(info)
+    if changes:
+        attributes, info = loads(changes)
+        vars(image).update(attributes)
+        image.info.update(info)
     if image.fp and image._exclusive_fp and image._close_exclusive_fp_after_loading:
         image.fp.close()
     image.tile, image.fp, image.map, image.readonly = [], None, None, 0
 
 
-def dumps(value: Any) -> bytes:
+def dumps(value: object) -> bytes:
     output = io.BytesIO()
     pickler = pickle.Pickler(output, 4)
-    pickler.dispatch_table = dict.fromkeys(_FILES, lambda file: (_open_file, ()))
+    pickler.dispatch_table = {io.BytesIO: lambda file: (_open_file, ())}
     pickler.dump(value)
     return output.getvalue()
 
