@@ -4,7 +4,7 @@ import gc
 import mmap
 import multiprocessing
 import os
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -123,6 +123,15 @@ def test_a_forked_child_keeps_the_values_of_its_batch_under_enable():
         with child_that_keeps(next(batches)[0]):
             assert shared_bytes() and sum(1 for _ in batches) == 14
             del batches
+
+
+def test_spare_buffers_stand_in_for_those_that_children_keep():
+    loader = shared(numbered_loader(80, num_workers=1), depth=0)
+    batches = iter(loader)
+    with ExitStack() as children:
+        for _ in range(5):  # all of the worker's own, by the manual's formula
+            children.enter_context(child_that_keeps(next(batches)[0]))
+        assert len(labels_of(batches)) == 15 and had_room(loader)
 
 
 @pytest.mark.parametrize("persistent", [False, True])
