@@ -18,8 +18,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
 
-import prefetch
-
 PRELOAD_VARIABLE = "PREFETCH_PRELOAD"  # holds a `Preload`, as JSON
 
 _LIBRARIES = (
@@ -28,6 +26,7 @@ _LIBRARIES = (
     *("sklearn", "lightning", "pytorch_lightning", "accelerate", "transformers"),
 )
 _OWN_MODULES = ("prefetch.loader", "prefetch.vision.")
+_PACKAGE_FILE = Path(__file__).parent.parent / "__init__.py"
 _pythons_connect = forkserver.connect_to_new_process
 
 
@@ -112,7 +111,7 @@ def _file_of(module: ModuleType | None) -> str | None:
 def _is_installed(file: str) -> bool:
     """Whether it is a library's. A name is no evidence, as a project may have its `datasets`."""
     path = Path(file)
-    if file == prefetch.__file__ or {"site-packages", "dist-packages"} & set(path.parts):
+    if path == _PACKAGE_FILE or {"site-packages", "dist-packages"} & set(path.parts):
         return True
     return any(path.is_relative_to(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib"))
 
@@ -122,4 +121,4 @@ def _would_import_another_copy() -> bool:
     given = os.environ.get("PYTHONPATH", "").split(os.pathsep)
     users = [site.getusersitepackages()] if site.ENABLE_USER_SITE else []
     spec = PathFinder.find_spec("prefetch", [os.getcwd(), *given, *users, *site.getsitepackages()])
-    return bool(spec and spec.origin and not os.path.samefile(spec.origin, prefetch.__file__))
+    return bool(spec and spec.origin and not _PACKAGE_FILE.samefile(spec.origin))
