@@ -13,6 +13,8 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 from weakref import WeakValueDictionary, finalize
 
+from prefetch import janitor
+
 if TYPE_CHECKING:
     from prefetch.vision.cache import Cache
 
@@ -143,6 +145,7 @@ class Totals:
             name = f"prefetch-unreadable-{self.address}"
             self.unreadable_list = os.path.join(tempfile.gettempdir(), name)
             finalize(self, _remove_list, self.unreadable_list, os.getpid())
+            janitor.after_exit(os.remove, self.unreadable_list)
 
     def add(self, report: Report) -> None:
         with self._lock:

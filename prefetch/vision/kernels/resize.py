@@ -218,9 +218,16 @@ def resize(pixels: Pixels, operation: Resize) -> Pixels | None:
     if not _PILLOW_13 and old_height > max(100 * old_width, height):
         return None  # Some releases of Pillow 12 swap the passes for so tall an image.
     down_first = _PILLOW_13 and bool(old_height - height > max(2 * (old_width - width), 0))
+    # An image that EXIF has turned is resized as it lies in memory, and only its result is turned.
+    is_turned = abs(pixels.strides[1]) < abs(pixels.strides[2]) and height * width < pixels[0].size
+    if is_turned:
+        pixels, down_first = pixels.swapaxes(1, 2), not down_first
+        width, height, left, top, right, bottom = height, width, top, left, bottom, right
+        x0, y0, x1, y1 = y0, x0, y1, x1
     shape = channels, bottom - top, right - left
     flat = np.empty(channels * shape[1] * shape[2] + _SLACK, np.uint8)
     numbers = down_first, filter, width, height, left, top, right, bottom, x0, y0, x1, y1
     if needed := _resize(pixels, flat, *numbers, thread_scratch.slots[0]):
         _resize(pixels, flat, *numbers, scratch((needed,)))
-    return np.ndarray(shape, np.uint8, flat)
+    result: Pixels = np.ndarray(shape, np.uint8, flat)
+    return np.ascontiguousarray(result.swapaxes(1, 2)) if is_turned else result
