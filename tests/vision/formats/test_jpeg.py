@@ -206,6 +206,7 @@ def test_mutated_input(name, count):
     assert sum(n for words, n in outcomes.items() if "refused by the kernel" in words) > count / 20
 
 
+@pytest.mark.skipif(os.getenv("NUMBA_BOUNDSCHECK") == "1", reason="the loop raises first")
 def test_a_guard_page_stops_a_loop_that_overruns():
     script = """
 import resource, sys
