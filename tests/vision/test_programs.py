@@ -99,6 +99,9 @@ PILLOW_STEPS = [
     lambda draw, image: ImageOps.fit(image, (side(draw), side(draw))),
     lambda draw, image: draw.choice((ImageOps.invert, ImageOps.equalize, ImageOps.mirror))(image),
     lambda draw, image: ImageOps.exif_transpose(image),
+    lambda draw, image: ImageOps.expand(
+        image, draw.choice((2, (0, 1, 5, 0), -1)), colour(draw) or 0
+    ),
     lambda draw, image: Image.fromarray(np.array(image)),
     lambda draw, image: Image.blend(image, ImageOps.flip(image), draw.random()),
     lambda draw, image: image.copy() if type(image) is Image.Image else ImageOps.flip(image),
@@ -153,7 +156,8 @@ class Programs:
         draw, steps = random.Random(number), []
         try:
             image = Image.open(draw.choice(self.paths))
-            image = image.convert("RGB") if draw.random() < 0.7 else image
+            chance = 0.7 if image.mode in ("RGB", "L") else 0.4
+            image = image.convert("RGB") if draw.random() < chance else image
             image = self.augment(image, draw, steps, draw.choice((0, 0, 1)))
             views = [self.view(image, draw, steps) for _ in range(draw.choice((1, 1, 3)))]
         except Exception as error:
@@ -184,10 +188,12 @@ def comparable(value):
     if isinstance(value, list | tuple):
         return [comparable(part) for part in value]
     if isinstance(value, Image.Image):
-        return type(value), value.mode, value.size, value.info, value.tobytes()
+        return type(value), value.mode, value.size, value.info, value.tobytes(), value.getpalette()
     if isinstance(value, torch.Tensor):
-        data = value.as_subclass(torch.Tensor).flatten().clone().view(torch.uint8)
-        return type(value), value.dtype, value.shape, data.numpy().tobytes()
+        data = (
+            value.as_subclass(torch.Tensor).flatten().clone(memory_format=torch.contiguous_format)
+        )
+        return type(value), value.dtype, value.shape, data.view(torch.uint8).numpy().tobytes()
     return value
 
 
@@ -200,6 +206,7 @@ def test_random_programs(tmp_path, monkeypatch):
     monkeypatch.setattr(origin, "SETTLED_NS", -1)
     files = odd_files()
     names = [*files, *["420", "444", "gray", "progressive", "exif-6", "png"] * 8]
+    names += ["png-palette", "png-palette-alpha", "png-alpha", "png-colour-key"] * 5
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
     paths = [tmp_path / name for name in names]

@@ -13,8 +13,7 @@ from prefetch.vision.cache.notes import KEY_VERSION, Notes, notes_of
 from prefetch.vision.cache.origin import Origin
 from prefetch.vision.cache.policy import CachePolicy
 from prefetch.vision.context import timed, unpatched
-from prefetch.vision.plan import Box, Pixels
-from prefetch.vision.plan.image import MODES
+from prefetch.vision.plan import MODES, Box, Pixels
 
 
 class CachedFile:

@@ -184,6 +184,7 @@ ALL: tuple[Patch, ...] = (
         {
             "autocontrast": partial(pillow.by_histogram, plan.Autocontrast),
             "equalize": partial(pillow.by_histogram, plan.Equalize),
+            "expand": pillow.expand,
         },
         *_PILLOW,
     ),

@@ -12,7 +12,11 @@ from prefetch.vision.context import current, note_off, timed
 from prefetch.vision.patching import Function
 from prefetch.vision.plan import (
     Affine,
+    Box,
     Crop,
+    DropAlpha,
+    Flip,
+    Operation,
     Pad,
     Plan,
     Point,
@@ -25,6 +29,7 @@ from prefetch.vision.plan.image import (
     PixelAccess,
     access_of,
     derive_image,
+    derive_padded,
     lazy_image,
     pixels_of,
     plan_for,
@@ -36,6 +41,12 @@ _AFFINE_FILTERS = (Resampling.NEAREST, Resampling.BILINEAR, Resampling.BICUBIC)
 _BLURS: dict[type, Any] = {
     ImageFilter.GaussianBlur: operations.GaussianBlur,
     ImageFilter.BoxBlur: operations.BoxBlur,
+}
+_CONVERSIONS: dict[tuple[str, str], tuple[Operation, ...]] = {
+    ("L", "RGB"): (ToRGB(),),
+    ("RGB", "L"): (ToGray(),),
+    ("RGBA", "RGB"): (DropAlpha(),),
+    ("RGBA", "L"): (DropAlpha(), ToGray()),
 }
 _MAX_RADIUS = 10_000
 _WHOLE = int, np.integer
@@ -52,32 +63,34 @@ def fromarray(original: Function, obj: Any, mode: str | None = None) -> Any:
 
 
 def load(original: Function, self: Image.Image) -> Any:
-    if "_im" in vars(self) or self.palette:  # `putpalette` relies on this call to apply it.
+    # `putpalette` relies on this call to apply the palette.
+    if "_im" in vars(self) or (self.palette and self.palette.dirty):
         return original(self)
     return access_of(self) or PixelAccess(self)
 
 
 def tobytes(original: Function, self: Image.Image, *args: Any, **kwargs: Any) -> Any:
-    if args or kwargs or plan_of(self) is None:
+    if args or kwargs or plan_of(self, Crop) is None:
         return original(self, *args, **kwargs)
     return runner.interleaved(pixels_of(self)).tobytes()
 
 
 def copy(original: Function, self: Image.Image) -> Any:
-    return original(self) if (plan := plan_of(self)) is None else derive_image(self, plan)
+    return original(self) if (plan := plan_of(self, Crop)) is None else derive_image(self, plan)
 
 
 def convert(original: Function, self: Image.Image, mode: Any = None, *args: Any, **kw: Any) -> Any:
-    if not args and not kw and (plan := plan_of(self)) is not None:
+    kind = DropAlpha if self.mode == "RGBA" else Operation
+    if not args and not kw and (plan := plan_of(self, kind)) is not None:
         if mode is None or mode == plan.mode:
             return derive_image(self, plan)
         if mode in ("RGB", "L"):
-            return derive_image(self, plan, ToRGB() if mode == "RGB" else ToGray())
+            return derive_image(self, plan, *_CONVERSIONS[plan.mode, mode])
     return original(self, mode, *args, **kw)
 
 
 def crop(original: Function, self: Image.Image, box: Any = None) -> Any:
-    if not are_numbers(box, 4) or (plan := plan_of(self)) is None:
+    if not are_numbers(box, 4) or (plan := plan_of(self, Crop)) is None:
         return original(self, box)
     (left, top, right, bottom), (width, height) = map(round, box), plan.size
     inside = max(left, 0), max(top, 0), min(right, width), min(bottom, height)
@@ -89,8 +102,21 @@ def crop(original: Function, self: Image.Image, box: Any = None) -> Any:
     return derive_image(self, plan, Crop(inside), Pad(margins, "constant", (0,) * len(plan.mode)))
 
 
+def expand(original: Function, image: Any, border: Any = 0, fill: Any = 0) -> Any:
+    is_usual = type(border) is int or (type(border) is tuple and len(border) != 1)
+    margins = is_usual and margins_of(border)
+    if margins and fill is not None and (plan := plan_of(image, Pad, may_load=False)) is not None:
+        # Pillow may search the pixels for a free place in the palette, to put a colour there.
+        is_known = type(fill) is int or plan.palette is None
+        step = is_known and Pad(margins, "constant", _colour_of(plan.mode, fill))
+        if step and not is_too_large(*step.size_after(plan.size)):
+            return derive_padded(image, plan, step, lambda pixel: original(pixel, 1, fill))
+    return original(image, border, fill)
+
+
 def transpose(original: Function, self: Image.Image, method: Any) -> Any:
-    if not isinstance(method, int) or method not in operations.FLIPS or not (plan := plan_of(self)):
+    is_usual = isinstance(method, int) and method in operations.FLIPS
+    if not is_usual or (plan := plan_of(self, Flip)) is None:
         return original(self, method)
     return derive_image(self, plan, operations.FLIPS[Image.Transpose(method)])
 
@@ -107,8 +133,9 @@ def resize(
     is_usual = isinstance(filter, int) and filter in _FILTERS and is_size(size)
     if is_usual and reducing_gap is None and (box is None or _is_box_in(box, self.size)):
         read = math.inf if box is None else (box[2] - box[0]) * (box[3] - box[1])
+        filter = Resampling.NEAREST if self.mode == "P" else filter
         is_nearest = filter == Resampling.NEAREST  # which Pillow does quicker than it copies
-        is_left = is_nearest and plan_of(self) is None
+        is_left = is_nearest and plan_of(self, Resize) is None
         plan = None if is_left else plan_for(self, Resize, pixels_read=read)
         if plan is not None:
             size = width, height = int(size[0]), int(size[1])
@@ -172,7 +199,9 @@ def point(original: Function, self: Image.Image, lut: Any, mode: Any = None) -> 
     )
 
 
-def by_histogram(kind: type, original: Function, image: Any, *args: Any, **kwargs: Any) -> Any:
+def by_histogram(
+    kind: type[Operation], original: Function, image: Any, *args: Any, **kwargs: Any
+) -> Any:
     if args or kwargs or (plan := plan_for(image, kind)) is None:
         return original(image, *args, **kwargs)
     return derive_image(image, plan, kind())
@@ -207,7 +236,7 @@ def _colour_of(mode: str, colour: Any) -> tuple[int, ...]:
     if colour is None:
         return (0,) * len(mode)
     pixel: Any = Image.new(mode, (1, 1), colour).getpixel((0, 0))
-    return pixel if mode == "RGB" else (pixel,)
+    return pixel if len(mode) > 1 else (pixel,)
 
 
 def are_numbers(values: Any, count: int) -> bool:
@@ -215,6 +244,16 @@ def are_numbers(values: Any, count: int) -> bool:
     if not isinstance(values, tuple | list) or len(values) != count:
         return False
     return all(isinstance(value, _REAL) and abs(value) < 2**30 for value in values)
+
+
+def margins_of(padding: Any) -> Box | None:
+    """The left, top, right and bottom margins, if `padding` is 1, 2 or 4 ints that add pixels."""
+    sides = [padding] if type(padding) is int else padding
+    is_usual = type(sides) in (list, tuple) and len(sides) in (1, 2, 4)
+    if not (is_usual and all(type(side) is int and side >= 0 for side in sides)):
+        return None
+    left, top, right, bottom = tuple(sides) * (4 // len(sides))
+    return left, top, right, bottom
 
 
 def is_too_large(width: int, height: int) -> bool:

@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode, has_torch_function
 from prefetch.vision import plan as operations
 from prefetch.vision.context import current, note_off, unpatched, using
 from prefetch.vision.patches.compose import in_float32
-from prefetch.vision.patches.pillow import are_numbers, is_too_large
+from prefetch.vision.patches.pillow import are_numbers, is_too_large, margins_of
 from prefetch.vision.patching import Function
 from prefetch.vision.plan import (
     Crop,
@@ -35,7 +35,7 @@ from prefetch.vision.plan import (
     ToRGB,
 )
 from prefetch.vision.plan import image as images
-from prefetch.vision.plan.image import derive_image, lazy_image
+from prefetch.vision.plan.image import derive_image, derive_padded, lazy_image
 from prefetch.vision.report import Report
 from prefetch.vision.session import Session
 
@@ -307,17 +307,14 @@ def to_grayscale(original: Function, img: Any, num_output_channels: Any) -> Any:
 def pad(
     original: Function, img: Any, padding: Any, fill: Any = 0, padding_mode: Any = "constant"
 ) -> Any:
-    sides = [padding] if type(padding) is int else padding
-    is_usual = type(sides) in (list, tuple) and len(sides) in (1, 2, 4)
-    is_usual = is_usual and all(type(side) is int and side >= 0 for side in sides)
-    if is_usual and padding_mode in _PADDING_MODES and (plan := plan_of(img)) is not None:
-        channels, (left, top, right, bottom) = len(plan.mode), tuple(sides) * (4 // len(sides))
+    margins = margins_of(padding)
+    if margins and padding_mode in _PADDING_MODES and (plan := plan_of(img, Pad)) is not None:
+        channels = len(plan.mode)
         colour = [fill or 0] * channels if fill is None or type(fill) in (int, float) else fill
-        size = left + plan.size[0] + right, top + plan.size[1] + bottom
-        is_colour = are_numbers(colour, channels) and all(0 <= value <= 255 for value in colour)
-        if is_colour and not is_too_large(*size):
-            step = Pad((left, top, right, bottom), padding_mode, tuple(map(int, colour)))
-            return derive_image(img, plan, step, keeps_info=False)
+        if are_numbers(colour, channels) and all(0 <= value <= 255 for value in colour):
+            step = Pad(margins, padding_mode, tuple(map(int, colour)))
+            if not is_too_large(*step.size_after(plan.size)):
+                return derive_padded(img, plan, step, lambda x: original(x, 1, fill, padding_mode))
     return original(img, padding, fill, padding_mode)
 
 

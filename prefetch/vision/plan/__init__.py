@@ -7,6 +7,7 @@ from prefetch.vision.plan.colour import (
     Autocontrast,
     Brightness,
     Contrast,
+    DropAlpha,
     Equalize,
     Hue,
     Point,
@@ -16,11 +17,20 @@ from prefetch.vision.plan.colour import (
 )
 from prefetch.vision.plan.filters import BoxBlur, GaussianBlur, Sharpness, TorchBlur
 from prefetch.vision.plan.geometry import FLIPS, Affine, Crop, Flip, Pad, Resize, cut
-from prefetch.vision.plan.operation import Box, Operation, Operations, Pixels, Size, region_read
+from prefetch.vision.plan.operation import (
+    MODES,
+    Box,
+    Operation,
+    Operations,
+    Pixels,
+    Size,
+    region_read,
+)
 from prefetch.vision.plan.tree import Plan, Source
 
 __all__ = [
     "FLIPS",
+    "MODES",
     "Affine",
     "Autocontrast",
     "Box",
@@ -28,6 +38,7 @@ __all__ = [
     "Brightness",
     "Contrast",
     "Crop",
+    "DropAlpha",
     "Equalize",
     "Flip",
     "GaussianBlur",

@@ -35,6 +35,20 @@ class ToRGB(Operation):
 
 
 @dataclass(slots=True)
+class DropAlpha(Operation):
+    """From four channels to three."""
+
+    name, input_modes, mode = "dropping alpha", ("RGBA",), "RGB"
+    is_pointwise = is_view = True
+
+    def reference(self, image: Image) -> Image:
+        return image.convert("RGB")
+
+    def move(self, pixels: Pixels) -> Pixels:
+        return pixels[:3]
+
+
+@dataclass(slots=True)
 class Point(Operation):
     """Replace each value, as solarizing, posterizing and inverting do."""
 

@@ -9,7 +9,16 @@ import numpy as np
 from PIL import ImageOps
 from PIL.Image import Image, Transform, Transpose
 
-from prefetch.vision.plan.operation import Box, Operation, Operations, Pixels, Size, region_read
+from prefetch.vision.plan.operation import (
+    MODES,
+    PLAIN_MODES,
+    Box,
+    Operation,
+    Operations,
+    Pixels,
+    Size,
+    region_read,
+)
 from prefetch.vision.plan.reference import to_image, to_pixels
 
 # How far each of Pillow's filters reaches, in pixels of the coarser image.
@@ -22,6 +31,7 @@ class Crop(Operation):
     box: Box  # inside the image
 
     name = "crop"
+    input_modes, takes_transparency = MODES, True
     is_view = True
 
     def reference(self, image: Image) -> Image:
@@ -53,6 +63,7 @@ class Flip(Operation):
     swap: bool
 
     name = "flip"
+    input_modes, takes_transparency = MODES, True
     is_view = True
 
     def reference(self, image: Image) -> Image:
@@ -99,6 +110,7 @@ class Pad(Operation):
     fill: tuple[int, ...]  # a value for each channel
 
     name = "pad"
+    input_modes, takes_transparency = MODES, True
 
     def reference(self, image: Image) -> Image:
         if self.method == "constant":
@@ -168,6 +180,7 @@ class Resize(Operation):
     window: Box
 
     name = "resizing"
+    input_modes, takes_transparency = (*PLAIN_MODES, "P"), True
 
     def reference(self, image: Image) -> Image:
         return image.resize(self.size, self.filter, self.box).crop(self.window)

@@ -7,21 +7,23 @@ first such use finds `LazyPixels` on the class, which runs the plan. The image i
 import math
 import sys
 import weakref
+from collections.abc import Callable
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from PIL import Image
+from PIL.ImagePalette import ImagePalette
 
 from prefetch.vision import kernels
-from prefetch.vision.context import current, note_off
-from prefetch.vision.plan import Operation, Pixels, Plan, reference, runner
+from prefetch.vision.context import current, note_off, unpatched
+from prefetch.vision.plan import Crop, Operation, Pad, Pixels, Plan, reference, runner
 from prefetch.vision.plan.jobs import Jobs, PendingPixels
+from prefetch.vision.plan.operation import PLAIN_MODES
+from prefetch.vision.plan.tree import Palette
 
 if TYPE_CHECKING:
     from prefetch.vision.session import Session
-
-MODES = ("RGB", "L")
 
 _MAX_HELD_BYTES = 64 << 20  # of sources, before small images let go of theirs
 _LEAST_PIXELS_TO_ADOPT = 4096  # for fewer, the copy out of Pillow costs more than a kernel saves
@@ -66,9 +68,10 @@ class LazyImages:
             self.history.save_unconfirmed()
 
 
-def plan_of(image: Any, *, may_load: bool = True) -> Plan | None:
-    """The plan of a lazy image. A file that is not loaded yet is loaded, which may make it lazy.
+def plan_of(image: Any, kind: type[Operation] = Operation, *, may_load: bool = True) -> Plan | None:
+    """The plan of a lazy image, if an operation of this `kind` may be recorded for it.
 
+    A file that is not loaded yet is loaded, which may make it lazy.
     Loading may raise, so pass `may_load=False` where the library would not load it at this point.
     """
     if type(image) is not Image.Image:
@@ -79,19 +82,22 @@ def plan_of(image: Any, *, may_load: bool = True) -> Plan | None:
                 return None
             image.load()
     state = image.__dict__
-    # Pillow converts and pads an image with a transparent colour in ways of their own.
-    return None if "_im" in state or "transparency" in image.info else state.get("_plan")
+    if "_im" in state or (plan := state.get("_plan")) is None or plan.mode not in kind.input_modes:
+        return None
+    if "transparency" in image.info and not kind.takes_transparency:
+        return None
+    return None if image.palette and image.palette.dirty else plan  # Pillow must apply an edit.
 
 
 def plan_for(
-    image: Any, kind: type, *, may_load: bool = True, pixels_read: float = math.inf
+    image: Any, kind: type[Operation], *, may_load: bool = True, pixels_read: float = math.inf
 ) -> Plan | None:
     """As `plan_of`, but copies an ordinary image into a plan if `kind` has a kernel.
 
     `pixels_read` is about how many the operation reads. No whole image is copied for a patch.
     """
-    plan = plan_of(image, may_load=may_load)
-    if plan is None and not (_is_pillows(image.__class__) and image.mode in MODES):
+    plan = plan_of(image, kind, may_load=may_load)
+    if plan is None and not (_is_pillows(image.__class__) and image.mode in PLAIN_MODES):
         return None
     width, height = image.size if plan is None else plan.size
     is_patch = 2 * pixels_read < width * height
@@ -131,7 +137,28 @@ def derive_image(
     """The lazy result of `operations` on `image`, whose plan is `plan`."""
     for operation in operations:
         plan = plan.then(operation)
-    return lazy_image(plan, image.info.copy() if keeps_info else {})
+    result = lazy_image(plan, image.info.copy() if keeps_info else {})
+    if plan.palette is not None:
+        result.palette = image.palette.copy() if image.palette else ImagePalette()
+    return result
+
+
+def derive_padded(
+    image: Image.Image, plan: Plan, step: Pad, pad: Callable[[Image.Image], Image.Image]
+) -> Image.Image:
+    """As `derive_image`, for the library's call `pad`, which makes a new image and drops `info`.
+
+    Libraries and their releases differ in what they keep of a palette and of a transparent colour,
+    so those are taken from what the call makes of one pixel.
+    """
+    if plan.palette is None and "transparency" not in image.info:
+        return derive_image(image, plan, step, keeps_info=False)
+    with unpatched():
+        pixel = _image_of(np.zeros((len(plan.mode), 1, 1), np.uint8), plan)
+        pixel.palette, pixel.info = image.palette, image.info
+        padded, plan = pad(pixel), plan.then(step)
+        plan.palette = _palette_of(padded)
+    return derive_image(padded, plan)
 
 
 def lazy_image(plan: Plan, info: dict[Any, Any]) -> Image.Image:
@@ -144,6 +171,11 @@ def lazy_image(plan: Plan, info: dict[Any, Any]) -> Image.Image:
 
 def make_lazy(image: Image.Image, plan: Plan) -> None:
     """Give a file that is not loaded yet a plan in place of its pixels."""
+    if plan.mode == "P":
+        with unpatched():
+            pixel = Image.new("P", (1, 1))
+            pixel.palette, pixel.info = image.palette, image.info
+            plan.palette = _palette_of(pixel)
     current().images.add_source(plan.source.nbytes)
     vars(image)["_plan"] = plan
     del image._im
@@ -152,17 +184,17 @@ def make_lazy(image: Image.Image, plan: Plan) -> None:
 
 def pixels_of(image: Image.Image) -> Pixels:
     """The pixels of an image with 8 bits a channel, which never change. Do not write to them."""
-    if (plan := plan_of(image)) is None:
+    if (plan := plan_of(image, Crop)) is None:
         return reference.to_pixels(image)
     plan.want()
     pixels = runner.run(plan)
-    vars(image)["_plan"] = Plan.of(pixels)  # which frees the source
+    vars(image)["_plan"] = Plan(pixels, plan.size, plan.mode, plan.palette)  # It frees the source.
     return pixels
 
 
 def later_pixels_of(image: Image.Image) -> Pixels | PendingPixels:
     """As `pixels_of`, but a plan that takes time is only queued."""
-    plan = plan_of(image)
+    plan = plan_of(image, Crop)
     if plan is None or (type(plan.source) is np.ndarray and plan.is_view):
         return pixels_of(image)
     return current().images.jobs.add(plan)
@@ -177,7 +209,26 @@ def _forget(image: Any) -> None:
 def _core_of(plan: Plan) -> Any:
     """The plan's pixels in Pillow's own memory."""
     plan.want()
-    return reference.to_image(runner.run(plan)).im
+    return _image_of(runner.run(plan), plan).im
+
+
+def _image_of(pixels: Pixels, plan: Plan) -> Image.Image:
+    """An ordinary image with a copy of `pixels`, and with the plan's palette."""
+    image = reference.to_image(pixels)
+    if plan.palette is not None:
+        mode, colours = plan.palette
+        with unpatched():
+            image.putpalette(colours, mode)
+            image.load()
+    return image
+
+
+def _palette_of(image: Image.Image) -> Palette | None:
+    """The colours in an ordinary image's memory, once Pillow has put its `palette` there."""
+    if image.mode != "P":
+        return None
+    mode = image.palette.mode if image.palette else "RGB"
+    return mode, bytes(image.getpalette(mode) or ())
 
 
 class PixelAccess:

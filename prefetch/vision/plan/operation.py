@@ -1,7 +1,8 @@
 """The base class of the operations, and the types that they work on.
 
-Pixels are uint8 arrays of shape (channels, height, width), with 1 or 3 channels and any strides.
-Images share them, so nothing writes to them.
+Pixels are uint8 arrays of shape (channels, height, width), with any strides. There is a channel for
+each letter of the mode, and those of mode "P" are indices. Images share them, so nothing writes to
+them.
 """
 
 from collections.abc import Callable
@@ -15,6 +16,9 @@ Size = tuple[int, int]  # width, height
 Box = tuple[int, int, int, int]  # left, top, right, bottom
 Operations = tuple["Operation", ...]
 
+MODES = "RGB", "L", "P", "RGBA"  # that a plan can have
+PLAIN_MODES = "RGB", "L"
+
 
 class Operation:
     """One step of a plan. A subclass is a dataclass of its arguments, and says all about itself.
@@ -23,6 +27,8 @@ class Operation:
 
     Attributes:
         name: What `stats.sample_times` calls it.
+        input_modes, takes_transparency: The images for which it may be recorded. Pillow has ways of
+            its own for a palette, for alpha, and for a transparent colour in `info`.
         mode: That of the result, or None if it is the input's.
         is_pointwise: Each pixel depends on the same pixel of the input alone.
         move: If it only moves pixels, does that with NumPy. It then needs no kernel.
@@ -30,6 +36,8 @@ class Operation:
     """
 
     name: ClassVar[str]
+    input_modes: ClassVar[tuple[str, ...]] = PLAIN_MODES
+    takes_transparency: ClassVar[bool] = False
     mode: ClassVar[str | None] = None
     is_pointwise: ClassVar[bool] = False
     is_view: ClassVar[bool] = False

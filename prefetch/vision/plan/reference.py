@@ -6,6 +6,8 @@ from PIL import Image
 from prefetch.vision.context import unpatched
 from prefetch.vision.plan.operation import Operation, Pixels
 
+_MODES_BY_CHANNELS = {1: "L", 3: "RGB", 4: "RGBA"}
+
 
 def apply(operation: Operation, image: Image.Image) -> Image.Image:
     with unpatched():
@@ -13,15 +15,14 @@ def apply(operation: Operation, image: Image.Image) -> Image.Image:
 
 
 def to_image(pixels: Pixels) -> Image.Image:
-    """An image with a copy of `pixels`."""
+    """An image with a copy of `pixels`. A palette's indices become gray levels."""
     channels, height, width = pixels.shape
+    mode = _MODES_BY_CHANNELS[channels]
     with unpatched():
-        if channels == 1:
-            return Image.frombytes("L", (width, height), np.ascontiguousarray(pixels).data)
-        if pixels.strides[0] == 1 and pixels.strides[2] == 3:
+        if channels == 1 or (pixels.strides[0] == 1 and pixels.strides[2] == channels):
             rows = np.ascontiguousarray(pixels.transpose(1, 2, 0))
-            return Image.frombytes("RGB", (width, height), rows.data)
-        return Image.merge("RGB", [to_image(plane[None]) for plane in pixels])
+            return Image.frombytes(mode, (width, height), rows.data)
+        return Image.merge(mode, [to_image(plane[None]) for plane in pixels])
 
 
 def to_pixels(image: Image.Image) -> Pixels:

@@ -4,6 +4,8 @@ from typing import Protocol
 
 from prefetch.vision.plan.operation import Operation, Operations, Pixels, Size
 
+Palette = tuple[str, bytes]  # the mode of its colours, and their values
+
 
 class Source(Protocol):
     """An image file that is known to decode.
@@ -43,7 +45,8 @@ class Plan:
     Attributes:
         source: The root's.
         step: The parent and the operation. None for a root.
-        size, mode: Those of the result. The mode is "RGB" or "L".
+        size, mode: Those of the result.
+        palette: For mode "P", the one that Pillow would keep with the pixels.
         is_view: Whether it is free to compute, given the source's pixels.
         is_wanted: Whether its pixels, or a descendant's, have been asked for.
         is_shared: Whether they have been asked for twice, so that they are worth keeping.
@@ -53,11 +56,14 @@ class Plan:
     is_wanted = is_shared = False
     step: "tuple[Plan, Operation] | None" = None
 
-    def __init__(self, source: Source | Pixels, size: Size, mode: str) -> None:
-        self.source, self.size, self.mode = source, size, mode
+    def __init__(
+        self, source: Source | Pixels, size: Size, mode: str, palette: Palette | None = None
+    ) -> None:
+        self.source, self.size, self.mode, self.palette = source, size, mode, palette
 
     @classmethod
     def of(cls, pixels: Pixels) -> "Plan":
+        """The plan of an RGB or gray image."""
         channels, height, width = pixels.shape
         return cls(pixels, (width, height), "RGB" if channels == 3 else "L")
 
@@ -65,7 +71,7 @@ class Plan:
         child = object.__new__(Plan)
         child.source, child.step = self.source, (self, operation)
         child.size, child.mode = operation.size_after(self.size), operation.mode or self.mode
-        child.is_view = self.is_view and operation.is_view
+        child.is_view, child.palette = self.is_view and operation.is_view, self.palette
         return child
 
     def want(self) -> None:

@@ -22,8 +22,8 @@ from prefetch.vision.cache.notes import KEY_VERSION, MAIN_KEYS, WHOLE, Notes, no
 from prefetch.vision.cache.policy import CachePolicy
 from prefetch.vision.context import current, note_off, timed
 from prefetch.vision.formats.encoded import EncodedImage
-from prefetch.vision.plan import Plan, Source, runner
-from prefetch.vision.plan.image import MODES, make_lazy
+from prefetch.vision.plan import MODES, Plan, Source, runner
+from prefetch.vision.plan.image import make_lazy
 from prefetch.vision.read.reader import read
 
 _JPEGS = JpegImageFile, MpoImageFile
