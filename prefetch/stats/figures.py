@@ -50,19 +50,25 @@ class Figures:
 
 @dataclass(frozen=True)
 class CacheFigures:
-    """A loader's hits and misses, in images, and the whole cache's size and budget, in bytes."""
+    """A loader's hits and misses, in images, and the whole cache's size and budget, in bytes.
+
+    Attributes:
+        packed: How many of those images were read from packed entries, or stored as such.
+    """
 
     hits: int
     misses: int
     size: int
     budget: int
+    packed: int = 0
 
     @property
     def hit_rate(self) -> float:
         return self.hits / max(self.hits + self.misses, 1)
 
     def __str__(self) -> str:
+        packed = f", {self.packed / (self.hits + self.misses):.0%} packed" if self.packed else ""
         return (
             f"{self.hit_rate:.0%} hits ({self.hits:,} of {self.hits + self.misses:,}), "
-            f"{format_size(self.size)} of {format_size(self.budget)}"
+            f"{format_size(self.size)} of {format_size(self.budget)}{packed}"
         )

@@ -1,4 +1,4 @@
-"""The images that 607bfb9 decoded into a kept cache still hit. See cases.py."""
+"""The images that a release has put into a kept cache still hit. See cases.py."""
 
 import json
 import os
@@ -11,20 +11,26 @@ import torch
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from prefetch import optimize
+from prefetch.vision.cache import origin
 from tests.releases import cases
 from tests.support import assert_same
 
-# Where 607bfb9 has these in an entry. The checksum covers all that follows it.
+# Where those releases have these in an entry. The checksum covers all that follows it.
 CHECKSUM, KEY, DIGEST = slice(16, 24), slice(24, 40), slice(40, 56)
 
 
+@pytest.fixture(params=["607bfb9", "0cd72e8_cache"])
+def archive_name(request):
+    return request.param
+
+
 @pytest.fixture
-def folder(tmp_path):
-    """The archive, with each entry under the key that 607bfb9 would have given it here.
+def folder(tmp_path, archive_name):
+    """The archive, with each entry under the key that its release would have given it here.
 
     A key names the image's absolute path and the decoders' versions. All else stays as it is.
     """
-    with zipfile.ZipFile(Path(__file__).with_name("607bfb9.zip")) as archive:
+    with zipfile.ZipFile(Path(__file__).with_name(f"{archive_name}.zip")) as archive:
         archive.extractall(tmp_path)
     written = json.loads((tmp_path / "keys.json").read_text())
     store = tmp_path / "cache" / "prefetch-cache-v1"
@@ -43,15 +49,26 @@ def folder(tmp_path):
 
 
 @pytest.mark.parametrize("reader", cases.READERS)
-def test_it_serves_the_plain_loaders_batches(folder, reader):
+def test_it_serves_the_plain_loaders_batches(folder, archive_name, reader):
     def epoch(loader):
         torch.manual_seed(0)
         return list(loader)
 
     loader = optimize(cases.reading(reader, folder), "cpu", cache=folder / "cache")
     assert_same(epoch(loader), epoch(cases.reading(reader, folder)))
-    if reader != "validation":  # for which 607bfb9 kept the resized images, with other bits
+    if (archive_name, reader) != ("607bfb9", "validation"):  # whose resized images have other bits
         assert (loader.stats.cache.hits, loader.stats.cache.misses) == (2, 0)
     hits = loader.stats.cache.hits
     assert_same(epoch(loader), epoch(cases.reading(reader, folder)))
     assert loader.stats.cache.hits == hits + 2
+
+
+@pytest.mark.parametrize("archive_name", ["0cd72e8_cache"])
+@pytest.mark.parametrize("reader", ["training", "validation"])
+def test_its_hits_soon_open_no_file(folder, reader, monkeypatch):
+    monkeypatch.setattr(origin, "SETTLED_NS", -1)
+    loader = optimize(cases.reading(reader, folder), "cpu", cache=folder / "cache")
+    list(loader)
+    monkeypatch.setattr(origin.EncodedFile, "_read", lambda _: pytest.fail("read the file"))
+    list(loader)
+    assert loader.stats.cache.hits == 4

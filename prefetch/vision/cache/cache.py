@@ -5,6 +5,7 @@ import time
 import warnings
 from collections.abc import Mapping
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,9 @@ from prefetch.vision.context import count, note_off, note_on, timed, unpatched
 
 FOLDER_PREFIX = "prefetch-cache-v"
 
-_HITS, _MISSES, _WRITE_ERROR = "cache hits", "cache misses", "cache write error: "
+_HITS, _MISSES, _PACKED = "cache hits", "cache misses", "cache packed"
+_WRITE_ERROR = "cache write error: "
+_SAMPLE = 1000  # entries
 _DELETED = FileNotFoundError | FileExistsError  # what a race with the folder's deletion raises
 
 
@@ -55,12 +58,26 @@ def temporary_store_in(folder: str) -> Store:
     return Store(f"{store_in(folder).root}-{USER_ID or 0}")
 
 
+def packed_share(store: Store) -> float:
+    """The share of the entries that are packed. Names are hashes, so the first are a sample."""
+    packed = total = 0
+    for listed in islice(store.entries(), _SAMPLE):
+        with suppress(OSError):
+            if (found := entry.read_head(listed.path, store.key_at(listed.path), None)) is not None:
+                packed, total = packed + found.metadata.startswith(entry.PACKED), total + 1
+    return packed / max(total, 1)
+
+
 class Cache:
     """Maps an origin and a recipe to pixels, and owns the loader's lease on the store.
 
     The recipe names all else that the pixels depend on: decoder, version, settings and steps.
     `attach`, `supervise` and `figures` are for the loader's process. The other methods are for
     any thread that loads samples, and never raise for a fault of the cache.
+
+    Attributes:
+        room: What was left of the budget when the loader joined.
+        was_full: Whether this process's latest entry found no room.
     """
 
     def __init__(self, folder: str | None, limit: int | None) -> None:
@@ -68,7 +85,7 @@ class Cache:
         self._lease: Lease | None = None
         self._error: str | None = None  # why this process has stopped writing
         self._has_warned = self.was_full = self._is_waiting = False
-        self.budget = limit or 0
+        self.budget = self.room = limit or 0
         self._opened = time.time_ns()
         self.attach()
 
@@ -100,7 +117,8 @@ class Cache:
             else:
                 self._error = _reason(error)
                 self._warn(self._error)
-        self._run_start = self.store.peek().run_start
+        ledger = self.store.peek()
+        self._run_start, self.room = ledger.run_start, self.budget - ledger.size
         # A kept cache may be read-only. A temporary one that we cannot join may be anybody's.
         self._is_trusted = self._folder is not None or self._lease is not None or self._is_waiting
 
@@ -113,14 +131,16 @@ class Cache:
                 self._warn(name.removeprefix(_WRITE_ERROR))
 
     def figures(self, counts: Mapping[str, int]) -> CacheFigures:
-        hits, misses = counts.get(_HITS, 0), counts.get(_MISSES, 0)
-        return CacheFigures(hits, misses, self.store.peek().size, self.budget)
+        hits, misses, packed = (counts.get(name, 0) for name in (_HITS, _MISSES, _PACKED))
+        return CacheFigures(hits, misses, self.store.peek().size, self.budget, packed)
 
-    def record(self, *, hit: bool) -> None:
+    def record(self, *, hit: bool, packed: bool) -> None:
         """Count one image."""
         count(_HITS if hit else _MISSES)
+        if packed:
+            count(_PACKED)
         if hit:
-            note_on("decode", "from the cache")
+            note_on("decode", "from the cache, packed" if packed else "from the cache")
         if hit or self._error is None:
             note_on("cache")
         else:
@@ -186,14 +206,13 @@ class Cache:
         key, size = entry.key_of(origin.name, recipe), entry.size_of(pixels.nbytes, len(metadata))
         file = None
         try:
-            self.was_full = True
             with (
                 timed("cache"),
                 unpatched(),
             ):  # Replacing an entry is no change to the dataset's files.
                 file = self.store.create(key, size, self.budget)
+            self.was_full = file is None
             if file is not None:
-                self.was_full = False
                 with timed("cache"), file:
                     entry.write(file, key, origin, pixels, metadata)
         except OSError as error:

@@ -22,6 +22,7 @@ from xxhash import xxh3_64, xxh3_64_digest, xxh3_64_intdigest, xxh3_128_digest
 from prefetch.vision.cache.origin import READ_FLAGS, Origin
 
 FORMAT = 1  # of the folder and the keys
+PACKED = b"packed"  # how the metadata starts, if the array holds a JPEG's coefficients
 
 _WHOLE, _BANDED = 0, 1  # the layouts
 _BAND, _CHECKSUM = 1 << 15, 8  # bytes

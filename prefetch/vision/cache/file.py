@@ -6,14 +6,15 @@ import numpy as np
 from PIL.ImageFile import ImageFile
 
 from prefetch.forking import cached_property
-from prefetch.vision import formats
+from prefetch.vision import formats, kernels
 from prefetch.vision.cache import pillow_state
 from prefetch.vision.cache.entry import Entry
-from prefetch.vision.cache.notes import KEY_VERSION, Notes, notes_of
+from prefetch.vision.cache.notes import KEY_VERSION, WHOLE, Notes, notes_of
 from prefetch.vision.cache.origin import Origin
-from prefetch.vision.cache.policy import CachePolicy
+from prefetch.vision.cache.policy import CachePolicy, packed_size_of
 from prefetch.vision.context import timed, unpatched
-from prefetch.vision.plan import MODES, Box, Pixels
+from prefetch.vision.formats.jpeg import Jpeg, PackedJpeg
+from prefetch.vision.plan import MODES, Box, Pixels, Size
 
 
 class CachedFile:
@@ -22,9 +23,12 @@ class CachedFile:
     Attributes:
         notes: Those of the main entry. Their recipe is empty while there is none.
         decoder: The file's own, once it has been needed.
+        is_draft: Whether it may be decoded at a reduced scale.
+        is_packed: Whether its pixels came from a packed entry, or went into one.
     """
 
     decoder: formats.Decoder | None = None
+    is_draft = is_packed = False
 
     def __init__(
         self,
@@ -37,12 +41,12 @@ class CachedFile:
     ) -> None:
         self.origin, self.policy, self.notes = origin, policy, notes
         self.size, self.mode = notes.size, notes.mode
-        self.can_reduce = notes.is_checked and kind.format in ("JPEG", "MPO")
+        self.can_reduce = notes.is_checked and kind.format != "PNG"
         self._kind, self._cache, self._key, self._main = kind, policy.cache, key, main
-        self._entries: dict[str, tuple[Entry, Box | None] | None] = {}  # and windows, by recipe
-        self._decoded: dict[int, Pixels] = {}  # whole, by scale
+        self._entries: dict[str, tuple[Entry, Notes] | None] = {}  # by recipe
+        self._to_save: dict[int, bool] = {}  # by scale: False once that has been tried
         if main is not None:
-            self._entries[notes.recipe] = main, notes.window
+            self._entries[notes.recipe] = main, notes
 
     @cached_property
     def data(self) -> bytes:
@@ -55,59 +59,80 @@ class CachedFile:
                 )
         return self.origin.data
 
-    def find(self, recipe: str) -> tuple[Entry, Box | None] | None:
-        """The entry with these pixels, and its window."""
-        if recipe not in self._entries and self.notes.recipe:
+    def find(self, recipe: str) -> tuple[Entry, Notes] | None:
+        if recipe not in self._entries and self._main is not None:
             with timed("cache"):
                 entry = self._cache.find(self.origin, f"{self._key} {recipe}")
             # Another process may have cached a newer file under that name meanwhile.
-            if entry is not None and (self._main is None or entry.digest == self._main.digest):
-                notes = notes_of(entry)  # The first release's further entries have none.
-                self._entries[recipe] = entry, notes and notes.window
+            if entry is not None and entry.digest == self._main.digest:
+                # The first release's further entries have no notes.
+                self._entries[recipe] = entry, notes_of(entry) or Notes(*self.notes[:3])
         return self._entries.setdefault(recipe)
 
-    def has(self, scale: int) -> bool:
-        return scale in self._decoded or self.find(f"1/{scale}") is not None
+    def keep(self, scale: int) -> None:
+        """Have `decode` store the image at this scale, if the cache lacks it."""
+        self._to_save.setdefault(scale, True)
 
     def decode(self, box: Box, scale: int) -> tuple[Pixels, Box]:
-        width, height = -(-self.size[0] // scale), -(-self.size[1] // scale)
-        if scale not in self._decoded and (found := self.find(f"1/{scale}")):
-            row = found[0].nbytes // height
-            if (rows := self._cache.read(found[0], box[1] * row, box[3] * row)) is not None:
-                return _as_pixels(rows, height, self.mode), (0, box[1], width, box[3])
-            self._entries[f"1/{scale}"] = None
-            self.save_decoded(scale)
-        if scale in self._decoded:
-            return self._decoded[scale], (0, 0, width, height)
-        return self._own_decoder().decode(box, scale)
+        result, size = None, (-(-self.size[0] // scale), -(-self.size[1] // scale))
+        if (found := self.find(f"1/{scale}")) is not None:
+            entry, notes = found
+            if not notes.packed:
+                row = entry.nbytes // size[1]
+                if (rows := self._cache.read(entry, box[1] * row, box[3] * row)) is not None:
+                    return _as_pixels(rows, size[1], self.mode), (0, box[1], size[0], box[3])
+            elif (pixels := self._unpack(entry, notes.packed, box)) is not None:
+                return pixels, box
+        if self._to_save.get(scale):
+            self._to_save[scale] = False
+            result = self._decode_and_save(box, scale, size)
+        return result or self._own_decoder().decode(box, scale)
 
-    def save_decoded(self, scale: int, *, is_main: bool = False) -> None:
-        """Decode the whole image at a scale and store it, unless that is done or has no room."""
-        width, height = -(-self.size[0] // scale), -(-self.size[1] // scale)
-        recipe = f"1/{scale}"
-        key, nbytes = self._key_for(recipe, is_main), width * height * len(self.mode)
-        if not self.has(scale) and self._cache.has_room(self.origin, key, nbytes):
-            with timed("decoding"):
-                pixels, _ = self._own_decoder().decode((0, 0, width, height), scale)
-            self._decoded[scale] = pixels
-            self.save(recipe, None, pixels.transpose(1, 2, 0), is_main=is_main)
-
-    def save(
-        self, recipe: str, window: Box | None, array: np.ndarray, *, is_main: bool = False
-    ) -> None:
-        """Store an entry. With `is_main`, it takes the place of the main one."""
-        key, notes = self._key_for(recipe, is_main), self.notes
-        if key.endswith(KEY_VERSION):
-            self.notes = notes = notes._replace(recipe=recipe, window=window)
-            self._key = key
-        else:
-            notes = Notes(*notes[:3], recipe=recipe, window=window)
+    def save(self, array: np.ndarray, recipe: str, window: Box | None, packed: bytes = b"") -> None:
+        """Store an entry."""
+        key = self._key_for(recipe)
+        is_main = key.endswith(KEY_VERSION)
+        notes = self.notes if is_main else Notes(*self.notes[:3])
+        notes = notes._replace(recipe=recipe, window=window, packed=packed)
+        if is_main:
+            self.notes, self._key = notes, key
         self._cache.save(self.origin, key, array, notes.pack())
 
-    def _key_for(self, recipe: str, is_main: bool) -> str:
-        if is_main or self.notes.recipe in ("", recipe):
+    def _key_for(self, recipe: str) -> str:
+        """The key to save under. The whole image serves any plan, so it gets the main one."""
+        if (recipe == WHOLE and not self.is_draft) or self.notes.recipe in ("", recipe):
             return self._key.removesuffix(KEY_VERSION) + KEY_VERSION
         return f"{self._key} {recipe}"
+
+    def _unpack(self, entry: Entry, header: bytes, box: Box) -> Pixels | None:
+        packed = PackedJpeg.open(header, entry.nbytes)
+        if packed is None or (packed.size, packed.mode) != (self.size, self.mode):
+            return None
+        start, stop = packed.span(box)
+        if (body := self._cache.read(entry, start, stop)) is None:
+            return None
+        self.is_packed = True
+        return packed.decode(body.data[start:stop], box)
+
+    def _decode_and_save(self, box: Box, scale: int, size: Size) -> tuple[Pixels, Box] | None:
+        """Store the image, packed or raw, and return what that has decoded. None without room."""
+        recipe, nbytes = f"1/{scale}", size[0] * size[1] * len(self.mode)
+        key, decoder = self._key_for(recipe), self._own_decoder()
+        if scale == 1 and type(decoder) is Jpeg and self.policy.prefers_packed(nbytes, self.origin):
+            if decoder.can_pack:
+                if not self._cache.has_room(self.origin, key, packed_size_of(self.origin)):
+                    return None
+                if (packing := decoder.pack(box)) is not None:
+                    self.is_packed = True
+                    self.save(packing.body, recipe, None, packing.header)
+                    return packing.pixels, box
+            elif kernels.find("jpeg") == kernels.COMPILING:
+                return None  # Raw pixels would use up the room meanwhile.
+        if not self._cache.has_room(self.origin, key, nbytes):
+            return None
+        pixels, valid = decoder.decode((0, 0, *size), scale)
+        self.save(pixels.transpose(1, 2, 0), recipe, None)
+        return pixels, valid
 
     def _own_decoder(self) -> formats.Decoder:
         if self.decoder is None and self.notes.is_checked:

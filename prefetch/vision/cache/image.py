@@ -6,9 +6,20 @@ from typing import cast
 
 from prefetch.forking import cached_property
 from prefetch.vision.cache.file import CachedFile
+from prefetch.vision.context import timed
 from prefetch.vision.formats import Decoder
 from prefetch.vision.formats.encoded import EncodedImage
-from prefetch.vision.plan import Box, Flip, Operations, Pixels, Resize, ToGray, ToRGB, runner
+from prefetch.vision.plan import (
+    Box,
+    DropAlpha,
+    Flip,
+    Operations,
+    Pixels,
+    Resize,
+    ToGray,
+    ToRGB,
+    runner,
+)
 
 
 class CachedImage:
@@ -16,78 +27,81 @@ class CachedImage:
 
     has_views = False
     _is_counted = False
-    _resized: tuple[str, Box, Pixels] | None = None  # the latest, with its recipe and window
 
-    def __init__(self, file: CachedFile, *, is_draft: bool) -> None:
-        self.size, self.mode, self.is_cached = file.size, file.mode, bool(file.notes.recipe)
+    def __init__(self, file: CachedFile) -> None:
+        self.size, self.mode, self._file, self._policy = file.size, file.mode, file, file.policy
+        self.is_cached = bool(file.notes.recipe) and not file.notes.packed
         self.nbytes = file.size[0] * file.size[1] * len(file.mode)
         self.held_bytes = file.origin.size
-        self._file, self._policy, self._is_draft = file, file.policy, is_draft and file.can_reduce
+        self._resized: dict[str, tuple[Pixels, Box]] = {}  # with their windows, by recipe
 
     def start(self, operations: Operations) -> tuple[Pixels, Operations]:
-        length, resize = _leading_resize(operations)
+        file, (length, resize) = self._file, _leading_resize(operations)
         self._policy.observe(resize, self.size)
         if resize and (pixels := self._resize(operations[: length - 1], resize)) is not None:
             operations = operations[length:]
         else:
             scale, likely_scales, operations = self._encoded.draft(operations)
-            if not self._file.has(scale):
-                for each in sorted({scale, *likely_scales}, reverse=True):  # for later crops
-                    self._save_decoded(each)
+            if likely_scales and file.find(f"1/{scale}") is None:
+                for other in set(likely_scales) - {scale}:  # for later crops
+                    self._save_decoded(other)
+            file.keep(scale)
             self._encoded.has_views = self.has_views
             pixels = self._encoded.decode(scale, operations)
         if not self._is_counted:
             self._is_counted = True
-            self._policy.record(hit=self._file.decoder is None)
+            self._policy.record(hit=file.decoder is None, packed=file.is_packed)
         return pixels, operations
 
     def whole(self) -> Pixels:
         """All its pixels, for an image that gets no plan. They say nothing of a fixed resize."""
-        self._save_decoded(1)
+        self._file.keep(1)
         pixels = self._encoded.decode(1)
         self._policy.record(hit=self._file.decoder is None)
         return pixels
 
     @cached_property
     def _encoded(self) -> EncodedImage:
-        return EncodedImage(cast(Decoder, self._file), is_draft=self._is_draft)
+        return EncodedImage(cast(Decoder, self._file), is_draft=self._file.is_draft)
 
     def _resize(self, before: Operations, resize: Resize) -> Pixels | None:
         """The result of a leading resize, if the cache has it or is to get it."""
         policy, file, scale, steps = self._policy, self._file, 1, (*before, resize)
-        if self._is_draft:
+        if file.is_draft:
             scale, _, steps = self._encoded.draft(steps)
         recipe = f"{before} {resize.size} {resize.filter} 1/{scale}"
-        may_have = self._resized is None and (policy.has_fixed_resize or file.notes.window)
-        if may_have and (found := file.find(recipe)) and found[1]:
-            pixels = policy.cache.read(found[0])
-            self._resized = None if pixels is None else (recipe, found[1], pixels)
-        resized = self._resized
-        if resized and resized[0] == recipe and (part := _cut(*resized[1:], resize)) is not None:
+        if recipe not in self._resized and (policy.has_fixed_resize or file.notes.window):
+            entry, notes = file.find(recipe) or (None, None)
+            if entry and notes and notes.window and (found := policy.cache.read(entry)) is not None:
+                self._resized[recipe] = found, notes.window
+        if recipe in self._resized and (part := _cut(*self._resized[recipe], resize)) is not None:
             return part
         window = policy.window_to_cache(resize, self.size)
-        if window is None or (file.has(scale) and not policy.is_confirmed):
+        if window is None or (not policy.is_confirmed and file.find(f"1/{scale}")):
             return None
         steps = (*steps[:-1], replace(resize, window=window))
         self._encoded.has_views = self.has_views
         pixels = runner.apply(self._encoded.decode(scale, steps), steps)
-        self._resized = resized = recipe, window, pixels
-        save = partial(self._save_resized, resized, scale, policy.is_centred)
+        self._resized[recipe] = pixels, window
+        save = partial(self._save_resized, recipe, scale, was_centred=policy.is_centred)
         if policy.is_confirmed:
             save()
         else:
             policy.unconfirmed.append(save)
-        return _cut(window, pixels, resize)
+        return _cut(pixels, window, resize)
 
-    def _save_resized(self, resized: tuple[str, Box, Pixels], scale: int, centred: bool) -> None:
-        if self._policy.has_fixed_resize and self._policy.is_centred == centred:
-            self._file.save(*resized)
+    def _save_resized(self, recipe: str, scale: int, *, was_centred: bool) -> None:
+        if self._policy.has_fixed_resize and self._policy.is_centred == was_centred:
+            pixels, window = self._resized[recipe]
+            self._file.save(pixels, recipe, window)
         else:
             self._save_decoded(scale)
 
     def _save_decoded(self, scale: int) -> None:
-        # The whole image serves any plan, so it becomes the main entry.
-        self._file.save_decoded(scale, is_main=scale == 1 and not self._is_draft)
+        if self._file.find(f"1/{scale}") is None:
+            self._file.keep(scale)
+            with timed("decoding"):
+                self._file.decode((0, 0, 1, 1), scale)
 
 
 def _leading_resize(operations: Operations) -> tuple[int, Resize | None]:
@@ -95,12 +109,12 @@ def _leading_resize(operations: Operations) -> tuple[int, Resize | None]:
     for length, operation in enumerate(operations, 1):
         if type(operation) is Resize and operation.box is None:
             return length, operation
-        if type(operation) not in (Flip, ToRGB, ToGray):
+        if type(operation) not in (Flip, ToRGB, ToGray, DropAlpha):
             break
     return 0, None
 
 
-def _cut(window: Box, pixels: Pixels, resize: Resize) -> Pixels | None:
+def _cut(pixels: Pixels, window: Box, resize: Resize) -> Pixels | None:
     """The resize's own window, out of the pixels of another. None unless it lies inside."""
     (x, y, x_end, y_end), (left, top, right, bottom) = window, resize.window
     if x <= left and y <= top and right <= x_end and bottom <= y_end:

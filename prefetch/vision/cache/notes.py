@@ -14,7 +14,7 @@ import PIL
 from PIL import features
 from xxhash import xxh3_64_digest
 
-from prefetch.vision.cache.entry import Entry
+from prefetch.vision.cache.entry import PACKED, Entry
 from prefetch.vision.formats import jpeg
 from prefetch.vision.plan import Box, Size
 
@@ -37,6 +37,7 @@ class Notes(NamedTuple):
         window: The part of a resize's result that the pixels are. Those lie channel by channel.
         tiles: How Pillow would decode the file, unless a program changes that.
         prefix: The file's first bytes, by which Pillow picks a plugin.
+        packed: The header of a JPEG's packed form, if the array is its body and not pixels.
     """
 
     size: Size
@@ -48,17 +49,18 @@ class Notes(NamedTuple):
     window: Box | None = None
     tiles: list[tuple[Any, ...]] | None = None
     prefix: bytes = b""
+    packed: bytes = b""
 
     def pack(self) -> bytes:
         window: Any = self.window and tuple(map(int, self.window))  # NumPy's would become bytes
-        return marshal.dumps(tuple(self._replace(window=window)), 4)
+        return PACKED * bool(self.packed) + marshal.dumps(tuple(self._replace(window=window)), 4)
 
 
 def notes_of(entry: Entry) -> Notes | None:
     """The notes of an entry of any release. None if it has none, or they are damaged."""
     metadata = entry.metadata
     if entry.is_banded:
-        return Notes(*marshal.loads(metadata))
+        return Notes(*marshal.loads(metadata.removeprefix(PACKED)))
     if xxh3_64_digest(metadata[8:]) == metadata[:8]:  # the second format, with its own checksum
         return Notes(*marshal.loads(metadata[8:]))._replace(opened=b"")
     if not metadata.startswith(b"[") or entry.read() is None:

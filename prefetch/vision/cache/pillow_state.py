@@ -64,6 +64,8 @@ def reopen(image: ImageFile, state: bytes) -> bool:
 def load(image: ImageFile) -> bytes:
     """Decode an image from `open_bytes`, and return the attributes and `info` that this changed."""
     attributes, info = vars(image).copy(), image.info.copy()
+    if hasattr(image, "private_chunks"):  # A PNG's loading adds to the list in place.
+        attributes["private_chunks"] = None
     with unpatched():
         image.load()
     changed = {

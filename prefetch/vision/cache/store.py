@@ -68,6 +68,9 @@ class Store:
         name = key.hex()
         return f"{self.root}{os.sep}{name[:2]}{os.sep}{name[2:]}.pixels"
 
+    def key_at(self, path: str) -> bytes:
+        return bytes.fromhex("".join(path.removesuffix(".pixels").split(os.sep)[-2:]))
+
     @contextmanager
     def ledger(self) -> Iterator[Ledger]:
         """Lock the ledger, and save the block's changes. A lost ledger is counted anew."""

@@ -37,6 +37,8 @@ class FileAccess:
     def begin_batch(self, dataset: Any, indices: Sequence[Any]) -> Any:
         """Prepare to read ahead for these indices, and return the dataset to load them from."""
         self.ahead.begin_batch(dataset, indices)
+        if self.policy is not None:
+            self.policy.begin_batch(dataset, len(indices))
         if (session := current()).skip_unreadable:
             return SubstitutingDataset(dataset, self.unreadable, session)
         return dataset

@@ -90,8 +90,8 @@ def test_a_kept_cache_serves_the_next_run_and_holds_all_files(folder, kept, temp
     assert list(temporary.iterdir()) == []
 
 
-def test_a_full_cache_keeps_its_part_and_decodes_the_rest(folder, kept):
-    half = COUNT // 2 * 16384
+def test_a_full_cache_keeps_its_part_and_decodes_the_rest(tmp_path, kept):
+    folder, half = write_images(tmp_path / "images", "png", size=(72, 64)), COUNT // 2 * 16384
     with Pair(ImageFolder(folder, training()), kept, half, shuffle=True, num_workers=2) as pair:
         assert [pair.misses() for _ in range(3)] == [COUNT, COUNT // 2, COUNT // 2]
         assert sum(path.stat().st_size for path in kept.rglob("*") if path.is_file()) <= half

@@ -91,6 +91,7 @@ def test_a_hit_reads_none_of_the_file(steps, stores_result, format, write, cache
         return [np.asarray(T.Compose(steps)(pil_loader(path))) for path in paths]
 
     with optimized(session=session):
+        session.files.begin_batch(paths, range(6))  # A dataset of unknown size would be packed.
         epoch()
     monkeypatch.setattr(EncodedFile, "data", property(lambda _: pytest.fail("read the file")))
     with monkeypatch.context() as patch, optimized(session=session) as report:
