@@ -176,7 +176,7 @@ other.join()
 
 
 WITH_ITS_OWN_MODULES = """
-import glob, sys, torch, fractions
+import glob, sys, torch, resource
 from PIL import Image
 
 class Photos(list):
@@ -187,7 +187,7 @@ class Photos(list):
 if __name__ == "__main__":
     photos = Photos(sorted(glob.glob("folder/*/*")))
     print([batch.sum().item() for batch in torch.utils.data.DataLoader(photos, 2)])
-    print(fractions.OWN, sys.modules["fractions"] is fractions)
+    print(resource.OWN, sys.modules["resource"] is resource)
     if sys.argv[1:]:
         with open(sys.argv[1], "w") as file:
             print(*sys.modules, file=file)
@@ -199,12 +199,12 @@ if __name__ == "__main__":
 def test_the_projects_modules_may_have_any_standard_name_that_the_script_does_not_need(tmp_path):
     (project := write_photos(tmp_path) / "project").mkdir()
     (project / "train.py").write_text(WITH_ITS_OWN_MODULES)
-    (project / "fractions").mkdir()
-    (project / "fractions/__init__.py").write_text("OWN = 1")
+    (project / "resource").mkdir()
+    (project / "resource/__init__.py").write_text("OWN = 1")
     (project / "secrets.py").touch()
     expected, _ = outcome(tmp_path, "project/train.py", "used.txt")
     used = (tmp_path / "used.txt").read_text().split()
-    for name in sys.stdlib_module_names - {*used, "secrets", "resource"}:
+    for name in sys.stdlib_module_names - {*used, "secrets"}:
         if importlib.machinery.PathFinder.find_spec(name):  # Others are tried, and meant to fail.
             (project / f"{name}.py").write_text(f"print('{name} has run')")
     words = ["-m", "prefetch", "run", "--cache-dir=cache", "--threads=2", "project/train.py"]
