@@ -7,12 +7,14 @@ import random
 import shutil
 import statistics
 import time
+from functools import partial
 
 import numpy as np
 import psutil
 import pytest
 import torch
 from PIL import Image
+from PIL.JpegImagePlugin import JpegImageFile
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchvision.datasets import ImageFolder
 
@@ -29,8 +31,12 @@ from benchmarks.photos import (
     spread,
 )
 from benchmarks.recipes import CACHED
+from benchmarks.test_decoding import random_crop
 from prefetch import optimize
-from prefetch.vision.cache import Encoded, open_cache
+from prefetch.vision.cache import Encoded, EncodedFile, open_cache
+from prefetch.vision.cache.file import CachedFile
+from prefetch.vision.cache.notes import MAIN_KEYS, notes_of
+from prefetch.vision.cache.policy import CachePolicy
 
 # From FFCV's docs/benchmarks.rst: images a second from RAM, on a machine with 96 virtual cores.
 FFCV_PUBLISHED = {"512 px JPEG": 31_278 / 96, "raw 256 px": 172_801 / 96}
@@ -99,29 +105,113 @@ def test_camera_photos(race, tmp_path, work):
     against_unchanged(race, f"{kind}, {work}, draft", dataset, 30, fidelity="draft")
 
 
+def empty(folder):
+    store = open_cache(folder, None).store
+    with store.ledger() as ledger:
+        store.clear(ledger)
+
+
 @pytest.mark.parametrize("work", TRANSFORMS)
 def test_first_epoch_of_a_recipe(race, photos, kept, work):
-    def empty():
-        store = open_cache(kept, None).store
-        with store.ledger() as ledger:
-            store.clear(ledger)
-
-    dataset = ImageFolder(photos, TRANSFORMS[work])
+    dataset, emptying = ImageFolder(photos, TRANSFORMS[work]), partial(empty, kept)
     with (
         optimize(source(dataset), "cpu", cache=kept) as ours,
         optimize(source(dataset), "cpu") as plain,
     ):
-        seconds = race(lambda: epoch(ours), uncached=lambda: epoch(plain), emptying=empty, rounds=5)
+        seconds = race(
+            lambda: epoch(ours), uncached=lambda: epoch(plain), emptying=emptying, rounds=5
+        )
         assert ours.stats.cache.hits == 0
-        empty()
+        empty(kept)
         assert check_a_seeded_batch(dataset, "cpu", cache=kept).cache.hits == 0
     speed = seconds["uncached"] / seconds["ours"]
     race.report(f"Cache, first epoch, {work}: x optimize without it", speed, at_least=0.8)
 
 
-def test_half_the_budget(race, photos, kept):
+def bytes_of(dataset):
+    return sum(os.path.getsize(path) for path, _ in dataset.samples)
+
+
+def test_packed_training(race, photos, kept):
     dataset = ImageFolder(photos, TRAINING)
-    with optimize(source(dataset), "cpu", cache=True) as whole:
+    options, unchanged = {"cache": kept, "cache_size": 2 * bytes_of(dataset)}, source(dataset)
+    with optimize(source(dataset), "cpu", **options) as ours:
+        epoch(ours)
+        filled = ours.stats.cache
+        seconds = race(lambda: epoch(ours), unchanged=lambda: epoch(unchanged), rounds=4)
+        hits, misses = ours.stats.cache.hits, ours.stats.cache.misses - filled.misses
+        assert check_a_seeded_batch(dataset, "cpu", **options).cache.packed
+    name = "Cache of twice the files' bytes, training"
+    race.report(f"{name}: x unchanged", seconds["unchanged"] / seconds["ours"], at_least=5.5, aim=7)
+    race.report(f"{name}: hit rate after the first epoch", hits / (hits + misses), at_least=0.95)
+    race.report(f"{name}: share that is packed", filled.packed / len(dataset))
+    race.report(f"{name}: size over the files'", filled.size / bytes_of(dataset), at_most=1.5)
+
+
+def test_packed_first_epoch(race, photos, kept):
+    dataset = ImageFolder(photos, TRAINING)
+    unchanged = source(dataset)
+    with optimize(source(dataset), "cpu", cache=kept, cache_size=2 * bytes_of(dataset)) as ours:
+        rivals = {"unchanged": lambda: epoch(unchanged), "emptying": partial(empty, kept)}
+        seconds = race(lambda: epoch(ours), **rivals, rounds=5)
+        assert ours.stats.cache.hits == 0 and ours.stats.cache.packed
+    speed = seconds["unchanged"] / seconds["ours"]
+    race.report("Packed cache, first epoch: x unchanged", speed, at_least=1.5, aim=2)
+
+
+def test_a_packed_hit(race, photos, kept):
+    """From a file's name to the pixels of a random resized crop's box, before the resize."""
+
+    def hits():
+        for path, box in crops:
+            file = EncodedFile(path)
+            entry = cache.find(file, key)
+            CachedFile(file, JpegImageFile, policy, key, notes_of(entry), entry).decode(box, 1)
+
+    dataset = ImageFolder(photos, TRAINING)
+    with optimize(source(dataset), "cpu", cache=kept, cache_size=2 * bytes_of(dataset)) as ours:
+        epoch(ours)
+    cache, key = open_cache(kept, None), MAIN_KEYS[False]
+    policy, crops = CachePolicy(cache), []
+    torch.manual_seed(0)
+    for path, _ in dataset.samples:
+        if (entry := cache.find(EncodedFile(path), key)) and notes_of(entry).packed:
+            with Image.open(path) as image:
+                crops.append((path, random_crop(image)))
+    micros = 1e6 * race(hits)["ours"] / len(crops)
+    race.report("Packed cache: µs a hit, with its read and checksums", micros, at_most=250)
+
+
+def test_ten_times_the_files(race, photos, kept, tmp_path):
+    """Packed. It takes about 15 times the photos' bytes on disk."""
+
+    def loader(copies):
+        (folder := tmp_path / f"{copies}/class").mkdir(parents=True)
+        for number, path in enumerate(paths * copies):  # Each name gets an entry of its own.
+            (folder / f"{number}.jpg").symlink_to(path)
+        dataset = ImageFolder(folder.parent, TRAINING)
+        size = 2 * bytes_of(dataset)
+        return optimize(source(dataset), "cpu", cache=kept / str(copies), cache_size=size)
+
+    def megabytes_of_a_worker(loader):
+        others = set(psutil.Process().children())
+        epoch(loader), epoch(loader)
+        started = set(psutil.Process().children()) - others
+        return max(worker.memory_full_info().uss for worker in started) / 1e6
+
+    paths = [os.path.abspath(path) for path, _ in ImageFolder(photos).samples]
+    with loader(1) as few, loader(10) as many:
+        small, large = megabytes_of_a_worker(few), megabytes_of_a_worker(many)
+        seconds = race(lambda: epoch(many), few=lambda: [epoch(few) for _ in range(10)], rounds=3)
+    name = f"Packed cache, {10 * len(paths):,} files over {len(paths):,}"
+    race.report(f"{name}: time for each sample", seconds["ours"] / seconds["few"], at_most=1.1)
+    race.report(f"{name}: a worker's own memory", large / small, at_most=1.25)
+
+
+def test_half_the_budget(race, photos, kept):
+    """Half of what the packed entries take."""
+    dataset = ImageFolder(photos, TRAINING)
+    with optimize(source(dataset), "cpu", cache=True, cache_size=2 * bytes_of(dataset)) as whole:
         epoch(whole)
         half = {"cache": kept, "cache_size": whole.stats.cache.size // 2}
         with (

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from collections import deque
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks.photos import TO_FLOATS, photo_folder, spread
 from prefetch import optimize
+from prefetch.vision.cache.origin import SETTLED_NS
 
 ALLOWED_MB = 128  # beyond 1.25 times the plain worker's peak
 
@@ -103,6 +105,39 @@ def test_reading_only_the_size(race, tmp_path, format, cache):
     name = f"The size alone of a {format.upper()} file, cache={cache}"
     race.report(f"{name}: µs, plain", micros["plain"])
     race.report(f"{name}: µs", micros["ours"], at_most=1.1 * micros["plain"] + 50)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts the bytes that the process reads")
+def test_reading_only_the_size_of_single_samples(race):
+    def kilobytes(loader):
+        before = psutil.Process().io_counters().read_chars
+        deque(loader, maxlen=0)
+        return (psutil.Process().io_counters().read_chars - before) / len(photos) / 1000
+
+    photos = ImageFolder(photo_folder()[0], loader=lambda path: Image.open(path).width)
+    plain = DataLoader(photos, batch_size=None)
+    with optimize(plain, "cpu") as ours:
+        race(lambda: deque(ours, maxlen=0), rounds=1)
+        name = "The size alone, batch_size=None: kB read of each file"
+        race.report(f"{name}, plain", expected := kilobytes(plain))
+        race.report(name, kilobytes(ours), at_most=1.5 * expected)
+
+
+@pytest.mark.parametrize("budget", ["1GB", "1MB"])
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_crops_of_a_large_bmp(race, large_photos, tmp_path, mode, budget):
+    """On one thread, so the time is the CPU's. Pillow maps a gray file, and reads only the crop."""
+    (tmp_path / "class").mkdir()
+    photo = Image.open(large_photos / "class/0.jpg").convert(mode).resize((6000, 4000))
+    photo.save(tmp_path / "class/0.bmp")
+    time.sleep(SETTLED_NS / 1e9)  # The cache reads a file that is new, whatever it holds.
+    crop = v1.Compose([v1.RandomCrop(224), v1.ToTensor()])
+    photos = spread(ImageFolder(tmp_path, crop, loader=Image.open), 8 if mode == "RGB" else 256)
+    plain = DataLoader(photos, 32)
+    with optimize(plain, "cpu", cache=True, cache_size=budget, threads=1) as ours:
+        seconds = race(lambda: deque(ours, maxlen=0), plain=lambda: deque(plain, maxlen=0))
+    name = f"Crops of a 24 MP BMP in {mode}, with a cache of {budget}: time over plain"
+    race.report(name, seconds["ours"] / seconds["plain"], at_most=1.3)
 
 
 FIRST_BATCH = """

@@ -13,6 +13,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -23,8 +24,9 @@ from torchvision.datasets import ImageFolder
 from benchmarks.photos import BATCH, TRAINING, VALIDATION, epoch, photo_folder, source, spread
 from prefetch import optimize
 from prefetch.vision import kernels
-from prefetch.vision.attach import loading
 from prefetch.vision.cache.origin import SETTLED_NS
+from prefetch.vision.read.access import FileAccess
+from prefetch.vision.read.ahead import ReadAhead
 
 SAMPLES, DELAY_US = 512, 8000
 
@@ -165,6 +167,13 @@ def speed_ups(kind, photos, root):
         with optimize(source(dataset), "cpu", cache=cache) as ours:
             assert run(ours)[1] == expected
             figures[name] = plain / statistics.median(run(ours)[0] for _ in range(3))
+    with mock.patch.object(
+        FileAccess, "open_cached", lambda *_: None
+    ):  # Forked workers inherit it.
+        with optimize(source(dataset), "cpu", cache=True) as ours:
+            run(ours)
+            opening = statistics.median(run(ours)[0] for _ in range(3))
+    figures["the same, if hits open their files"] = plain / opening
     return figures
 
 
@@ -174,7 +183,7 @@ def test_slow_opens(race, benchmark, photos, tmp_path, kind):
     options = {"env": os.environ | {"LD_PRELOAD": shim}, "cwd": Path(__file__).parent.parent}
     command = [sys.executable, "-m", "benchmarks.test_storage", kind, photos]
     output = benchmark.pedantic(subprocess.check_output, (command,), options, rounds=1)
-    for (name, value), target in zip(json.loads(output).items(), (4, 10), strict=True):
+    for (name, value), target in zip(json.loads(output).items(), (4, 10, None), strict=True):
         race.report(f"Simulated storage, 8 ms an open, {kind}: {name}", value, at_least=target)
 
 
@@ -190,7 +199,7 @@ def test_a_local_disk(race, photos, monkeypatch, cache):
 
     def without():
         with monkeypatch.context() as patch:
-            patch.setattr(loading, "_fetch_by_index", lambda fetch, *given: fetch(*given[:2]))
+            patch.setattr(ReadAhead, "begin_batch", lambda *_: None)
             epoch(ours)
 
     dataset = spread(ImageFolder(photos, VALIDATION), SAMPLES if cache else SAMPLES // 4)
@@ -198,6 +207,19 @@ def test_a_local_disk(race, photos, monkeypatch, cache):
         seconds = race(lambda: epoch(ours), without=without, rounds=15)
     name = f"Local disk, validation, cache={cache}: x without reading ahead"
     race.report(name, seconds["without"] / seconds["ours"], at_least=0.98)
+
+
+def test_a_local_hit_that_opens_no_file(race, photos, monkeypatch):
+    def opening():
+        with monkeypatch.context() as patch:
+            patch.setattr(FileAccess, "open_cached", lambda *_: None)
+            epoch(ours)
+
+    dataset = spread(ImageFolder(photos, VALIDATION), SAMPLES)
+    with optimize(DataLoader(dataset, BATCH), "cpu", cache=True, threads=1) as ours:
+        seconds = race(lambda: epoch(ours), opening=opening, rounds=15)
+    name = "Local disk, cached validation: x hits that open their files"
+    race.report(name, seconds["opening"] / seconds["ours"], at_least=1.1)
 
 
 if __name__ == "__main__":
