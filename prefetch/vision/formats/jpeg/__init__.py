@@ -19,9 +19,8 @@ from prefetch.vision.plan import Box, Pixels
 if TYPE_CHECKING:
     from prefetch.vision.formats.jpeg.kernel import Baseline
 
-__all__ = ["BY_KERNEL", "BY_LIBRARY", "DECODER", "NOT_JPEG", "Jpeg", "PackedJpeg", "Packing"]
+__all__ = ["BY_KERNEL", "BY_LIBRARY", "DECODER", "Jpeg", "PackedJpeg", "Packing"]
 
-NOT_JPEG = "Pillow decodes the formats other than JPEG"
 BY_KERNEL, BY_LIBRARY = "by region, with libjpeg-turbo's pixels", "libjpeg-turbo"
 
 
