@@ -1,7 +1,11 @@
 """Every use of a private interface of torch and torchdata. Each has no public counterpart."""
 
+import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -149,7 +153,6 @@ class WorkerTasks:
     Torch does both in one `next()`. Here two threads may do one each.
 
     Attributes:
-        capacity: How many tasks the workers have at most.
         lead: How many reads may be ahead of their `send`. A further one could find no task, and
             take that for the epoch's end.
     """
@@ -158,9 +161,9 @@ class WorkerTasks:
         self._iterator = iterator
         self._lock = threading.Lock()  # for the iterator's books, and not held during a wait
         self._withheld = 0
-        self.capacity: int = iterator._prefetch_factor * iterator._num_workers
+        self._capacity: int = iterator._prefetch_factor * iterator._num_workers
         is_stream = isinstance(iterator._dataset, IterableDataset)  # all but one worker may be done
-        self.lead: int = iterator._prefetch_factor if is_stream else self.capacity
+        self.lead: int = iterator._prefetch_factor if is_stream else self._capacity
 
     @staticmethod
     def applies_to(iterator: Any) -> bool:
@@ -192,6 +195,12 @@ class WorkerTasks:
             iterator._try_put_index()
             return bool(iterator._send_idx > sent)
 
+    def drain(self) -> None:
+        """Wait until the workers have done their tasks, and drop the batches."""
+        for _ in range(self._capacity):
+            with suppress(Exception):  # the end, or a batch that nobody has asked for
+                self.read(self._iterator.__next__)
+
     def _wait(self) -> Any:
         self._lock.release()
         try:
@@ -213,3 +222,48 @@ def constant_when_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compiler.assume_constant_result`, without its import of Dynamo, which is slow."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
+
+
+def wrap_workers_fetch(
+    begin_epoch: Callable[[], None], fetch: Callable[[Callable[[Any], Any], Any], Any]
+) -> None:
+    """Have this worker call `begin_epoch` before each epoch, and `fetch(load, indices)` for a task.
+
+    Call it from a `worker_init_fn`.
+    """
+    kinds, worker = vars(torch.utils.data)["_DatasetKind"], torch.utils.data.get_worker_info()
+    create = kinds.create_fetcher
+
+    def create_fetcher(kind: int, dataset: Any, *settings: Any) -> Any:
+        if worker is None or dataset is not worker.dataset:  # a DataLoader inside the dataset
+            return create(kind, dataset, *settings)
+        begin_epoch()
+        return SimpleNamespace(fetch=partial(fetch, create(kind, dataset, *settings).fetch))
+
+    kinds.create_fetcher = staticmethod(create_fetcher)
+
+
+def mark_generator(generator: torch.Generator) -> None:
+    """Change a CPU generator's state, but none of the numbers that it will give.
+
+    The Mersenne Twister keeps 19,937 bits in 624 words. The lower 31 bits of the first word are
+    left over, and this counts in them.
+    """
+    state = generator.get_state()
+    if len(state) != 5056:  # an unknown layout
+        torch.rand((), generator=generator, device="cpu")
+        return
+    words, spare = state.numpy().view("int64"), (1 << 31) - 1
+    words[3] = words[3] & ~spare | (words[3] + 1) & spare  # after the seed and the position
+    generator.set_state(state)
+
+
+def has_own_storage(tensor: Tensor) -> bool:
+    """Whether no other tensor or object refers to this CPU tensor's storage."""
+
+    def references(tensor: Tensor) -> tuple[int, int]:
+        storage = tensor.untyped_storage()
+        return count(storage._cdata), sys.getrefcount(storage)
+
+    count: Any = getattr(torch._C, "_storage_Use_Count", None)
+    return count is not None and references(tensor) == references(torch.empty(1, device="cpu"))

@@ -53,7 +53,8 @@ class Engine:
 
     def __post_init__(self) -> None:
         self.pinned = BufferPool(self.depth + COPIES_IN_FLIGHT, pinned=True)
-        self.progress = Progress(self.source.loader)
+        needs_seeds = self.transform is not None and self.transform.seed is None
+        self.progress = Progress(self.source.loader, needs_seeds=needs_seeds)
         self.draws = Draws(self.source.loader, self.device)
         self.fast_paths.depth = self.depth
         self.stats = Stats(self.fast_paths)
@@ -82,7 +83,9 @@ class Engine:
 
     def state_dict(self, *, without_last: int = 0) -> dict[str, Any]:
         """The position after the last batch yielded, or `without_last` batches before that."""
-        saved = saving.save(self.progress, is_warm=self.source.is_warm, without_last=without_last)
+        if self.progress.current is None and self.source.is_warm:  # its workers are asked
+            self._wait_for_closed_reader()
+        saved = saving.save(self.progress, self.source, without_last=without_last)
         return format.encode(saved, rank_and_world_size()[0])
 
     def load_state_dict(self, state: Any, *, strict: bool) -> None:
@@ -110,7 +113,7 @@ class Engine:
 
     @next_epoch.setter
     def next_epoch(self, epoch: int) -> None:
-        self.progress.next_epoch = epoch
+        self.progress.next_epoch, self.progress.follows_framework = epoch, True
 
     def leave_saved_epoch(self) -> None:
         """Go on with the epoch after the loaded one, without exhausting that one's sampler."""

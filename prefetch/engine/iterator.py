@@ -12,7 +12,6 @@ from prefetch.engine.draws import RngAwareReader
 from prefetch.engine.engine import Engine
 from prefetch.engine.epoch import Epoch
 from prefetch.engine.issuer import Issuer
-from prefetch.engine.randomness import SeededCalls
 from prefetch.engine.reader import Reader, ThreadReader
 from prefetch.resume.position import Checkpoint, Position
 from prefetch.resume.resumption import Resumption, warm_up
@@ -21,6 +20,7 @@ from prefetch.source import copying, traits
 from prefetch.source.feeds import WorkerFeed
 from prefetch.source.generators import GLOBAL
 from prefetch.source.sampling import RecordingIterator
+from prefetch.source.worker_rngs import WorkerStates
 from prefetch.source.workers import Workers
 from prefetch.stats.meter import DeviceMeter, Meter
 from prefetch.transfer.staging import Stager
@@ -117,7 +117,7 @@ class LoaderIterator:
         if self._to_resume is not None:
             self._to_resume.was_open = False  # if dropped unread, do not exhaust the sampler
 
-    def _open_source(self) -> None:
+    def _open_source(self, worker_rngs: WorkerStates = ()) -> None:
         """Call `iter()` on the source: where a loaded state left it, or for a new epoch."""
         engine = self._engine
         source, progress = engine.source, engine.progress
@@ -130,21 +130,22 @@ class LoaderIterator:
                 Resumption(source, progress, saved).leave()
             elif saved.warm if saved else source.is_warm:
                 warm_up(source, progress)
-            workers, position = self._open_new_epoch()
+                worker_rngs = saved.worker_rngs if saved else worker_rngs
+            workers, position = self._open_new_epoch(worker_rngs)
         get_state = progress.opened(position, workers)
         if source.bookmark is not None:
             source.bookmark.get_state = get_state
         self._opened = workers, position
         engine.unread_iterators.add(self)
 
-    def _open_new_epoch(self) -> tuple[Workers, Position]:
+    def _open_new_epoch(self, worker_rngs: WorkerStates) -> tuple[Workers, Position]:
         """Open the source at an epoch's beginning, and record what a checkpoint needs of that."""
         source, progress = self._engine.source, self._engine.progress
         position, indices = progress.new_position(source.is_warm), RecordingIterator()
         position.at_iter = progress.snapshots.take(whole=not progress.is_stateful)
         position.log = indices.log
         self._torchdata_state = copying.loaded_state(source.loader)  # which `iter()` consumes
-        workers = source.open(indices)
+        workers = source.open(indices, worker_rngs)
         if indices.log.last_draw_due <= 0:
             indices.log.make_last_draw()
         position.has_sampler_proxy = workers.sampler_proxy is not None
@@ -169,7 +170,7 @@ class LoaderIterator:
         untouched = [key for key in now if key in GLOBAL or now[key] == after.get(key)]
         snapshots.restore({k: position.at_iter[k] for k in untouched if k in position.at_iter})
         try:
-            self._open_source()
+            self._open_source(position.worker_states(0))
         finally:
             drawn_since = [name for name in GLOBAL if now[name] != after[name]]
             snapshots.restore({name: now[name] for name in drawn_since})
@@ -180,12 +181,12 @@ class LoaderIterator:
         (workers, position), self._opened = self._opened, None
         engine, progress = self._engine, self._engine.progress
         position.epoch = progress.next_epoch
+        transform = None
+        if engine.transform is not None:
+            transform = engine.transform.for_epoch(progress, position)
         progress.begin(position, self._after_iter)
 
         stager = _make_stager(engine, workers)
-        transform = None
-        if engine.transform is not None:
-            transform = SeededCalls(engine.transform, position.seed, position.epoch)
         issuer = Issuer(stager, engine.steps, transform, meter, engine.depth)
         reader, why_no_thread = _make_reader(engine, workers, stager, meter, position)
         epoch = Epoch(reader, issuer, progress, position)
@@ -201,12 +202,13 @@ class LoaderIterator:
 
 def _make_stager(engine: Engine, workers: Workers) -> Stager:
     refills = traits.may_refill(workers.loader)
+    is_fresh = workers.shared is not None or traits.stacks_anew(workers.loader)
     return Stager(
         engine.device,
         engine.fields,
         allocate=engine.pinned.take,
         reuse=engine.pinned.reuse,
-        refills=refills,
+        must_copy=refills or (engine.transform is not None and not is_fresh),
         may_be_pinned=not refills and getattr(workers.loader, "pin_memory", True),
         shared=workers.shared,
         keeps_layout=workers.keeps_layout,

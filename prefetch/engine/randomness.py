@@ -1,18 +1,16 @@
 """Gives each call of `transform` its own RNG state."""
 
-import hashlib
-import warnings
 import weakref
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
 from prefetch.device import device_module, rank_and_world_size
-
-# The transforms of running epochs whose seed nobody chose.
-_unseeded: weakref.WeakSet["SeededCalls"] = weakref.WeakSet()
+from prefetch.resume.position import Position
+from prefetch.resume.progress import Progress
+from prefetch.source.generators import hashed, new_seed
 
 
 class SeededTransform:
@@ -21,12 +19,27 @@ class SeededTransform:
     def __init__(self, call: Callable[[Any], Any], seed: int | None, device: torch.device) -> None:
         self.call = call
         self.seed = seed
-        self.has_drawn = self.has_warned = False
         self._device = device
 
     @cached_property
     def swap(self) -> "_RngSwap":
         return (_CudaRngSwap if self._device.type == "cuda" else _RngSwap)(self._device)
+
+    def for_epoch(self, progress: Progress, position: Position) -> "SeededCalls":
+        """Choose the seeds of the epoch that begins."""
+        if self.seed is not None:
+            return SeededCalls(self, (self.seed, position.epoch))
+        rank, seed = rank_and_world_size()[0], progress.seed
+        if seed is None:
+            if position.epoch_seed is None:
+                position.epoch_seed = new_seed()
+            return SeededCalls(self, (position.epoch_seed, rank))
+        key: tuple[int, ...] = seed, rank, position.epoch
+        if progress.follows_framework:  # whose loaders have one seed, and may run side by side
+            taken = [calls.key for calls in SeededCalls.running if calls.transform is not self]
+            while key in taken:
+                key += (0,)
+        return SeededCalls(self, key)
 
 
 class SeededCalls:
@@ -36,55 +49,28 @@ class SeededCalls:
     epoch, on the loop's thread.
     """
 
-    def __init__(self, transform: SeededTransform, default_seed: int, epoch: int) -> None:
-        self._transform = transform
-        self._same_seeds: list[SeededTransform] = []  # of other loaders, with the same seeds
-        if transform.seed is not None:
-            self._coordinates: tuple[int, ...] = (transform.seed, epoch)
-            return
-        self._coordinates = (default_seed, rank_and_world_size()[0], epoch)
-        for other in list(_unseeded):
-            if other._coordinates == self._coordinates and other._transform is not transform:
-                self._same_seeds.append(other._transform)
-                other._same_seeds.append(transform)
-        _unseeded.add(self)
+    running: ClassVar[weakref.WeakSet["SeededCalls"]] = weakref.WeakSet()
+
+    def __init__(self, transform: SeededTransform, key: tuple[int, ...]) -> None:
+        self.transform, self.key = transform, key
+        self.running.add(self)
 
     @property
     def kind(self) -> Any:
         """Identifies the transform's code, also where it is made anew for each loader."""
-        call = self._transform.call
+        call = self.transform.call
         return getattr(call, "__code__", None) or type(call)
 
     def __call__(self, batch: Any, index: int) -> Any:
-        transform = self._transform
-        key = repr((*self._coordinates, index)).encode()
-        seed = int.from_bytes(hashlib.blake2b(key, digest_size=8).digest(), "little") >> 1
-        saved = transform.swap.seed(seed)
+        swap = self.transform.swap
+        saved = swap.seed(hashed(repr((*self.key, index)).encode()))
         try:
-            if self._same_seeds and not transform.has_warned:
-                return self._call_and_warn(batch)
-            return transform.call(batch)
+            return self.transform.call(batch)
         finally:
-            transform.swap.restore(saved)
+            swap.restore(saved)
 
     def close(self) -> None:
-        _unseeded.discard(self)
-
-    def _call_and_warn(self, batch: Any) -> Any:
-        """Call the transform, and warn if it and another loader's both draw from the same seeds."""
-        transform = self._transform
-        before = transform.swap.states()
-        batch = transform.call(batch)
-        transform.has_drawn |= not all(map(torch.equal, before, transform.swap.states()))
-        if transform.has_drawn and any(other.has_drawn for other in self._same_seeds):
-            for each in (transform, *self._same_seeds):
-                each.has_warned = True
-            warnings.warn(
-                "Two running PrefetchLoaders give their transforms the same random numbers, batch "
-                "for batch. Give each a different seed=, or the same one if that is meant.",
-                stacklevel=2,
-            )
-        return batch
+        self.running.discard(self)
 
 
 class _RngSwap:
@@ -94,12 +80,9 @@ class _RngSwap:
         self._device = device
         self._module = None if device.type == "cpu" else device_module(device)
 
-    def states(self) -> list[torch.Tensor]:
-        on_device = [self._module.get_rng_state(self._device)] if self._module else []
-        return [torch.default_generator.get_state(), *on_device]
-
     def seed(self, seed: int) -> Any:
-        saved = self.states()
+        on_device = self._module and self._module.get_rng_state(self._device)
+        saved = torch.default_generator.get_state(), on_device
         torch.default_generator.manual_seed(seed)
         if self._module:
             self._module.manual_seed(seed)

@@ -75,6 +75,8 @@ class Reader:
             if record is not None:
                 item.source_state = record(batch)
             with self._meter.stage:
+                if stager.must_copy:
+                    batch = stager.receive(batch)
                 item.staged = stager.stage(batch)
         except Exception as error:
             if traits.has_workers(workers.loader):

@@ -1,11 +1,13 @@
 """Where a loader is in an epoch, and what a checkpoint holds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from prefetch.resume.fingerprints import Fingerprint
 from prefetch.resume.snapshots import Snapshot
 from prefetch.source.sampling import SamplerLog, SamplerProgress
+from prefetch.source.worker_rngs import WorkerStates
 
 
 @dataclass(eq=False, slots=True)
@@ -13,10 +15,11 @@ class Position:
     """Progress within one epoch. The reading thread writes `log`, and the loop's all else."""
 
     epoch: int
-    seed: int  # of `transform`
     sampler_epochs: list[int | None]  # what each of `traits.epoch_listeners` was set to
     warm: bool  # the epoch reuses persistent workers
     batches: int = 0  # yielded, with the errors that stood for one
+    epoch_seed: int | None = None  # of `transform`
+    worker_rngs: Callable[[int], WorkerStates] | None = None  # to go on after so many batches
     at_iter: Snapshot = field(default_factory=dict)
     at_first_read: Snapshot = field(default_factory=dict)  # unless `iter()` has read the sampler
     source_state: Any = None  # a stateful source's own, or a stream's `Fingerprints`
@@ -27,6 +30,9 @@ class Position:
     successor: tuple[int, int] | None = None  # `set_epoch` named another epoch, at this batch
     record: Any = None  # makes `source_state`, on the thread that reads
 
+    def worker_states(self, batches: int) -> WorkerStates:
+        return self.worker_rngs(batches) if self.worker_rngs else []
+
 
 @dataclass(eq=False)
 class Checkpoint:
@@ -34,7 +40,7 @@ class Checkpoint:
 
     loader: dict[str, Any]  # its description
     epoch: int
-    seed: int
+    seed: int | None  # of `transform`, if one serves all epochs
     sampler_epochs: list[int | None]
     warm: bool
     now: Snapshot  # later shuffles come from this
@@ -42,9 +48,11 @@ class Checkpoint:
     unreadable: list[str] = field(default_factory=list)
     source_state: Any = None
     first_batch: Fingerprint | None = None
+    worker_rngs: WorkerStates = ()
     # The rest is for an epoch that has begun.
     has_begun: bool = False
     batches: int = 0
+    epoch_seed: int | None = None
     at_iter: Snapshot = field(default_factory=dict)
     at_first_read: Snapshot = field(default_factory=dict)
     drawn: tuple[Any, ...] | None = None  # the fields of `SamplerProgress`

@@ -11,20 +11,23 @@ from prefetch.resume.fingerprints import Fingerprint, FingerprintRecorder
 from prefetch.resume.position import Checkpoint, Position
 from prefetch.resume.snapshots import Snapshot, Snapshots
 from prefetch.source import traits
-from prefetch.source.generators import GLOBAL
+from prefetch.source.generators import GLOBAL, new_seed
 from prefetch.source.sampling import NEVER
+from prefetch.source.worker_rngs import WorkerStates
 from prefetch.source.workers import Workers
 
 
 class Progress:
     """Tracks a loader's epoch and position, on the loop's thread. It starts and reads nothing."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, *, needs_seeds: bool) -> None:
+        self.needs_seeds = needs_seeds  # for a `transform` without `seed=`
         self.loader = loader
         self.snapshots = Snapshots(loader)
         self.is_stateful = traits.is_stateful(loader)
         self.next_epoch = 0
-        self.seed: int | None = None  # of `transform`, from a checkpoint
+        self.follows_framework = False  # which numbers the epochs
+        self.seed: int | None = None  # of `transform`, if one serves all epochs
         self.has_run = False
         self.current: Position | None = None  # None between epochs
         self.unread: Position | None = None  # after `iter()`, until its first `next()`
@@ -72,8 +75,19 @@ class Progress:
         return saved is not None and saved.has_begun and self.resumes(saved, self.next_epoch)
 
     def new_position(self, warm: bool) -> Position:
-        seed = torch.initial_seed() if self.seed is None else self.seed
-        return Position(self.next_epoch, seed, self.sampler_epochs(), warm)
+        if self.seed is None and self.needs_seeds:
+            self.seed = self._lasting_seed()
+        return Position(self.next_epoch, self.sampler_epochs(), warm)
+
+    def _lasting_seed(self) -> int | None:
+        """`transform`'s seed for all epochs, or None if each takes its own, as a shuffle does.
+
+        Where a resume keeps the order of samples whatever torch's RNG does, it keeps the seeds too.
+        """
+        if self.follows_framework:  # which may resume without a state of ours
+            return torch.initial_seed()
+        has_own_order = traits.epoch_listeners(self.loader) or traits.own_generators(self.loader)
+        return new_seed() if has_own_order or self.is_stateful else None
 
     def opened(self, position: Position, workers: Workers) -> Callable[[], Any]:
         """Record that `iter()` was called. Returns a getter of the source's last yielded state."""
@@ -83,6 +97,11 @@ class Progress:
             position.source_state = position.record.latest
         elif not (position.has_sampler_proxy or traits.is_in_memory(self.loader)):
             position.record = FingerprintRecorder(position.batches, position.source_state or ())
+        if workers.rngs is not None:
+            if position.has_sampler_proxy:
+                position.worker_rngs = workers.rngs.by_batch(skipped=position.batches)
+            else:  # a stream is read again from its start
+                position.worker_rngs = partial(_constant, workers.rngs.by_batch(0)(0))
         return partial(getattr, position, "source_state")
 
     def begin(self, position: Position, after_iter: Snapshot | None) -> None:
@@ -137,6 +156,10 @@ class Progress:
             self.shuffling_rngs = by_iter | _consumed(before, self.snapshots.rngs())
             if self.first_batch is None and position.source_state:
                 self.first_batch = position.source_state[0][1]
+
+
+def _constant(states: WorkerStates, batches: int) -> WorkerStates:
+    return states
 
 
 def _consumed(before: Snapshot, after: Snapshot) -> set[str]:

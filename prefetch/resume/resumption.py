@@ -36,9 +36,8 @@ class Resumption:
     def resume(self, strict: bool) -> tuple[Workers, Position]:
         """Start the source after the saved batch."""
         saved = self._saved
-        position = Position(
-            saved.epoch, saved.seed, saved.sampler_epochs, saved.warm, saved.batches
-        )
+        position = Position(saved.epoch, saved.sampler_epochs, saved.warm, saved.batches)
+        position.epoch_seed = saved.epoch_seed
         position.at_iter, position.at_first_read = saved.at_iter, saved.at_first_read
         if self._progress.is_stateful:
             return self._source.open(RecordingIterator()), position
@@ -75,18 +74,23 @@ class Resumption:
             return
         told, loader = progress.sampler_epochs(), source.loader
         carries_over = traits.has_custom_sampler(loader) or traits.own_generators(loader)
-        if saved.drawn and source.can_skip and carries_over:
+        keeps_workers = bool(saved.worker_rngs) and traits.is_persistent(loader)
+        if saved.drawn and source.can_skip and (carries_over or keeps_workers):
             progress.set_source_epochs(saved.sampler_epochs)
-            self._end_sampler()
+            self._end_sampler(keeps_workers)
         else:
             self._snapshots.restore(self._now)
         progress.set_source_epochs(told)
         warm_up(source, progress)
 
-    def _end_sampler(self) -> None:
-        """Replay the saved epoch's sampler alone, for its effect on later epochs."""
+    def _end_sampler(self, keeps_workers: bool) -> None:
+        """Replay the saved epoch's sampler, for its effect on later epochs.
+
+        Workers that are kept load what they had been given already, for its effect on their RNGs.
+        """
         saved = self._saved
-        indices = self._replay_sampler(skip=saved.sampler_progress.entries, is_read=False)[1]
+        skip = saved.batches if keeps_workers else saved.sampler_progress.entries
+        indices = self._replay_sampler(skip, is_read=keeps_workers)[1]
         # A loop that saved at the last batch went on to ask for another, which ends the sampler.
         if saved.was_open and indices.log.entries == saved.batches:
             if indices.has_more():
@@ -99,20 +103,23 @@ class Resumption:
         if self._saved.warm:
             warm_up(self._source, self._progress)
         self._snapshots.restore(self._saved.at_iter)
-        return self._source.open(indices)
+        return self._source.open(indices, self._saved.worker_rngs)
 
     def _replay_sampler(self, skip: int, is_read: bool = True) -> tuple[Workers, ReplayingIterator]:
         """Open the source, with its sampler replayed and its first `skip` batches left out."""
         saved = self._saved
         # Without a record of how far the sampler was drawn, its RNGs stay where they get to.
         now = self._now if saved.drawn else {name: self._now[name] for name in GLOBAL}
-        indices = ReplayingIterator(
-            saved.sampler_progress, skip, partial(self._snapshots.restore, now), is_read
-        )
+        # So that each batch goes to the worker that would have loaded it.
+        fillers = skip % max(self._source.loader.num_workers, 1) if is_read else 0
+        restore = partial(self._snapshots.restore, now)
+        indices = ReplayingIterator(saved.sampler_progress, skip, fillers, restore, is_read)
         workers = self._open_as_saved(indices)
         if not indices.has_caught_up:
             self._snapshots.restore(saved.at_first_read)
             indices.catch_up()
+        for _ in range(fillers):
+            next(workers.batches)
         return workers, indices
 
     def _replay_stream(self) -> tuple[Workers, str]:

@@ -12,11 +12,12 @@ from prefetch.resume.progress import Progress
 from prefetch.resume.snapshots import Snapshot, serialized
 from prefetch.source import traits
 from prefetch.source.generators import GLOBAL
+from prefetch.source.opening import Source
 
 _SAMPLER_PATIENCE_SECONDS = 1.0  # a sampler on the reader thread may be waiting for the loop
 
 
-def save(progress: Progress, *, is_warm: bool, without_last: int) -> Checkpoint:
+def save(progress: Progress, source: Source, *, without_last: int) -> Checkpoint:
     """The checkpoint after the last batch yielded, or `without_last` (0 to 2) batches earlier."""
     pending, position = progress.pending, _position(progress)
     if pending is not None and pending.has_begun:
@@ -26,7 +27,8 @@ def save(progress: Progress, *, is_warm: bool, without_last: int) -> Checkpoint:
     elif position is not None:
         saved = _in_an_epoch(progress, position, min(without_last, position.batches))
     else:
-        saved = _between_epochs(progress, pending.warm if pending else is_warm)
+        saved = _between_epochs(progress, pending.warm if pending else source.is_warm)
+        saved.worker_rngs = pending.worker_rngs if pending else source.worker_rngs()
     return _trimmed(saved, progress)
 
 
@@ -52,7 +54,7 @@ def _blank(progress: Progress, position: Position, now: Snapshot) -> Checkpoint:
     return Checkpoint(
         compatibility.describe(progress.loader),
         position.epoch,
-        position.seed,
+        progress.seed,
         position.sampler_epochs,
         position.warm,
         now,
@@ -90,6 +92,8 @@ def _in_an_epoch(progress: Progress, position: Position, without_last: int) -> C
         _blank(progress, position, now),
         has_begun=True,
         batches=batches,
+        epoch_seed=position.epoch_seed,
+        worker_rngs=position.worker_states(batches),
         at_iter={} if progress.is_stateful else position.at_iter,
         at_first_read=position.at_first_read,
         drawn=drawn,
@@ -105,6 +109,8 @@ def _trimmed(saved: Checkpoint, progress: Progress) -> Checkpoint:
     kept = progress.snapshots.worth_saving(*snapshots) | progress.shuffling_rngs
     if traits.has_custom_sampler(progress.loader):  # which may draw at any time
         kept |= set(GLOBAL)
+    if progress.needs_seeds and saved.seed is None:
+        kept.add("torch")
     now, at_iter, at_first_read = (
         {key: data for key, data in snapshot.items() if key in kept or str(key).startswith("own")}
         for snapshot in snapshots

@@ -53,7 +53,7 @@ class Snapshots:
 
     def rngs(self) -> Snapshot:
         """A snapshot of only the global RNGs and `generator=`, which the loop may share."""
-        return {} if self._is_empty else Generators(self._loader).get()
+        return Generators(self._loader).get()
 
     def take(self, *, whole: bool) -> Snapshot:
         """A snapshot. Only a `whole` one has the samplers' large data and their `state_dict()`."""

@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from prefetch.torch_private import WorkerTasks
@@ -28,6 +27,9 @@ class Feed:
     def deliver(self) -> bool:
         """Note that the loop gets the oldest batch that was read. False if it must not get it."""
         return True
+
+    def drain(self) -> None:
+        """Wait until the source has done what an abandoned epoch has asked of it."""
 
     def close(self) -> None:
         """Note that nothing more is read."""
@@ -56,10 +58,7 @@ class WorkerFeed(Feed):
         return True
 
     def drain(self) -> None:
-        """Wait until the workers of an abandoned epoch have done their tasks."""
-        for _ in range(self._tasks.capacity):
-            with suppress(Exception):  # the end, or a batch that nobody has asked for
-                self.read()
+        self._tasks.drain()
 
 
 def is_timeout(error: BaseException) -> bool:

@@ -1,6 +1,7 @@
 """The RNGs that a loader may share with the loop: the process's three, and `generator=`."""
 
 import ctypes
+import hashlib
 import random
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -9,6 +10,7 @@ import numpy as np
 import torch
 
 from prefetch.source import traits
+from prefetch.torch_private import mark_generator
 
 GLOBAL = ("torch", "python", "numpy")
 
@@ -51,6 +53,20 @@ def torch_state(generator: torch.Generator) -> bytes:
 
 def set_torch_state(generator: torch.Generator, state: bytes) -> None:
     generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def new_seed() -> int:
+    """A seed that follows from the state of torch's global RNG, whose draws stay as they would be.
+
+    The next call gives another, unless that RNG has been seeded or restored in between.
+    """
+    mark_generator(torch.default_generator)
+    return hashed(torch_state(torch.default_generator))
+
+
+def hashed(data: bytes) -> int:
+    """A seed of 63 bits."""
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little") >> 1
 
 
 class _CachedState:

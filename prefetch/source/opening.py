@@ -12,6 +12,7 @@ from prefetch.device import has_streams
 from prefetch.extension import Extension
 from prefetch.source import copying, traits
 from prefetch.source.sampling import EmptyIterator, RecordingIterator, SamplerProxy
+from prefetch.source.worker_rngs import WorkerRngs, WorkerStates
 from prefetch.source.workers import Workers
 from prefetch.transport.buffers import SharedBuffers, obstacle
 
@@ -44,13 +45,13 @@ class Source:
         self._shared: SharedBuffers | None = None
         self._check_shared()
 
-    def open(self, indices: RecordingIterator) -> Workers:
+    def open(self, indices: RecordingIterator, worker_rngs: WorkerStates = ()) -> Workers:
         """Call `iter()` on the loader. If its sampler can be proxied, `indices` reads that."""
         self._persistent = self._reusable_workers()
         workers = self._persistent or self._new_workers()
         if workers.sampler_proxy is not None:
             workers.sampler_proxy.next_iterator = indices
-        workers.start_epoch()
+        workers.start_epoch(worker_rngs)
         if traits.is_persistent(workers.loader):
             self._persistent = workers
         self.bookmark = None
@@ -82,6 +83,14 @@ class Source:
     def warm_up(self) -> None:
         """Start persistent workers, as an earlier epoch would have."""
         self.open(EmptyIterator())
+
+    def worker_rngs(self) -> WorkerStates:
+        """The states in which persistent workers begin their next epoch. Nothing may be reading."""
+        workers = self._reusable_workers()
+        if workers is None or workers.rngs is None:
+            return []
+        workers.feed.drain()
+        return workers.rngs.latest()
 
     def set_attribute(self, name: str, value: Any) -> None:
         """Assign to the user's loader. As in torch, only workers that start later see it."""
@@ -127,6 +136,8 @@ class Source:
             name = "sampler" if loader.batch_sampler is None else "batch_sampler"
             lead = loader.num_workers * (loader.prefetch_factor or 0)
             settings[name] = workers.sampler_proxy = SamplerProxy(settings[name], lead)
+        if loader.num_workers and not traits.is_stateful(loader):
+            settings["worker_init_fn"] = workers.rngs = WorkerRngs(loader)
         if not self.why_not_shared:
             self._share_buffers(workers)
         return workers

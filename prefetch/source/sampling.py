@@ -20,6 +20,10 @@ from prefetch.source import traits
 NEVER = sys.maxsize
 
 
+class Filler:
+    """An entry for which a worker loads nothing. It passes the turn to the next worker."""
+
+
 class SamplerProgress(NamedTuple):
     """How far a sampler has been read. An entry is the indices of one batch."""
 
@@ -113,13 +117,19 @@ class ReplayingIterator(RecordingIterator):
     """Replays the sampler as far as `saved`, calls `then`, and omits the first `skip` entries.
 
     The replay happens at the first `next()`, so that the sampler draws at the moments that it did.
-    Without `is_read`, the DataLoader gets an empty epoch.
+    It yields `fillers` first. Without `is_read`, the DataLoader gets an empty epoch.
     """
 
     def __init__(
-        self, saved: SamplerProgress, skip: int, then: Callable[[], None], is_read: bool
+        self,
+        saved: SamplerProgress,
+        skip: int,
+        fillers: int,
+        then: Callable[[], None],
+        is_read: bool,
     ) -> None:
         super().__init__()
+        self._ahead.extend([Filler] * fillers)
         self._is_read = is_read
         self.has_caught_up = False
         self.matches = True

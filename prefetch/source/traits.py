@@ -150,10 +150,15 @@ def can_repeat_a_read(loader: Any) -> bool:
     return known and is_indexed(loader) and not has_workers(loader)
 
 
+def stacks_anew(loader: Any) -> bool:
+    """Whether each batch is new memory, of which the source keeps nothing."""
+    return is_stock(loader) and inspect.unwrap(loader.collate_fn) is default_collate
+
+
 def may_refill(loader: Any) -> bool:
     """Whether producing a batch may write to the tensors of an earlier one."""
     if is_stock(loader):
-        return not (loader.num_workers or inspect.unwrap(loader.collate_fn) is default_collate)
+        return not (loader.num_workers or stacks_anew(loader))
     return type(loader) not in (list, tuple)
 
 

@@ -14,6 +14,7 @@ from prefetch.source import forkserver, traits
 from prefetch.source.backlog import IteratorFeed
 from prefetch.source.feeds import Feed, WorkerFeed
 from prefetch.source.sampling import SamplerProxy
+from prefetch.source.worker_rngs import WorkerRngs, WorkerStates
 from prefetch.transport.buffers import SharedBuffers
 from prefetch.transport.collate import SharedCollate
 
@@ -34,6 +35,7 @@ class Workers:
         self.batches: Iterator[Any] = iter(())
         self.feed = Feed(self.batches.__next__)
         self.sampler_proxy: SamplerProxy | None = None
+        self.rngs: WorkerRngs | None = None
         self.shared: SharedBuffers | None = None
         self.collate: SharedCollate | None = None
         self.keeps_layout = False
@@ -44,7 +46,9 @@ class Workers:
             is_private or not traits.is_persistent(loader)
         )
 
-    def start_epoch(self) -> None:
+    def start_epoch(self, saved_rngs: WorkerStates) -> None:
+        if self.rngs is not None:
+            self.rngs.begin_epoch(saved_rngs)
         with forkserver.preloading() if self.is_private else nullcontext():
             previous, self.batches = self.batches, self.extension.start(self.loader)
         self.feed = self._new_feed()
@@ -81,5 +85,7 @@ class Workers:
             is_kept = torch_private.persistent_iterator(self.loader) is self.batches
             if is_kept and traits.is_persistent(self.loader):
                 torch_private.set_persistent_iterator(self.loader, None)
+        if self.rngs is not None:
+            self.rngs.unshare()
         if self.collate is not None:
             self.collate.release()

@@ -1,9 +1,46 @@
 """Cloning a tensor that its source may write to again."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from prefetch.batch.flat import take_apart
+from prefetch.batch.leaves import is_dense
 from prefetch.subclass import like, plain
+from prefetch.torch_private import has_own_storage
+from prefetch.transfer.copy_plan import SMALL_BYTES
+
+
+def with_new_tensor_objects(batch: Any) -> Any:
+    """The batch with a new object for each large tensor, on the same memory.
+
+    Once the caller has dropped `batch`, a storage's count of users shows if the source keeps it.
+    """
+    tree = take_apart(batch)
+    if not any(map(_may_be_taken, tree.leaves)):
+        return batch
+    return tree.build([_new_object(leaf) if _may_be_taken(leaf) else leaf for leaf in tree.leaves])
+
+
+def take_or_clone(tensor: Tensor) -> Tensor:
+    """A tensor of `with_new_tensor_objects` if nothing else reaches its memory, or else a clone."""
+    is_ours = _may_be_taken(tensor) and has_own_storage(tensor)
+    return tensor if is_ours else clone_tensor(tensor)
+
+
+def _may_be_taken(tensor: Tensor) -> bool:
+    if not (is_dense(tensor) and tensor.is_cpu and tensor.nbytes > SMALL_BYTES):
+        return False
+    storage = tensor.untyped_storage()
+    # One that an array, a buffer or a file shares cannot be resized.
+    return storage.resizable() and not storage.is_shared()
+
+
+def _new_object(tensor: Tensor) -> Tensor:
+    alias = like(plain(tensor).detach(), tensor)
+    vars(alias).update(vars(tensor))
+    return alias
 
 
 def clone_tensor(tensor: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from prefetch.batch.flat import take_apart
 from prefetch.batch.leaves import is_compact, is_dense
 from prefetch.batch.tree import Tree
 from prefetch.device import CPU, device_module, has_streams
-from prefetch.transfer.cloning import clone_tensor
+from prefetch.transfer.cloning import clone_tensor, take_or_clone, with_new_tensor_objects
 from prefetch.transfer.copy_plan import SMALL_BYTES, CopyPlan, Pack, Single, gather, room_for
 
 _nbytes = attrgetter("nbytes")
@@ -111,7 +111,7 @@ class Stager:
     fields: Fields
     allocate: Callable[[int], Tensor]  # pinned memory
     reuse: Callable[[int], Tensor | None]  # the same, if that needs no call to the device
-    refills: bool = False  # the source may write to a batch's tensors again
+    must_copy: bool = False  # the source keeps a batch's tensors, and it or `transform` may write
     may_be_pinned: bool = False  # and stays untouched while it is copied
     shared: LockableMemory | None = None
     keeps_layout: bool = False
@@ -122,14 +122,18 @@ class Stager:
     def __post_init__(self) -> None:
         self._has_streams = has_streams(self.device)
 
+    def receive(self, batch: Any) -> Any:
+        """The batch to `stage`. With `must_copy`, call this first, and drop `batch` in between."""
+        return batch if self._has_streams else with_new_tensor_objects(batch)
+
     def stage(self, batch: Any) -> Staged:
         """Take the batch apart and plan its copies. The source may then reuse its tensors."""
         tree = take_apart(batch)
         images, kept = self.fields.locate(tree)
         staged = Staged(tree, tree.leaves, images, kept, self.keeps_layout)
         if not self._has_streams:
-            if self.refills:
-                staged.leaves = [clone_tensor(leaf) for leaf in staged.leaves]
+            if self.must_copy:
+                staged.leaves = [take_or_clone(leaf) for leaf in staged.leaves]
             return staged
         if len(tree.leaves) == self._direct_leaves and not kept and not tree.has_custom_to:
             staged.is_direct = _ORDINARY.issuperset(map(_properties, tree.leaves))
@@ -138,13 +142,13 @@ class Stager:
         if self.shared is not None and (tree.hides_parts or tree.has_custom_to):
             # The user could copy from locked memory without blocking, and we would not see it.
             self.shared.stop_locking("the batches hold objects that may keep tensors on the CPU")
-        self._plan(staged, self.refills and tree.has_custom_to)
+        self._plan(staged, self.must_copy and tree.has_custom_to)
         if staged.ungathered:
             buffer = self.reuse(room_for(staged.ungathered))
             if buffer is not None:
                 gather(staged.ungathered, buffer)
                 staged.ungathered = ()
-            elif self.refills and not tree.has_custom_to:
+            elif self.must_copy and not tree.has_custom_to:
                 self._plan(staged, clone_all=True)
         return staged
 
@@ -158,7 +162,7 @@ class Stager:
             travelling = [position for position in travelling if position not in kept]
         plan = staged.plan = CopyPlan(leaves, travelling, staged.images)
         if kept or plan.irregular:
-            self._plan_others(staged, plan, self.refills and not clone_all)
+            self._plan_others(staged, plan, self.must_copy and not clone_all)
         in_place: list[Single] = []
         ungathered: list[Single | Pack] = [*plan.packs]
         for single in plan.singles:

@@ -1,9 +1,10 @@
 """The random numbers of `transform`."""
 
-import warnings
+import itertools
 
 import pytest
 import torch
+from torch.utils.data import DataLoader, DistributedSampler
 
 from prefetch import PrefetchLoader
 
@@ -19,25 +20,71 @@ def drawn(*loaders):
     return [[batch.tolist() for batch in batches] for batches in zip(*loaders, strict=True)]
 
 
-def test_two_loaders_that_draw_alike_warn_once(device):
-    loaders = noisy(device), noisy(device)
-    with pytest.warns(UserWarning, match="same random numbers.*seed=") as caught:
-        pairs = drawn(*loaders) + drawn(*loaders)
-    assert len(caught) == 1 and all(a == b for a, b in pairs)
+def sharded(batches):
+    return DataLoader(batches, None, sampler=DistributedSampler(batches, 1, 0))
+
+
+@pytest.mark.parametrize("kind", [list, lambda batches: DataLoader(batches, None), sharded])
+def test_each_loader_draws_anew_and_a_seeded_run_repeats(kind, device):
+    def build():
+        return PrefetchLoader(kind([torch.zeros(4)] * 2), device, transform=torch.rand_like)
+
+    def run():
+        torch.manual_seed(0)
+        steps = [*drawn(build()), *drawn(build()), *drawn(build(), build())]
+        return [str(batch) for step in steps for batch in step]
+
+    batches = run()
+    assert len(set(batches)) == 8 and run() == batches
+
+
+@pytest.mark.parametrize("drawn_before", [0, 1, 623, 624, 625])
+def test_taking_a_seed_changes_no_draw_of_torchs_rng(drawn_before):
+    def draws(epochs):
+        torch.manual_seed(0)
+        torch.empty(drawn_before, dtype=torch.int32).random_(100)
+        for _ in range(epochs):
+            next(iter(noisy("cpu")))
+        return torch.initial_seed(), torch.randn(2001).tolist()
+
+    assert draws(3) == draws(0)
+
+
+@pytest.mark.parametrize("count", [2, 4, None])
+def test_loaders_built_for_each_epoch_resume_exactly(count):
+    batches = iter(loader := noisy("cpu"))
+    assert list(itertools.islice(batches, count))
+    state, rest = loader.state_dict(), drawn(batches) if count else []
+    rest += drawn(noisy("cpu")) + drawn(noisy("cpu"))
+    torch.manual_seed(1)
+    (resumed := noisy("cpu")).load_state_dict(state)
+    assert drawn(resumed) + drawn(noisy("cpu")) + (drawn(noisy("cpu")) if count else []) == rest
+
+
+def test_where_the_order_does_not_follow_torchs_rng_a_resume_needs_it_for_no_seed():
+    def build():
+        return PrefetchLoader(sharded([torch.zeros(4)] * 2), "cpu", transform=torch.rand_like)
+
+    drawn(loader := build())
+    state, rest = loader.state_dict(), drawn(loader)
+    (resumed := build()).load_state_dict(state)
+    torch.rand(1)  # as a validation loader does that starts its persistent workers anew
+    assert drawn(resumed) == rest
 
 
 @pytest.mark.parametrize(("seeds", "alike"), [((1, 2), False), ((1, 1), True), ((1, None), False)])
-def test_a_seed_decides_the_draws_and_ends_the_warning(seeds, alike, device):
-    with warnings.catch_warnings(action="error"):
-        pairs = drawn(*(noisy(device, seed=seed) for seed in seeds))
+def test_a_seed_decides_the_draws(seeds, alike, device):
+    pairs = drawn(*(noisy(device, seed=seed) for seed in seeds))
     assert [a == b for a, b in pairs] == [alike] * 4
 
 
-def test_no_warning_without_draws_or_without_overlap(device):
-    steady = PrefetchLoader([torch.zeros(4)] * 4, device, transform=lambda batch: batch + 1)
-    with warnings.catch_warnings(action="error"):
-        assert len(drawn(noisy(device), steady)) == 4
-        assert drawn(noisy(device)) == drawn(noisy(device))
+def test_loaders_of_accelerate_draw_differently_side_by_side():
+    accelerator = pytest.importorskip("accelerate").Accelerator(cpu=True)
+    from prefetch.integrations.accelerate import prepare
+
+    source = DataLoader(torch.zeros(4, 4))
+    loaders = [prepare(accelerator, source, transform=torch.rand_like) for _ in range(2)]
+    assert [a == b for a, b in drawn(*loaders)] == [False] * 4
 
 
 def test_ranks_agree_only_with_a_seed(monkeypatch):

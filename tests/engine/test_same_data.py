@@ -116,12 +116,52 @@ def test_a_source_that_refills_everything(depth, background, device, delay):
             assert all((part == number).all() for part in [*parts, *got.values()])
 
 
+class Padded:
+    def __init__(self, images):
+        self.images = images
+
+    def to(self, device):
+        return Padded(self.images.to(device))
+
+
+@pytest.mark.parametrize("container", [lambda images: {"images": images}, Padded])
+@pytest.mark.parametrize("keep", ["nothing", "batch", "tensor", "view", "array", "storage"])
+def test_on_the_cpu_a_batch_is_cloned_only_if_its_source_keeps_it(keep, container):
+    addresses, kept = [], []
+
+    def collate(samples):
+        images = filled(samples[0])
+        batch = container(images)
+        addresses.append(images.data_ptr())
+        ways = {"batch": lambda: batch, "tensor": lambda: images, "view": lambda: images[0]}
+        ways |= {"array": images.numpy, "storage": images.untyped_storage}
+        kept.append(ways.get(keep, int)())
+        return batch
+
+    for number, batch in enumerate(PrefetchLoader(DataLoader(range(3), collate_fn=collate), "cpu")):
+        images = batch["images"] if type(batch) is dict else batch.images
+        assert torch.equal(images, filled(number))
+        assert (images.data_ptr() == addresses[-1]) == (keep == "nothing")
+
+
 def test_an_in_memory_source_is_never_written(device):
     for where in ("cpu", device):
         source = [torch.full((4, 3, 8, 8), 0.75, device=where)]
         loader = PrefetchLoader(source, device, mean=0.25, std=0.25)
         assert [batch.mean().item() for _ in range(3) for batch in loader] == [2, 2, 2]
         assert source[0].mean().item() == 0.75
+
+
+@pytest.mark.parametrize("wrap", [list, lambda batches: DataLoader(batches, None)])
+def test_an_in_place_transform_leaves_the_source_unchanged(wrap, device):
+    def double(batch):
+        return [tensor.mul_(2) for tensor in batch.values()]
+
+    batch = {"moved": torch.ones(1), "kept": torch.ones(1), "array": np.ones(1)}
+    batch["resident"] = torch.ones(1, device=device)
+    loader = PrefetchLoader(wrap([batch]), device, transform=double, keep_on_cpu="kept")
+    assert [part.item() for _ in range(3) for got in loader for part in got] == [2] * 12
+    assert [part.item() for part in batch.values()] == [1] * 4
 
 
 @pytest.mark.parametrize(("depth", "background"), MODES)

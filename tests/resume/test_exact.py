@@ -248,6 +248,7 @@ class Slow(Indices):
 @pytest.mark.parametrize("background", [False, True])
 def test_a_timeout_that_the_loop_retried_is_not_a_batch(background):
     def make(timeout):
+        torch.manual_seed(0)
         source = DataLoader(Slow(), 4, num_workers=1, timeout=timeout)
         return PrefetchLoader(source, "cpu", background=background, transform=with_noise)
 

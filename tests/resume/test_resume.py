@@ -9,7 +9,6 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset
 
 from prefetch import PrefetchLoader
-from tests.support import run_python
 
 WORKERS = {"num_workers": 1}
 PERSISTENT = {"num_workers": 1, "persistent_workers": True}
@@ -273,20 +272,13 @@ def test_a_count_cannot_resume_unordered_delivery():
         loader.load_state_dict(saved_after(loader, 1))
 
 
-def test_a_state_of_format_1_resumes_in_a_new_process():
-    code = """
-import sys, torch
-from torch.utils.data import DataLoader
-from prefetch import PrefetchLoader
-def make():
-    source = DataLoader(range(12), 4, shuffle=True)
-    return PrefetchLoader(source, "cpu", transform=lambda b: (b.tolist(), torch.rand(1).item()))
-resumed = make()
-resumed.load_state_dict(torch.load(sys.argv[1], weights_only=True))
-print([*resumed, *resumed])
-torch.manual_seed(0)
-whole = make()
-print([*whole, *whole, *whole][4:])
-"""
-    resumed, uninterrupted = run_python(code, Path(__file__).with_name("format_1.pt")).splitlines()
-    assert resumed == uninterrupted
+def test_a_state_of_format_1_resumes_as_its_run_went_on():
+    loader = PrefetchLoader(DataLoader(range(12), 4, shuffle=True), "cpu", transform=with_noise)
+    loader.load_state_dict(torch.load(Path(__file__).with_name("format_1.pt"), weights_only=True))
+    assert [*loader, *loader] == [
+        ([10, 4, 2, 0], 0.5999549627304077),
+        ([1, 6, 3, 7], 0.4620663523674011),
+        ([5, 3, 11, 1], 0.5270251035690308),
+        ([2, 0, 8, 10], 0.4108661413192749),
+        ([9, 4, 6, 7], 0.07204455137252808),
+    ]

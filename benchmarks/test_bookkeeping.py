@@ -1,0 +1,90 @@
+"""What being able to resume, and keeping batches safe, cost a loop that needs neither."""
+
+import random
+import time
+from collections import deque
+from functools import partial
+from statistics import median
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, Sampler
+
+from prefetch import PrefetchLoader
+
+
+def epoch(loader):
+    deque(loader, maxlen=0)
+
+
+def cpu_time_over_plain(race, source):
+    loaders = {"ours": PrefetchLoader(source, "cpu"), "plain": source}
+    seconds = {name: [] for name in loaders}
+
+    def run(name):
+        start = time.process_time()
+        epoch(loaders[name])
+        seconds[name].append(time.process_time() - start)
+
+    race(partial(run, "ours"), plain=partial(run, "plain"))
+    return median(seconds["ours"]) / median(seconds["plain"])
+
+
+class Listed(Sampler):
+    def __init__(self, length):
+        self.indices = list(np.random.default_rng(0).permutation(length))
+
+    def __iter__(self):
+        return iter(self.indices)
+
+
+def test_a_sampler_with_a_list_of_numpy_integers(race):
+    source = DataLoader(range(200_000), 256, sampler=Listed(200_000))
+    ratio = cpu_time_over_plain(race, source)
+    race.report("A sampler's list of 200,000 np.int64: x the CPU time", ratio, at_most=1.3)
+
+
+def padded(images):
+    height, width = np.max([image.shape[1:] for image in images], axis=0)
+    batch = torch.zeros(len(images), 3, height, width)
+    mask = torch.ones(len(images), height, width, dtype=torch.bool)
+    for image, place, is_padding in zip(images, batch, mask, strict=True):
+        place[:, : image.shape[1], : image.shape[2]] = image
+        is_padding[: image.shape[1], : image.shape[2]] = False
+    return {"images": batch, "mask": mask}
+
+
+def test_batches_that_collation_has_padded(race):
+    images = [torch.rand(3, 640 + 32 * number, 960 - 32 * number) for number in range(8)]
+    ratio = cpu_time_over_plain(race, DataLoader(images * 8, 4, collate_fn=padded))
+    race.report("Padded batches without workers: x the CPU time", ratio, at_most=1.3)
+
+
+class Augmented(Dataset):
+    """About as cheap as a sample gets: 32 px, from memory, with a draw from each global RNG."""
+
+    image = torch.zeros(3, 40, 40, dtype=torch.uint8)
+
+    def __len__(self):
+        return 50_000
+
+    def __getitem__(self, index):
+        top, left = random.randrange(8), np.random.randint(8)
+        crop = self.image[:, top : top + 32, left : left + 32]
+        return crop.flip(2) if torch.rand(1) < 0.5 else crop, index
+
+
+@pytest.mark.parametrize("batch_size", [32, 256])
+def test_noting_the_workers_rngs(race, batch_size, monkeypatch):
+    def started():
+        source = DataLoader(Augmented(), batch_size, num_workers=1, persistent_workers=True)
+        next(iter(loader := PrefetchLoader(source, "cpu")))
+        return loader
+
+    with started() as ours:
+        monkeypatch.setattr("prefetch.torch_private.wrap_workers_fetch", lambda *hooks: None)
+        with started() as without:
+            seconds = race(partial(epoch, ours), without=partial(epoch, without), rounds=11)
+    name = f"Noting the workers' RNGs, batch {batch_size}: x the time"
+    race.report(name, seconds["ours"] / seconds["without"], at_most=1.02)

@@ -1,0 +1,129 @@
+"""The states of the workers' global RNGs, which a resumed run needs for its random augmentation."""
+
+import marshal
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader
+
+from prefetch import torch_private
+from prefetch.source.generators import Generators, RngStates
+from prefetch.source.sampling import Filler
+
+# One for each worker. None if it is still as the DataLoader has seeded it.
+WorkerStates = Sequence[RngStates | None]
+
+_SLOT_WORDS = 1536  # of 8 bytes: a tag, and about 10 KB of states
+_TASK_BITS = 40  # a tag is an epoch's number, and below it a count of tasks in that epoch
+_PYTHON_KEY = struct.Struct("625I")  # three times as quick as `marshal`
+
+
+class WorkerRngs:
+    """The `worker_init_fn` that has each worker note its RNGs after each task, in shared memory.
+
+    Workers run ahead of the loop, so each has a ring of slots, and a last slot for the states that
+    it must take on. The parent looks there only to save, so a batch costs it nothing.
+    """
+
+    def __init__(self, loader: DataLoader[Any]) -> None:
+        self._user_init_fn = loader.worker_init_fn
+        self._epoch = 0  # the parent and each worker count for themselves
+        # Its tasks ahead, the last one yielded, two before that, a spare, and the last slot.
+        slots = (loader.prefetch_factor or 0) + 5
+        shape = loader.num_workers, slots, _SLOT_WORDS
+        self._table = torch.empty(shape, dtype=torch.int64, device="cpu").share_memory_()
+        self._table.numpy()[:, :, 0] = 0
+
+    def __call__(self, worker: int) -> None:
+        if self._user_init_fn is not None:
+            self._user_init_fn(worker)
+        recorder = _Recorder(self._table.numpy()[worker])
+        torch_private.wrap_workers_fetch(recorder.begin_epoch, recorder.fetch)
+
+    def begin_epoch(self, saved: WorkerStates) -> None:
+        """Call before each `iter()`. The workers take on the `saved` states as they begin."""
+        self._epoch += 1
+        for slots, states in zip(self._table.numpy(), saved, strict=False):
+            if states is not None:
+                _write(slots[-1], self._epoch << _TASK_BITS, states, _packed(states["python"]))
+
+    def by_batch(self, skipped: int) -> Callable[[int], WorkerStates]:
+        """A getter of the states after a recent batch of this epoch, by its number.
+
+        Batches go to the workers in turn. `Filler`s stand for the `skipped` ones of the last round.
+        """
+        start, workers = self._epoch << _TASK_BITS, len(self._table)
+
+        def states_after(batches: int) -> WorkerStates:
+            tasks = max(batches - skipped + skipped % workers, 0)
+            counts = (len(range(worker, tasks, workers)) for worker in range(workers))
+            return self._states_at([start + count for count in counts])
+
+        return states_after
+
+    def latest(self) -> WorkerStates:
+        return self._states_at([((self._epoch + 1) << _TASK_BITS) - 1] * len(self._table))
+
+    def unshare(self) -> None:
+        """Keep the states, and give up the shared memory and its descriptor."""
+        self._table = torch.from_numpy(self._table.numpy().copy())
+
+    def _states_at(self, tags: list[int]) -> WorkerStates:
+        """For each worker, the last states that it has noted up to its tag."""
+        found = []
+        for slots, tag in zip(self._table.numpy(), tags, strict=True):
+            noted = slots[:, 0].copy()
+            noted[noted > tag] = 0
+            found.append(_read(slots[noted.argmax()]) if noted.any() else None)
+        return found
+
+
+class _Recorder:
+    """One worker's side of `WorkerRngs`."""
+
+    def __init__(self, slots: np.ndarray[Any, Any]) -> None:
+        *self._ring, self._saved = slots
+        self._generators = Generators()
+        self._epoch = self._tag = self._written = 0
+        self._python: tuple[Any, ...] = ()
+        self._packed_python: tuple[Any, ...] = ()
+
+    def begin_epoch(self) -> None:
+        self._epoch += 1
+        self._tag = self._epoch << _TASK_BITS
+        if self._saved[0] == self._tag:
+            self._generators.set(_read(self._saved))
+
+    def fetch(self, load: Callable[[Any], Any], indices: Any) -> Any:
+        try:
+            return None if indices is Filler else load(indices)
+        finally:
+            states = self._generators.get()
+            if states["python"] is not self._python:
+                self._python, self._packed_python = states["python"], _packed(states["python"])
+            self._tag += 1
+            self._written += 1
+            slot = self._ring[self._written % len(self._ring)]
+            _write(slot, self._tag, states, self._packed_python)
+
+
+def _packed(python_state: tuple[Any, ...]) -> tuple[Any, ...]:
+    version, key, gauss = python_state
+    return version, _PYTHON_KEY.pack(*key), gauss
+
+
+def _write(
+    slot: np.ndarray[Any, Any], tag: int, states: RngStates, python: tuple[Any, ...]
+) -> None:
+    data = marshal.dumps((states["torch"], states["numpy"], python))
+    slot.data.cast("B")[8 : 8 + len(data)] = data
+    slot[0] = tag
+
+
+def _read(slot: np.ndarray[Any, Any]) -> RngStates:
+    torch_state, numpy_state, (version, key, gauss) = marshal.loads(slot[1:].tobytes())
+    python_state = version, _PYTHON_KEY.unpack(key), gauss
+    return {"torch": torch_state, "numpy": numpy_state, "python": python_state}

@@ -1,0 +1,133 @@
+"""A resumed run gets the random numbers that the uninterrupted run's workers draw."""
+
+import itertools
+import random
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
+
+from prefetch import PrefetchLoader, optimize
+from tests.resume.test_programs import seed_all
+from tests.resume.test_resume import through_a_file
+
+
+def draws(index):
+    numbers = torch.rand(1).item(), random.gauss(0, 1), np.random.randn()
+    return torch.tensor([index, get_worker_info().id, *numbers], dtype=torch.float64)
+
+
+class Drawing(Dataset):
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        return draws(index)
+
+
+class Failing(Drawing):
+    def __getitem__(self, index):
+        return draws(index) * (1 // index + 1)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return map(draws, range(3 + get_worker_info().id))
+
+
+def build(kind, seed, **options):
+    seed_all(seed)
+    source = DataLoader(kind(), shuffle=kind is not Stream, **{"num_workers": 2} | options)
+    return PrefetchLoader(source, "cpu")
+
+
+def read(batches, limit=None):
+    batches = iter(batches)
+    for _ in itertools.islice(itertools.count(), limit):
+        try:
+            yield next(batches).tolist()
+        except ZeroDivisionError:
+            yield None
+        except StopIteration:
+            return
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("kind", [Drawing, Failing, Stream])
+def test_a_chain_of_resumes_gives_the_plain_runs_draws(kind, persistent):
+    plain = build(kind, 0, persistent_workers=persistent).loader
+    expected = [*read(plain), *read(plain), *read(plain)]
+    loader, seen = build(kind, 0, persistent_workers=persistent), []
+    for limit in (1, 3, None, 1, 2, 4, None, None):  # None ends an epoch, of 7 batches
+        seen += read(loader, limit=limit)
+        state = through_a_file(loader.state_dict())
+        (loader := build(kind, len(seen), persistent_workers=persistent)).load_state_dict(state)
+    assert seen == expected
+
+
+@pytest.mark.parametrize("is_abandoned_first", [False, True])
+def test_a_resume_after_an_epoch_that_was_cut_short(is_abandoned_first):
+    batches = iter(loader := build(Drawing, 0, persistent_workers=True))
+    next(batches)
+    if is_abandoned_first:
+        del batches
+    loader.set_epoch(1)
+    state, rest = loader.state_dict(), list(read(loader))
+    (resumed := build(Drawing, 1, persistent_workers=True)).load_state_dict(state)
+    assert list(read(resumed)) == rest
+
+
+def test_workers_that_are_spawned_and_have_an_init_function():
+    options = {"num_workers": 1, "worker_init_fn": np.random.seed}
+    batches = iter(loader := build(Drawing, 0, **options))
+    next(batches)
+    state, rest = loader.state_dict(), list(read(batches))
+    resumed = build(Drawing, 1, multiprocessing_context="spawn", **options)
+    resumed.load_state_dict(state)
+    assert list(read(resumed)) == rest
+
+
+def test_another_number_of_workers_repeats_no_draw():
+    seen = list(read(loader := build(Drawing, 0), limit=3))
+    (resumed := build(Drawing, 0, num_workers=3)).load_state_dict(loader.state_dict())
+    seen += read(resumed)
+    assert len({batch[0][0] for batch in seen}) == len({batch[0][2] for batch in seen}) == 7
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+@pytest.mark.parametrize("wrap", [PrefetchLoader, optimize])
+def test_a_preempted_run_ends_in_the_same_weights(wrap, persistent, tmp_path):
+    for number, pixels in enumerate(np.random.default_rng(0).integers(256, size=(16, 24, 24, 3))):
+        (folder := tmp_path / str(number % 2)).mkdir(exist_ok=True)
+        Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.jpg")
+    steps = transforms.RandomResizedCrop(8), transforms.RandomHorizontalFlip()
+    dataset = ImageFolder(tmp_path, transforms.Compose([*steps, transforms.ToTensor()]))
+
+    def train(wrap, seed, checkpoint=None, preempted_at=None):
+        seed_all(seed)
+        model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Dropout(), torch.nn.Linear(192, 2))
+        optimizer, step = torch.optim.SGD(model.parameters(), 0.1), 0
+        loader = wrap(DataLoader(dataset, 2, True, num_workers=2, persistent_workers=persistent))
+        if checkpoint is not None:
+            model.load_state_dict(checkpoint["model"])
+            loader.load_state_dict(checkpoint["loader"])
+            step = checkpoint["step"]
+        while step < 24:
+            for images, labels in loader:
+                optimizer.zero_grad()
+                torch.nn.functional.cross_entropy(model(images), labels).backward()
+                optimizer.step()
+                if (step := step + 1) == preempted_at:
+                    saved = {"model": model.state_dict(), "loader": loader.state_dict()}
+                    return through_a_file(saved | {"step": step})
+        return [parameter.tolist() for parameter in model.parameters()]
+
+    def ours(source):
+        return wrap(source, "cpu")
+
+    checkpoint = train(ours, 1, train(ours, 0, preempted_at=4), preempted_at=11)
+    assert train(ours, 2, checkpoint) == train(lambda source: source, 0)
