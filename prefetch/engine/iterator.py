@@ -78,13 +78,11 @@ class LoaderIterator:
             return self
         meter = DeviceMeter(engine.device) if has_streams(engine.device) else Meter()
         meter.add_to_startup(self._seconds_in_iter)
+        is_set_anew = self._sampler_epochs != engine.progress.sampler_epochs()
         if self._opened is None:
             engine.prepare_to_open()
             self._open_source()
-        elif (
-            self._after_iter is not None
-            and self._sampler_epochs != engine.progress.sampler_epochs()
-        ):
+        elif self._after_iter is not None and is_set_anew:
             self._reopen_source()
         self._epoch = self._build_epoch(meter)
         self._epoch.next_index += skipped
@@ -253,12 +251,9 @@ def _make_reader(
         runs_no_code = traits.is_in_memory(loader) or isinstance(workers.feed, WorkerFeed)
         if runs_no_code or not has_streams(device):  # without streams, nothing is read ahead
             return Reader(*parts), reason
-        proxy = workers.sampler_proxy
-        repeat = (
-            proxy.next_iterator.repeat
-            if proxy is not None and traits.can_repeat_a_read(loader)
-            else None
-        )
+        repeat = None
+        if workers.sampler_proxy is not None and traits.can_repeat_a_read(loader):
+            repeat = workers.sampler_proxy.next_iterator.repeat
         return RngAwareReader(*parts, draws=engine.draws, repeat=repeat), reason
     stream = device_module(device).current_stream(device) if has_streams(device) else None
     set_up = partial(_select_stream, device, stream)

@@ -161,6 +161,18 @@ def copied(value: Any) -> Any:
     return result
 
 
+def are_equal(first: Any, second: Any) -> bool:
+    """Whether two arrays or containers are equal. False if no quick comparison tells."""
+    with suppress(ValueError, TypeError, RuntimeError):
+        if type(first) is not type(second):
+            return False
+        if isinstance(first, _CONTAINERS):
+            return bool(first == second)
+        equal: Any = np.array_equal if isinstance(first, np.ndarray) else torch.equal
+        return first.dtype == second.dtype and bool(equal(first, second))
+    return False
+
+
 def look_up(starts: dict[str, Any], path: Path) -> Any:
     """The value at `path`. Raises LookupError or AttributeError if there is none."""
     value = starts[path[0]]

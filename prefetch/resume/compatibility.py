@@ -7,6 +7,7 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler
 
 from prefetch.device import rank_and_world_size
+from prefetch.resume.position import Checkpoint
 from prefetch.source import traits
 
 _PERSISTENCE = "persistent_workers"
@@ -35,8 +36,9 @@ def describe(loader: Any) -> dict[str, Any]:
     return description
 
 
-def check(saved: dict[str, Any], loader: Any, batches: int, strict: bool) -> None:
+def check(checkpoint: Checkpoint, loader: Any, strict: bool, version: int) -> None:
     """Raise if the state does not fit `loader`. A key that either side lacks is not compared."""
+    saved = checkpoint.loader
     for name, value in describe(loader).items():
         if saved.get(name, value) != value and (strict or name != _PERSISTENCE):
             remedy = "pass strict=False" if name == _PERSISTENCE else "start without the state"
@@ -44,7 +46,7 @@ def check(saved: dict[str, Any], loader: Any, batches: int, strict: bool) -> Non
                 f"This state is of another loader: its {name} was {saved[name]}, and here it "
                 f"is {value}. Build the loader as it was, or {remedy}."
             )
-    if not batches:
+    if not checkpoint.batches:
         return
     if getattr(loader, "in_order", True) is False and not traits.is_stateful(loader):
         raise ValueError(
@@ -52,11 +54,13 @@ def check(saved: dict[str, Any], loader: Any, batches: int, strict: bool) -> Non
             "Use in_order=True, or a state saved between epochs."
         )
     if name := _sampler_that_torchdata_leaves_out(loader):
-        warnings.warn(
+        problem = (
             f"A StatefulDataLoader saves only a count for a {name}, so if that shuffles, samples "
-            "may repeat or be lost. Give it state_dict methods, or use a plain DataLoader.",
-            stacklevel=5,
+            "may repeat or be lost. Give it state_dict methods, or use a plain DataLoader."
         )
+        if strict and version > 2:  # older states load as they always have
+            raise ValueError(f"{problem} To go on regardless, pass strict=False.")
+        warnings.warn(problem, stacklevel=4)
 
 
 def _sampler_that_torchdata_leaves_out(loader: Any) -> str:

@@ -77,7 +77,8 @@ def _in_an_epoch(progress: Progress, position: Position, without_last: int) -> C
     loader, log = progress.loader, position.log
     is_locked = log.lock.acquire(timeout=_SAMPLER_PATIENCE_SECONDS)
     try:
-        now = {} if progress.is_stateful else progress.snapshots.take(whole=False)
+        snapshots, since = progress.snapshots, position.at_iter
+        now = {} if progress.is_stateful else snapshots.take(whole=False, since=since)
         drawn = tuple(log.summary()) if position.has_sampler_proxy else None
     finally:
         if is_locked:

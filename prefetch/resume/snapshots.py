@@ -17,14 +17,17 @@ _OWN_STATE = "state_dict()"  # the last step of the path to what a sampler itsel
 
 
 class _Copy:
-    """A container's contents at one moment. Copying is much cheaper than making bytes of them."""
+    """A value as it was at one moment. Copying it is much cheaper than making bytes of it."""
 
-    def __init__(self, container: Any) -> None:
-        self._container = attributes.copied(container)
+    def __init__(self, value: Any) -> None:
+        self._value = attributes.copied(value)
 
     @cached_property
     def data(self) -> bytes | None:
-        return _dumps(vars(self).pop("_container"))
+        return _dumps(self._value)
+
+    def equals(self, value: Any) -> bool:
+        return attributes.are_equal(self._value, value)
 
 
 def serialized(snapshot: Snapshot) -> Snapshot:
@@ -55,10 +58,13 @@ class Snapshots:
         """A snapshot of only the global RNGs and `generator=`, which the loop may share."""
         return Generators(self._loader).get()
 
-    def take(self, *, whole: bool) -> Snapshot:
-        """A snapshot. Only a `whole` one has the samplers' large data and their `state_dict()`."""
+    def take(self, *, whole: bool, since: Snapshot | None = None) -> Snapshot:
+        """A snapshot. A `whole` one has the samplers' `state_dict()`, and all their large data.
+
+        Any other has only the large data that differs from that in `since`, if that is given.
+        """
         own_states = self._own_states() if whole else {}
-        return self._attributes(whole) | own_states | self.rngs()
+        return self._attributes(whole, since) | own_states | self.rngs()
 
     def restore(self, snapshot: Snapshot) -> None:
         starts = attributes.roots(self._loader)
@@ -109,19 +115,29 @@ class Snapshots:
         }
         return (initial if resets else {}) | reordered | saved
 
-    def _attributes(self, whole: bool) -> Snapshot:
+    def _attributes(self, whole: bool, since: Snapshot | None = None) -> Snapshot:
         found: Snapshot = {}
         for path, value in ({} if self._is_empty else AttributeSearch(self._loader).values).items():
-            if whole or not attributes.is_large(value):
-                if attributes.is_container(value):
-                    with suppress(RecursionError):
-                        found[path] = _Copy(value)
-                elif (data := _dumps(value)) is not None:
-                    built = self._as_built.get(path)
-                    found[path] = built if data == built else data  # one copy of a large array
+            is_large = attributes.is_large(value)
+            if is_large and not whole:
+                if since is None:
+                    continue
+                earlier = since.get(path, self._as_built.get(path))
+                if type(earlier) is _Copy and earlier.equals(value):
+                    continue
             if plain.is_rng(value):
                 self._rngs.add(path)
+            with suppress(RecursionError):  # not plain after all
+                found[path] = self._capture(path, value, is_large)
         return found
+
+    def _capture(self, path: Path, value: Any, is_large: bool) -> _Copy | bytes | None:
+        if attributes.is_container(value):
+            return _Copy(value)
+        if not is_large:
+            return _dumps(value)
+        built = self._as_built.get(path)
+        return built if type(built) is _Copy and built.equals(value) else _Copy(value)
 
     def _own_states(self) -> Snapshot:
         starts = attributes.roots(self._loader).items()

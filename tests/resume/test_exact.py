@@ -77,13 +77,14 @@ def test_a_hand_written_sampler_resumes_exactly(sampler, options):
         assert resumed(make, state) == rest
 
 
-def test_what_the_loop_writes_to_a_sampler_in_mid_epoch_is_saved():
+@pytest.mark.parametrize("size", [12, 2_100_000])
+def test_what_the_loop_writes_to_a_sampler_in_mid_epoch_is_saved(size):
     class Hardest(zoo.Sized):
         def __init__(self):
-            self.losses = torch.zeros(12)
+            self.losses = torch.zeros(size)
 
         def __iter__(self):
-            return iter(self.losses.argsort(stable=True).tolist())
+            return iter(self.losses[:12].argsort(stable=True).tolist())
 
     def make():
         return PrefetchLoader(DataLoader(DATA, 4, sampler=Hardest()), "cpu")
@@ -157,10 +158,14 @@ def test_between_epochs_a_position_that_cannot_be_saved_is_warned_of():
         loader.load_state_dict(loader.state_dict())
 
 
-def test_a_sampler_that_torchdata_leaves_out_is_warned_of():
+def test_a_sampler_that_torchdata_leaves_out_is_refused_unless_told_to_go_on():
     loader = PrefetchLoader(stateful(sampler=zoo.OwnNumpy()), "cpu")
-    with pytest.warns(UserWarning, match="only a count for a OwnNumpy"):
-        loader.load_state_dict(saved_after(loader, 1))
+    state = saved_after(loader, 1)
+    with pytest.raises(ValueError, match=r"only a count for a OwnNumpy.*strict=False"):
+        loader.load_state_dict(state)
+    for saved, is_strict in ((state, False), (state | {"version": 2}, True)):
+        with pytest.warns(UserWarning, match="only a count for a OwnNumpy"):
+            loader.load_state_dict(saved, strict=is_strict)
 
 
 class Augmented(IterableDataset):
