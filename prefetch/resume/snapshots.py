@@ -132,12 +132,12 @@ class Snapshots:
         return found
 
     def _capture(self, path: Path, value: Any, is_large: bool) -> _Copy | bytes | None:
-        if attributes.is_container(value):
-            return _Copy(value)
-        if not is_large:
+        if not (is_large or attributes.is_container(value)):
             return _dumps(value)
         built = self._as_built.get(path)
-        return built if type(built) is _Copy and built.equals(value) else _Copy(value)
+        # Dicts are equal in any order, though a sampler may iterate over one.
+        is_as_built = type(built) is _Copy and not isinstance(value, dict) and built.equals(value)
+        return built if is_as_built else _Copy(value)
 
     def _own_states(self) -> Snapshot:
         starts = attributes.roots(self._loader).items()

@@ -3,7 +3,9 @@
 import ctypes
 import hashlib
 import random
-from collections.abc import Callable, Iterable, Mapping
+import struct
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -20,7 +22,8 @@ RngStates = dict[str, Any]
 PYTHON_RNG: random.Random = vars(random)["random"].__self__
 NUMPY_RNG: np.random.RandomState = vars(np.random)["rand"].__self__
 
-_MT19937_BYTES = 624 * 4 + 4  # its key and its position
+_MT19937 = struct.Struct(f"{624 * 4}si")  # NumPy's key and position
+_PYTHON_CORE = random.Random.__mro__[1]  # the class in C, whose fields are only numbers
 
 
 class Generators:
@@ -31,7 +34,7 @@ class Generators:
         self._torch_generators = own | {"torch": torch.default_generator}
 
     def get(self, names: Iterable[str] | None = None) -> RngStates:
-        states: RngStates = {"python": _python_state(), "numpy": _numpy_state()}
+        states: RngStates = {"python": python_state(python_memory()), "numpy": numpy_state()}
         for name, generator in self._torch_generators.items():
             states[name] = torch_state(generator)
         return states if names is None else {name: states[name] for name in names}
@@ -69,41 +72,42 @@ def hashed(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little") >> 1
 
 
-class _CachedState:
-    """An RNG's state, read anew only when its memory has changed. Reading takes 10 to 50 µs."""
+# Python's and NumPy's own getters take 12 and 45 µs, which is too long for each batch. So these
+# look at the generators' memory, and call a getter only for what that does not tell.
 
-    def __init__(self, memory: Callable[[], object], read: Callable[[], tuple[Any, ...]]) -> None:
-        self._memory, self._read = memory, read
-        self._last: tuple[object, tuple[Any, ...]] = None, ()
-
-    def __call__(self) -> tuple[Any, ...]:
-        memory, last = self._memory(), self._last
-        if memory != last[0]:
-            self._last = last = memory, self._read()
-        return last[1]
+PythonMemory = tuple[bytes, float | None]  # the generator's C fields, and its spare Gaussian
 
 
-def _fields_of(rng: object) -> bytes:
-    """The memory of the object's C fields, without its reference count."""
-    header = object.__basicsize__
-    return ctypes.string_at(id(rng) + header, type(rng).__basicsize__ - header)
+def python_memory() -> PythonMemory:
+    return _fields_of(PYTHON_RNG, _PYTHON_CORE), vars(PYTHON_RNG)["gauss_next"]
 
 
-def _numpy_memory() -> bytes:
+@lru_cache(maxsize=1)
+def python_state(memory: PythonMemory) -> tuple[Any, ...]:
+    """What `random.getstate()` gave at the time of `python_memory`, in this process or a worker."""
+    rng = random.Random(0)
+    fields, vars(rng)["gauss_next"] = memory
+    ctypes.memmove(id(rng) + object.__basicsize__, fields, len(fields))
+    return rng.getstate()
+
+
+def numpy_state() -> tuple[Any, ...]:
+    """NumPy's global state, with its key as bytes. Empty if its generator has been replaced."""
     generator = vars(np.random)["get_bit_generator"]()  # public, but missing from the type stubs
     if type(generator) is not np.random.MT19937:
-        return b""
-    return _fields_of(NUMPY_RNG) + ctypes.string_at(generator.ctypes.state_address, _MT19937_BYTES)
-
-
-def _read_numpy() -> tuple[Any, ...]:
-    if not _numpy_memory():
         return ()
-    kind, key, *rest = NUMPY_RNG.get_state()
-    return kind, np.asarray(key).tobytes(), *rest
+    key, position = _MT19937.unpack(ctypes.string_at(generator.ctypes.state_address, _MT19937.size))
+    return "MT19937", key, position, *_spare_gaussian(_fields_of(NUMPY_RNG, np.random.RandomState))
 
 
-_numpy_state = _CachedState(_numpy_memory, _read_numpy)
-_python_state = _CachedState(
-    lambda: (_fields_of(PYTHON_RNG), vars(PYTHON_RNG)["gauss_next"]), PYTHON_RNG.getstate
-)
+@lru_cache(maxsize=1)
+def _spare_gaussian(fields: bytes) -> tuple[Any, ...]:
+    """Whether NumPy has one, and its value. They lie somewhere in `fields`."""
+    state: Any = NUMPY_RNG.get_state()
+    return tuple(state[3:])
+
+
+def _fields_of(rng: object, kind: type) -> bytes:
+    """The memory of the C fields that the class gives an object, without its reference count."""
+    header = object.__basicsize__
+    return ctypes.string_at(id(rng) + header, kind.__basicsize__ - header)

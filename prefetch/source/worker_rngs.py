@@ -1,7 +1,6 @@
 """The states of the workers' global RNGs, which a resumed run needs for its random augmentation."""
 
 import marshal
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,15 +9,21 @@ import torch
 from torch.utils.data import DataLoader
 
 from prefetch import torch_private
-from prefetch.source.generators import Generators, RngStates
+from prefetch.source.generators import (
+    Generators,
+    RngStates,
+    numpy_state,
+    python_memory,
+    python_state,
+    torch_state,
+)
 from prefetch.source.sampling import Filler
 
 # One for each worker. None if it is still as the DataLoader has seeded it.
 WorkerStates = Sequence[RngStates | None]
 
-_SLOT_WORDS = 1536  # of 8 bytes: a tag, and about 10 KB of states
+_SLOT_WORDS = 2048  # of 8 bytes: a tag, and up to 15 KB of states
 _TASK_BITS = 40  # a tag is an epoch's number, and below it a count of tasks in that epoch
-_PYTHON_KEY = struct.Struct("625I")  # three times as quick as `marshal`
 
 
 class WorkerRngs:
@@ -48,7 +53,7 @@ class WorkerRngs:
         self._epoch += 1
         for slots, states in zip(self._table.numpy(), saved, strict=False):
             if states is not None:
-                _write(slots[-1], self._epoch << _TASK_BITS, states, _packed(states["python"]))
+                _write(slots[-1], self._epoch << _TASK_BITS, states)
 
     def by_batch(self, skipped: int) -> Callable[[int], WorkerStates]:
         """A getter of the states after a recent batch of this epoch, by its number.
@@ -86,44 +91,33 @@ class _Recorder:
 
     def __init__(self, slots: np.ndarray[Any, Any]) -> None:
         *self._ring, self._saved = slots
-        self._generators = Generators()
         self._epoch = self._tag = self._written = 0
-        self._python: tuple[Any, ...] = ()
-        self._packed_python: tuple[Any, ...] = ()
 
     def begin_epoch(self) -> None:
         self._epoch += 1
         self._tag = self._epoch << _TASK_BITS
         if self._saved[0] == self._tag:
-            self._generators.set(_read(self._saved))
+            Generators().set(_read(self._saved))
 
     def fetch(self, load: Callable[[Any], Any], indices: Any) -> Any:
         try:
             return None if indices is Filler else load(indices)
         finally:
-            states = self._generators.get()
-            if states["python"] is not self._python:
-                self._python, self._packed_python = states["python"], _packed(states["python"])
             self._tag += 1
             self._written += 1
+            states = {"torch": torch_state(torch.default_generator), "numpy": numpy_state()}
             slot = self._ring[self._written % len(self._ring)]
-            _write(slot, self._tag, states, self._packed_python)
+            _write(slot, self._tag, states | {"python memory": python_memory()})
 
 
-def _packed(python_state: tuple[Any, ...]) -> tuple[Any, ...]:
-    version, key, gauss = python_state
-    return version, _PYTHON_KEY.pack(*key), gauss
-
-
-def _write(
-    slot: np.ndarray[Any, Any], tag: int, states: RngStates, python: tuple[Any, ...]
-) -> None:
-    data = marshal.dumps((states["torch"], states["numpy"], python))
+def _write(slot: np.ndarray[Any, Any], tag: int, states: RngStates) -> None:
+    data = marshal.dumps(states)
     slot.data.cast("B")[8 : 8 + len(data)] = data
     slot[0] = tag
 
 
 def _read(slot: np.ndarray[Any, Any]) -> RngStates:
-    torch_state, numpy_state, (version, key, gauss) = marshal.loads(slot[1:].tobytes())
-    python_state = version, _PYTHON_KEY.unpack(key), gauss
-    return {"torch": torch_state, "numpy": numpy_state, "python": python_state}
+    states: RngStates = marshal.loads(slot[1:].tobytes())
+    if "python memory" in states:
+        states["python"] = python_state(states.pop("python memory"))
+    return states
