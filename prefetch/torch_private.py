@@ -184,16 +184,15 @@ class WorkerTasks:
             finally:
                 del own["_get_data"], own["_process_data"]
 
-    def send(self) -> bool:
-        """Send one withheld task. Returns whether there may be more indices."""
+    def send(self) -> None:
+        """Send one withheld task."""
         iterator = self._iterator
+        if iterator._shutdown:  # A read that stops the workers holds the lock until they have gone.
+            return
         with self._lock:
-            if not self._withheld or iterator._shutdown:
-                return True
-            self._withheld -= 1
-            sent = iterator._send_idx
-            iterator._try_put_index()
-            return bool(iterator._send_idx > sent)
+            if self._withheld and not iterator._shutdown:
+                self._withheld -= 1
+                iterator._try_put_index()
 
     def drain(self) -> None:
         """Wait until the workers have done their tasks, and drop the batches."""

@@ -46,15 +46,14 @@ class WorkerFeed(Feed):
         super().__init__(next_batch)
         self.lead = tasks.lead
         self._tasks = tasks
-        self._has_indices = True
         self._process = os.getpid()
 
     def read(self) -> Any:
         return self._tasks.read(self._next_batch)
 
     def deliver(self) -> bool:
-        if self._has_indices and os.getpid() == self._process:
-            self._has_indices = self._tasks.send()
+        if os.getpid() == self._process:  # A forked child must leave its parent's workers alone.
+            self._tasks.send()
         return True
 
     def drain(self) -> None:

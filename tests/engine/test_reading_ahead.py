@@ -108,6 +108,13 @@ def test_with_workers_a_sampler_runs_at_the_plain_moments(background, device):
     assert_as_plain(program, device, background=background)
 
 
+@pytest.mark.parametrize("in_order", [True, False])
+def test_no_batch_is_lost_when_some_workers_end_early(in_order):
+    source = DataLoader(DrawingStream(float), num_workers=2, prefetch_factor=1, in_order=in_order)
+    batches = with_breaks(PrefetchLoader(source, "cpu", depth=5), [None])
+    assert sorted(batches) == sorted(with_breaks(source, [None]))
+
+
 def test_a_samplers_error_comes_where_it_does_without_us(device):
     class Failing(zoo.Sized):
         def __iter__(self):
