@@ -266,3 +266,9 @@ def has_own_storage(tensor: Tensor) -> bool:
 
     count: Any = getattr(torch._C, "_storage_Use_Count", None)
     return count is not None and references(tensor) == references(torch.empty(1, device="cpu"))
+
+
+def shared_bytes(count: int) -> Tensor:
+    """New shared memory. `share_memory_` would copy on OpenMP's threads, and hang after a fork."""
+    new_storage: Any = torch.UntypedStorage._new_shared
+    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(new_storage(count))

@@ -1,6 +1,7 @@
 """The states of the workers' global RNGs, which a resumed run needs for its random augmentation."""
 
 import marshal
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -39,7 +40,7 @@ class WorkerRngs:
         # Its tasks ahead, the last one yielded, two before that, a spare, and the last slot.
         slots = (loader.prefetch_factor or 0) + 5
         shape = loader.num_workers, slots, _SLOT_WORDS
-        self._table = torch.empty(shape, dtype=torch.int64, device="cpu").share_memory_()
+        self._table = torch_private.shared_bytes(8 * math.prod(shape)).view(torch.int64).view(shape)
         self._table.numpy()[:, :, 0] = 0
 
     def __call__(self, worker: int) -> None:
