@@ -167,12 +167,12 @@ def speed_ups(kind, photos, root):
         with optimize(source(dataset), "cpu", cache=cache) as ours:
             assert run(ours)[1] == expected
             figures[name] = plain / statistics.median(run(ours)[0] for _ in range(3))
-    with mock.patch.object(
-        FileAccess, "open_cached", lambda *_: None
-    ):  # Forked workers inherit it.
-        with optimize(source(dataset), "cpu", cache=True) as ours:
-            run(ours)
-            opening = statistics.median(run(ours)[0] for _ in range(3))
+    with (
+        mock.patch.object(FileAccess, "open_cached", lambda *_: None),  # Forked workers inherit it.
+        optimize(source(dataset), "cpu", cache=True) as ours,
+    ):
+        run(ours)
+        opening = statistics.median(run(ours)[0] for _ in range(3))
     figures["the same, if hits open their files"] = plain / opening
     return figures
 
