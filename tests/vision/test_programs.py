@@ -204,6 +204,7 @@ def results(loader):
 
 def test_random_programs(tmp_path, monkeypatch):
     monkeypatch.setattr(origin, "SETTLED_NS", -1)
+    monkeypatch.setattr("prefetch.vision.formats.png._MIN_BYTES", 0)
     files = odd_files()
     names = [*files, *["420", "444", "gray", "progressive", "exif-6", "png"] * 8]
     names += ["png-palette", "png-palette-alpha", "png-alpha", "png-colour-key"] * 5

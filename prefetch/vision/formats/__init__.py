@@ -11,5 +11,5 @@ def check(data: bytes) -> Decoder:
     if data.startswith(b"\xff\xd8\xff"):
         return jpeg.Jpeg(data)
     if data.startswith(png.SIGNATURE):
-        return png.Png(data)
+        return png.check(data)
     raise Unsupported("Pillow decodes the formats other than JPEG and PNG")

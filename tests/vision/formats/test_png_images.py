@@ -51,6 +51,11 @@ for name, F in {"v1": v1, "v2": v2}.items():
     }
 
 
+@pytest.fixture(autouse=True)
+def small_files_too(monkeypatch):
+    monkeypatch.setattr("prefetch.vision.formats.png._MIN_BYTES", 0)
+
+
 def load(data):
     image = Image.open(io.BytesIO(data))
     image.load()
@@ -140,6 +145,13 @@ def test_loading_leaves_pillows_state():
             for name in ("text", "info", "private_chunks", "png", "tile", "fp"):
                 assert getattr(ours, name) == getattr(plain, name)
             assert is_lazy(ours)
+
+
+def test_pillow_decodes_small_files(monkeypatch):
+    monkeypatch.undo()
+    with optimized():
+        images = photo(32, 32), photo(128, 128), MASK, MASK.resize((500, 375))
+        assert [is_lazy(load(encode(image, "PNG"))) for image in images] == [False, True] * 2
 
 
 def test_a_flipped_bit_raises_from_load():

@@ -9,7 +9,19 @@ The format has three layers. Section numbers are those of ISO/IEC 15948:2004, th
 `decoder.py` puts them together.
 """
 
-from prefetch.vision.formats.png.chunks import SIGNATURE
+from prefetch.vision.formats.decoder import Unsupported
+from prefetch.vision.formats.png.chunks import SIGNATURE, read_size
 from prefetch.vision.formats.png.decoder import Png
 
-__all__ = ["SIGNATURE", "Png"]
+__all__ = ["SIGNATURE", "Png", "check"]
+
+# Making an image lazy takes as long as Pillow takes to decode this much: CIFAR's files are smaller.
+_MIN_BYTES, _MIN_PIXELS = 12_000, 400 * 400
+
+
+def check(data: bytes) -> Png:
+    """A decoder for the file, unless Pillow is quicker."""
+    width, height = read_size(data)
+    if len(data) < _MIN_BYTES and width * height < _MIN_PIXELS:
+        raise Unsupported("Pillow decodes small PNG files, which is quicker")
+    return Png(data)

@@ -51,6 +51,12 @@ class Layout(NamedTuple):
     after: memoryview
 
 
+def read_size(data: bytes) -> Size:
+    """The width and height that a file claims, without any check."""
+    at = len(SIGNATURE) + _LENGTH_AND_TYPE.size
+    return int.from_bytes(data[at : at + 4]), int.from_bytes(data[at + 4 : at + 8])
+
+
 def read_layout(data: bytes) -> Layout:
     """Raises `Unsupported` unless it is an intact still image of 8 bits, without interlacing."""
     chunks = _read_chunks(data)
