@@ -2,18 +2,14 @@
 
 import importlib.util
 import warnings
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from prefetch.forking import fork_safe_lock
 from prefetch.normalize.device_table import REPEATS, DeviceTable
-from prefetch.normalize.layout import Blocks
+from prefetch.normalize.layout import ALIGNMENT, Blocks, Relaunch
 from prefetch.torch_private import cuda_index_getter, cuda_stream_handle_getter
-
-ALIGNMENT = 16  # bytes, of the addresses that a replay takes
-Relaunch = Callable[[int, int, int], None]  # takes a stream's handle and two addresses
 
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 _TARGETS = {  # for each type of source

@@ -6,9 +6,8 @@ import triton.language as tl
 from torch import Tensor
 from triton.compiler import CompiledKernel
 
-from prefetch.normalize.cuda import ALIGNMENT, Relaunch
 from prefetch.normalize.device_table import REPEATS
-from prefetch.normalize.layout import Blocks
+from prefetch.normalize.layout import ALIGNMENT, Blocks, Relaunch
 
 _LANES = 1024
 # A relaunch calls Triton's launcher, which is not public. Add a version once you have checked that

@@ -2,13 +2,15 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
+ALIGNMENT = 16  # bytes, of the addresses that a replay takes
+Relaunch = Callable[[int, int, int], None]  # takes a stream's handle and two addresses
 
 
 class Blocks(NamedTuple):
