@@ -10,7 +10,11 @@ from typing import IO, Any
 from PIL.ImageFile import ImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 
+from prefetch.vision import formats
 from prefetch.vision.context import unpatched
+from prefetch.vision.formats.png import Png
+
+CHANGED = "the program has changed how Pillow decodes a file"
 
 # Unpickling may make these, which only hold data, and calls nothing else.
 _PLAIN_CLASSES = {
@@ -61,6 +65,17 @@ def reopen(image: ImageFile, state: bytes) -> bool:
     return True
 
 
+def check(image: ImageFile, data: bytes) -> tuple[formats.Decoder, bytes]:
+    """As `formats.check` for an image's file, and what our `load` would return for it."""
+    decoder = formats.check(data)
+    if not isinstance(decoder, Png):
+        return decoder, b""
+    tiles = [(codec, box, arguments) for codec, box, _, arguments in image.tile]
+    if tiles != [("zip", (0, 0, *decoder.size), decoder.mode)]:
+        raise formats.Unsupported(CHANGED)
+    return decoder, load(open_bytes(type(image), decoder.stand_in()))
+
+
 def load(image: ImageFile) -> bytes:
     """Decode an image from `open_bytes`, and return the attributes and `info` that this changed."""
     attributes, info = vars(image).copy(), image.info.copy()
@@ -73,7 +88,9 @@ def load(image: ImageFile) -> bytes:
         for k, v in vars(image).items()
         if k not in _SET_WITH_PIXELS and (k not in attributes or attributes[k] is not v)
     }
-    return dumps((changed, {k: v for k, v in image.info.items() if info.get(k) is not v}))
+    changes = dumps((changed, {k: v for k, v in image.info.items() if info.get(k) is not v}))
+    loads(changes)  # Raises now, unless `mark_loaded` can restore them.
+    return changes
 
 
 def mark_loaded(image: ImageFile, changes: bytes) -> None:

@@ -35,8 +35,8 @@ def _open(original: Function, file: Any, mode: Any = "r", *args: Any, **kwargs: 
             raise
 
 
-def _move_or_remove(original: Function, *args: Any, **kwargs: Any) -> Any:
-    current().files.read_unopened()  # A plan may still need the file.
+def _change_files(original: Function, *args: Any, **kwargs: Any) -> Any:
+    current().files.read_unopened()  # A plan may still need one that this changes or removes.
     return original(*args, **kwargs)
 
 
@@ -52,7 +52,9 @@ def _read_bytes(original: Function, self: Any) -> Any:
 ROUTES = (
     Route("builtins", "open", _open),
     Route("io", "open", _open),
-    *(Route("os", name, _move_or_remove) for name in ("remove", "unlink", "rename", "replace")),
-    Route("os", "truncate", _move_or_remove),
+    *(Route("os", name, _change_files) for name in ("remove", "unlink", "rename", "replace")),
+    *(Route("os", name, _change_files) for name in ("truncate", "system")),
+    Route("subprocess", "Popen.__init__", _change_files),
+    Route("torchvision.io.image", "write_file", _change_files),
     Route("pathlib", "Path.read_bytes", _read_bytes),
 )

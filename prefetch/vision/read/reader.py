@@ -61,6 +61,7 @@ def read(file: File, reader: Reader[Result]) -> Result | None:
         result = None if entry is None else reader.restore(origin, entry, policy)
         return reader.decode(origin, policy) if result is None else result
     except OSError:
+        note_off("decode", "a missing or damaged file")
         return None
 
 

@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 import random
+import subprocess
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -16,6 +17,7 @@ import torchvision.transforms as T
 from PIL import Image, ImageEnhance, ImageFile, ImageOps
 from PIL.JpegImagePlugin import JpegImageFile
 from torchvision.datasets.folder import pil_loader
+from torchvision.io import read_file, write_file
 
 from prefetch.vision.cache import origin, pillow_state
 from prefetch.vision.cache.file import CachedFile
@@ -253,6 +255,8 @@ CHANGES = {
     "removed": lambda path, other: os.remove(path),
     "unlinked": lambda path, other: Path(path).unlink(),
     "cut short": lambda path, other: os.truncate(path, 10),
+    "by a command": lambda path, other: subprocess.run(["cp", other, path], check=True),
+    "by torchvision": lambda path, other: write_file(path, read_file(other)),
 }
 
 
@@ -349,7 +353,7 @@ def test_a_file_that_is_slow_to_read_holds_up_no_other(cache):
     """
 
     def source(file):
-        return CachedFile(file, JpegImageFile, session.files.policy, "", Notes((1, 1), "L", True))
+        return CachedFile(file, JpegImageFile, session.files.policy, "", Notes((1, 1), "L", False))
 
     class Slow(origin.Origin):
         @property
