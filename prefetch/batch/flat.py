@@ -1,11 +1,14 @@
-"""A quick way to take apart the usual batch: one list, tuple or dict of nothing but tensors."""
+"""A quick way to take apart the usual batch: a tensor, or one list, tuple or dict of tensors."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 from torch import Tensor
 
 from prefetch.batch.tree import TENSOR_TYPES, Node, Outline, Tree
+
+_ONLY = itemgetter(0)  # builds a batch that is just its one tensor
 
 
 class FlatTree(Tree):
@@ -15,7 +18,9 @@ class FlatTree(Tree):
     has_custom_to = hides_parts = False
     unmovable: Any = ()
 
-    def __init__(self, cls: type, keys: tuple[Any, ...] | None, values: tuple[Tensor, ...]) -> None:
+    def __init__(
+        self, cls: Callable[[Any], Any], keys: tuple[Any, ...] | None, values: tuple[Tensor, ...]
+    ) -> None:
         self.leaves = [*values]
         self._cls, self._keys, self._values = cls, keys, values
         self._root: Node | None = None
@@ -37,6 +42,8 @@ class FlatTree(Tree):
 
 def take_apart(batch: Any, *, owned: bool = False) -> Tree:
     cls = type(batch)
+    if cls in TENSOR_TYPES:
+        return FlatTree(_ONLY, None, (batch,))
     if cls is list or cls is tuple or cls is dict:
         values = tuple(batch.values() if cls is dict else batch)
         if values and TENSOR_TYPES.issuperset(map(type, values)):

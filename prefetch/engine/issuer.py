@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from torch import Tensor
@@ -36,6 +37,8 @@ class Issued:
 
 NOTHING = Issued(None, ())
 
+_is_cpu = attrgetter("is_cpu")
+
 
 class Issuer:
     """Turns one epoch's staged batches into finished ones, on the loop's thread.
@@ -59,9 +62,13 @@ class Issuer:
         self.looks_ahead = self.side is not None and depth > 0
         self._stager, self._device = stager, stager.device
         self._steps = steps
+        has_work = steps or transform is not None or stager.keeps_layout
+        self._is_idle = stager.device.type == "cpu" and not has_work
 
     def issue(self, staged: Staged, index: int) -> Issued:
         """Queue the batch's copies and its work. `index` seeds `transform`."""
+        if self._is_idle and not staged.tree.has_custom_to and all(map(_is_cpu, staged.leaves)):
+            return Issued(staged.tree.build(staged.leaves), ())
         side, meter, stager = self.side, self.meter, self._stager
         if side is None:
             with meter.copy:
