@@ -60,6 +60,7 @@ def two_epochs(loader, first=0):
 
 
 def augmented():
+    torch.manual_seed(0)  # or each new loader draws anew
     return PrefetchLoader(sharded(), transform=jitter, **STATISTICS)
 
 
