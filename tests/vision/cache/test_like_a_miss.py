@@ -4,7 +4,6 @@ import builtins
 import io
 import struct
 import warnings
-from contextlib import suppress
 from pathlib import Path
 
 import cv2
@@ -74,11 +73,12 @@ def test_a_file_object_is_not_taken_for_its_file(folder, cache):
 @pytest.mark.parametrize("suffix", ["jpg", "png"])
 def test_truncated_files_that_are_allowed_only_during_a_retry(tmp_path, monkeypatch, suffix):
     def load(path):
-        with suppress(OSError):
-            return pixels(path)
-        with monkeypatch.context() as lenient:
-            lenient.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+        try:
             photo = Image.open(path).convert("RGB")
+        except OSError:
+            with monkeypatch.context() as lenient:
+                lenient.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", True)
+                photo = Image.open(path).convert("RGB")
         return v1.ToTensor()(resize(photo))
 
     folder, resize = write_images(tmp_path / "images", suffix), v1.Resize(32)
