@@ -14,7 +14,6 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from PIL.JpegImagePlugin import JpegImageFile
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 from torchvision import transforms
 
@@ -178,9 +177,9 @@ def files(tmp_path):
 
 def test_optimize(files, monkeypatch):
     pytest.importorskip("simplejpeg")
-    stock = JpegImageFile.load_read
+    stock = Image.core.jpeg_decoder
     slow = lambda *args: time.sleep(0.08) or stock(*args)  # noqa: E731
-    monkeypatch.setattr(JpegImageFile, "load_read", slow)
+    monkeypatch.setattr(Image.core, "jpeg_decoder", slow)
     source = DataLoader(Photos(files), **FORKED)
     before, text = run(PrefetchLoader(source, "cpu"))
     assert text.startswith("prefetch.optimize(loader)")
@@ -232,6 +231,7 @@ def costs(clock, monkeypatch):  # noqa: F811
         return decode(decoder, box, scale)
 
     monkeypatch.setattr(jpeg.Jpeg, "decode", timed_decode)
+    monkeypatch.setattr(jpeg.Jpeg, "can_pack", False)  # so that the cache holds pixels
     monkeypatch.setattr("prefetch.vision.report.perf_counter", lambda: clock.now)
     monkeypatch.setattr("prefetch.vision.attach.fetch._TIMED_EVERY", 1)
     return costs
