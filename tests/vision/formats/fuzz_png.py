@@ -10,6 +10,7 @@ from PIL import Image, ImageFile
 from prefetch.vision.context import using
 from prefetch.vision.formats import Unsupported
 from prefetch.vision.formats.png import Png
+from prefetch.vision.formats.png.chunks import read_layout
 from prefetch.vision.plan import cut
 from prefetch.vision.report import Report
 from tests.vision.formats.png_files import COLOUR_TYPES, chunks_of, file_of, random_rows
@@ -52,7 +53,7 @@ def mutated_file(random):
         changed = [(kind, mutate(data, random))]
         others = [], [(random.choice(TYPES), data)], [chunks[at], random.choice(chunks)]
         chunks[at : at + 1] = random.choice((changed, changed, *others))
-    return mutate(file_of(chunks), random) if layer == "file" else file_of(chunks), stream
+    return mutate(file_of(chunks), random) if layer == "file" else file_of(chunks)
 
 
 def pixels_or_error(function):
@@ -66,16 +67,16 @@ def is_same(pixels, expected, box):
     return expected is not None and np.array_equal(cut(pixels, box), cut(expected, box))
 
 
-def has_odd_code(stream):
+def has_odd_code(data):
     try:
-        zlib.decompress(stream)
+        zlib.decompress(b"".join(read_layout(data).stream))
     except zlib.error as error:
         return any(words in str(error) for words in ODD_CODES)
     return False
 
 
 def png(random):
-    data, stream = mutated_file(random)
+    data = mutated_file(random)
     with mock.patch.object(ImageFile, "LOAD_TRUNCATED_IMAGES", random.random() < 0.3):
         try:
             decoder = Png(data)
@@ -102,7 +103,7 @@ def png(random):
         return "the kernel's pixels" if is_ours else "Pillow's pixels"
     # The two ways in which a file with right CRCs and a wrong stream may pass.
     assert is_ours
-    if has_odd_code(stream):
+    if has_odd_code(data):
         return "a code that only zlib refuses"
     assert expected is None and box[3] + 1 < image.height
     with mock.patch.object(ImageFile, "LOAD_TRUNCATED_IMAGES", True):
