@@ -9,7 +9,7 @@ from prefetch.cli import display
 from prefetch.cli.display import Announce, Block, Document
 from prefetch.cli.errors import BadInput
 from prefetch.sizes import format_size
-from prefetch.vision.cache.cache import FOLDER_PREFIX, store_in, temporary_store_in
+from prefetch.vision.cache.cache import FOLDER_PREFIX, packed_share, store_in, temporary_store_in
 from prefetch.vision.cache.lifetime import survey
 from prefetch.vision.cache.machine import make_private_folder, temporary_folder
 from prefetch.vision.cache.store import Store
@@ -68,6 +68,7 @@ def _contents(store: Store) -> Document:
     when = datetime.fromtimestamp(last_used / 1e9).astimezone()
     return {
         "entries": entries,
+        "packed_share": packed_share(store),
         "bytes": size,
         "unused_bytes": unused,
         "budget_bytes": ledger.budget or None,
@@ -88,6 +89,7 @@ def render(document: Document) -> Iterator[Block]:
         budget = format_size(document["budget_bytes"]) if document["budget_bytes"] else "unknown"
         rows = {
             "entries": f"{document['entries']:,}",
+            "packed": f"{document['packed_share']:.0%} of them",
             "size": format_size(document["bytes"]),
             "not used by the last run": format_size(document["unused_bytes"]),
             "budget of the last run": budget + ", which was too small" * document["was_full"],

@@ -43,7 +43,7 @@ class Session:
 
     def __post_init__(self) -> None:
         self.report = Report()
-        self.files = FileAccess(self.cache)
+        self.files = FileAccess(self.cache, is_draft=self.fidelity == "draft")
         self.images = LazyImages(self)
         self.tensors = LazyTensors()
         self.timer = StepTimer()

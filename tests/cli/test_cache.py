@@ -5,6 +5,7 @@ import numpy as np
 
 from prefetch.cli import cache as command
 from prefetch.vision.cache import Encoded, open_cache
+from prefetch.vision.cache.entry import PACKED
 
 
 def test_a_cache_is_shown_and_cleared_and_other_files_stay(prefetch, tmp_path):
@@ -28,6 +29,14 @@ def test_a_cache_is_shown_and_cleared_and_other_files_stay(prefetch, tmp_path):
     assert all(other.exists() for other in others) and not list(tmp_path.rglob("*.pixels"))
     cache.save(Encoded(b"c"), "rgb", np.zeros(9))
     assert cache.load(Encoded(b"c"), "rgb") is not None
+
+
+def test_the_share_of_packed_entries_is_shown(prefetch, tmp_path):
+    cache = open_cache(tmp_path, None)
+    for number, metadata in enumerate((PACKED, PACKED, PACKED, b"")):
+        cache.save(Encoded(b"%d" % number), "rgb", np.zeros(9), metadata)
+    assert prefetch("cache --json", tmp_path).document["packed_share"] == 0.75
+    assert "75% of them" in prefetch("cache", tmp_path).output
 
 
 def test_a_folder_without_a_cache(prefetch, tmp_path):

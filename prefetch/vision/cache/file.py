@@ -12,7 +12,7 @@ from prefetch.vision.cache.entry import Entry
 from prefetch.vision.cache.notes import KEY_VERSION, WHOLE, Notes, notes_of
 from prefetch.vision.cache.origin import Origin
 from prefetch.vision.cache.policy import CachePolicy, packed_size_of
-from prefetch.vision.context import current, timed, unpatched
+from prefetch.vision.context import timed, unpatched
 from prefetch.vision.formats.jpeg import Jpeg, PackedJpeg
 from prefetch.vision.plan import MODES, Box, Pixels, Size
 
@@ -42,7 +42,7 @@ class CachedFile:
         self.origin, self.policy, self.notes = origin, policy, notes
         self.size, self.mode = notes.size, notes.mode
         self.can_reduce = notes.is_checked and kind.format != "PNG"
-        self.is_draft = self.can_reduce and current().fidelity == "draft"
+        self.is_draft = self.can_reduce and policy.is_draft
         self._kind, self._cache, self._key, self._main = kind, policy.cache, key, main
         self._entries: dict[str, tuple[Entry, Notes] | None] = {}  # by recipe
         self._to_save: dict[int, bool] = {}  # by scale: False once that has been tried

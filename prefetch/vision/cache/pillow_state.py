@@ -4,10 +4,11 @@ With them, a cache hit is the very object that Pillow would have made, and reads
 """
 
 import io
+import marshal
 import pickle
 from typing import IO, Any
 
-from PIL.ImageFile import ImageFile
+from PIL.ImageFile import ImageFile, _Tile
 from PIL.JpegImagePlugin import JpegImageFile
 
 from prefetch.vision import formats
@@ -43,24 +44,27 @@ def open_bytes(kind: type[ImageFile], data: bytes) -> ImageFile:
 
 def opened_state(image: ImageFile) -> bytes:
     """The state of a new image from `open_bytes`. It is empty if it cannot be restored."""
+    state = {k: v for k, v in vars(image).items() if k not in _SET_BY_OPEN}
     try:
-        return dumps(
-            (image.format, {k: v for k, v in vars(image).items() if k not in _SET_BY_OPEN})
-        )
-    except TypeError:  # WebP's native decoder
+        if image.format == "JPEG":  # It has only built-in types, and `marshal` is much quicker.
+            return marshal.dumps((image.format, state | {"tile": list(map(tuple, image.tile))}), 4)
+        return dumps((image.format, state))
+    except (TypeError, ValueError):  # such as WebP's native decoder
         return b""
 
 
 def reopen(image: ImageFile, state: bytes) -> bool:
     """Do what the plugin's `_open` does for the file of `state`. Returns whether it could."""
     try:
-        format, attributes = loads(state, image.fp)
+        is_pickle = state.startswith(pickle.PROTO)
+        format, attributes = loads(state, image.fp) if is_pickle else marshal.loads(state)
     except pickle.UnpicklingError:
         return False
     if format != image.format or not type(image).__module__.startswith("PIL."):
         return False  # A subclass may parse the header in its own way.
     vars(image).update(attributes)
     if isinstance(image, JpegImageFile):
+        image.tile = [_Tile(*image.tile[0])]
         image._read_dpi_from_exif()
     return True
 

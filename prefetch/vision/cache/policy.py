@@ -26,6 +26,7 @@ class CachePolicy:
     """One session's use of a cache.
 
     Attributes:
+        is_draft: Whether a JPEG may be decoded at a reduced scale.
         cache_coverage: Whether the cached files have had all the pixels that were asked of them.
         file_recipes: Those under which files have been looked up.
         has_fixed_resize: One rule, such as "the shorter side is 256", gave all images their sizes.
@@ -34,8 +35,8 @@ class CachePolicy:
         unconfirmed: The saves that wait for that, or for the end of the batch.
     """
 
-    def __init__(self, cache: Cache) -> None:
-        self.cache = cache
+    def __init__(self, cache: Cache, *, is_draft: bool = False) -> None:
+        self.cache, self.is_draft = cache, is_draft
         self._length: int | None = None  # of the dataset. 0 stands for an unknown one.
         self._samples = self._seen = self._weighed = self._weight = 0  # for `prefers_packed`
         self.cache_coverage: Literal["unknown", "full", "partial"] = "unknown"

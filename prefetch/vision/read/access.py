@@ -23,8 +23,8 @@ class FileAccess:
             Those will not come again, and stay out of the cache.
     """
 
-    def __init__(self, cache: Cache | None) -> None:
-        self.policy = None if cache is None else CachePolicy(cache)
+    def __init__(self, cache: Cache | None, *, is_draft: bool) -> None:
+        self.policy = None if cache is None else CachePolicy(cache, is_draft=is_draft)
         self.ahead, self.unreadable = ReadAhead(self.policy), Unreadable()
         self.encoded_sizes: set[int] = set()
         self._unopened: list[tuple[weakref.ref[UnopenedFile], weakref.ref[EncodedFile]]] = []

@@ -115,6 +115,20 @@ def test_asking_for_the_size_reads_only_a_header(format, write, any_cache, monke
             np.asarray(Image.open(path))
 
 
+@pytest.mark.parametrize("name", ["420", "profile", "exif-6", "mpo", "png-palette-alpha", "bmp"])
+def test_a_hit_opens_with_pillows_attributes(name, write, cache, monkeypatch):
+    def attributes(image):
+        skipped = ("fp", "_fp", "png", "palette", "_exif", "mpinfo")
+        return type(image), {k: repr(v) for k, v in vars(image).items() if k not in skipped}
+
+    monkeypatch.setattr(origin, "SETTLED_NS", -1)
+    path = write(FILES[name])
+    with optimized(cache=cache):
+        np.asarray(Image.open(path))
+    with Image.open(path) as plain, optimized(cache=cache), Image.open(path) as hit:
+        assert hit.fp.raw.is_header_known and attributes(hit) == attributes(plain)
+
+
 def test_asking_for_the_size_alone_costs_one_lookup_and_keeps_no_header(write, cache, monkeypatch):
     path = write(encode(photo(90, 70)))
     monkeypatch.setattr(cache, "peek", lookup := Mock(wraps=cache.peek))
