@@ -1,6 +1,7 @@
 """The session: one loader's settings and state, in one process that loads its samples."""
 
 import threading
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -26,6 +27,7 @@ class Session:
         address: Of the loader's `Totals`.
         times_steps: Whether some batches are timed, for `stats.sample_times`.
         has_images: Whether the loader is known to load any.
+        spare_indices: The sampler's, for an unreadable sample that no other at hand can replace.
         report: What has not been sent to the loader's `Totals` yet.
         in_use: Held while a batch is loaded in the loader's own process.
     """
@@ -40,6 +42,7 @@ class Session:
     address: str = ""
     times_steps: bool = True
     has_images: bool = False
+    spare_indices: Sequence[Any] = ()
 
     def __post_init__(self) -> None:
         self.report = Report()

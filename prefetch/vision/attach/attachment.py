@@ -14,6 +14,7 @@ from prefetch.vision.floats.obstacles import NOTHING_FOUND
 from prefetch.vision.options import Options
 from prefetch.vision.patching import Function, Patch, libraries, patched
 from prefetch.vision.plan.jobs import default_threads
+from prefetch.vision.read.unreadable import spare_indices
 from prefetch.vision.report import IMAGE_BATCHES, PathState, Totals
 from prefetch.vision.session import Session
 
@@ -84,6 +85,7 @@ class Attachment:
         if self.totals.state_of("kernels") is not None:
             kernels.prepare_fork()  # Forked workers then need not each load them.
         session = self.new_session(loader.num_workers)
+        session.spare_indices = spare_indices(loader, self.options.skip_unreadable)
         return {"collate_fn": collate, "worker_init_fn": WorkerInit(loader.worker_init_fn, session)}
 
     def new_session(self, workers: int) -> Session:

@@ -23,6 +23,7 @@ from prefetch.vision.context import current
 from prefetch.vision.floats import collate
 from prefetch.vision.floats.device import NormalizeRaw, loader_normalizes
 from prefetch.vision.options import Options
+from prefetch.vision.read.unreadable import spare_indices
 from prefetch.vision.report import PathState, Totals
 from prefetch.vision.session import Session
 
@@ -74,6 +75,7 @@ class ImageExtension(Extension):
         self._loads_here = has_stages or not loader.num_workers
         if self._loads_here:
             self._session = self._session or self._attachment.new_session(loader.num_workers)
+            self._session.spare_indices = spare_indices(loader, self._session.skip_unreadable)
             if loader.num_workers:  # The stages run here, where no fetch marks a new epoch.
                 self._session.begin_epoch()
         receiver = Receiver.STAGES if has_stages else Receiver.DEVICE

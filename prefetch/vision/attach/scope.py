@@ -8,7 +8,7 @@ import atexit
 import os
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from time import perf_counter
@@ -27,6 +27,7 @@ from prefetch.vision.attach.attachment import Attachment
 from prefetch.vision.attach.collate import ImageCollate, Receiver
 from prefetch.vision.attach.iterators import STATE, hooks
 from prefetch.vision.options import Options
+from prefetch.vision.read.unreadable import spare_indices
 from prefetch.vision.session import Session
 
 _DEFAULTS = Options()
@@ -68,6 +69,7 @@ class IteratorState:
     session: Session | None = None  # without workers
     buffers: SharedBuffers | None = None  # with workers
     last_batch_time: float | None = None
+    spare_indices: Sequence[Any] = ()
 
     def read(self, read: Callable[[], Any]) -> Any:
         attachment = self.summary.attachment
@@ -75,6 +77,7 @@ class IteratorState:
             return read()
         if self.session is None:
             self.session = attachment.new_session(0)
+            self.session.spare_indices = self.spare_indices
             finalize_in_this_process(self, self.session.close)
         return attachment.load(read, self.session)
 
@@ -162,6 +165,7 @@ class Scope:
                 return initialize(loader)
         summary, began = self._summary_of(loader), perf_counter()
         state = IteratorState(self, summary, loader.num_workers > 0, traits.is_persistent(loader))
+        state.spare_indices = spare_indices(loader, self.options.skip_unreadable)
         changes = summary.attachment.attach(loader, loader.collate_fn, Receiver.LOOP)
         view: Any = _View(loader, changes)
         if state.has_workers and file.is_supported():

@@ -6,11 +6,16 @@ import os
 import sys
 import traceback
 from collections import deque
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from numbers import Integral
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+from torch import Tensor
+from torch.utils import data
+
+from prefetch.source.traits import is_in_memory
 from prefetch.vision.cache.origin import FilePath
 from prefetch.vision.context import current
 
@@ -102,6 +107,35 @@ def blame_file(error: BaseException, file: object, *, is_unreadable: bool = True
         error.add_note(note)
 
 
+def spare_indices(loader: Any, allowance: int) -> Sequence[Any]:
+    """Some indices that the loader's sampler may yield, as far as that is known without a draw."""
+    batches, sampler = getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)
+    if not allowance:
+        return ()
+    if type(batches) is data.BatchSampler:
+        sampler = batches.sampler
+    elif batches is not None:
+        sampler = chain.from_iterable(batches) if is_in_memory(batches) else ()
+        return list(islice(sampler, allowance + _MAX_TRIES))
+    return list(islice(_indices_of(sampler), allowance + _MAX_TRIES))
+
+
+def _indices_of(sampler: Any) -> Iterable[Any]:
+    kind = type(sampler)
+    if kind in (data.SequentialSampler, data.RandomSampler):
+        return range(len(sampler.data_source))
+    if kind is data.DistributedSampler:
+        length = len(sampler.dataset)
+        return (
+            range(length) if sampler.shuffle else range(sampler.rank, length, sampler.num_replicas)
+        )
+    if kind is data.WeightedRandomSampler:
+        return map(int, sampler.weights.nonzero().numpy().flat)
+    if kind is data.SubsetRandomSampler:
+        return sampler.indices
+    return sampler if is_in_memory(sampler) or kind in (np.ndarray, Tensor) else ()
+
+
 def _count_up_to(name: str, path: str) -> int:
     """Append `name` to the list that all workers share, and give its place among the distinct."""
     entry = os.fsencode(name)
@@ -177,13 +211,10 @@ class SubstitutingDataset:
     def _candidates(self, indices: list[Any], position: int) -> Iterator[tuple[int, Any]]:
         """Yield the indices to try, each after its position in the batch, or -1.
 
-        The sampler's own come first, as it may keep to a training split.
+        All are the sampler's, as it may keep to a training split.
         """
-        yield position, (index := indices[position])
+        yield position, indices[position]
         others = *range(position + 1, len(indices)), *range(position)
         yield from ((other, indices[other]) for other in others if other not in self._failed)
         yield from ((-1, earlier) for earlier in tuple(self._state.earlier_indices))
-        if isinstance(index, Integral) and isinstance(self._dataset, Sized):
-            length = len(self._dataset)
-            steps = range(1, min(length, self._session.skip_unreadable + _MAX_TRIES))
-            yield from ((-1, (int(index) + step) % length) for step in steps)
+        yield from ((-1, spare) for spare in self._session.spare_indices)

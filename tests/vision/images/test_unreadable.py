@@ -15,7 +15,15 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Subset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 from torchvision.datasets.folder import pil_loader
 from torchvision.io import decode_jpeg, read_file, read_image
 
@@ -168,6 +176,36 @@ def test_other_ways_to_fetch(paths, wrap, options, expected):
     os.remove(paths[0])
     with skipping(wrap(Files(paths)), 1, **options) as loader:
         assert run(loader)[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "workers"),
+    [
+        ({"sampler": [0, 2, 4, 6]}, 0),
+        ({"sampler": np.arange(0, 8, 2)}, 1),
+        ({"batch_sampler": [[0], [2], [4], [6]]}, 0),
+        ({"sampler": DistributedSampler(range(COUNT), 2, 0, shuffle=False)}, 0),
+        ({"sampler": SubsetRandomSampler([0, 2, 4, 6])}, 0),
+        ({"sampler": WeightedRandomSampler([1e9, 0, 1, 0, 1, 0, 1, 0], 4)}, 0),
+    ],
+)
+def test_a_first_sample_is_replaced_by_one_of_the_samplers(paths, options, workers):
+    os.remove(paths[0])
+    source = DataLoader(Files(paths), num_workers=workers, **options)
+    with prefetch.optimize(source, "cpu", skip_unreadable=1) as loader:
+        batches = run(loader)[0]
+    with prefetch.enable(skip_unreadable=1):
+        batches += run(source)[0]
+    assert len(batches) == 8 and {index for (index,) in batches} <= {2, 4, 6}
+
+
+def test_no_index_is_made_up_for_a_sampler_of_the_programs_own(paths):
+    os.remove(paths[0])
+    with (
+        skipping(Files(paths), 1, sampler=iter([0, 2]), batch_size=1) as loader,
+        pytest.raises(FileNotFoundError, match="no readable sample"),
+    ):
+        run(loader)
 
 
 def test_one_file_that_every_sample_needs_raises(tmp_path):
