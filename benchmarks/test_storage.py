@@ -25,6 +25,7 @@ from benchmarks.photos import BATCH, TRAINING, VALIDATION, epoch, photo_folder, 
 from prefetch import optimize
 from prefetch.vision import kernels
 from prefetch.vision.cache.origin import SETTLED_NS
+from prefetch.vision.cache.policy import CachePolicy
 from prefetch.vision.read.access import FileAccess
 from prefetch.vision.read.ahead import ReadAhead
 
@@ -169,6 +170,7 @@ def speed_ups(kind, photos, root):
             figures[name] = plain / statistics.median(run(ours)[0] for _ in range(3))
     with (
         mock.patch.object(FileAccess, "open_cached", lambda *_: None),  # Forked workers inherit it.
+        mock.patch.object(CachePolicy, "expects_hit", lambda *_: False),
         optimize(source(dataset), "cpu", cache=True) as ours,
     ):
         run(ours)

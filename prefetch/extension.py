@@ -28,12 +28,13 @@ class Extension:
     Attributes:
         steps: Work on the device, in order, before the loader's own `Normalize` and `transform`.
         speeds_up_images: Whether it is `optimize`'s, so that nobody need advise that.
+        keeps_arrays: Whether NumPy's arrays stay arrays, unless an option asks for work on them.
         function, arguments: The public function that makes such a loader, and its arguments beyond
             the loader's own options. A pickle holds these in place of the extension.
     """
 
     steps: Sequence[Step] = ()
-    speeds_up_images = False
+    speeds_up_images = keeps_arrays = False
     function: str = "PrefetchLoader"
     arguments: Mapping[str, Any] = {}
 

@@ -90,9 +90,13 @@ def protect_forked_children() -> None:
     _hooks.freezes_garbage = True
 
 
-def finalize_in_this_process(owner: object, action: Callable[..., Any], *arguments: Any) -> None:
+def finalize_in_this_process(
+    owner: object, action: Callable[..., Any], *arguments: Any
+) -> weakref.finalize[..., object]:
     """Call `action` when `owner` dies, but not when a forked child's copy does, nor at exit."""
-    weakref.finalize(owner, _call_in, os.getpid(), action, arguments).atexit = False
+    finalizer = weakref.finalize(owner, _call_in, os.getpid(), action, arguments)
+    finalizer.atexit = False
+    return finalizer
 
 
 def _call_in(pid: int, action: Callable[..., Any], arguments: tuple[Any, ...]) -> None:

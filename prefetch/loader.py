@@ -134,10 +134,17 @@ class PrefetchLoader(Generic[Batch]):
             extension=extension,
         )
         seed = None if seed is None else int(seed)
+        fields = Fields(
+            images,
+            keep_on_cpu,
+            normalizing=normalizing,
+            scaling=normalize.has_arithmetic,
+            keeps_arrays=extension.keeps_arrays and not normalizing and transform is None,
+        )
         self._engine = Engine(
             source,
             device,
-            Fields(images, keep_on_cpu, normalizing=normalizing, scaling=normalize.has_arithmetic),
+            fields,
             [*extension.steps, NormalizeImages(normalize)] if normalizing else extension.steps,
             None if transform is None else SeededTransform(transform, seed, device),
             FastPaths(device, normalize if normalizing else None, extension),

@@ -23,6 +23,7 @@ class Fields:
     """Applies `images=` and `keep_on_cpu=` to each batch of one loader.
 
     `normalizing` says that the images are needed, and `scaling` that their values will change.
+    `keeps_arrays` leaves NumPy's arrays on the CPU as they are, and not as tensors.
     """
 
     def __init__(
@@ -32,8 +33,10 @@ class Fields:
         *,
         normalizing: bool = False,
         scaling: bool = False,
+        keeps_arrays: bool = False,
         reported: set[str] | None = None,
     ) -> None:
+        self.keeps_arrays = keeps_arrays
         self._images = _parse("images", images)
         self._kept = _parse("keep_on_cpu", keep_on_cpu)
         if images is not None and not self._images:

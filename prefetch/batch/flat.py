@@ -40,7 +40,7 @@ class FlatTree(Tree):
         return [self._cls, self._keys or len(self._values)]
 
 
-def take_apart(batch: Any, *, owned: bool = False) -> Tree:
+def take_apart(batch: Any, *, owned: bool = False, raw: bool = False) -> Tree:
     cls = type(batch)
     if cls in TENSOR_TYPES:
         return FlatTree(_ONLY, None, (batch,))
@@ -48,4 +48,4 @@ def take_apart(batch: Any, *, owned: bool = False) -> Tree:
         values = tuple(batch.values() if cls is dict else batch)
         if values and TENSOR_TYPES.issuperset(map(type, values)):
             return FlatTree(cls, tuple(batch) if cls is dict else None, values)
-    return Tree(batch, owned=owned)
+    return Tree(batch, owned=owned, raw=raw)

@@ -140,14 +140,14 @@ class Tree:
 
     __slots__ = ("has_custom_to", "hides_parts", "leaves", "root", "unmovable")
 
-    def __init__(self, batch: Any, *, owned: bool = False) -> None:
-        """Walk the batch. `owned` treats it like the inside of an object with a `.to()`."""
+    def __init__(self, batch: Any, *, owned: bool = False, raw: bool = False) -> None:
+        """Walk the batch. `owned` and `raw` are those of `_walk`, for all of it."""
         self.leaves: list[Tensor] = []
         self.unmovable: list[Any] = []  # objects that nothing here can move
         self.has_custom_to = False
         self.hides_parts = False  # there may be tensors or arrays besides the leaves
         self.root = Node(None, [batch])
-        self._walk(self.root, ((0, batch),), 0, owned)
+        self._walk(self.root, ((0, batch),), 0, owned, raw)
 
     def build(self, leaves: list[Any], move: Callable[[Node], Any] | None = None) -> Any:
         return self.root.build(leaves, move)[0]
@@ -161,17 +161,12 @@ class Tree:
         return found if self.leaves and not self.unmovable and self.root.outline(found) else None
 
     def _walk(
-        self,
-        node: Node,
-        parts: Iterable[tuple[Any, Any]],
-        depth: int,
-        owned: bool,
-        raw: bool = False,
+        self, node: Node, parts: Iterable[tuple[Any, Any]], depth: int, owned: bool, raw: bool
     ) -> None:
         """Fill in the children of `node`.
 
         An `owned` part lies inside an object with a `.to()`, which decides what moves, so nothing
-        there is unmovable. `raw` arrays stay arrays, because that `.to()` may expect them.
+        there is unmovable. `raw` arrays stay arrays, as that `.to()` or the loop may expect them.
         """
         if depth > MAX_DEPTH:
             raise ValueError(
@@ -214,7 +209,7 @@ class Tree:
     def _add_array(self, node: Node, key: Any, array: np.ndarray[Any, Any], raw: bool) -> None:
         if raw or array.dtype.kind in "SUTO":
             # Copied, as the source may refill it while this batch waits.
-            node.children[key] = Node(array, array.copy())
+            node.children[key] = Node(array, array.copy("K"))
             self.hides_parts |= array.dtype.hasobject
         elif is_numeric(array):
             node.children[key] = len(self.leaves)

@@ -2,7 +2,8 @@
 
 import operator
 import os
-from collections.abc import Generator
+import sys
+from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -133,8 +134,9 @@ class Epoch:
         self.reader.close()
         self._issuer.close()
 
-    def __del__(self) -> None:
-        self.close()
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not is_finalizing():  # by then, this module's names may be None
+            self.close()
 
 
 def _detached_calls() -> Generator[Any, Any, None]:

@@ -27,7 +27,7 @@ class _Backlog:
         """Clone the last batch if it is still here, as the next read may refill its tensors."""
         number = self.count - 1
         if (result := self.results.get(number)) is not None and result[1] is None:
-            tree = take_apart(result[0])
+            tree = take_apart(result[0], raw=True)
             result[0] = tree.build([clone_tensor(leaf) for leaf in tree.leaves])
 
 

@@ -12,12 +12,12 @@ from prefetch.torch_private import has_own_storage
 from prefetch.transfer.copy_plan import SMALL_BYTES
 
 
-def with_new_tensor_objects(batch: Any) -> Any:
+def with_new_tensor_objects(batch: Any, keeps_arrays: bool) -> Any:
     """The batch with a new object for each large tensor, on the same memory.
 
     Once the caller has dropped `batch`, a storage's count of users shows if the source keeps it.
     """
-    tree = take_apart(batch)
+    tree = take_apart(batch, raw=keeps_arrays)
     if not any(map(_may_be_taken, tree.leaves)):
         return batch
     return tree.build([_new_object(leaf) if _may_be_taken(leaf) else leaf for leaf in tree.leaves])

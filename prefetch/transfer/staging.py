@@ -124,11 +124,13 @@ class Stager:
 
     def receive(self, batch: Any) -> Any:
         """The batch to `stage`. With `must_copy`, call this first, and drop `batch` in between."""
-        return batch if self._has_streams else with_new_tensor_objects(batch)
+        if self._has_streams:
+            return batch
+        return with_new_tensor_objects(batch, self.fields.keeps_arrays)
 
     def stage(self, batch: Any) -> Staged:
         """Take the batch apart and plan its copies. The source may then reuse its tensors."""
-        tree = take_apart(batch)
+        tree = take_apart(batch, raw=self.fields.keeps_arrays)
         images, kept = self.fields.locate(tree)
         staged = Staged(tree, tree.leaves, images, kept, self.keeps_layout)
         if not self._has_streams:

@@ -59,15 +59,15 @@ class _Inheritance:
     def __init__(self) -> None:
         self._read_end, self._write_end = os.pipe()
         os.set_blocking(self._read_end, False)
-        finalize_in_this_process(self, os.close, self._read_end)
+        self._closer = finalize_in_this_process(self, os.close, self._read_end)
 
     def release(self) -> None:
         """Let go in this process."""
         os.close(self._write_end)
 
     def has_ended(self) -> bool:
-        try:
-            return not os.read(self._read_end, 1)
+        try:  # In a cycle, the collector closes the pipe before it lets the buffers retire.
+            return self._closer.alive and not os.read(self._read_end, 1)
         except BlockingIOError:
             return False
 

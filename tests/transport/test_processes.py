@@ -168,3 +168,15 @@ next(batches)
 """
     process = start_python(code)
     assert process.communicate(timeout=120) == ("", "") and process.returncode == 0
+
+
+def test_a_loader_with_an_inherited_batch_can_die_in_a_cycle(monkeypatch):
+    ignored = []
+    monkeypatch.setattr("sys.unraisablehook", ignored.append)
+    loader = shared(numbered_loader(8, num_workers=1))
+    cycle = [loader, list(loader)]
+    cycle.append(cycle)
+    in_a_forked_child(int)
+    del loader, cycle
+    gc.collect()
+    assert not ignored

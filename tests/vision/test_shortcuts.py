@@ -347,3 +347,44 @@ def test_under_enable_a_batch_may_contain_itself():
     with enable():
         (found,) = loader
     assert_equal(found[0], next(iter(loader))[0])
+
+
+class Arrays(torch.utils.data.Dataset):
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        import cv2
+
+        image = cv2.imdecode(np.frombuffer(PHOTO, np.uint8), cv2.IMREAD_COLOR)
+        return image[index:], torch.full([20_000], index)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("kept", [(), "*.0"])
+def test_arrays_stay_arrays(device, workers, kept):
+    loader = DataLoader(Arrays(), 2, collate_fn=list, num_workers=workers)
+    for ours, plain in zip(list(optimize(loader, device, keep_on_cpu=kept)), loader, strict=True):
+        for (array, tensor), (plain_array, plain_tensor) in zip(ours, plain, strict=True):
+            assert type(array) is np.ndarray
+            assert array.flags.writeable
+            assert np.array_equal(array, plain_array)
+            assert tensor.device == device
+            assert torch.equal(tensor.cpu(), plain_tensor)
+
+
+def test_an_array_that_the_source_refills_keeps_its_values(device):
+    def refilled():
+        array = np.zeros(3)
+        for value in range(4):
+            array[:] = value
+            yield array
+
+    batches = list(optimize(refilled(), device))
+    assert [(type(batch), batch[0]) for batch in batches] == [(np.ndarray, i) for i in range(4)]
+
+
+@pytest.mark.parametrize("option", [{"dtype": torch.float16}, {"transform": lambda batch: batch}])
+def test_arrays_become_tensors_for_the_devices_work(option):
+    (batch,) = optimize([np.ones((2, 3, 4, 4), np.float32)], "cpu", **option)
+    assert type(batch) is torch.Tensor

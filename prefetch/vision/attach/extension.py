@@ -38,6 +38,8 @@ class ImageExtension(Extension):
     within a `Scope`, which attaches to the DataLoaders inside it.
     """
 
+    keeps_arrays = True
+
     def __init__(self, own: Options, options: dict[str, Any], *, strict: bool = False) -> None:
         self._attachment = Attachment(own, strict=strict)
         self.cache = self._attachment.cache

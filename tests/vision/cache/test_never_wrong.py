@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
 import prefetch
+from prefetch import janitor
 from prefetch.vision.cache import cache, entry, notes
 from tests.support import assert_same
 from tests.vision.cache.pipelines import (
@@ -177,6 +178,7 @@ def test_a_writer_killed_in_the_middle_of_an_entry(folder, kept, temporary, is_k
 
     def train():
         entry.write = write_half
+        janitor.after_exit = lambda *_: None  # as if it had been killed too
         epoch(prefetch.optimize(DataLoader(dataset), "cpu", cache=kept if is_kept else True))
 
     whole, dataset = entry.write, ImageFolder(folder, training())
