@@ -4,6 +4,7 @@ import gc
 import mmap
 import multiprocessing
 import os
+import signal
 from contextlib import ExitStack, contextmanager
 from multiprocessing.reduction import ForkingPickler
 
@@ -174,9 +175,15 @@ def test_a_loader_with_an_inherited_batch_can_die_in_a_cycle(monkeypatch):
     ignored = []
     monkeypatch.setattr("sys.unraisablehook", ignored.append)
     loader = shared(numbered_loader(8, num_workers=1))
-    cycle = [loader, list(loader)]
-    cycle.append(cycle)
-    in_a_forked_child(int)
-    del loader, cycle
-    gc.collect()
+    batches = list(loader)
+    child = multiprocessing.get_context("fork").Process(target=signal.pause)
+    child.start()
+    try:
+        cycle = [loader]
+        cycle.append(cycle)
+        del loader, batches, cycle
+        gc.collect()
+    finally:
+        child.kill()
+        child.join()
     assert not ignored
