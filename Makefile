@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 OLDEST_BIN := $(OLDEST_VENV)/bin
 DRY_CUDA := tests/dry_cuda/run $(BIN)/python
 
-.PHONY: bench test test-dry-cuda test-oldest lint benchmarks host-cost gpu-report soak fuzz install-check
+.PHONY: bench test test-dry-cuda test-oldest lint headline benchmarks host-cost gpu-report soak fuzz install-check
 
 bench: $(VENV)/.base
 	$(BIN)/prefetch bench
@@ -31,6 +31,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+headline: $(VENV)/.dev
+	$(BIN)/pytest benchmarks/test_headline.py --benchmark-quiet $(ARGS)
 
 benchmarks: $(VENV)/.dev
 	$(BIN)/pytest benchmarks $(ARGS)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, Subset
+from torch.utils.data import DataLoader, Subset
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
 
@@ -26,18 +26,6 @@ VALIDATION = recipes.validation(224, TO_FLOATS)
 TRANSFORMS = {"training": TRAINING, "validation": VALIDATION}
 # How far a normalized value may be from the plain loader's. "draft" has no such bound.
 TOLERANCES = {"exact": 0, "close": 1.001 / 255 / min(STD)}
-
-
-class OwnFiles(Dataset):
-    def __init__(self, folder):
-        self.samples = ImageFolder(folder).samples
-
-    def __len__(self):
-        return len(self.samples)
-
-    def __getitem__(self, index):
-        path, label = self.samples[index]
-        return TRAINING(Image.open(path).convert("RGB")), label
 
 
 def photo_folder():

@@ -1,20 +1,15 @@
-"""The transforms of public training code, with the speed-up that `optimize` should give each."""
-
-from collections.abc import Callable
-from typing import NamedTuple
+"""The transforms of public training code."""
 
 import pytest
 from torchvision import transforms as v1
 
-from benchmarks.photos import TO_FLOATS, TRAINING, VALIDATION
+from benchmarks.photos import TO_FLOATS
 from prefetch.cli.recipes import (
     BICUBIC,
     LOCAL_VIEWS,
     Blur,
     Views,
-    beginner,
     distort_colours,
-    multi_crop,
 )
 
 
@@ -73,30 +68,3 @@ def diffusion():
 
 def around_zero(image):
     return image * 2 - 1
-
-
-class Recipe(NamedTuple):
-    """`samples` makes an epoch of about 2 seconds for the unchanged script, in whole waves."""
-
-    transform: Callable
-    samples: int
-    target: float | None
-    aim: float | None
-    fidelity: str = "exact"
-
-
-RECIPES = {
-    "training": Recipe(lambda: TRAINING, 960, 2.7, 3.2),
-    "validation": Recipe(lambda: VALIDATION, 960, 2.9, 3.5),
-    "MoCo": Recipe(moco_v2, 384, 3, 4.5),
-    "DINO": Recipe(lambda: multi_crop(224, TO_FLOATS), 192, 3.3, 5),
-    "DINOv2": Recipe(dinov2, 192, 3.3, 5, "close"),
-    "DeiT": Recipe(deit, 640, 2.1, 3),
-    "diffusion": Recipe(diffusion, 320, 3.5, 5),
-    "beginner": Recipe(lambda: beginner(224, TO_FLOATS), 576, 2.5, 3.5),
-}
-CACHED = {name: recipe._replace(target=None, aim=None) for name, recipe in RECIPES.items()} | {
-    "training": RECIPES["training"]._replace(target=6, aim=8),
-    "validation": RECIPES["validation"]._replace(target=15, aim=25),
-    "DINO": RECIPES["DINO"]._replace(target=4.5, aim=7),
-}

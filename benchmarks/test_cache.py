@@ -1,6 +1,5 @@
-"""`optimize(cache=...)` against the unchanged script. See photos.py for the files."""
+"""The cache while it fills, when it is short of room, and at scale."""
 
-import itertools
 import multiprocessing
 import os
 import random
@@ -14,32 +13,24 @@ import psutil
 import pytest
 import torch
 from PIL import Image
-from PIL.JpegImagePlugin import JpegImageFile
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchvision.datasets import ImageFolder
 
 from benchmarks.photos import (
     TRAINING,
     TRANSFORMS,
-    WORKERS,
-    OwnFiles,
-    camera_folder,
     check_a_seeded_batch,
     epoch,
     photo_folder,
     source,
-    spread,
 )
-from benchmarks.recipes import CACHED
 from benchmarks.test_decoding import random_crop
 from prefetch import optimize
+from prefetch.vision import formats
 from prefetch.vision.cache import Encoded, EncodedFile, open_cache
-from prefetch.vision.cache.file import CachedFile
+from prefetch.vision.cache.file import CachedFile, Decoding
 from prefetch.vision.cache.notes import MAIN_KEYS, notes_of
 from prefetch.vision.cache.policy import CachePolicy
-
-# From FFCV's docs/benchmarks.rst: images a second from RAM, on a machine with 96 virtual cores.
-FFCV_PUBLISHED = {"512 px JPEG": 31_278 / 96, "raw 256 px": 172_801 / 96}
 
 
 @pytest.fixture
@@ -51,58 +42,6 @@ def photos():
 def kept(tmp_path):
     yield tmp_path / "cache"
     shutil.rmtree(tmp_path / "cache", ignore_errors=True)
-
-
-def against_unchanged(race, name, dataset, target, device="cpu", aim=None, **options):
-    unchanged = source(dataset, device)
-    with optimize(source(dataset, device), device, cache=True, **options) as ours:
-        seconds = race(
-            lambda: epoch(ours, device), unchanged=lambda: epoch(unchanged, device), rounds=4
-        )
-        figures = ours.stats.cache
-        assert check_a_seeded_batch(dataset, device, cache=True, **options).cache.misses == 0
-    name = f"Cache, {name}, {device}"
-    speed = seconds["unchanged"] / seconds["ours"]
-    goals = {"at_least": target, "aim": aim} if device == "cpu" else {}
-    race.report(f"{name}: x unchanged", speed, **goals)
-    race.report(f"{name}: images/s a worker", len(dataset) / seconds["ours"] / WORKERS)
-    race.report(f"{name}: MB", figures.size / 1e6)
-
-
-@pytest.mark.parametrize(
-    ("name", "device"),
-    [
-        *((name, "cpu") for name in CACHED),
-        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in TRANSFORMS),
-    ],
-)
-def test_cached_recipe(race, name, device):
-    (folder, kind), recipe = photo_folder(), CACHED[name]
-    dataset = spread(ImageFolder(folder, recipe.transform()), recipe.samples)
-    title = f"{kind}, {name}"
-    against_unchanged(
-        race, title, dataset, recipe.target, device, recipe.aim, fidelity=recipe.fidelity
-    )
-    if name == "training":
-        for form, speed in FFCV_PUBLISHED.items():
-            race.report(f"FFCV as published, not run here, {form}: images/s a core", speed)
-
-
-def test_own_files(race):
-    folder, kind = photo_folder()
-    against_unchanged(race, f"a dataset that opens its own {kind}", OwnFiles(folder), 3.5)
-
-
-@pytest.mark.parametrize("work", TRANSFORMS)
-def test_camera_photos(race, tmp_path, work):
-    folder, kind = camera_folder(tmp_path)
-    paths = itertools.cycle([os.path.abspath(path) for path, _ in ImageFolder(folder).samples])
-    copies = tmp_path / "copies/class"  # each name gets an entry of its own
-    copies.mkdir(parents=True)
-    for number in range(192):
-        (copies / f"{number}.jpg").symlink_to(next(paths))
-    dataset = ImageFolder(copies.parent, TRANSFORMS[work])
-    against_unchanged(race, f"{kind}, {work}, draft", dataset, 30, fidelity="draft")
 
 
 def empty(folder):
@@ -132,22 +71,6 @@ def bytes_of(dataset):
     return sum(os.path.getsize(path) for path, _ in dataset.samples)
 
 
-def test_packed_training(race, photos, kept):
-    dataset = ImageFolder(photos, TRAINING)
-    options, unchanged = {"cache": kept, "cache_size": 2 * bytes_of(dataset)}, source(dataset)
-    with optimize(source(dataset), "cpu", **options) as ours:
-        epoch(ours)
-        filled = ours.stats.cache
-        seconds = race(lambda: epoch(ours), unchanged=lambda: epoch(unchanged), rounds=4)
-        hits, misses = ours.stats.cache.hits, ours.stats.cache.misses - filled.misses
-        assert check_a_seeded_batch(dataset, "cpu", **options).cache.packed
-    name = "Cache of twice the files' bytes, training"
-    race.report(f"{name}: x unchanged", seconds["unchanged"] / seconds["ours"], at_least=5.5, aim=7)
-    race.report(f"{name}: hit rate after the first epoch", hits / (hits + misses), at_least=0.95)
-    race.report(f"{name}: share that is packed", filled.packed / len(dataset))
-    race.report(f"{name}: size over the files'", filled.size / bytes_of(dataset), at_most=1.5)
-
-
 def test_packed_first_epoch(race, photos, kept):
     dataset = ImageFolder(photos, TRAINING)
     unchanged = source(dataset)
@@ -166,13 +89,13 @@ def test_a_packed_hit(race, photos, kept):
         for path, box in crops:
             file = EncodedFile(path)
             entry = cache.find(file, key)
-            CachedFile(file, JpegImageFile, policy, key, notes_of(entry), entry).decode(box, 1)
+            CachedFile(file, decoding, policy, key, notes_of(entry), entry).decode(box, 1)
 
     dataset = ImageFolder(photos, TRAINING)
     with optimize(source(dataset), "cpu", cache=kept, cache_size=2 * bytes_of(dataset)) as ours:
         epoch(ours)
     cache, key = open_cache(kept, None), MAIN_KEYS[False]
-    policy, crops = CachePolicy(cache), []
+    policy, decoding, crops = CachePolicy(cache), Decoding(formats.check, key), []
     torch.manual_seed(0)
     for path, _ in dataset.samples:
         if (entry := cache.find(EncodedFile(path), key)) and notes_of(entry).packed:

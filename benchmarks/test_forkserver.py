@@ -6,8 +6,7 @@ import pytest
 from torch.utils.data import DataLoader
 from torchvision.datasets import ImageFolder
 
-from benchmarks.photos import photo_folder
-from benchmarks.recipes import RECIPES
+from benchmarks.photos import TRAINING, photo_folder
 from prefetch import enable, optimize
 
 pytestmark = pytest.mark.skipif(
@@ -17,7 +16,7 @@ pytestmark = pytest.mark.skipif(
 
 def test_a_later_epochs_start(race):
     """The round of warm-up is the first epoch. Each round also stops the workers again."""
-    dataset = ImageFolder(photo_folder()[0], RECIPES["training"].transform())
+    dataset = ImageFolder(photo_folder()[0], TRAINING)
     plain = DataLoader(dataset, 8, num_workers=2, multiprocessing_context="forkserver")
 
     def start_optimized():

@@ -16,7 +16,6 @@ from benchmarks.photos import (
     TRAINING,
     TRANSFORMS,
     WORKERS,
-    OwnFiles,
     camera_folder,
     check_a_seeded_batch,
     epoch,
@@ -24,7 +23,7 @@ from benchmarks.photos import (
     source,
     spread,
 )
-from benchmarks.recipes import RECIPES
+from benchmarks.pipelines import PIPELINES
 from benchmarks.view_rivals import VIEW_RIVALS, VIEWS
 from prefetch import optimize
 
@@ -47,54 +46,24 @@ class Cifar(Dataset):
         return self.transform(Image.fromarray(self.data[index])), index % 10
 
 
-def against_unchanged(
-    race, name, dataset, target, device="cpu", rounds=ROUNDS, aim=None, **options
-):
-    check_a_seeded_batch(dataset, device, **options)
-    unchanged = source(dataset, device)
-    with optimize(source(dataset, device), device, **options) as ours:
-        seconds = race(
-            lambda: epoch(ours, device), unchanged=lambda: epoch(unchanged, device), rounds=rounds
-        )
-    name, speed = f"optimize, {name}, {device}", seconds["unchanged"] / seconds["ours"]
-    goals = {"at_least": target, "aim": aim} if device == "cpu" else {}
-    race.report(f"{name}: x unchanged", speed, **goals)
-    race.report(f"{name}: images/s", len(dataset) / seconds["ours"])
-
-
-@pytest.mark.parametrize(
-    ("name", "device"),
-    [
-        *((name, "cpu") for name in RECIPES),
-        *(pytest.param(name, "cuda", marks=pytest.mark.gpu) for name in (*TRANSFORMS, "DINO")),
-    ],
-)
-def test_recipe(race, name, device):
-    (folder, kind), recipe = photo_folder(), RECIPES[name]
-    dataset = spread(ImageFolder(folder, recipe.transform()), recipe.samples)
-    title = f"{kind}, {name}" + (f", {recipe.fidelity}" if recipe.fidelity != "exact" else "")
-    against_unchanged(
-        race, title, dataset, recipe.target, device, aim=recipe.aim, fidelity=recipe.fidelity
-    )
+def against_unchanged(race, name, dataset, target, rounds=ROUNDS, aim=None, **options):
+    check_a_seeded_batch(dataset, "cpu", **options)
+    unchanged = source(dataset)
+    with optimize(source(dataset), "cpu", **options) as ours:
+        seconds = race(lambda: epoch(ours), unchanged=lambda: epoch(unchanged), rounds=rounds)
+    speed = seconds["unchanged"] / seconds["ours"]
+    race.report(f"optimize, {name}: x unchanged", speed, at_least=target, aim=aim)
 
 
 @pytest.mark.parametrize("rival", VIEW_RIVALS)
 @pytest.mark.parametrize("name", VIEWS)
 def test_rewritten_for_a_rival(race, name, rival):
-    (folder, kind), recipe = photo_folder(), RECIPES[name]
-    photos = ImageFolder(folder, recipe.transform())
-    dataset = spread(photos, recipe.samples)
-    theirs = VIEW_RIVALS[rival]([photos.samples[index] for index in dataset.indices], VIEWS[name])
+    kind, dataset = photo_folder()[1], PIPELINES[name].make(None, PIPELINES[name].samples)
+    theirs = VIEW_RIVALS[rival](dataset.samples, VIEWS[name])
     with optimize(source(dataset), "cpu") as ours:
         seconds = race(lambda: epoch(ours), theirs=theirs, rounds=ROUNDS)
     race.report(f"optimize, {kind}, {name}: x {rival}", seconds["theirs"] / seconds["ours"], aim=1)
     race.report(f"{rival}, {kind}, {name}: images/s", len(dataset) / seconds["theirs"])
-
-
-def test_own_files(race):
-    folder, kind = photo_folder()
-    dataset = spread(OwnFiles(folder), SAMPLES)
-    against_unchanged(race, f"a dataset that opens its own {kind}", dataset, 1.4)
 
 
 @pytest.mark.parametrize(("work", "target"), [("training", 3.5), ("validation", 4.5)])

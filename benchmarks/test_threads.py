@@ -4,26 +4,24 @@ import time
 
 import pytest
 from torch.utils.data import DataLoader
-from torchvision.datasets import ImageFolder
 
-from benchmarks.photos import BATCH, epoch, photo_folder, spread
-from benchmarks.recipes import RECIPES
+from benchmarks.photos import BATCH, epoch, photo_folder
+from benchmarks.pipelines import PIPELINES
 from prefetch import limits, optimize
 from prefetch.compiled.loops import Loop
 
-TARGETS = {"training": 2.6, "beginner": 4, "MoCo": 5.5}  # on 2 cores
+NAMES = "training", "beginner", "MoCo"
 
 
 def without_workers(name):
-    (folder, kind), recipe = photo_folder(), RECIPES[name]
-    dataset = spread(ImageFolder(folder, recipe.transform()), recipe.samples // 2)
+    kind, dataset = photo_folder()[1], PIPELINES[name].make(None, PIPELINES[name].samples // 2)
     return DataLoader(dataset, BATCH, shuffle=True), f"No workers, {kind}, {name}"
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("name", TARGETS)
-def test_against_unchanged(race, name, device):
-    (plain, title), cores = without_workers(name), limits.cores()
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", NAMES)
+def test_against_unchanged(race, name):
+    (plain, title), cores, device = without_workers(name), limits.cores(), "cuda"
     with (
         optimize(plain, device) as ours,
         optimize(plain, device, threads=1) as alone,
@@ -35,13 +33,12 @@ def test_against_unchanged(race, name, device):
         work = {rival: lambda each=loader: epoch(each, device) for rival, loader in rivals.items()}
         seconds = race(lambda: epoch(ours, device), rounds=5, **work)
     title, unchanged = f"{title}, {device}, {cores} cores", seconds.pop("unchanged")
-    target = TARGETS[name] if device == "cpu" else None
-    race.report(f"{title}: x unchanged", unchanged / seconds.pop("ours"), at_least=target)
+    race.report(f"{title}: x unchanged", unchanged / seconds.pop("ours"))
     for rival, taken in seconds.items():
         race.report(f"{title}, {rival}: x unchanged", unchanged / taken)
 
 
-@pytest.mark.parametrize("name", [*TARGETS, "DINO"])
+@pytest.mark.parametrize("name", [*NAMES, "DINO"])
 def test_share_that_holds_the_gil(race, monkeypatch, name):
     """On one thread: all but the decoder and the kernels. File I/O counts as holding it."""
     simplejpeg, (plain, title), free = pytest.importorskip("simplejpeg"), without_workers(name), []

@@ -5,10 +5,9 @@ import tempfile
 import pytest
 import torch
 from torch import nn
-from torchvision.datasets import ImageFolder
 
 from benchmarks.photos import WORKERS, photo_folder, source
-from benchmarks.recipes import RECIPES
+from benchmarks.pipelines import PIPELINES
 from prefetch import optimize
 
 EPOCHS = 5
@@ -42,8 +41,8 @@ def cores_left_to_the_workers():
 @pytest.mark.timeout(600)
 @pytest.mark.usefixtures("cores_left_to_the_workers")
 def test_a_training_run(race):
-    (folder, kind), weights = photo_folder(), {}
-    dataset = ImageFolder(folder, RECIPES["beginner"].transform())
+    kind, weights = photo_folder()[1], {}
+    dataset = PIPELINES["beginner"].make(None, None)
 
     def unchanged():
         weights["unchanged"] = train(dataset, lambda loader: loader)

@@ -34,13 +34,7 @@ def resolve_device(device: DeviceLike) -> torch.device:
     if isinstance(device, int) and not isinstance(device, bool):
         kind = get_device().type
         device = f"{'cuda' if kind == 'cpu' else kind}:{device}"
-    try:
-        wanted = torch.device(device)
-    except (RuntimeError, TypeError) as error:
-        raise ValueError(
-            f"device={device!r} is not a device. Pass one such as 'cuda', 'cuda:1' or 'cpu', "
-            "or None for the best there is."
-        ) from error
+    wanted = parse_device(device)
     if wanted.type == "cpu":
         return CPU
     count = _count(wanted.type)
@@ -57,6 +51,16 @@ def resolve_device(device: DeviceLike) -> torch.device:
         )
     _available.add(resolved := torch.device(wanted.type, index))
     return resolved
+
+
+def parse_device(device: torch.device | str | int) -> torch.device:
+    try:
+        return torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(
+            f"device={device!r} is not a device. Pass one such as 'cuda', 'cuda:1' or 'cpu', "
+            "or leave it out."
+        ) from error
 
 
 def has_streams(device: torch.device) -> bool:

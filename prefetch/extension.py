@@ -87,6 +87,10 @@ class Extension:
         """The mean seconds that a sample spends in each stage of loading."""
         return {}
 
+    def costliest_functions(self) -> dict[str, float]:
+        """Those in the dataset's own code, with their shares of its time."""
+        return {}
+
     def cache_figures(self) -> CacheFigures | None:
         """What `stats.cache` shows, or None without a cache."""
         return None

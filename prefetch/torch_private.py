@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -21,6 +22,7 @@ FETCHES = (
 )
 # Every call of a compiled function begins here. Should it go, such a call raises for a lazy tensor.
 COMPILED_CALL = "torch._dynamo.eval_frame", "_callback_from_stance"
+NEW_ITERATOR = "_get_iterator"  # the method by which a DataLoader starts
 
 
 def collate_table() -> dict[Any, Any]:
@@ -87,6 +89,22 @@ class IteratorStandIn:
     def _reset(self, loader: Any) -> None:
         """Start new workers. The loader calls this to reuse persistent ones, and there are none."""
         loader._iterator = loader._get_iterator()
+
+
+class Restartable:
+    """Base for an iterator that a DataLoader keeps, as it does one with persistent workers."""
+
+    def restart(self) -> None:
+        raise NotImplementedError
+
+    def _reset(self, loader: Any) -> None:
+        self.restart()
+
+
+def map_batches(iterator: Any, function: Callable[[Any], Any]) -> None:
+    """Pass each batch of a DataLoader's iterator through `function`, whoever asks for it."""
+    next_data, reference = type(iterator)._next_data, weakref.ref(iterator)
+    vars(iterator)["_next_data"] = lambda: function(next_data(reference()))
 
 
 def has_unread_iterator(loader: Any) -> bool:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision import datasets, models
 
-from examples import predict, train_classifier, train_detector
+from examples import predict, train_classifier, train_detector, train_segmenter
 from prefetch import PrefetchLoader
 from tests.example_cases import SHORT_RUN, assert_same_training
 from tests.ranks import Launch
@@ -143,6 +143,19 @@ def test_finetuning_starts_from_downloaded_weights_and_trains_the_classifier(fin
     tuned = torch.load("tuned.pt", map_location="cpu")
     assert tuned.pop("fc.weight").shape == (3, 512) and tuned.pop("fc.bias").any()
     assert all(tensor.equal(start[name]) for name, tensor in tuned.items())
+
+
+def test_segmenter_learns(capsys):
+    train_segmenter.main(["--workers=0", "--size=48", "--cache"])
+    first, _, last = map(float, re.findall(r"loss (\S+)", capsys.readouterr().out))
+    assert last < 0.8 * first
+
+
+def test_segmenter_names_a_missing_mask(tmp_path, capsys):
+    (train_segmenter.generate(tmp_path, 2, count=8) / "masks/3.png").unlink()
+    with pytest.raises(SystemExit):
+        train_segmenter.main(["--data", str(tmp_path)])
+    assert "3.png is missing" in capsys.readouterr().err
 
 
 def test_detector(capsys):

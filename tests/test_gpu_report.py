@@ -267,12 +267,12 @@ def test_parts_merge_and_a_rerun_replaces_its_stage(tmp_path, monkeypatch, capsy
         gpu_report.main(["--out", str(tmp_path / folder), "--only", stage])
         return str(tmp_path / folder / "report.json")
 
-    files = [run("a", "host-cost", 0.5), run("b", "cache", 2), run("c", "host-cost", 3)]
+    files = [run("a", "host-cost", 0.5), run("b", "threads", 2), run("c", "host-cost", 3)]
     assert gpu_report.main(["--out", str(tmp_path), "--open", *files[:2]]) == 1
     assert gpu_report.main(["--out", str(tmp_path), "--open", *files]) == 0
     assert {t["name"]: t["value"] for t in read(tmp_path)["targets"]} == {
         "host-cost": 3,
-        "cache": 2,
+        "threads": 2,
     }
     assert "Not in this report: check, kernel, " in capsys.readouterr().out
 

@@ -74,9 +74,8 @@ PARTS = {
     ],
     3: [  # JPEG files
         Suite("vision", 70, "tests/vision"),
-        Suite("optimize", 100, "benchmarks/test_optimize.py", needs_photos=True),
+        Suite("optimize", 165, "benchmarks/test_pipelines.py", needs_photos=True),
         Suite("threads", 100, "benchmarks/test_threads.py", needs_photos=True),  # no workers
-        Suite("cache", 65, "benchmarks/test_cache.py", needs_photos=True),
     ],
     4: [
         Scenario("jpeg", 125, "resnet18", "--source jpeg --batch-size 64 --seconds 0.7 --rounds 2"),

@@ -134,6 +134,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def _add_run_flags(flags: argparse.ArgumentParser) -> None:
     flags.add_argument(
+        "--device",
+        help="copy and normalize images there during the step: auto, cuda, cuda:1 and so on "
+        "(default: batches stay on the CPU)",
+    )
+    flags.add_argument(
         "--fidelity",
         choices=("exact", "close", "draft"),
         default="exact",

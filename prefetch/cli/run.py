@@ -18,6 +18,8 @@ from prefetch.cli.errors import BadInput
 from prefetch.sizes import parse_size
 from prefetch.vision.options import RUN_VARIABLE, Options
 
+_DEVICE = r"auto|[a-z]+(:\d+)?"  # Only the script's torch can tell whether it is there.
+
 
 def launch(flags: argparse.Namespace) -> int:
     """Become the script. Only on Windows does this return, with the script's exit status."""
@@ -29,9 +31,11 @@ def launch(flags: argparse.Namespace) -> int:
         raise BadInput("run needs a script or -m MODULE, as in `prefetch run train.py`.")
     if sys.flags.ignore_environment or sys.flags.no_site:
         raise BadInput("run needs PYTHONPATH and `site`. Start Python without -E, -I and -S.")
+    if flags.device is not None and not re.fullmatch(_DEVICE, flags.device):
+        raise BadInput(f"--device must be such as auto, cuda or cuda:1, not {flags.device!r}.")
     paths = [os.path.dirname(startup.__file__), os.environ.get("PYTHONPATH")]
     environment = os.environ | {
-        RUN_VARIABLE: json.dumps(asdict(_options_in(flags))),
+        RUN_VARIABLE: json.dumps(asdict(_options_in(flags)) | {"device": flags.device}),
         "PREFETCH_RUN_PROCESS": str(os.getpid()),
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
     }

@@ -56,7 +56,10 @@ class Engine:
         needs_seeds = self.transform is not None and self.transform.seed is None
         self.progress = Progress(self.source.loader, needs_seeds=needs_seeds)
         self.draws = Draws(self.source.loader, self.device)
-        self.fast_paths.depth = self.depth
+        self.fast_paths.depth, self.fast_paths.has_transform = (
+            self.depth,
+            self.transform is not None,
+        )
         self.stats = Stats(self.fast_paths)
         self.unread_iterators: weakref.WeakSet[Any] = weakref.WeakSet()
         self.one_shot_epoch: Epoch | None = None

@@ -20,6 +20,8 @@ def private_copy(loader: DataLoader[Any]) -> DataLoader[Any]:
     # By `getattr`, as a subclass may compute a setting in a property.
     settings = {name: getattr(loader, name) for name in vars(loader)}
     settings |= {name: getattr(loader, name) for name in _READ_BY_TORCH}
+    if getattr(type(loader), _CHECK) is not getattr(base, _CHECK):  # to silence its warning
+        settings[_CHECK] = getattr(loader, _CHECK)
     vars(private).update(settings, _is_private_copy=True)
     torch_private.set_persistent_iterator(private, None)
     return private
@@ -32,8 +34,9 @@ def is_private(loader: Any) -> bool:
 _READ_BY_TORCH = (
     *("dataset", "sampler", "batch_sampler", "batch_size", "drop_last", "generator", "collate_fn"),
     *("num_workers", "worker_init_fn", "prefetch_factor", "persistent_workers", "in_order"),
-    *("timeout", "pin_memory", "check_worker_number_rationality"),
+    *("timeout", "pin_memory"),
 )
+_CHECK = "check_worker_number_rationality"
 
 
 class Bookmark(torch_private.IteratorStandIn):

@@ -28,7 +28,7 @@ def could_help(loader: Any) -> bool:
 def holds_images(dataset: Any, collate_fn: Any) -> bool:
     """Whether their attributes lead to an image library's object, or to an image file's name.
 
-    This is a guess, and so decides only what is advised or warned of.
+    This is a guess, and so decides no value.
     """
     found = [dataset, collate_fn]
     seen = set(map(id, found))

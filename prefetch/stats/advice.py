@@ -39,9 +39,10 @@ def _restart_dominates(figures: Figures, paths: FastPaths) -> bool:
 
 
 def _cheaper_transform(paths: FastPaths) -> str:
-    if not paths.normalizes:
-        return "make transform= cheaper"
-    return "make transform= cheaper if there is one, or normalize fewer or smaller images"
+    remedies = ["make transform= cheaper"] if paths.has_transform else []
+    if paths.normalizes or not remedies:
+        remedies.append(f"{'normalize' if paths.normalizes else 'move'} fewer or smaller images")
+    return ", or ".join(remedies)
 
 
 def _fewer_bytes(paths: FastPaths) -> str:

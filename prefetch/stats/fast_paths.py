@@ -21,7 +21,7 @@ class FastPaths:
     It holds no loader or worker, so statistics that are kept do not keep those alive.
     """
 
-    is_persistent = is_indexed = False
+    is_persistent = is_indexed = has_transform = False
     depth: int | None = None
     _loader: "weakref.ref[Any] | None" = None
 

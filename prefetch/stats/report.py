@@ -10,6 +10,7 @@ from prefetch.stats.figures import Figures
 WIDTH = 80
 _INDENT = 18
 _FILES_SHOWN = 3
+_MOST_GAIN = 100  # A loop beyond it is empty, and its steps' times are noise.
 _LEAST_SHARE = 0.03  # of a sample's time, for a stage to be listed
 
 
@@ -39,9 +40,13 @@ def describe(epoch: int | None, figures: Figures, paths: FastPaths) -> str:
     rows = {"ms per batch": stages, "verdict": verdict(figures)}
     if times := paths.extension.sample_times():
         rows["loading"] = sample_breakdown(times)
+    if functions := paths.extension.costliest_functions():
+        rows["in the dataset"] = ", ".join(f"{name} {s:.0%}" for name, s in functions.items())
     if figures.bottleneck is not None:
         gain = 1 + figures.wait_seconds / figures.step_seconds
         rows["most to gain"] = f"{gain:.2f}x, if the loop never waited"
+        if gain > _MOST_GAIN:
+            rows["most to gain"] = "unknown, as the loop does little but wait"
         rows["try next"] = advise(figures, paths)
     rows |= {name.replace("_", " "): state for name, state in paths.as_dict().items()}
     if (cache := paths.extension.cache_figures()) is not None:

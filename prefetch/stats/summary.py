@@ -77,6 +77,11 @@ class Stats:
         return self._paths.extension.sample_times()
 
     @property
+    def costliest_functions(self) -> dict[str, float]:
+        """Under `optimize`, three functions with their shares of `sample_times["dataset"]`."""
+        return self._paths.extension.costliest_functions()
+
+    @property
     def cache(self) -> CacheFigures | None:
         """The hits, size and budget of `optimize`'s cache, or None without one."""
         return self._paths.extension.cache_figures()
@@ -113,6 +118,7 @@ class Stats:
             "total": asdict(self.total),
             "paths": self.paths,
             "sample_times": self.sample_times,
+            "costliest_functions": self.costliest_functions,
             "cache": self.cache and asdict(self.cache),
             "unreadable_files": self.unreadable_files,
             "text": str(self),
@@ -146,6 +152,10 @@ class _SavedStats(Stats):
     @property
     def sample_times(self) -> dict[str, float]:
         return dict(self._figures["sample_times"])
+
+    @property
+    def costliest_functions(self) -> dict[str, float]:
+        return dict(self._figures.get("costliest_functions", {}))
 
     @property
     def cache(self) -> CacheFigures | None:

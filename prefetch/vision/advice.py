@@ -7,14 +7,14 @@ import torch
 from prefetch.compiled.linking import NO_NUMBA
 from prefetch.device import has_streams
 from prefetch.stats.figures import CacheFigures
+from prefetch.vision.cache.cache import FULL
 from prefetch.vision.formats import jpeg
 from prefetch.vision.kernels import COMPILING
 from prefetch.vision.options import Fidelity
 from prefetch.vision.plan import Operation, Resize
-from prefetch.vision.report import PathState
+from prefetch.vision.report import DATASET, PathState
 
 _LARGE_PHOTO_SECONDS = 0.015  # to decode about two megapixels
-_FULL_CACHE = 0.9  # of its budget
 
 _FOR_KERNELS = {
     NO_NUMBA: "pip install numba, for the kernels that resize, blur and change colours faster",
@@ -25,7 +25,7 @@ _FOR_STAGES = {
     "reading": (
         "use more workers than cores, as they wait for files, or move those to a faster disk"
     ),
-    "dataset": (
+    DATASET: (
         "speed up the dataset's own code. If it waits for a disk or the network, use more "
         "workers than cores"
     ),
@@ -72,8 +72,10 @@ def _less_decoding(
         return 'fidelity="draft", which decodes large photos at a reduced scale before a resize'
     if cache is None:
         return "cache=True, so that later epochs decode nothing"
-    if states["cache"].share < 1:
+    if states["cache"].share < 1 and states["cache"].obstacle != FULL:
         return "remove what blocks the cache, as named below"
-    if cache.size >= _FULL_CACHE * cache.budget:
+    if states["cache"].obstacle == FULL:
         return "a larger cache_size, as the cache is full; or store smaller images"
+    if cache.packed and cache.hits:
+        return "a cache_size with room for raw pixels, about six times the files' bytes"
     return "nothing yet: the cache is filling, and will serve these images in the next epoch"

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from prefetch.device import DeviceLike
+from prefetch.device import DeviceLike, parse_device
 from prefetch.loader import PrefetchLoader
 from prefetch.source import traits
 from prefetch.vision.attach.attachment import Attachment
@@ -15,7 +15,7 @@ from prefetch.vision.attach.extension import loader_options, strict_options
 from prefetch.vision.attach.scope import Scope
 from prefetch.vision.attach.trial import try_out
 from prefetch.vision.floats.obstacles import refusal
-from prefetch.vision.options import Fidelity, Options
+from prefetch.vision.options import AUTO, Fidelity, Options
 
 
 def optimize(
@@ -62,6 +62,7 @@ def optimize(
 
 def enable(
     *,
+    device: DeviceLike = None,
     fidelity: Fidelity = "exact",
     cache: bool | str | os.PathLike[str] = False,
     cache_size: int | str | None = None,
@@ -70,11 +71,17 @@ def enable(
 ) -> AbstractContextManager[object]:
     """Speed up every DataLoader of images that starts from now on, or within a `with` block.
 
-    The options are those of `optimize`. Batches stay on the CPU, and nothing is read ahead.
+    Args:
+        device: Where images go, on the side stream. "auto" is `get_device()` as each loader starts.
+            All else in a batch stays as it is. With None, so do the images, and nothing is read
+            ahead.
+        fidelity, cache, cache_size, threads, skip_unreadable: Those of `optimize`.
     """
+    if device is not None and device != AUTO and type(device) is not int:
+        parse_device(device)  # To ask whether it is there would start the driver too early.
     options = Options(fidelity, cache, cache_size, threads, skip_unreadable)
     Attachment(options)  # checks the cache's options now, rather than inside a trainer
-    return Scope(options).open()
+    return Scope(options, device=device).open()
 
 
 def normalize_on_device(

@@ -8,6 +8,7 @@ from typing import Literal, get_args
 from prefetch.sizes import parse_size
 
 Fidelity = Literal["exact", "close", "draft"]
+AUTO = "auto"  # as the device of `enable`
 RUN_VARIABLE = "PREFETCH_RUN"  # carries the options of `prefetch run` to the script, as JSON
 
 

@@ -16,14 +16,14 @@ class Pool:
     """A `ThreadPoolExecutor` that can be stopped and started again, from any thread."""
 
     def __init__(self, threads: int, name: str) -> None:
-        self._threads, self._name = threads, name
+        self.threads, self._name = threads, name
         self._executor: ThreadPoolExecutor | None = None
 
     def submit(self, work: Callable[..., Result], *arguments: Any) -> Future[Result] | None:
         """Queue `work`. None means that no thread can take it now, so the caller has to."""
         with no_fork, suppress(RuntimeError):
             if (executor := self._executor) is None:
-                executor = ThreadPoolExecutor(self._threads, self._name, _mark_thread)
+                executor = ThreadPoolExecutor(self.threads, self._name, _mark_thread)
                 self._executor = executor
                 _pools.add(self)
             return executor.submit(work, *arguments)

@@ -5,7 +5,7 @@ import tempfile
 import threading
 import uuid
 import warnings
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 STREAMED_BATCHES = "batches of an iterable dataset"
 NORMALIZED = "images that the transform has normalized"
 IMAGE_BATCHES = "batches since the first image"
+FLOATS_ON_CPU = "batches whose floats a device could have made"
+DATASET = "dataset"  # a stopwatch's name for the time that nothing else claims
 UNREPORTED = ""  # a stopwatch's name for time that is dropped, such as a wait for the pool
 
 _RECENT = 16  # timed batches. Older ones may be from before a cache was warm.
@@ -33,6 +35,7 @@ class Report:
     Attributes:
         paths: Images by (path, whether it was taken, how or why not).
         seconds: Time by name, over `timed_samples` samples.
+        functions: Seconds by function, in a profile of the dataset's own code.
         unreadable: The error of each file that was skipped, by its name.
         stopwatch: Set while a batch is being timed.
     """
@@ -41,6 +44,7 @@ class Report:
     counts: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     timed_samples: int = 0
+    functions: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     unreadable: dict[str, str] = field(default_factory=dict)
     stopwatch: "Stopwatch | None" = None
 
@@ -61,6 +65,7 @@ class Report:
         _add(self.paths, other.paths)
         _add(self.counts, other.counts)
         _add(self.seconds, other.seconds)
+        _add(self.functions, other.functions)
         self.timed_samples += other.timed_samples
         self.unreadable |= other.unreadable
 
@@ -77,6 +82,11 @@ class Stopwatch:
         self._seconds: defaultdict[str, float] = defaultdict(float)
         self._thread = threading.get_ident()
         self._names, self._since = [rest], perf_counter()
+
+    @property
+    def name(self) -> str:
+        """Whose time is running."""
+        return self._names[-1]
 
     def span(self, name: str) -> AbstractContextManager[None]:
         """Count the time as `name`'s from now on, until the result is left as a context."""
@@ -200,6 +210,13 @@ class Totals:
             for report in self._timed:
                 recent.add(report)
         return {name: total / recent.timed_samples for name, total in recent.seconds.items()}
+
+    def costliest_functions(self) -> dict[str, float]:
+        """The three in the dataset's own code, with their shares of its time."""
+        with self._lock:
+            seconds = Counter(self._sums.functions)
+        whole = sum(seconds.values())
+        return {name: part / whole for name, part in seconds.most_common(3) if part}
 
     def state_of(self, path: str) -> PathState | None:
         """How far a fast path has applied, with the commonest reasons. None if nothing is noted."""

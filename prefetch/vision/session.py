@@ -9,6 +9,8 @@ from prefetch.vision.cache import Cache
 from prefetch.vision.floats.tensor import LazyTensors
 from prefetch.vision.options import Fidelity
 from prefetch.vision.plan.image import LazyImages
+from prefetch.vision.pool import Pool
+from prefetch.vision.profiling import Profiler
 from prefetch.vision.read.access import FileAccess
 from prefetch.vision.report import Report
 from prefetch.vision.timing import StepTimer
@@ -46,10 +48,11 @@ class Session:
 
     def __post_init__(self) -> None:
         self.report = Report()
-        self.files = FileAccess(self.cache, is_draft=self.fidelity == "draft")
-        self.images = LazyImages(self)
+        self.pool = Pool(self.threads - 1, "prefetch-images")
+        self.files = FileAccess(self.cache, self.pool, is_draft=self.fidelity == "draft")
         self.tensors = LazyTensors()
-        self.timer = StepTimer()
+        self.images = LazyImages(self)
+        self.timer, self.profiler = StepTimer(), Profiler()
         self.in_use = threading.Lock()
         self.is_fetching = False
 
@@ -61,9 +64,18 @@ class Session:
         self.files.begin_epoch()
         self.tensors.begin_epoch()
 
+    def stop_timing(self, samples: int) -> None:
+        """Report a batch's times, if it was timed. Those of a profiled one would mislead."""
+        if self.profiler.stop(self.report):
+            self.report.stopwatch = None
+        elif self.report.stopwatch is not None:
+            self.report.stop_timing(samples)
+            self.profiler.observe(self.report.seconds)
+
     def end_batch(self) -> None:
         """Compute what is still lazy, once a batch has been loaded or has failed."""
         self.timer.stop()
+        self.profiler.stop(self.report)
         try:
             self.tensors.end_batch()
         finally:
@@ -78,4 +90,4 @@ class Session:
     def close(self) -> None:
         """Stop its threads. It starts new ones if it loads again."""
         self.files.close()
-        self.images.jobs.close()
+        self.pool.stop()

@@ -77,7 +77,7 @@ def test_the_dataset_stays_on_the_loops_thread_and_close_ends_the_pool(photo_roo
 def test_the_pool_works_while_the_caller_goes_on(ran_on):
     with optimized(session=(session := Session(threads=2))):
         waiting = [queue_one() for _ in range(4)]
-        session.images.jobs.close()  # which waits for the pool alone
+        session.pool.stop()  # which waits for the pool alone
         assert ran_on and threading.get_ident() not in ran_on
     assert all(np.array_equal(pixels, waiting[0]) for pixels in waiting)
 

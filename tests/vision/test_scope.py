@@ -460,7 +460,7 @@ def test_threads_are_reported_copied_and_stopped(photos, monkeypatch):
             list(loader)
             assert set(threading.enumerate()) - before
         assert set(threading.enumerate()) <= before
-        assert loader.stats.paths["threads"] == "on: 3 in each loading process"
+        assert loader.stats.paths["threads"].startswith("on: 3 in each loading process")
         assert loader._extension.arguments["skip_unreadable"] == 2
     monkeypatch.setattr(jobs, "cores_for_this_rank", lambda: 2)
     for workers, threads, state in [(0, None, "on: 2"), (2, None, "off: no"), (0, 1, "off: thr")]:

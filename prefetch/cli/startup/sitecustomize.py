@@ -5,6 +5,7 @@ is also why it names torch's private class itself.
 """
 
 import atexit
+import functools
 import importlib.util
 import os
 import sys
@@ -47,22 +48,33 @@ class _AfterImport:
 
 
 class _Starter:
-    """Enables prefetch as the first DataLoader starts, in time for that iterator's `__init__`."""
+    """Enables prefetch as the first DataLoader starts, or an iterator is made without one."""
 
     def __init__(self) -> None:
         self._has_started = False
         self._lock = threading.Lock()
 
     def hook(self, dataloader: ModuleType) -> None:
+        iterate = dataloader.DataLoader.__iter__
+
+        @functools.wraps(iterate)
+        def start_and_iterate(loader: object) -> object:
+            self.start()
+            return iterate(loader)
+
+        dataloader.DataLoader.__iter__ = start_and_iterate
         dataloader._BaseDataLoaderIter.__new__ = staticmethod(self.new_iterator)
 
     def new_iterator(self, kind: type, *arguments: object, **options: object) -> object:
+        self.start()
+        return object.__new__(kind)
+
+    def start(self) -> None:
         if not self._has_started:
             with self._lock:  # Another thread's loader waits here until it is covered too.
                 if not self._has_started and (obstacle := _enable()):
                     print(f"prefetch: it is off, as {obstacle}.", file=sys.stderr)
                 self._has_started = True
-        return object.__new__(kind)
 
     def say_if_idle(self) -> None:
         if not self._has_started and os.environ.get("PREFETCH_RUN_PROCESS") == str(os.getpid()):

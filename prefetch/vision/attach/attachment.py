@@ -26,6 +26,7 @@ _NEVER_MET = {
     "cache": "nothing is decoded from files or bytes",
     "read_ahead": "no image file is opened by a reader that it knows",
 }
+_NOTHING_TO_SHARE = "the dataset's own code needs each image at once, or does all the work"
 
 
 def patches_for(session: Session) -> tuple[Patch, ...]:
@@ -149,7 +150,8 @@ class Attachment:
         if self._threads is None:
             paths["threads"] = PathState.off(why_not_attached or "not started")
         elif self._threads > 1:
-            paths["threads"] = PathState(1, f"{self._threads} in each loading process")
+            state = self.totals.state_of("threads") or PathState.off(_NOTHING_TO_SHARE)
+            paths["threads"] = state._replace(how=f"{self._threads} in each loading process")
         elif self.options.threads:
             paths["threads"] = PathState.off("threads=1")
         else:

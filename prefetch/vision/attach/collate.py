@@ -20,6 +20,7 @@ class Receiver(Enum):
     DEVICE = auto()  # uint8 pixels and their tables
     STAGES = auto()  # the same, but more of the user's code works on the batch before the device
     LOOP = auto()  # ordinary CPU tensors. Sending uint8 would move that work to the loop's thread
+    LOOP_ON_DEVICE = auto()  # as for the device, which gets nothing else of the batch
 
 
 @dataclass
@@ -49,26 +50,31 @@ class ImageCollate:
         with timed("collation"):
             size = len(samples) if self.is_batched and isinstance(samples, list | tuple) else 0
             batch = self.__wrapped__(samples)
-            if self.receiver is not Receiver.LOOP:
+            if self.receiver in (Receiver.DEVICE, Receiver.STAGES):
                 tree, is_last = Tree(batch), self.receiver is Receiver.DEVICE
                 size = size or count_in(tree)
                 batch = pack_images(tree, session, size, is_last=is_last)
             elif session.has_met_images():
                 count(IMAGE_BATCHES)
-                batch, size = _materialize(batch, session, size)
+                batch, size = _for_loop(batch, session, size, self.receiver)
             elif not session.skip_unreadable:  # Skipped files are reported with any batch.
                 session.report.stopwatch = None
                 return batch
-        session.report.stop_timing(size or 1)
+        session.stop_timing(size or 1)
         if get_worker_info() is None:
             return batch
         return Delivery(self.address, session.report.take(), batch)
 
 
-def _materialize(batch: Any, session: Session, size: int) -> tuple[Any, int]:
+def _for_loop(batch: Any, session: Session, size: int, receiver: Receiver) -> tuple[Any, int]:
     try:
         tree = Tree(batch)
     except ValueError:  # It contains itself, which the loop may not mind.
         session.tensors.batch_hides_parts = True
         return batch, size
-    return materialize_images(tree, session), size or count_in(tree)
+    size = size or count_in(tree)
+    if receiver is Receiver.LOOP_ON_DEVICE:
+        if not tree.has_custom_to:  # Such an object may refuse tensors on several devices.
+            return pack_images(tree, session, size), size
+        session.report.paths["normalization", False, "the batch has a .to() of its own"] += size
+    return materialize_images(tree, session), size

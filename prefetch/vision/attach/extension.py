@@ -139,6 +139,9 @@ class ImageExtension(Extension):
         """Mean seconds a sample by stage, in recent batches. They add up to the whole."""
         return self._attachment.totals.sample_times()
 
+    def costliest_functions(self) -> dict[str, float]:
+        return self._attachment.totals.costliest_functions()
+
     def cache_figures(self) -> CacheFigures | None:
         return None if self.cache is None else self.cache.figures(self._attachment.totals.counts())
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,10 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from prefetch.vision.context import count, current, note_off
+from prefetch.vision.floats.tensor import COMPILED
 from prefetch.vision.patching import Function, libraries
-from prefetch.vision.report import STREAMED_BATCHES, Stopwatch
+from prefetch.vision.report import DATASET, STREAMED_BATCHES, Stopwatch
+from prefetch.vision.session import Session
 
 _TIMED_EVERY = 16  # batches
 
@@ -32,11 +35,10 @@ def fetch(original: Function, fetcher: Any, indices: Any) -> Any:
     # What a stream holds are the samples of later batches, as in a shuffle buffer. And a strict
     # session would refuse a kept tensor as floats, when the dataset returns it again.
     tensors.realizes_kept = not (session.strict or is_stream)
-    session.is_fetching = True
+    session.is_fetching, began = True, perf_counter()
     try:
-        if session.times_steps and number % _TIMED_EVERY == 0:
-            session.report.stopwatch = Stopwatch(rest="dataset")
-            session.timer.start()
+        if session.times_steps and number % _TIMED_EVERY < 2:
+            _start_timing(session, is_profiled=number % _TIMED_EVERY == 1)
         if is_stream:
             note_off("read_ahead", "an iterable dataset has no indices")
             count(STREAMED_BATCHES)
@@ -46,6 +48,16 @@ def fetch(original: Function, fetcher: Any, indices: Any) -> Any:
     finally:
         session.is_fetching, session.report.stopwatch = False, None
         session.end_batch()
+        session.profiler.earn(perf_counter() - began)
+
+
+def _start_timing(session: Session, *, is_profiled: bool) -> None:
+    # `torch.compile` would try to compile the profiler.
+    if not is_profiled or (session.profiler.is_due and session.tensors.observer != COMPILED):
+        session.report.stopwatch = Stopwatch(rest=DATASET)
+        session.timer.start()
+        if is_profiled:
+            session.profiler.start(session.report.stopwatch)
 
 
 def _reading_ahead(fetcher: Any, indices: Any) -> Any:

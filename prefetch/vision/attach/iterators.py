@@ -1,7 +1,7 @@
 """Hooks torch's iterators, so that a scope reaches every DataLoader that starts within it.
 
 Some libraries keep torch's iterator, and some make it without a DataLoader. So the hooks are on
-the iterator's classes, and the iterator stays torch's own.
+the iterator's classes, and the iterator stays torch's own unless a scope reads ahead.
 """
 
 import functools
@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import DataLoader, get_worker_info
 
 from prefetch import torch_private
 from prefetch.vision.context import active
@@ -21,6 +21,8 @@ STATE = "_prefetch"
 
 
 class Listener(Protocol):
+    def own_iterator(self, loader: Any) -> Any: ...
+
     def start(self, iterator: Any, loader: Any, initialize: Callable[[Any], None]) -> None: ...
 
     def next_batch(self, iterator: Any, read: Callable[[], Any]) -> Any: ...
@@ -51,6 +53,8 @@ class _Hooks(Patches):
                 self._set(base, "__next__", self._next_hook(vars(base)["__next__"]))
                 self._set(base, "__init_subclass__", on_subclass)
                 self._hook_class(base)
+                name = torch_private.NEW_ITERATOR
+                self._set(DataLoader, name, self._new_iterator_hook(vars(DataLoader)[name]))
             self.holders += 1
 
     @contextmanager
@@ -76,6 +80,14 @@ class _Hooks(Patches):
 
     def _set(self, owner: type, name: str, new: object) -> None:
         self.apply([Replacement(owner, name, new)])
+
+    def _new_iterator_hook(self, original: Function) -> Function:
+        @functools.wraps(original)
+        def new_iterator(loader: Any) -> Any:
+            ours = (scope := self._scope()) and scope.own_iterator(loader)
+            return original(loader) if ours is None else ours
+
+        return new_iterator
 
     def _start_hook(self, original: Function) -> Function:
         @functools.wraps(original)

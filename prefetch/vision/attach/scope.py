@@ -1,7 +1,7 @@
-"""Speeds up the DataLoaders that other code starts, and hands that code ordinary CPU tensors.
+"""Speeds up the DataLoaders that other code starts, and hands that code ordinary tensors.
 
-Only running a dataset shows whether it loads images, so it attaches to every loader. No batch is
-read ahead.
+Only running a dataset shows whether it loads images, so it attaches to every loader. Without a
+device, no batch is read ahead.
 """
 
 import atexit
@@ -11,22 +11,25 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from time import perf_counter
 from typing import Any, Self
 
 import torch
 
 from prefetch import torch_private
+from prefetch.device import CPU, DeviceLike, resolve_device
 from prefetch.forking import finalize_in_this_process, protect_forked_children
 from prefetch.source import copying, forkserver, traits
 from prefetch.source.prospects import holds_images
 from prefetch.transport import file
 from prefetch.transport.buffers import SharedBuffers
 from prefetch.transport.collate import SharedCollate
+from prefetch.vision.attach import side_stream
 from prefetch.vision.attach.attachment import Attachment
 from prefetch.vision.attach.collate import ImageCollate, Receiver
 from prefetch.vision.attach.iterators import STATE, hooks
-from prefetch.vision.options import Options
+from prefetch.vision.options import AUTO, Options
 from prefetch.vision.read.unreadable import spare_indices
 from prefetch.vision.session import Session
 
@@ -43,6 +46,7 @@ class LoaderSummary:
 
     Attributes:
         waiting, working: The seconds that the loop has spent in them, and between their batches.
+        side_stream: Where the images go, and how. Empty if they stay on the CPU.
     """
 
     name: str
@@ -51,6 +55,7 @@ class LoaderSummary:
     batches: int = 0
     waiting: float = 0
     working: float = 0
+    side_stream: str = ""
 
     @property
     def watches_next_batch(self) -> bool:
@@ -71,6 +76,20 @@ class IteratorState:
     last_batch_time: float | None = None
     spare_indices: Sequence[Any] = ()
 
+    def attach(self, loader: Any, receiver: Receiver) -> dict[str, Any]:
+        """The attributes that the iterator must see on its loader."""
+        attachment = self.summary.attachment
+        self.spare_indices = spare_indices(loader, attachment.options.skip_unreadable)
+        changes = attachment.attach(loader, loader.collate_fn, receiver)
+        if self.has_workers and file.is_supported():
+            protect_forked_children()
+            with suppress(OSError):  # Batches then take the DataLoader's own way.
+                view: Any = _View(loader, changes)
+                self.buffers = SharedBuffers(CPU, depth=0 if receiver is Receiver.LOOP else 2)
+                to_buffer = self.buffers.collate_for(view, keep_layout=False)
+                changes["collate_fn"] = replace(view.collate_fn, collate_to_buffer=to_buffer)
+        return changes
+
     def read(self, read: Callable[[], Any]) -> Any:
         attachment = self.summary.attachment
         if self.has_workers or not self.summary.watches_next_batch:
@@ -87,10 +106,13 @@ class Scope:
 
     Attributes:
         attachment: That of all its loaders. With None, each dataset gets its own.
+        device: Where the images go, as the user has named it. With None, they stay on the CPU.
     """
 
-    def __init__(self, options: Options, attachment: Attachment | None = None) -> None:
-        self.options, self.attachment = options, attachment
+    def __init__(
+        self, options: Options, attachment: Attachment | None = None, device: DeviceLike = None
+    ) -> None:
+        self.options, self.attachment, self.device = options, attachment, device
         self.summaries: list[LoaderSummary] = []
         self._warnings: set[str] = set()
         self._by_dataset: dict[tuple[Any, ...], LoaderSummary] = {}
@@ -163,33 +185,63 @@ class Scope:
                 )
             with hooks.on_this_thread(None):
                 return initialize(loader)
-        summary, began = self._summary_of(loader), perf_counter()
-        state = IteratorState(self, summary, loader.num_workers > 0, traits.is_persistent(loader))
-        state.spare_indices = spare_indices(loader, self.options.skip_unreadable)
-        changes = summary.attachment.attach(loader, loader.collate_fn, Receiver.LOOP)
-        view: Any = _View(loader, changes)
-        if state.has_workers and file.is_supported():
-            protect_forked_children()
-            with suppress(OSError):  # Batches then take the DataLoader's own way.
-                state.buffers = SharedBuffers(torch.device("cpu"), depth=0)
-                to_buffer = state.buffers.collate_for(view, keep_layout=False)
-                changes["collate_fn"] = replace(view.collate_fn, collate_to_buffer=to_buffer)
+        state, began = self._new_state(loader), perf_counter()
+        summary, device = state.summary, self._device()
+        view = _View(
+            loader, state.attach(loader, Receiver.LOOP_ON_DEVICE if device else Receiver.LOOP)
+        )
+        if device is not None:
+            why_not = side_stream.why_not_ahead(loader, summary.attachment.totals)
+            summary.side_stream = f"{device}, without reading ahead, as {why_not}"
+            mover = side_stream.MoveImages(device, summary.attachment.totals)
+            torch_private.map_batches(iterator, mover)
         vars(iterator)[STATE] = state
-        self._running.add(state)
         with hooks.on_this_thread(None), forkserver.preloading():
             initialize(view)
         summary.waiting += perf_counter() - began
+
+    def own_iterator(self, loader: Any) -> side_stream.DeviceIterator | None:
+        """An iterator that reads ahead for the device, if the loader allows that."""
+        if copying.is_private(loader) or (device := self._device()) is None:
+            return None
+        totals, began = self._summary_of(loader).attachment.totals, perf_counter()
+        if side_stream.why_not_ahead(loader, totals):
+            return None
+        state = self._new_state(loader)
+        attach = partial(state.attach, receiver=Receiver.LOOP_ON_DEVICE)
+        iterator = side_stream.DeviceIterator(
+            loader, device, totals, attach, state.read, partial(self._wait_for, state)
+        )
+        state.summary.side_stream = str(device)
+        state.summary.waiting += perf_counter() - began
+        return iterator
 
     def next_batch(self, iterator: Any, read: Callable[[], Any]) -> Any:
         state = vars(iterator).get(STATE)
         if state is None or state.scope is not self:
             self._check_foreign(iterator, state)
             return read()
+        return self._wait_for(state, partial(state.read, read))
+
+    def _device(self) -> torch.device | None:
+        """Found anew for each loader, as a script may choose its GPU at any time before."""
+        if self.device is None:
+            return None
+        device = resolve_device(None if self.device == AUTO else self.device)
+        return None if device.type == "cpu" else device
+
+    def _new_state(self, loader: Any) -> IteratorState:
+        summary = self._summary_of(loader)
+        state = IteratorState(self, summary, loader.num_workers > 0, traits.is_persistent(loader))
+        self._running.add(state)
+        return state
+
+    def _wait_for(self, state: IteratorState, read: Callable[[], Any]) -> Any:
         summary, began = state.summary, perf_counter()
         last_batch_time, state.last_batch_time = state.last_batch_time, None
         summary.working += began - (last_batch_time or began)
         try:
-            batch = state.read(read)
+            batch = read()
         except StopIteration:
             summary.waiting += perf_counter() - began  # for the workers to stop
             if state.has_workers and not state.is_persistent:

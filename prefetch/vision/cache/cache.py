@@ -25,6 +25,7 @@ from prefetch.vision.cache.store import Store
 from prefetch.vision.context import count, note_off, note_on, timed, unpatched
 
 FOLDER_PREFIX = "prefetch-cache-v"
+FULL = "it is full"
 
 _HITS, _MISSES, _PACKED = "cache hits", "cache misses", "cache packed"
 _WRITE_ERROR = "cache write error: "
@@ -141,10 +142,12 @@ class Cache:
             count(_PACKED)
         if hit:
             note_on("decode", "from the cache, packed" if packed else "from the cache")
-        if hit or self._error is None:
-            note_on("cache")
-        else:
+        if not hit and self._error is not None:
             note_off("cache", f"cannot write to it: {self._error}")
+        elif not hit and self.was_full:
+            note_off("cache", FULL)
+        else:
+            note_on("cache")
 
     def load(self, origin: Origin, recipe: str) -> np.ndarray | None:
         """The array that was saved for the origin as it is now."""

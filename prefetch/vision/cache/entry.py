@@ -27,6 +27,7 @@ PACKED = b"packed"  # how the metadata starts, if the array holds a JPEG's coeff
 _WHOLE, _BANDED = 0, 1  # the layouts
 _BAND, _CHECKSUM = 1 << 15, 8  # bytes
 _DTYPES = tuple(map(np.dtype, ("u1", "<u2", ">u2", "<i2", "<i4", "<f4", "<f8", "?", "i1")))
+_DTYPES += np.dtype("<u4"), np.dtype("<f2")  # An entry holds its place here, so add to the end.
 # The stamp comes first and is outside the checksum, so that it can be renewed in place.
 _PREFIX = struct.Struct("<16sQ")  # stamp, checksum of the rest of the head
 # Key, origin's digest, metadata's size, dtype, ndim, shape, layout.

@@ -1,20 +1,27 @@
-"""All the entries of one file that Pillow has opened, and the decoding of what they lack."""
+"""All the entries of one file for one reader, and the decoding of what they lack."""
 
-from contextlib import suppress
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
-from PIL.ImageFile import ImageFile
 
 from prefetch.forking import cached_property
 from prefetch.vision import formats, kernels
-from prefetch.vision.cache import pillow_state
 from prefetch.vision.cache.entry import Entry
-from prefetch.vision.cache.notes import KEY_VERSION, WHOLE, Notes, notes_of
+from prefetch.vision.cache.notes import WHOLE, Notes, notes_of
 from prefetch.vision.cache.origin import Origin
 from prefetch.vision.cache.policy import CachePolicy, packed_size_of
-from prefetch.vision.context import timed, unpatched
+from prefetch.vision.context import timed
 from prefetch.vision.formats.jpeg import Jpeg, PackedJpeg
 from prefetch.vision.plan import MODES, Box, Pixels, Size
+
+
+class Decoding(NamedTuple):
+    """How a reader decodes what the cache lacks, and the key of the main entry that it saves."""
+
+    open: Callable[[bytes], formats.Decoder]
+    main_key: str
+    can_reduce: bool = False
 
 
 class CachedFile:
@@ -33,7 +40,7 @@ class CachedFile:
     def __init__(
         self,
         origin: Origin,
-        kind: type[ImageFile],
+        decoding: Decoding,
         policy: CachePolicy,
         key: str,
         notes: Notes,
@@ -41,9 +48,9 @@ class CachedFile:
     ) -> None:
         self.origin, self.policy, self.notes = origin, policy, notes
         self.size, self.mode = notes.size, notes.mode
-        self.can_reduce = notes.is_checked and kind.format != "PNG"
+        self.can_reduce = decoding.can_reduce
         self.is_draft = self.can_reduce and policy.is_draft
-        self._kind, self._cache, self._key, self._main = kind, policy.cache, key, main
+        self._decoding, self._cache, self._key, self._main = decoding, policy.cache, key, main
         self._entries: dict[str, tuple[Entry, Notes] | None] = {}  # by recipe
         self._to_save: dict[int, bool] = {}  # by scale: False once that has been tried
         if main is not None:
@@ -59,6 +66,15 @@ class CachedFile:
                     "cache lacks these pixels. Use cache=False for files that change meanwhile."
                 )
         return self.origin.data
+
+    def read_unless_served(self) -> None:
+        """Read the file of a hit now, unless the cache is likely to do without it."""
+        notes, is_covered = self.notes, self.policy.cache_coverage == "full"
+        is_enough = is_covered or (notes.recipe == WHOLE and not self.is_draft)
+        is_usable = not notes.packed or callable(kernels.find("packed jpeg"))
+        if self.origin.is_open or not (is_enough and is_usable):
+            with timed("reading"):
+                _ = self.origin.data
 
     def find(self, recipe: str) -> tuple[Entry, Notes] | None:
         if recipe not in self._entries and self._main is not None:
@@ -81,18 +97,19 @@ class CachedFile:
             if not notes.packed:
                 row = entry.nbytes // size[1]
                 if (rows := self._cache.read(entry, box[1] * row, box[3] * row)) is not None:
-                    return _as_pixels(rows, size[1], self.mode), (0, box[1], size[0], box[3])
+                    return as_pixels(rows, size[1], self.mode), (0, box[1], size[0], box[3])
             elif (pixels := self._unpack(entry, notes.packed, box)) is not None:
                 return pixels, box
-        if self._to_save.get(scale):
-            self._to_save[scale] = False
-            result = self._decode_and_save(box, scale, size)
-        return result or self._own_decoder().decode(box, scale)
+        with timed("decoding"):
+            if self._to_save.get(scale):
+                self._to_save[scale] = False
+                result = self._decode_and_save(box, scale, size)
+            return result or self._own_decoder().decode(box, scale)
 
     def save(self, array: np.ndarray, recipe: str, window: Box | None, packed: bytes = b"") -> None:
         """Store an entry."""
         key = self._key_for(recipe)
-        is_main = key.endswith(KEY_VERSION)
+        is_main = key == self._decoding.main_key
         notes = self.notes if is_main else Notes(*self.notes[:3])
         notes = notes._replace(recipe=recipe, window=window, packed=packed)
         if is_main:
@@ -102,7 +119,7 @@ class CachedFile:
     def _key_for(self, recipe: str) -> str:
         """The key to save under. The whole image serves any plan, so it gets the main one."""
         if (recipe == WHOLE and not self.is_draft) or self.notes.recipe in ("", recipe):
-            return self._key.removesuffix(KEY_VERSION) + KEY_VERSION
+            return self._decoding.main_key
         return f"{self._key} {recipe}"
 
     def _unpack(self, entry: Entry, header: bytes, box: Box) -> Pixels | None:
@@ -113,7 +130,8 @@ class CachedFile:
         if (body := self._cache.read(entry, start, stop)) is None:
             return None
         self.is_packed = True
-        return packed.decode(body.data[start:stop], box)
+        with timed("decoding"):
+            return packed.decode(body.data[start:stop], box)
 
     def _decode_and_save(self, box: Box, scale: int, size: Size) -> tuple[Pixels, Box] | None:
         """Store the image, packed or raw, and return what that has decoded. None without room."""
@@ -136,29 +154,11 @@ class CachedFile:
         return pixels, valid
 
     def _own_decoder(self) -> formats.Decoder:
-        if self.decoder is None and self.notes.is_checked:
-            with suppress(formats.Unsupported):
-                self.decoder = formats.check(self.data)
         if self.decoder is None:
-            self.decoder = PillowDecoder(pillow_state.open_bytes(self._kind, self.data), self.data)
+            self.decoder = self._decoding.open(self.data)
         return self.decoder
 
 
-class PillowDecoder:
-    """A `formats.Decoder` for an image from `open_bytes`, of a file that has decoded before."""
-
-    can_reduce = False
-
-    def __init__(self, image: ImageFile, data: bytes) -> None:
-        self.data, self.size, self.mode = data, image.size, image.mode
-        with unpatched():
-            rows = np.frombuffer(image.tobytes(), np.uint8)
-        self._pixels = _as_pixels(rows, image.height, image.mode)
-
-    def decode(self, box: Box, scale: int) -> tuple[Pixels, Box]:
-        return self._pixels, (0, 0, *self.size)
-
-
-def _as_pixels(rows: np.ndarray, height: int, mode: str) -> Pixels:
+def as_pixels(rows: np.ndarray, height: int, mode: str) -> Pixels:
     """A view of what Pillow's `tobytes` gives. A mode that plans lack gets one channel of bytes."""
     return rows.reshape(height, -1, len(mode) if mode in MODES else 1).transpose(2, 0, 1)

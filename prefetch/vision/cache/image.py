@@ -6,7 +6,6 @@ from typing import cast
 
 from prefetch.forking import cached_property
 from prefetch.vision.cache.file import CachedFile
-from prefetch.vision.context import timed
 from prefetch.vision.formats import Decoder
 from prefetch.vision.formats.encoded import EncodedImage
 from prefetch.vision.plan import (
@@ -57,12 +56,12 @@ class CachedImage:
         """All its pixels, for an image that gets no plan. They say nothing of a fixed resize."""
         self._file.keep(1)
         pixels = self._encoded.decode(1)
-        self._policy.record(hit=self._file.decoder is None)
+        self._policy.record(hit=self._file.decoder is None, packed=self._file.is_packed)
         return pixels
 
     @cached_property
     def _encoded(self) -> EncodedImage:
-        return EncodedImage(cast(Decoder, self._file), is_draft=self._file.is_draft)
+        return EncodedImage(cast(Decoder, self._file), is_draft=self._file.is_draft, stage="cache")
 
     def _resize(self, before: Operations, resize: Resize) -> Pixels | None:
         """The result of a leading resize, if the cache has it or is to get it."""
@@ -100,8 +99,7 @@ class CachedImage:
     def _save_decoded(self, scale: int) -> None:
         if self._file.find(f"1/{scale}") is None:
             self._file.keep(scale)
-            with timed("decoding"):
-                self._file.decode((0, 0, 1, 1), scale)
+            self._file.decode((0, 0, 1, 1), scale)
 
 
 def _leading_resize(operations: Operations) -> tuple[int, Resize | None]:

@@ -3,16 +3,20 @@
 That happens when Pillow would read the file, so a bad one raises from the same line.
 """
 
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
 from PIL.ImageFile import ImageFile
 
-from prefetch.vision import formats, kernels
+from prefetch.vision import formats
 from prefetch.vision.cache import pillow_state
 from prefetch.vision.cache.entry import Entry
-from prefetch.vision.cache.file import CachedFile, PillowDecoder
-from prefetch.vision.cache.notes import KEY_VERSION, WHOLE, Notes, notes_of
+from prefetch.vision.cache.file import CachedFile, Decoding, as_pixels
+from prefetch.vision.cache.notes import KEY_VERSION, Notes, notes_of
 from prefetch.vision.cache.origin import Origin
 from prefetch.vision.cache.policy import CachePolicy
-from prefetch.vision.context import note_off, timed
+from prefetch.vision.context import note_off, timed, unpatched
 
 _PREFIX_BYTES = 32  # Pillow reads 16. A buffer that has more goes back to the start by itself.
 
@@ -27,13 +31,8 @@ def for_hit(
         entry, notes = _upgrade(image, origin, policy, key, entry, notes) or (entry, notes)
     if notes.tiles not in (None, image.tile):
         return None
-    file = CachedFile(origin, type(image), policy, key, notes, entry)
-    # The file stays unread only if the cache will do without it.
-    is_enough = policy.cache_coverage == "full" or (notes.recipe == WHOLE and not file.is_draft)
-    is_usable = not notes.packed or callable(kernels.find("packed jpeg"))
-    if origin.is_open or not (is_enough and is_usable):
-        with timed("reading"):
-            _ = origin.data
+    file = CachedFile(origin, _decoding(image, key, notes), policy, key, notes, entry)
+    file.read_unless_served()
     return file
 
 
@@ -45,9 +44,9 @@ def for_miss(image: ImageFile, origin: Origin, policy: CachePolicy, key: str) ->
     if entry is not None and (file := for_hit(image, origin, policy, first_key, entry)):
         return file
     # To read an uncompressed file for the cache costs as much as to decode it.
-    if image.format == "BMP" and not cache.has_room(origin, key, origin.size):
+    if image.format in ("BMP", "TIFF") and not cache.has_room(origin, key, origin.size):
         policy.record(hit=False)
-        raise formats.Unsupported("Pillow decodes this BMP file")
+        raise formats.Unsupported(f"Pillow decodes this {image.format} file")
     with timed("reading"):
         data = origin.data
     if image.format == "PNG" and b"acTL" in data:
@@ -65,16 +64,36 @@ def for_miss(image: ImageFile, origin: Origin, policy: CachePolicy, key: str) ->
                 raise _uncached(pillow_state.CHANGED) from None
             notes = _with_header(Notes(second.size, second.mode, False), second, origin)
             notes = notes._replace(loaded=pillow_state.load(second))
-            decoder = PillowDecoder(second, data)
-    file = CachedFile(origin, type(image), policy, key, notes)
+            decoder = _decoded(second, data)
+    file = CachedFile(origin, _decoding(image, key, notes), policy, key, notes)
     file.decoder = decoder
     return file
+
+
+def _decoding(image: ImageFile, key: str, notes: Notes) -> Decoding:
+    main_key, can_reduce = key.removesuffix(KEY_VERSION) + KEY_VERSION, image.format != "PNG"
+    open_decoder = partial(_open_decoder, type(image), notes.is_checked)
+    return Decoding(open_decoder, main_key, can_reduce and notes.is_checked)
+
+
+def _open_decoder(kind: type[ImageFile], is_checked: bool, data: bytes) -> formats.Decoder:
+    if is_checked:
+        with suppress(formats.Unsupported):  # The release that checked it may have taken more.
+            return formats.check(data)
+    return _decoded(pillow_state.open_bytes(kind, data), data)
+
+
+def _decoded(image: ImageFile, data: bytes) -> formats.Decoded:
+    """The pixels of an image from `open_bytes`."""
+    with unpatched():
+        rows = np.frombuffer(image.tobytes(), np.uint8)
+    return formats.Decoded(data, as_pixels(rows, image.height, image.mode), image.size, image.mode)
 
 
 def _with_header(notes: Notes, second: ImageFile, origin: Origin) -> Notes:
     """Add what a new image from `open_bytes` tells. For a file, that spares a hit opening it."""
     notes = notes._replace(tiles=_tiles_of(second))
-    if not origin.changed:
+    if not origin.changed or second.format == "TIFF":  # whose loading reads tags from the file
         return notes
     opened = pillow_state.opened_state(second)
     return notes._replace(opened=opened, prefix=origin.data[:_PREFIX_BYTES])

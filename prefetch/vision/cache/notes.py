@@ -1,4 +1,4 @@
-"""The keys and the metadata of the entries that hold Pillow's images.
+"""The keys and the metadata of the entries that hold images.
 
 A file's main entry has what Pillow knows of it, and its first cached pixels: the decoded image, or
 the result of a fixed resize. So most images take one lookup. Other pixels get entries of their own.
@@ -32,7 +32,7 @@ class Notes(NamedTuple):
 
     Attributes:
         is_checked: `formats.check` has passed the file. Otherwise Pillow has decoded it before.
-        opened, loaded: From `pillow_state`.
+        opened, loaded: From `pillow_state`. Another library keeps its `Arrangement` in `loaded`.
         recipe: Names the pixels. Those of a scale, such as "1/2", lie as the decoder gave them.
         window: The part of a resize's result that the pixels are. Those lie channel by channel.
         tiles: How Pillow would decode the file, unless a program changes that.

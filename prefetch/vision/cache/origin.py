@@ -118,6 +118,11 @@ class EncodedFile(Origin):
             file.read(min(nbytes, _PRELOAD_CHUNK))
         file.seek(0)
 
+    def peek(self) -> bytes:
+        """The content, which it does not keep. It stays open."""
+        with self._lock:
+            return self._read()
+
     def detach(self) -> int:
         """A descriptor of the file, which the caller must close."""
         with self._lock:

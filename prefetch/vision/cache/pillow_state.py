@@ -103,6 +103,9 @@ def mark_loaded(image: ImageFile, changes: bytes) -> None:
         attributes, info = loads(changes)
         vars(image).update(attributes)
         image.info.update(info)
+    if image.format == "TIFF":  # It reads the tags that are left, before the file is closed.
+        image.tile = []
+        image.load_end()
     if image.fp and image._exclusive_fp and image._close_exclusive_fp_after_loading:
         image.fp.close()
     image.tile, image.fp, image.map, image.readonly = [], None, None, 0

@@ -21,6 +21,7 @@ from prefetch.vision.patching import Function
 from prefetch.vision.plan import Pixels
 from prefetch.vision.plan.jobs import PendingPixels
 from prefetch.vision.plan.runner import copy_pixels
+from prefetch.vision.report import FLOATS_ON_CPU
 from prefetch.vision.session import Session
 
 UINT8 = "uint8 to the device"
@@ -128,14 +129,13 @@ def pack_images(tree: Tree, session: Session, count: int, *, is_last: bool = Tru
     state = session.tensors
     packed: dict[int, Tensor] = {}  # by id, so that a tensor in two places stays one
     are_normalized = []
-    for leaf in tree.leaves:
-        if isinstance(leaf, LazyTensor) and id(leaf) not in packed:
-            floats = floats_of(leaf)
-            # An object with a `.to()`, such as a TensorDict, may not take a flat tensor.
-            raw = floats and _pack(floats, leaf._kind, session, may_be_flat=not tree.has_custom_to)
-            packed[id(leaf)] = realize(leaf, "to") if raw is None else raw
-            if floats and raw is not None:
-                are_normalized.append(floats.is_normalized)
+    for leaf in _lazy_leaves(tree):
+        floats = floats_of(leaf)
+        # An object with a `.to()`, such as a TensorDict, may not take a flat tensor.
+        raw = floats and _pack(floats, leaf._kind, session, may_be_flat=not tree.has_custom_to)
+        packed[id(leaf)] = _materialize(leaf) if raw is None else raw
+        if floats and raw is not None:
+            are_normalized.append(floats.is_normalized)
     state.batch_hides_parts |= tree.hides_parts
     if tree.hides_parts and not are_normalized:
         note(Kind.HINT, "no image is found, and the batch holds objects of unknown classes")
@@ -146,28 +146,37 @@ def pack_images(tree: Tree, session: Session, count: int, *, is_last: bool = Tru
             session.report.paths["normalization", True, UINT8] += count
     elif session.strict and not is_empty(tree):
         raise ValueError(refusal(obstacle))
-    elif is_known:
+    elif is_known or (is_last and session.has_met_images() and not is_empty(tree)):
         session.report.paths["normalization", False, obstacle] += count
     return with_leaves(tree, packed)
 
 
 def materialize_images(tree: Tree, session: Session) -> Any:
     """The batch with real tensors for its lazy ones, written straight into the shared buffer."""
-    real: dict[int, Tensor] = {}
-    for leaf in tree.leaves:
-        if isinstance(leaf, LazyTensor) and id(leaf) not in real:
-            # Without workers it stays the same tensor, which the dataset may share with the loop.
-            floats = get_worker_info() and floats_of(leaf)
-            real[id(leaf)] = _in_batch_memory(floats, leaf._kind) if floats else realize(leaf, "to")
+    real = {id(leaf): _materialize(leaf) for leaf in _lazy_leaves(tree)}
+    if any(map(Tensor.is_floating_point, real.values())):
+        session.report.counts[FLOATS_ON_CPU] += 1
     session.tensors.batch_hides_parts |= tree.hides_parts
     return with_leaves(tree, real)
 
 
-def _in_batch_memory(floats: Floats, kind: type[Tensor]) -> Tensor:
+def _lazy_leaves(tree: Tree) -> list[LazyTensor]:
+    """Each of them once. The pool starts on their pixels."""
+    leaves = list({id(leaf): leaf for leaf in tree.leaves if isinstance(leaf, LazyTensor)}.values())
+    for leaf in leaves:
+        if not leaf._views and (floats := floats_of(leaf, or_uint8=True)):
+            floats.queue()
+    return leaves
+
+
+def _materialize(leaf: LazyTensor) -> Tensor:
+    # Without workers it stays the same tensor, which the dataset may share with the loop.
+    if not (floats := get_worker_info() and floats_of(leaf, or_uint8=True)):
+        return realize(leaf, "to")
     layout = floats.empty("meta")
     values = batch_memory((layout.numel(),), layout.dtype).as_strided(layout.shape, layout.stride())
     floats.write_into(values)
-    return values if kind is Tensor else values.as_subclass(kind)
+    return values if leaf._kind is Tensor else values.as_subclass(leaf._kind)
 
 
 def count_in(tree: Tree) -> int:

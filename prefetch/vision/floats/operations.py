@@ -34,7 +34,7 @@ def _record(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         tensor, args = tensor[0], (None, *args)
     elif handler is _arithmetic and len(args) == 2 and not isinstance(tensor, LazyTensor):
         handler, tensor, args = _reflected, args[1], args[::-1]
-    if (floats := floats_of(tensor)) is None:
+    if (floats := floats_of(tensor, or_uint8=True)) is None:
         return NotImplemented
     try:
         result = handler(func, tensor, floats, *args[1:], **kwargs)
@@ -198,6 +198,8 @@ def _flip(func: Any, tensor: Any, floats: Floats, *given: Any, dims: Any = None)
 
 def _erase(func: Any, tensor: Any, floats: Floats, index: Any, value: Any) -> Any:
     box, whole = _full_index(index, floats.shape), tensor._memory.content
+    if floats.dtype is torch.uint8:  # A cast would have to apply to the patches too.
+        return NotImplemented
     if box is None or len(box) != 3 or len(whole.frames) != 1 or whole.shape[-3:] != floats.shape:
         return NotImplemented
     is_tensor = type(value) is Tensor and value.is_cpu and not value.requires_grad
@@ -231,7 +233,7 @@ def _join(func: Any, tensor: Any, floats: Floats, tensors: Any, dim: Any = 0, **
 
 def stack(tensors: Sequence[Any]) -> Floats | None:
     """Stack along a new first dimension. None unless all are lazy, with one shape and dtype."""
-    parts: list[Any] = [floats_of(tensor) for tensor in tensors]
+    parts: list[Any] = [floats_of(tensor, or_uint8=True) for tensor in tensors]
     if None in parts:
         if any(part and part.is_normalized for part in parts):
             note(Kind.COMPUTED, "the images are stacked with others that are floats already")

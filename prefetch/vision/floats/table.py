@@ -8,6 +8,7 @@ import math
 import pickle
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +20,7 @@ from prefetch.normalize import lookup
 from prefetch.subclass import plain
 from prefetch.vision.context import unpatched
 from prefetch.vision.plan import Pixels
-from prefetch.vision.plan.jobs import PendingPixels
+from prefetch.vision.plan.jobs import PendingPixels, queued
 from prefetch.vision.plan.runner import copy_pixels
 
 PLANAR, INTERLEAVED = (0, 1, 2), (1, 2, 0)  # the order of C, H and W in memory
@@ -181,10 +182,8 @@ class Floats(NamedTuple):
                 source, derived = frame.table, derive_table(frame.table, name, constants, function)
             if derived is None or frame.patches:
                 return None
-            pixels = frame.pixels
-            if (
-                pixels.shape[0] != derived.table.channels
-            ):  # Three means make three channels of gray.
+            pixels = queued(frame.pixels)
+            if pixels.shape[0] != derived.table.channels:  # Three means make three of gray.
                 if self.order != PLANAR:
                     return None
                 pixels = np.broadcast_to(
@@ -202,10 +201,10 @@ class Floats(NamedTuple):
         if box != (slice(None),) * 3:
             rows, cut = box[0], []
             for pixels, table, patches in frames:
-                if patches or 0 in pixels[box].shape:
+                if patches or 0 in (pixels := pixels[box]).shape:
                     return None
                 part = table if rows == slice(None) else _rows(table, *rows.indices(table.channels))
-                cut.append(Frame(pixels[box], part))
+                cut.append(Frame(pixels, part))
             frames = cut
         return Floats(frames, outer, self.order) if frames else None
 
@@ -215,6 +214,11 @@ class Floats(NamedTuple):
         layout = *range(count), *(count + dim for dim in self.order)
         return torch.empty_permuted(self.shape, layout, dtype=self.dtype, device=device)
 
+    def queue(self) -> None:
+        """Let the pool share the work on the pixels, which will soon be needed."""
+        for frame in self.frames:
+            queued(frame.pixels)
+
     def compute(self) -> Tensor:
         with torch.inference_mode(False):  # The tensor may be edited after such a block.
             values = self.empty("cpu")
@@ -222,15 +226,24 @@ class Floats(NamedTuple):
 
     def write_into(self, values: Tensor) -> Tensor:
         """Fill a CPU tensor of this shape and dtype, and return it."""
+        if len(self.frames) > 1:
+            self.queue()
         for position, (pixels, table, patches) in enumerate(self.frames):
             image = image_at(values, position)
             if table.dtype is torch.uint8:
-                copy_pixels(np.asarray(pixels), image.numpy())
+                copy_pixels(np.asarray(pixels), _bytes_of(image))
             else:
                 lookup.on_cpu(np.asarray(pixels), table.values, image)
             for box, patch in patches:
                 image[box] = patch
         return values
+
+
+def _bytes_of(image: Tensor) -> Pixels:
+    """A view of a uint8 tensor. `numpy()` would forbid resizing the tensor from then on."""
+    layout = {"shape": tuple(image.shape), "strides": image.stride(), "typestr": "|u1"}
+    interface = layout | {"data": (image.data_ptr(), False), "version": 3}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, tensor=image))
 
 
 @lru_cache(16)

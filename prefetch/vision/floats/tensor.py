@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +21,7 @@ from prefetch.vision.floats.obstacles import Kind, Obstacles, name_of
 from prefetch.vision.floats.table import Floats
 from prefetch.vision.patching import Function
 from prefetch.vision.plan import Pixels
-from prefetch.vision.plan.jobs import PendingPixels
+from prefetch.vision.plan.jobs import PendingPixels, PlannedPixels
 
 _UNREADABLE = (
     "Under prefetch.optimize this image is a lazy tensor, which has no memory yet. Use "
@@ -63,6 +64,8 @@ class LazyTensors:
         """Make real the tensors that the dataset keeps, or that the batch hides in its objects."""
         if self.realizes_kept or self.batch_hides_parts:
             self.realize_all("keep")
+        else:  # A stream may keep them for long, and their files may not last.
+            self.compute_pixels()
         self.code, self.batch_hides_parts = [], False
         self.obstacles.clear()
 
@@ -70,6 +73,20 @@ class LazyTensors:
         code, self.code, self._is_inspected = self.code, [], True
         if self.observer != COMPILED:
             self.observer = find_observer(code)
+
+    def compute_pixels(self, *, only_small: bool = False) -> None:
+        """Run the plans of the uint8 tensors, which frees their sources. They stay lazy."""
+        planned = []
+        for reference in list(self.alive.values()):
+            memory = getattr(reference(), "_memory", None)
+            if memory is not None and type(floats := memory.content) is Floats:
+                planned += [f.pixels for f in floats.frames if type(f.pixels) is PlannedPixels]
+        planned = [pixels for pixels in planned if pixels.plan.is_small or not only_small]
+        for pixels in planned:
+            pixels.queue()
+        for pixels in planned:
+            with suppress(Exception):  # It raises again where they are used.
+                np.asarray(pixels)
 
     def realize_all(self, use: str) -> None:
         while self.alive:
@@ -184,7 +201,7 @@ def lazy(
 def floats_of(value: object, *, or_uint8: bool = False) -> Floats | None:
     """The `Floats` of a float tensor that is still lazy. None for anything else.
 
-    A uint8 tensor is lazy only so that the pool can compute it, until it is cast or used.
+    A uint8 tensor is lazy so that crops reach its decoder, and so that the pool can compute it.
     """
     if not isinstance(value, LazyTensor) or value._memory is None or value._real is not None:
         return None

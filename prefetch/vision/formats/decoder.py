@@ -1,8 +1,12 @@
 """What a format provides: a decoder for one file."""
 
+from collections.abc import Callable
 from typing import Protocol
 
 from prefetch.vision.plan import Box, Pixels, Size
+
+# Decodes all of a file whose data has turned out to be irregular, in Pillow's place.
+Fallback = Callable[[], Pixels]
 
 
 class Unsupported(Exception):
@@ -26,3 +30,15 @@ class Decoder(Protocol):
     def decode(self, box: Box, scale: int) -> tuple[Pixels, Box]:
         """The image reduced by `scale`, and a box round `box`, outside of which it is junk."""
         ...
+
+
+class Decoded:
+    """The `Decoder` of a file that a library has decoded."""
+
+    can_reduce = False
+
+    def __init__(self, data: bytes, pixels: Pixels, size: Size, mode: str) -> None:
+        self.data, self._pixels, self.size, self.mode = data, pixels, size, mode
+
+    def decode(self, box: Box, scale: int) -> tuple[Pixels, Box]:
+        return self._pixels, (0, 0, *self.size)

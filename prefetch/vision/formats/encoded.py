@@ -30,11 +30,12 @@ class EncodedImage:
         has_views: Whether several plans will read it, so that all of it is decoded at once.
     """
 
-    def __init__(self, decoder: Decoder, *, is_draft: bool) -> None:
+    def __init__(self, decoder: Decoder, *, is_draft: bool, stage: str = "decoding") -> None:
+        """`stage` is what `stats` calls the decoder's time."""
         self.size, self.mode, self._decoder = decoder.size, decoder.mode, decoder
         self.is_draft = is_draft and decoder.can_reduce
         self._decoded: dict[int, tuple[Pixels, Box]] = {}  # with the valid part, by scale
-        self.has_views = False
+        self.has_views, self._stage = False, stage
 
     @property
     def nbytes(self) -> int:
@@ -65,7 +66,7 @@ class EncodedImage:
                 return pixels
         if self.has_views or self._decoded:
             box = 0, 0, *size
-        with timed("decoding"):
+        with timed(self._stage):
             pixels, _ = self._decoded[scale] = self._decoder.decode(box, scale)
         return pixels
 

@@ -66,14 +66,16 @@ def copy_pixels(source: Pixels, target: Pixels) -> None:
     elif (
         last >= 0
         and (planar or _is_interleaved(source))
-        and _is_interleaved(target)
-        and target.strides[2] > 0
+        and (channels, abs(target.strides[0]), target.strides[2]) == (3, 1, 3)
     ):
+        first = 0 if target.strides[0] > 0 else 2  # in memory. OpenCV's arrays start with blue.
         for y in range(height):
             for start in range(0, width, STEP):
                 x = min(start, last)
                 red, green, blue = _read_colours(source, y, x)
-                store(target, (0, y, x), _interleave(_join(red, green), _join(blue, blue)))
+                if first:
+                    red, blue = blue, red
+                store(target, (first, y, x), _interleave(_join(red, green), _join(blue, blue)))
     else:
         for channel in range(channels):
             for y in range(height):
@@ -88,10 +90,10 @@ def _copy(source: Pixels, target: Pixels) -> None:
 
 def _probe() -> bool:
     interleaved = probe_pixels(3)
-    planar = interleaved.copy()
+    planar, reversed_channels = interleaved.copy(), np.zeros_like(interleaved)[::-1]
     for layout in (interleaved, planar, probe_pixels(1)):
         for source in (layout, layout[:, :, ::-1]):
-            for target in (np.zeros_like(interleaved), np.zeros_like(planar)):
+            for target in (np.zeros_like(interleaved), np.zeros_like(planar), reversed_channels):
                 copy(source, target)
                 if (source != target).any():
                     return False

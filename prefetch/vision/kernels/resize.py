@@ -1,4 +1,4 @@
-"""Pillow's resize, for the window that is kept.
+"""Pillow's resize and torch's, for the window that is kept.
 
 Both passes are `weights.convolve`, which reads quads: four neighbours in one 32-bit lane. A row of
 pixels, transposed as 32-bit words, gives the quads for the horizontal pass. That pass's result,
@@ -31,6 +31,8 @@ from prefetch.vision.kernels.weights import (
     MKS2013,
     MKS2021,
     NEAREST,
+    TORCH_BICUBIC,
+    TORCH_BILINEAR,
     Axis,
     compute_weights,
     convolve,
@@ -40,6 +42,8 @@ from prefetch.vision.plan import Pixels, Resize
 
 _PILLOW_13 = int(PIL.__version__.partition(".")[0]) >= 13
 _FILTERS = range(MKS2021 + 1 if _PILLOW_13 else MKS2013)
+_TORCH_FILTERS = TORCH_BILINEAR, TORCH_BICUBIC  # `patches/tensors.py` probes these.
+_IN_DOUBT = -1
 _SLACK = 64  # A vector may run this far past the end of the result.
 _BAND = 32  # rows that the vertical pass puts out at a time, when it comes first
 _zip = shuffle(half * BLOCK + lane for lane in range(BLOCK) for half in range(2))
@@ -133,8 +137,8 @@ def _convolve_twice(
     if used > len(memory):
         return used
 
-    compute_weights(x)
-    compute_weights(y)
+    if not (compute_weights(x) and compute_weights(y)):
+        return _IN_DOUBT
     if down_first:
         for top in range(0, y.outputs, _BAND):
             bottom = min(top + _BAND, y.outputs)
@@ -171,7 +175,7 @@ def _resize(
     y1: float,
     memory: Any,
 ) -> int:
-    """Resize, and return 0. If `memory` is too small, only return the size that it must have."""
+    """Return 0 if it has resized. Else `_IN_DOUBT`, or the size that `memory` must have."""
     channels, old_height, old_width = pixels.shape
     if filter == NEAREST:
         rows, used = carve(memory, 0, (bottom - top,), np.int32)
@@ -212,12 +216,13 @@ def resize(pixels: Pixels, operation: Resize) -> Pixels | None:
         and 0 <= y0 < y1 <= old_height
         and 0 <= left < right <= width
         and 0 <= top < bottom <= height
-        and int(filter) in _FILTERS
+        and (int(filter) in _FILTERS or filter in _TORCH_FILTERS)
     ):
         return None
     if not _PILLOW_13 and old_height > max(100 * old_width, height):
         return None  # Some releases of Pillow 12 swap the passes for so tall an image.
     down_first = _PILLOW_13 and bool(old_height - height > max(2 * (old_width - width), 0))
+    down_first &= filter not in _TORCH_FILTERS
     # An image that EXIF has turned is resized as it lies in memory, and only its result is turned.
     is_turned = abs(pixels.strides[1]) < abs(pixels.strides[2]) and height * width < pixels[0].size
     if is_turned:
@@ -227,7 +232,9 @@ def resize(pixels: Pixels, operation: Resize) -> Pixels | None:
     shape = channels, bottom - top, right - left
     flat = np.empty(channels * shape[1] * shape[2] + _SLACK, np.uint8)
     numbers = down_first, filter, width, height, left, top, right, bottom, x0, y0, x1, y1
-    if needed := _resize(pixels, flat, *numbers, thread_scratch.slots[0]):
-        _resize(pixels, flat, *numbers, scratch((needed,)))
+    if (status := _resize(pixels, flat, *numbers, thread_scratch.slots[0])) > 0:
+        status = _resize(pixels, flat, *numbers, scratch((status,)))
+    if status == _IN_DOUBT:
+        return None
     result: Pixels = np.ndarray(shape, np.uint8, flat)
     return np.ascontiguousarray(result.swapaxes(1, 2)) if is_turned else result

@@ -2,7 +2,7 @@
 
 Pixels come in quads: four neighbours along that axis, in one 32-bit lane. The other axis runs
 across the lanes, so a vector has one set of weights. A weight has 22 fractional bits, and is stored
-in whichever pieces the processor multiplies fastest.
+in whichever pieces the processor multiplies fastest. Torch rounds the same weights to fewer bits.
 """
 
 import math
@@ -35,8 +35,10 @@ from prefetch.compiled.vectors import (
 )
 
 NEAREST, LANCZOS, BILINEAR, BICUBIC, BOX, HAMMING, MKS2013, MKS2021 = range(8)
+TORCH_BILINEAR, TORCH_BICUBIC = 8, 9
 _SUPPORT = (0.0, 3.0, 1.0, 2.0, 0.5, 1.0, 2.5, 4.5)
 _PRECISION = 22
+_TORCH_LIMIT = 1 << 15  # Its weights are int16, with as many fractional bits as the largest allows.
 _HALF = 1 << (_PRECISION - 1)
 
 LANES = 16 if "avx512bw" in FEATURES else 8 if "avx2" in FEATURES else 4  # quads in a register
@@ -53,6 +55,8 @@ class Axis(NamedTuple):
     """One direction of a resize, and the memory for its weights."""
 
     filter: int
+    precision: int  # the fractional bits that a weight is rounded to
+    is_torch: bool
     offset: float  # where the box starts in the input
     scale: float
     support: float
@@ -73,7 +77,11 @@ def lay_out(
     """Plan to resize `low:high` of `length` pixels to `size`. `memory` is not touched yet."""
     first, outputs = window[0], window[1] - window[0]
     offset, scale = np.float64(low), np.float64(high - low) / size
+    is_torch = filter >= TORCH_BILINEAR
+    if is_torch:
+        filter += BILINEAR - TORCH_BILINEAR
     support = _SUPPORT[filter] * max(scale, 1.0)
+    precision = _torch_precision(filter, length, size, scale, support) if is_torch else _PRECISION
     start = max(int(offset + (first + 0.5) * scale - support + 0.5), 0)
     stop = min(int(offset + (first + outputs - 0.5) * scale + support + 0.5), length)
     quads, batches = int(2 * support + 8) // 4, -(-outputs // _BATCH)
@@ -81,12 +89,33 @@ def lay_out(
     weights, used = carve(memory, used, (batches, quads, _PIECES, _BATCH), np.int32)
     exact, used = carve(memory, used, (4 * quads, _BATCH), np.float64)
     rounded, used = carve(memory, used, (4 * quads + 3, _BATCH), np.int32)
-    numbers = (filter, offset, scale, support, first, outputs, start, stop)
+    numbers = (filter, precision, is_torch, offset, scale, support, first, outputs, start, stop)
     return Axis(*numbers, spans, weights, exact, rounded), used
 
 
 @helper
-def compute_weights(axis: Axis) -> None:
+def _torch_precision(filter: int, length: int, size: int, scale: float, support: float) -> int:
+    """It depends on the weights of all outputs, also those that are not kept."""
+    largest, inverse = full(_BATCH, 0.0, np.float64), 1.0 / max(scale, 1.0)
+    for first in range(0, size, _BATCH):
+        centre = (cast(minimum(arange(_BATCH) + first, size - 1), np.float64) + 0.5) * scale
+        start = maximum(cast(centre - support + 0.5, np.int32), 0)
+        stop = minimum(cast(centre + support + 0.5, np.int32), length)
+        total = peak = full(_BATCH, 0.0, np.float64)
+        for tap in range(int(2 * support) + 2):
+            distance = (cast(start + tap, np.float64) - centre + 0.5) * inverse
+            weight = where(start + tap < stop, _polynomial(filter, fabs(distance)), 0.0)
+            total, peak = total + weight, maximum(peak, weight)
+        largest = maximum(largest, peak / total)
+    precision = 0
+    while precision < _PRECISION and not bits(largest * (2 << precision) + 0.5 >= _TORCH_LIMIT):
+        precision += 1
+    return precision
+
+
+@helper
+def compute_weights(axis: Axis) -> bool:
+    """False if one of torch's lies so near a half that its compiler decides how it is rounded."""
     rounded = axis.rounded
     for tap in range(len(rounded)):
         store(rounded, (tap, 0), full(_BATCH, 0, np.int32))
@@ -97,6 +126,8 @@ def compute_weights(axis: Axis) -> None:
         stop = minimum(cast(centre + axis.support + 0.5, np.int32), axis.stop)
         use_library = False
         while _round_weights(axis, centre, start, stop, use_library):
+            if axis.is_torch:
+                return False
             use_library = True
         shift = (start - axis.start) & 3
         store(axis.spans, (0, batch * _BATCH), (start - axis.start) >> 2)
@@ -109,11 +140,12 @@ def compute_weights(axis: Axis) -> None:
                 _shifted(rounded, 4 * quad + 2, shift),
                 _shifted(rounded, 4 * quad + 3, shift),
             )
+    return True
 
 
 @inline
 def _round_weights(axis: Axis, centre: Any, start: Any, stop: Any, use_library: bool) -> bool:
-    """Fill `axis.rounded` from its row 3 on. Return whether this needs the library's sine.
+    """Fill `axis.rounded` from its row 3 on. Return whether its rounding is in doubt.
 
     A series is many times faster than the C library's sine. It changes a scaled weight by less than
     1e-7, which matters only if the weight lies that close to a half.
@@ -127,13 +159,13 @@ def _round_weights(axis: Axis, centre: Any, start: Any, stop: Any, use_library: 
         store(axis.exact, (tap, 0), weight)
         total += weight
     total = where(total == 0.0, 1.0, total)
-    doubts = 0
+    doubts, dropped = 0, _PRECISION - axis.precision
     for tap in range(taps):
-        weight = load(axis.exact, (tap, 0), _BATCH) / total * (1 << _PRECISION)
+        weight = load(axis.exact, (tap, 0), _BATCH) / total * (1 << axis.precision)
         weight = where(weight < 0.0, weight - 0.5, weight + 0.5)
-        doubts |= bits(fabs(weight - rint(weight)) < 1e-5)
-        store(axis.rounded, (tap + 3, 0), cast(weight, np.int32))
-    return doubts != 0 and not use_library and axis.filter in (LANCZOS, HAMMING)
+        doubts |= bits(fabs(weight - rint(weight)) < 1e-5 / (1 << dropped))
+        store(axis.rounded, (tap + 3, 0), cast(weight, np.int32) << dropped)
+    return doubts != 0 and not use_library and (axis.is_torch or axis.filter in (LANCZOS, HAMMING))
 
 
 @inline
@@ -149,11 +181,8 @@ def _shifted(rounded: Any, place: int, shift: Any) -> Any:
 def _filter(filter: int, distance: Any, use_library: bool) -> Any:
     """Pillow's filters. The order of the operations decides the last bit."""
     x = fabs(distance)
-    if filter == BILINEAR:
-        return maximum(1.0 - x, 0.0)
-    if filter == BICUBIC:
-        outer = where(x < 2.0, (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5, 0.0)
-        return where(x < 1.0, (1.5 * x - 2.5) * x * x + 1.0, outer)
+    if filter in (BILINEAR, BICUBIC):
+        return _polynomial(filter, x)
     if filter == BOX:
         return where((distance > -0.5) & (distance <= 0.5), full(_BATCH, 1.0, np.float64), 0.0)
     angle = x * math.pi
@@ -179,6 +208,14 @@ def _filter(filter: int, distance: Any, use_library: bool) -> Any:
     weight = where(x < 2.5, 1 / 6 * (x - 2.0) * (65 / 24 - x), weight)
     weight = where(x < 1.5, 35 / 36 * (x - 1.0) * (x - 239 / 140), weight)
     return where(x < 0.5, 577 / 576 - 239 / 144 * (x * x), weight)
+
+
+@inline
+def _polynomial(filter: int, x: Any) -> Any:
+    if filter == BILINEAR:
+        return maximum(1.0 - x, 0.0)
+    outer = where(x < 2.0, (((x - 5.0) * x + 8.0) * x - 4.0) * -0.5, 0.0)
+    return where(x < 1.0, (1.5 * x - 2.5) * x * x + 1.0, outer)
 
 
 @inline

@@ -25,6 +25,8 @@ from prefetch.vision.patches import (
     opencv,
     pillow,
     pillow_files,
+    tensors,
+    tifffile,
     torchvision,
     torchvision_io,
     transformers,
@@ -34,7 +36,7 @@ from prefetch.vision.patching import Attribute, Function, Patch, Route, Stock
 from prefetch.vision.plan.image import LazyPixels
 
 _V1, _V2 = "torchvision.transforms", "torchvision.transforms.v2"
-_BACKENDS = transformers.BACKENDS
+_BACKENDS, _IO = transformers.BACKENDS, torchvision_io.MODULE
 _FAST = "transformers.image_processing_utils_fast"  # torchvision's back end in transformers 4
 
 
@@ -83,6 +85,7 @@ _V2_TENSORS = (
     Stock(_V2, "functional._color", "_blend _hsv_to_rgb _rgb_to_grayscale_image _rgb_to_hsv"),
 )
 _TO_BYTES = Stock("PIL.Image", "Image", "convert tobytes")
+_CHANGING = "remove unlink rename replace truncate system"
 _PROCESSING = "normalize rescale rescale_and_normalize"
 
 # All that moves the normalization to the device, which is what `normalize_on_device` applies.
@@ -156,10 +159,44 @@ NORMALIZATION: tuple[Patch, ...] = (
 
 ALL: tuple[Patch, ...] = (
     *NORMALIZATION,
-    *files.ROUTES,
-    *pillow_files.ROUTES,
-    *opencv.ROUTES,
-    *torchvision_io.ROUTES,
+    Route("builtins", "open", files.open_file),
+    Route("io", "open", files.open_file),
+    Route("pathlib", "Path.read_bytes", files.read_bytes),
+    *(Route("os", name, files.change_files) for name in _CHANGING.split()),
+    Route("subprocess", "Popen.__init__", files.change_files),
+    Route(_IO, "write_file", files.change_files),
+    Route("PIL.Image", "open", pillow_files.open_image),
+    Route("PIL.Image", "Image.save", pillow_files.save),
+    Route("PIL.ImageFile", "ImageFile.load", pillow_files.load),
+    Route("PIL.WebPImagePlugin", "WebPImageFile.load", pillow_files.load),
+    Route("PIL.TiffImagePlugin", "TiffImageFile._load_libtiff", pillow_files.load),
+    *(
+        Route(f"PIL.{format}ImagePlugin", f"{format}ImageFile._open", pillow_files.read_header)
+        for format in ("Bmp", "Jpeg", "Png")
+    ),
+    Route("cv2", "imread", opencv.imread),
+    Route("cv2", "imdecode", opencv.imdecode),
+    Route("cv2", "imencode", opencv.imencode),
+    Route("cv2", "imwrite", opencv.imwrite),
+    Route("tifffile", "imread", tifffile.imread),
+    Route(_IO, "read_image", torchvision_io.decode_path),
+    Route(_IO, "decode_image", torchvision_io.decode_path),
+    # All of torchvision's readers end in these operators.
+    Route(_IO, "torch.ops.image.read_file", torchvision_io.read_file),
+    *(
+        Route(_IO, f"torch.ops.image.decode_{format}", torchvision_io.decode_tensor)
+        for format in ("image", "jpeg", "png", "webp")
+    ),
+    *(
+        Route(_IO, f"torch.ops.image.encode_{format}", torchvision_io.encode_tensor)
+        for format in ("jpeg", "png")
+    ),
+    *_routes(
+        tensors.GEOMETRY,
+        {"resize_image": tensors.resize, "_pad_with_scalar_fill": tensors.pad},
+        Stock(tensors.GEOMETRY, "", "_do_native_uint8_resize_on_cpu _pad_symmetric"),
+    ),
+    Route(_BACKENDS, "TorchvisionBackend.process_image", transformers.process_image, (_TO_BYTES,)),
     Attribute("PIL.Image", "Image._im", LazyPixels()),
     Route("PIL.Image", "Image.load", pillow.load),
     *_routes(

@@ -5,11 +5,11 @@ from typing import Any
 
 from prefetch.vision.cache.origin import FilePath
 from prefetch.vision.context import current, timed
-from prefetch.vision.patching import Function, Route
+from prefetch.vision.patching import Function
 from prefetch.vision.read.unreadable import blame_file
 
 
-def _open(original: Function, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
+def open_file(original: Function, file: Any, mode: Any = "r", *args: Any, **kwargs: Any) -> Any:
     files = current().files
     with timed("reading"):
         if not isinstance(file, FilePath):
@@ -35,26 +35,15 @@ def _open(original: Function, file: Any, mode: Any = "r", *args: Any, **kwargs: 
             raise
 
 
-def _change_files(original: Function, *args: Any, **kwargs: Any) -> Any:
+def change_files(original: Function, *args: Any, **kwargs: Any) -> Any:
     current().files.read_unopened()  # A plan may still need one that this changes or removes.
     return original(*args, **kwargs)
 
 
-def _read_bytes(original: Function, self: Any) -> Any:
+def read_bytes(original: Function, self: Any) -> Any:
     try:
         with timed("reading"):
             return original(self)
     except OSError as error:
         blame_file(error, self)
         raise
-
-
-ROUTES = (
-    Route("builtins", "open", _open),
-    Route("io", "open", _open),
-    *(Route("os", name, _change_files) for name in ("remove", "unlink", "rename", "replace")),
-    *(Route("os", name, _change_files) for name in ("truncate", "system")),
-    Route("subprocess", "Popen.__init__", _change_files),
-    Route("torchvision.io.image", "write_file", _change_files),
-    Route("pathlib", "Path.read_bytes", _read_bytes),
-)

@@ -4,7 +4,7 @@ The patches are on the functions that compute, so subclasses, hooks and lambdas 
 """
 
 import sys
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -26,7 +26,9 @@ from prefetch.vision.floats.table import (
 )
 from prefetch.vision.floats.tensor import can_stand_for, floats_of, lazy, note, realize
 from prefetch.vision.patching import Function
+from prefetch.vision.plan import Plan
 from prefetch.vision.plan.image import later_pixels_of, plan_of
+from prefetch.vision.plan.jobs import PlannedPixels, queued
 from prefetch.vision.report import NORMALIZED
 
 _MODES_OF_8_BITS = ("RGB", "L", "RGBA", "P", "LA", "CMYK", "YCbCr", "HSV")
@@ -57,22 +59,19 @@ def channels_last(image: Tensor) -> np.ndarray:
 
 
 def pil_to_tensor(original: Function, pic: Any) -> Any:
-    return original(pic) if (floats := _uint8(pic)) is None else lazy(floats)
+    return original(pic) if (plan := plan_of(pic)) is None else lazy_uint8(plan)
 
 
 def to_image(original: Function, inpt: Any) -> Any:
-    if (floats := _uint8(inpt)) is None:
+    if (plan := plan_of(inpt)) is None:
         return original(inpt)
-    return lazy(floats, sys.modules["torchvision.tv_tensors"].Image)
+    return lazy_uint8(plan, kind=sys.modules["torchvision.tv_tensors"].Image)
 
 
-def _uint8(image: object) -> Floats | None:
-    """A lazy image as a uint8 tensor, which the pool may compute until it is used."""
-    if (plan := plan_of(image)) is None:
-        return None
+def lazy_uint8(plan: Plan, order: tuple[int, ...] = INTERLEAVED, kind: type = Tensor) -> Tensor:
     channels = len(plan.mode)
-    frame = Frame(later_pixels_of(cast(PIL.Image.Image, image)), levels(channels))
-    return Floats([frame], (), INTERLEAVED if channels > 1 else PLANAR)
+    frame = Frame(PlannedPixels(plan), levels(channels))
+    return lazy(Floats([frame], (), order if channels > 1 else PLANAR), kind)
 
 
 def from_uint8(image: Any, name: object, constants: object, function: Function) -> Tensor | None:
@@ -88,7 +87,7 @@ def from_uint8(image: Any, name: object, constants: object, function: Function) 
     if derived is None or derived.table.channels != table.channels:
         return None
     if floats is not None:
-        frames = [Frame(frame.pixels, derived.table) for frame in floats.frames]
+        frames = [Frame(queued(frame.pixels), derived.table) for frame in floats.frames]
         return lazy(floats._replace(frames=frames), derived.kind)
     copy = image.clone()  # The dataset may write to its own. The floats would get these strides.
     order: tuple[int, ...] = PLANAR

@@ -12,12 +12,12 @@ from prefetch.vision.cache import pillow_state
 from prefetch.vision.cache.origin import FilePath
 from prefetch.vision.cache.unopened import UnopenedFile
 from prefetch.vision.context import current, timed
-from prefetch.vision.patching import Function, Route
+from prefetch.vision.patching import Function
 from prefetch.vision.read.pillow import load_lazily
 from prefetch.vision.read.unreadable import blame_file
 
 
-def _open(original: Function, fp: Any, mode: str = "r", formats: Any = None) -> Any:
+def open_image(original: Function, fp: Any, mode: str = "r", formats: Any = None) -> Any:
     try:
         with timed("reading"):
             return original(fp, mode, formats)
@@ -27,7 +27,7 @@ def _open(original: Function, fp: Any, mode: str = "r", formats: Any = None) -> 
         raise
 
 
-def _read_header(original: Function, self: ImageFile) -> None:
+def read_header(original: Function, self: ImageFile) -> None:
     """A plugin's `_open`. All that comes before and after it runs as it is, for a hit too."""
     raw: Any = self.fp.raw if type(self.fp) is io.BufferedReader else None
     is_cached = type(raw) is UnopenedFile and raw.opened is None and not raw.closed
@@ -37,7 +37,7 @@ def _read_header(original: Function, self: ImageFile) -> None:
         original(self)
 
 
-def _load(original: Function, self: ImageFile) -> Any:
+def load(original: Function, self: ImageFile) -> Any:
     state = vars(self)
     if "_im" not in state and not self.tile:
         return Image.Image.load(self)
@@ -55,7 +55,7 @@ def _load(original: Function, self: ImageFile) -> Any:
         raise
 
 
-def _save(original: Function, self: Image.Image, fp: Any, *args: Any, **kwargs: Any) -> None:
+def save(original: Function, self: Image.Image, fp: Any, *args: Any, **kwargs: Any) -> None:
     original(self, fp, *args, **kwargs)
     with suppress(OSError, AttributeError, ValueError):
         size = os.path.getsize(fp) if isinstance(fp, FilePath) else fp.tell()
@@ -65,14 +65,3 @@ def _save(original: Function, self: Image.Image, fp: Any, *args: Any, **kwargs: 
 def _is_usable(stream: Any) -> bool:
     """Whether `stream` is open for reading. If not, an error is the program's, not the file's."""
     return hasattr(stream, "read") and not getattr(stream, "closed", False)
-
-
-ROUTES = (
-    Route("PIL.Image", "open", _open),
-    Route("PIL.Image", "Image.save", _save),
-    Route("PIL.ImageFile", "ImageFile.load", _load),
-    Route("PIL.WebPImagePlugin", "WebPImageFile.load", _load),
-    Route("PIL.BmpImagePlugin", "BmpImageFile._open", _read_header),
-    Route("PIL.JpegImagePlugin", "JpegImageFile._open", _read_header),
-    Route("PIL.PngImagePlugin", "PngImageFile._open", _read_header),
-)

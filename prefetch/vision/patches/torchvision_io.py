@@ -1,23 +1,45 @@
-"""The readers of `torchvision.io`. It decodes, and the cache keeps that."""
+"""The readers of `torchvision.io`. They return lazy uint8 tensors where our decoders apply."""
 
 import sys
 from contextlib import suppress
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from prefetch.vision.context import current, timed, unpatched
-from prefetch.vision.patching import Function, Route
-from prefetch.vision.read.reader import ArrayReader, call_library, read
+from prefetch.vision.cache.file import CachedFile
+from prefetch.vision.cache.image import CachedImage
+from prefetch.vision.context import current, note_off, timed, unpatched
+from prefetch.vision.formats import SIGNATURES, Decoder
+from prefetch.vision.formats.encoded import EncodedImage
+from prefetch.vision.patches.floats import lazy_uint8
+from prefetch.vision.patching import Function
+from prefetch.vision.plan import Operations, Pixels, Plan, Source
+from prefetch.vision.read.arrays import ImageReader
+from prefetch.vision.read.decode_ahead import AheadDecoder
+from prefetch.vision.read.reader import read
 from prefetch.vision.read.unreadable import blame_file
 
-_MODULE = "torchvision.io.image"
+MODULE = "torchvision.io.image"
 
 
-class _TensorReader(ArrayReader[torch.Tensor]):
-    """A hit has the same strides as a miss, and memory of its own, which can be resized."""
+class _TensorReader(ImageReader[torch.Tensor]):
+    """Its tensors have the library's strides, and memory of their own, which can be resized."""
+
+    def pixels_in(self, result: torch.Tensor) -> Pixels | None:
+        is_usual = result.dtype is torch.uint8 and result.permute(1, 2, 0).is_contiguous()
+        return result.numpy() if is_usual else None
+
+    def from_decoder(self, decoder: Decoder, operations: Operations) -> torch.Tensor:
+        decoder = AheadDecoder(decoder) if current().files.decoding else decoder
+        return _lazy(EncodedImage(decoder, is_draft=False), operations)
+
+    def from_cache(self, file: CachedFile, operations: Operations) -> torch.Tensor:
+        file.read_unless_served()
+        current().files.put_off(file.origin)
+        return _lazy(CachedImage(file), operations)
 
     def to_array(self, result: torch.Tensor) -> tuple[np.ndarray, bytes]:
         order = result.dim_order()
@@ -28,7 +50,12 @@ class _TensorReader(ArrayReader[torch.Tensor]):
         return torch.from_numpy(array).clone().permute(*metadata)
 
 
-def _read_file(original: Function, path: str) -> Any:
+def _lazy(source: Source, operations: Operations) -> torch.Tensor:
+    current().images.add_source(source.nbytes)
+    return lazy_uint8(reduce(Plan.then, operations, Plan(source, source.size, source.mode)))
+
+
+def read_file(original: Function, path: str) -> Any:
     data: Any = None
     with timed("reading"):
         with suppress(OSError):  # The reader meets the error again, and it refuses an empty file.
@@ -43,9 +70,9 @@ def _read_file(original: Function, path: str) -> Any:
     return data
 
 
-def _decode_path(original: Function, *args: Any, **kwargs: Any) -> Any:
+def decode_path(original: Function, *args: Any, **kwargs: Any) -> Any:
     """Look a file up in the cache by its path, so that a hit need not open it."""
-    module = sys.modules[_MODULE]
+    module = sys.modules[MODULE]
 
     def decode(data: bytes) -> Any:
         with unpatched():
@@ -68,21 +95,27 @@ def _decode_path(original: Function, *args: Any, **kwargs: Any) -> Any:
     return image
 
 
-def _decode_tensor(original: Function, data: torch.Tensor, *options: Any) -> Any:
+def decode_tensor(original: Function, data: torch.Tensor, *options: Any) -> Any:
     is_bytes = data.dtype == torch.uint8 and data.ndim == 1 and data.is_cpu and data.is_contiguous()
     image = None
     try:
-        if is_bytes and current().cache is not None:
+        if is_bytes:
             recipe = f"torchvision {sys.modules['torchvision'].__version__} {original} {options}"
-            reader = _TensorReader(recipe, lambda _: original(data, *options))
-            image = read(np.from_dlpack(data).data, reader)
-        return call_library(original, data, *options) if image is None else image
+            reader = _TensorReader(recipe, lambda file: original(_tensor_of(file), *options))
+            content = np.from_dlpack(data).data
+            reader.is_quicker = content[:8].tobytes().startswith(SIGNATURES)
+            image = read(content, reader)
+        if image is None:
+            note_off("decode", "torchvision.io decodes this file")
+            with timed("decoding"):
+                return original(data, *options)
+        return image
     except RuntimeError as error:
         blame_file(error, getattr(data, "file_name", ""))
         raise
 
 
-def _encode_tensor(original: Function, *args: Any) -> Any:
+def encode_tensor(original: Function, *args: Any) -> Any:
     data = original(*args)
     current().files.encoded_sizes.add(len(data))
     return data
@@ -90,19 +123,3 @@ def _encode_tensor(original: Function, *args: Any) -> Any:
 
 def _tensor_of(data: bytes) -> torch.Tensor:
     return torch.from_numpy(np.frombuffer(data, np.uint8).copy())
-
-
-ROUTES = (
-    Route(_MODULE, "read_image", _decode_path),
-    Route(_MODULE, "decode_image", _decode_path),
-    # All of torchvision's readers end in these operators.
-    Route(_MODULE, "torch.ops.image.read_file", _read_file),
-    *(
-        Route(_MODULE, f"torch.ops.image.decode_{format}", _decode_tensor)
-        for format in ("image", "jpeg", "png", "webp")
-    ),
-    *(
-        Route(_MODULE, f"torch.ops.image.encode_{format}", _encode_tensor)
-        for format in ("jpeg", "png")
-    ),
-)

@@ -1,16 +1,22 @@
-"""The rescaling and normalizing of Hugging Face's image processors, in both back ends."""
+"""Hugging Face's image processors, in both back ends: their input, rescaling and normalizing."""
 
+import functools
 import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from prefetch.vision.context import count, timed
-from prefetch.vision.floats.table import Floats, Frame, derive_table, levels
+from prefetch.vision.context import count, timed, unpatched
+from prefetch.vision.floats.table import PLANAR, Floats, Frame, derive_table, levels
 from prefetch.vision.floats.tensor import lazy
-from prefetch.vision.patches.floats import from_uint8
+from prefetch.vision.kernels.probing import probe_pixels
+from prefetch.vision.patches.floats import from_uint8, lazy_uint8
 from prefetch.vision.patching import Function
+from prefetch.vision.plan import ToRGB, reference
+from prefetch.vision.plan.image import plan_of
 from prefetch.vision.report import NORMALIZED
 
 BACKENDS = "transformers.image_processing_backends"
@@ -20,6 +26,29 @@ _SETTINGS = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "imag
 def preprocess(original: Function, self: Any, *args: Any, **kwargs: Any) -> Any:
     with timed(type(self).__name__):
         return original(self, *args, **kwargs)
+
+
+def process_image(original: Function, self: Any, image: Any, *args: Any, **options: Any) -> Any:
+    """Make a lazy image a lazy uint8 tensor, so that its resize and crop are recorded."""
+    is_usual = not args and options.get("device") is None and "convert_to_rgb" not in vars(self)
+    if is_usual and (plan := plan_of(image)) is not None:
+        given = options.get("do_convert_rgb"), options.get("input_data_format")
+        kind: Any = type(self)
+        if channels := _channels_after(original, kind, len(plan.mode), *given):
+            return lazy_uint8(plan if channels == len(plan.mode) else plan.then(ToRGB()), PLANAR)
+    return original(self, image, *args, **options)
+
+
+@functools.cache
+def _channels_after(original: Function, kind: Any, channels: int, *options: Any) -> int | None:
+    """Those of the tensor for such an image. None unless it is just its pixels, contiguous."""
+    pixels = probe_pixels(channels)
+    with unpatched(), suppress(AttributeError):  # It needs a processor's own settings.
+        result = original(object.__new__(kind), reference.to_image(pixels), *options)
+        is_plain = type(result) is Tensor and result.dtype is torch.uint8 and result.is_contiguous()
+        if is_plain and result.shape[1:] == pixels.shape[1:] and (result.numpy() == pixels).all():
+            return len(result) if len(result) in (channels, 3) else None
+    return None
 
 
 def _is_stock(processor: Any, module: str, backend: str) -> bool:

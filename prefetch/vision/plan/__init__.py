@@ -16,7 +16,7 @@ from prefetch.vision.plan.colour import (
     ToRGB,
 )
 from prefetch.vision.plan.filters import BoxBlur, GaussianBlur, Sharpness, TorchBlur
-from prefetch.vision.plan.geometry import FLIPS, Affine, Crop, Flip, Pad, Resize, cut
+from prefetch.vision.plan.geometry import FLIPS, TORCH_FILTERS, Affine, Crop, Flip, Pad, Resize, cut
 from prefetch.vision.plan.operation import (
     MODES,
     Box,
@@ -31,6 +31,7 @@ from prefetch.vision.plan.tree import Plan, Source
 __all__ = [
     "FLIPS",
     "MODES",
+    "TORCH_FILTERS",
     "Affine",
     "Autocontrast",
     "Box",

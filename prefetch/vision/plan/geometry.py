@@ -21,8 +21,11 @@ from prefetch.vision.plan.operation import (
 )
 from prefetch.vision.plan.reference import to_image, to_pixels
 
-# How far each of Pillow's filters reaches, in pixels of the coarser image.
-_SUPPORT = 0.5, 3.0, 1.0, 2.0, 0.5, 1.0, 2.5, 4.5
+# Torch's antialiased resizes of uint8 are Pillow's with coarser weights, and are numbered on.
+TORCH_FILTERS = {"bilinear": 8, "bicubic": 9}
+# How far each filter reaches, in pixels of the coarser image.
+_SUPPORT = 0.5, 3.0, 1.0, 2.0, 0.5, 1.0, 2.5, 4.5, 1.0, 2.0
+_TORCH_MODES = {filter: mode for mode, filter in TORCH_FILTERS.items()}
 _MAX_SIDE_TO_GATHER = 80  # beyond it, np.pad is faster
 
 
@@ -175,7 +178,7 @@ class Resize(Operation):
     """Resize the image, or its part `box`, to `size`, and keep `window` of the result."""
 
     size: Size
-    filter: int  # a value of `PIL.Image.Resampling`
+    filter: int  # a value of `PIL.Image.Resampling` or, without `box`, of `TORCH_FILTERS`
     box: tuple[float, float, float, float] | None
     window: Box
 
@@ -183,7 +186,14 @@ class Resize(Operation):
     input_modes, takes_transparency = (*PLAIN_MODES, "P"), True
 
     def reference(self, image: Image) -> Image:
-        return image.resize(self.size, self.filter, self.box).crop(self.window)
+        if self.filter not in _TORCH_MODES:
+            return image.resize(self.size, self.filter, self.box).crop(self.window)
+        import torch  # which the kernels' compiler does without
+
+        batch = torch.from_numpy(np.array(to_pixels(image)[None]))
+        mode = _TORCH_MODES[self.filter]
+        batch = torch.nn.functional.interpolate(batch, self.size[::-1], mode=mode, antialias=True)
+        return to_image(cut(batch[0].numpy(), self.window))
 
     def size_after(self, size: Size) -> Size:
         left, top, right, bottom = self.window

@@ -34,7 +34,7 @@ class LazyImages:
     """A session's lazy images."""
 
     def __init__(self, session: "Session") -> None:
-        self.history, self.jobs = session.files, Jobs(session)
+        self._files, self._tensors, self.jobs = session.files, session.tensors, Jobs(session)
         self.images: list[weakref.ref[Image.Image]] = []
         self._held_bytes = 0
 
@@ -43,15 +43,16 @@ class LazyImages:
         self._held_bytes += nbytes
         if self._held_bytes > _MAX_HELD_BYTES:
             self._held_bytes = nbytes
+            self._tensors.compute_pixels(only_small=True)
             self.images = [image for image in self.images if image() is not None]
             for image in filter(None, [image() for image in self.images]):
                 plan = None if "_im" in vars(image) else vars(image)["_plan"]
-                if plan and plan.source.nbytes > 2 * plan.size[0] * plan.size[1] * len(plan.mode):
+                if plan and plan.is_small:
                     pixels_of(image)
 
     def end_batch(self) -> None:
         """Compute the lazy images that are still alive, in the dataset or in the batch."""
-        overlaps = current().overlaps and not self.history.has_unconfirmed
+        overlaps = current().overlaps and not self._files.has_unconfirmed
         if overlaps:
             self.jobs.start()
         else:
@@ -63,9 +64,9 @@ class LazyImages:
                 if (access := access_of(image)) is not None:
                     access.resolve()
                 _forget(image)  # one that was closed, or never loaded, still holds its source
-        self.history.end_batch()
+        self._files.end_batch()
         if not overlaps:
-            self.history.save_unconfirmed()
+            self._files.save_unconfirmed()
 
 
 def plan_of(image: Any, kind: type[Operation] = Operation, *, may_load: bool = True) -> Plan | None:

@@ -12,13 +12,18 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from prefetch.limits import cores_for_this_rank
-from prefetch.vision.context import timed, using
-from prefetch.vision.plan import Pixels, Plan, runner
-from prefetch.vision.pool import Pool
+from prefetch.vision.context import active, timed, using
+from prefetch.vision.plan import Crop, Flip, Pixels, Plan, runner
 from prefetch.vision.report import UNREPORTED, Report, Stopwatch
 
 if TYPE_CHECKING:
     from prefetch.vision.session import Session
+
+# What a report notes of an image, by the thread that has computed it.
+ON_POOL, ON_LOADING_THREAD = (
+    ("threads", True, ""),
+    ("threads", False, "the loading thread does the work"),
+)
 
 _MAX_THREADS = 8  # by default, as more would mostly wait for the GIL
 _LEAST_PIXELS_FOR_A_THREAD = 384 * 384  # of a result
@@ -38,6 +43,10 @@ class PendingPixels:
     def __getitem__(self, box: tuple[slice, ...]) -> "PendingPixels":
         return _Part(self, box)
 
+    def queue(self) -> "PendingPixels":
+        """Let the pool compute them, as no more operations are expected. Returns a stand-in."""
+        return self
+
     def __array__(self, dtype: object = None, copy: object = None) -> Pixels:
         raise NotImplementedError
 
@@ -48,8 +57,49 @@ class _Part(PendingPixels):
         sides = zip(whole.shape, box, strict=True)
         self.shape = tuple(len(range(side)[part]) for side, part in sides)
 
+    def queue(self) -> PendingPixels:
+        self._whole = self._whole.queue()
+        return self
+
     def __array__(self, dtype: object = None, copy: object = None) -> Pixels:
         return np.asarray(self._whole)[self._box]
+
+
+class PlannedPixels(PendingPixels):
+    """The pixels of a uint8 tensor, to whose plan crops and other operations may yet be added."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan, self.shape = plan, (len(plan.mode), plan.size[1], plan.size[0])
+        self._result: Pixels | PendingPixels | None = None
+
+    def __getitem__(self, box: tuple[slice, ...]) -> PendingPixels:
+        channels, rows, columns = map(range.__getitem__, map(range, self.shape), box)
+        is_dense = rows and columns and abs(rows.step) == abs(columns.step) == 1
+        if channels != range(self.shape[0]) or not is_dense:
+            return _Part(self, box)
+        (top, bottom), (left, right) = (
+            sorted((rows[0], rows[-1])),
+            sorted((columns[0], columns[-1])),
+        )
+        plan = self.plan
+        if (len(rows), len(columns)) != self.shape[1:]:
+            plan = plan.then(Crop((left, top, right + 1, bottom + 1)))
+        if columns.step < 0 or rows.step < 0:
+            plan = plan.then(Flip(columns.step < 0, rows.step < 0, False))
+        return PlannedPixels(plan)
+
+    def queue(self) -> PendingPixels:
+        if self._result is None and active.session is not None:
+            self._result = active.session.images.jobs.add(self.plan)
+        return self._result if isinstance(self._result, PendingPixels) else self
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Pixels:
+        if self._result is None:
+            self.plan.want()
+            self._result = runner.run(self.plan)
+        pixels = self._result = np.asarray(self._result)
+        self.plan = Plan(pixels, self.plan.size, self.plan.mode)  # It frees the source.
+        return pixels
 
 
 class _Job(PendingPixels):
@@ -92,7 +142,7 @@ class Jobs:
         self._queued_bytes = 0  # since the last `finish`
         self._is_first = session.cache is not None
         self._helpers: list[Future[Report]] = []
-        self._pool = Pool(self._threads - 1, "prefetch-images")
+        self._pool = session.pool
 
     def add(self, plan: Plan) -> PendingPixels:
         plan.want()
@@ -114,7 +164,7 @@ class Jobs:
         """Hand all that waits to the pool, if there is one."""
         self._enqueue()
         has_room = sum(not helper.done() for helper in self._helpers) < self._threads - 1
-        if self._queue and has_room and (helper := self._pool.submit(self._work)):
+        if self._queue and has_room and (helper := self._pool.submit(self._work, ON_POOL)):
             self._helpers.append(helper)
 
     def finish(self) -> None:
@@ -124,15 +174,11 @@ class Jobs:
         if not self._queue and not self._helpers:
             return
         with timed(UNREPORTED):  # Each thread's own report has this time, by operation.
-            reports = [self._work()]
+            reports = [self._work(ON_LOADING_THREAD)]
             helpers, self._helpers = self._helpers, []
             reports += (helper.result() for helper in helpers)
         for report in reports:
             self._report.add(report)
-
-    def close(self) -> None:
-        """Stop the pool's threads, once they have run what waits. Later plans start new ones."""
-        self._pool.stop()
 
     def _enqueue(self) -> None:
         group, self._latest = self._latest, []
@@ -143,13 +189,14 @@ class Jobs:
                 source.nbytes if isinstance(source, np.ndarray) else source.held_bytes
             )
 
-    def _work(self) -> Report:
+    def _work(self, path: tuple[str, bool, str]) -> Report:
         """Empty the queue. Each thread reports on its own, as a stopwatch serves only one."""
         report = Report(stopwatch=Stopwatch(rest=UNREPORTED) if self._is_timed else None)
         with using(None, report), suppress(IndexError):  # Another thread took the last group.
             while self._queue:
                 for job in self._queue.popleft():
                     job.run()
+                report.paths[path] += 1
         report.stop_timing()
         return report
 
@@ -159,3 +206,7 @@ def _is_worth_a_thread(plan: Plan) -> bool:
     if not isinstance(plan.source, np.ndarray) and not plan.source.is_cached:
         return True
     return max(plan.source.nbytes // 8, plan.size[0] * plan.size[1]) >= _LEAST_PIXELS_FOR_A_THREAD
+
+
+def queued(pixels: Pixels | PendingPixels) -> Pixels | PendingPixels:
+    return pixels if isinstance(pixels, np.ndarray) else pixels.queue()

@@ -135,8 +135,8 @@ def interleaved_copy(pixels: Pixels) -> Pixels:
 
 def copy_pixels(source: Pixels, target: Pixels) -> Pixels:
     """Fill `target`, and return it. NumPy is slow to mirror rows, and to reorder channels."""
-    is_reordered = (
-        source.size >= _LEAST_VALUES_FOR_KERNEL and source.strides[2] != target.strides[2]
+    is_reordered = source.size >= _LEAST_VALUES_FOR_KERNEL and (
+        source.strides[2] != target.strides[2] or target.strides[0] < 0
     )
     if is_reordered and not isinstance(kernel := kernels.find("copy"), str):
         kernel(source, target)

@@ -67,6 +67,11 @@ class Plan:
         channels, height, width = pixels.shape
         return cls(pixels, (width, height), "RGB" if channels == 3 else "L")
 
+    @property
+    def is_small(self) -> bool:
+        """Whether its pixels take much less memory than its source."""
+        return self.source.nbytes > 2 * self.size[0] * self.size[1] * len(self.mode)
+
     def then(self, operation: Operation) -> "Plan":
         child = object.__new__(Plan)
         child.source, child.step = self.source, (self, operation)

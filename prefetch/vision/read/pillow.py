@@ -4,11 +4,12 @@ import functools
 from itertools import repeat
 from typing import IO, Any, cast
 
-from PIL import Image, ImageFile
+from PIL import ExifTags, Image, ImageFile
 from PIL.BmpImagePlugin import BmpImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.MpoImagePlugin import MpoImageFile
 from PIL.PngImagePlugin import PngImageFile
+from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from prefetch.vision import formats
@@ -22,11 +23,12 @@ from prefetch.vision.context import current, note_off, timed
 from prefetch.vision.formats.encoded import EncodedImage
 from prefetch.vision.plan import MODES, Plan, runner
 from prefetch.vision.plan.image import make_lazy
+from prefetch.vision.read.decode_ahead import AheadDecoder
 from prefetch.vision.read.reader import read
 
 _JPEGS = JpegImageFile, MpoImageFile
 _DECODED_KINDS = *_JPEGS, PngImageFile
-_CACHED_KINDS = *_DECODED_KINDS, WebPImageFile, BmpImageFile
+_CACHED_KINDS = *_DECODED_KINDS, WebPImageFile, BmpImageFile, TiffImageFile
 _METHODS = "__init__", "_open", "load", "load_prepare", "load_read", "load_seek", "load_end"
 
 
@@ -53,7 +55,8 @@ def load_lazily(image: ImageFile.ImageFile) -> bool:
         # What Pillow makes of a damaged file depends on a setting, which may soon be another.
         may_wait = image.mode in MODES and (found.notes.is_checked or not reader.is_lenient)
     else:
-        source = EncodedImage(found[0], is_draft=session.fidelity == "draft")
+        decoder = AheadDecoder(found[0]) if session.files.decoding else found[0]
+        source = EncodedImage(decoder, is_draft=session.fidelity == "draft")
         loaded = found[1]
     if (source.size, source.mode) != (image.size, image.mode):
         return False
@@ -81,14 +84,21 @@ def _obstacle(image: ImageFile.ImageFile, *, has_cache: bool) -> str | None:
     if kind in _JPEGS:
         rawmode = "CMYK;I" if image.mode == "CMYK" else image.mode
         is_whole = tiles == [("jpeg", (0, 0, *image.size), 0, (rawmode, ""))]
-    elif kind is BmpImageFile and image.filename and image.mode in ("L", "P"):
-        return "Pillow maps this BMP file into memory, which is quicker"
+    elif image.filename and _is_mapped(image):
+        return f"Pillow maps this {image.format} file into memory, which is quicker"
+    elif kind is TiffImageFile and image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        return "Pillow turns this TIFF file as it loads it"
     else:  # A WebP file has a tile once its own `load` has put decoded pixels in `fp`.
         is_unloaded = not tiles if kind is WebPImageFile else bool(tiles)
         is_whole = is_unloaded and not getattr(image, "is_animated", False)
     if not is_whole or image.decoderconfig or image.fp is None:
         return f"Pillow decodes a part, a frame or a draft of this {image.format} file"
     return None
+
+
+def _is_mapped(image: ImageFile.ImageFile) -> bool:
+    is_raw = len(image.tile) == 1 and image.tile[0][0] == "raw"
+    return is_raw and image.mode in Image._MAPMODES and cast(Any, image.tile[0][3])[0] == image.mode
 
 
 @functools.lru_cache(maxsize=32)
@@ -101,6 +111,8 @@ def _are_pillows(*functions: Any) -> bool:
 
 class _PillowReader:
     """A `Reader` that gives a file's decoder, or the file in the cache."""
+
+    is_quicker = True
 
     def __init__(self, image: ImageFile.ImageFile) -> None:
         self._image = image

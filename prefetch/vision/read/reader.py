@@ -2,11 +2,8 @@
 
 import io
 import os
-from collections.abc import Callable
 from contextlib import suppress
-from typing import IO, Generic, Protocol, TypeVar
-
-import numpy as np
+from typing import IO, Protocol, TypeVar
 
 from prefetch.vision.cache import Encoded, EncodedFile, Origin
 from prefetch.vision.cache.entry import Entry
@@ -28,9 +25,11 @@ class Reader(Protocol[Made]):
 
     Attributes:
         recipe: Names all that the result depends on besides the file: library, version, options.
+        is_quicker: Whether it may beat the library's own call even without a cache.
     """
 
     recipe: str
+    is_quicker: bool
 
     def restore(self, origin: Origin, entry: Entry, policy: CachePolicy) -> Made | None:
         """The result, from the file's entry."""
@@ -45,7 +44,7 @@ def read(file: File, reader: Reader[Result]) -> Result | None:
     policy, entry = files.policy, None
     try:
         with timed("reading"):
-            origin = _origin_of(file, files)
+            origin = _origin_of(file, files, policy is not None or reader.is_quicker)
         if origin is None:
             return None
         if policy is None or origin.size in files.encoded_sizes:
@@ -65,15 +64,14 @@ def read(file: File, reader: Reader[Result]) -> Result | None:
         return None
 
 
-def _origin_of(file: File, files: FileAccess) -> Origin | None:
-    """What to decode. None where neither the cache nor reading ahead has anything to add."""
-    has_cache = files.policy is not None
+def _origin_of(file: File, files: FileAccess, is_wanted: bool) -> Origin | None:
+    """What to decode. Unless it `is_wanted`, a path is left to the library if storage is quick."""
     if type(file) is io.BufferedReader and not vars(file):
         raw = file.raw
         if type(raw) is UnopenedFile and not file.closed:
             return raw.origin if raw.opened is None else EncodedFile(raw.name, raw.opened)
         if type(raw) is io.FileIO and vars(raw).keys() == {"name"}:
-            if has_cache and isinstance(raw.name, FilePath):
+            if files.policy is not None and isinstance(raw.name, FilePath):
                 with suppress(OSError):  # It is no regular file.
                     return EncodedFile(raw.name, raw)
             file.seek(0)
@@ -81,51 +79,11 @@ def _origin_of(file: File, files: FileAccess) -> Origin | None:
     if type(file) is io.BytesIO and not vars(file):
         return Encoded(file.getvalue())
     if isinstance(file, memoryview):
-        return Encoded(file.tobytes()) if has_cache else None
+        return Encoded(file.tobytes()) if is_wanted else None
     if isinstance(file, str | bytes | os.PathLike):
         with suppress(ValueError):  # a null in the path
-            return files.ahead.take(file) or (EncodedFile(file) if has_cache else None)
+            return files.ahead.take(file) or (EncodedFile(file) if is_wanted else None)
         return None
     # Any other stream may show something else than its name or its `readall` does.
     file.seek(0)
     return Encoded(b"".join(iter(lambda: file.read(_PILLOWS_READ), b"")))
-
-
-class ArrayReader(Generic[Result]):
-    """A `Reader` for a library that decodes whole images to NumPy arrays.
-
-    `decode` gets a file's bytes, and returns the library's result, or None for a bad file.
-    """
-
-    def __init__(self, recipe: str, decode: Callable[[bytes], Result | None]) -> None:
-        self.recipe, self._decode = recipe, decode
-
-    def restore(self, origin: Origin, entry: Entry, policy: CachePolicy) -> Result | None:
-        if (array := policy.cache.read(entry)) is None:
-            return None
-        policy.record(hit=True)
-        return self.from_array(array, entry.metadata)
-
-    def decode(self, origin: Origin, policy: CachePolicy | None) -> Result | None:
-        with timed("reading"):
-            data = origin.data
-        result = call_library(self._decode, data)
-        if policy is not None:
-            policy.record(hit=False)
-            if result is not None:
-                policy.cache.save(origin, self.recipe, *self.to_array(result))
-        return result
-
-    def to_array(self, result: Result) -> tuple[np.ndarray, bytes]:
-        """What to store: an array and metadata."""
-        return np.asarray(result), b""
-
-    def from_array(self, array: np.ndarray, metadata: bytes) -> Result:
-        return array  # type: ignore[return-value]
-
-
-def call_library(decode: Callable[..., Result], *args: object, **kwargs: object) -> Result:
-    """Run a library's own decoder, and report on that."""
-    note_off("decode", "OpenCV and torchvision.io decode whole images, with their own decoders")
-    with timed("decoding"):
-        return decode(*args, **kwargs)

@@ -28,6 +28,7 @@ from tests.vision.cache.pipelines import (
     Pair,
     epoch,
     files_in,
+    size_of_entries,
     training,
     validation,
     write_images,
@@ -151,6 +152,11 @@ def test_entries_out_of_date_do_not_fill_a_kept_cache_for_good(folder, kept, cha
     assert [run(24 if change == "resize" else 20) for _ in range(3)][::2] == [COUNT, 0]
 
 
+def assert_one_entry_each(loader):
+    store = loader._extension.cache.store
+    assert (len(list(store.entries())), loader.stats.cache.size) == (COUNT, size_of_entries(store))
+
+
 def test_two_programs_fill_one_folder_at_once(folder, kept):
     def train():
         with Pair(ImageFolder(folder, training()), kept) as pair:
@@ -162,7 +168,7 @@ def test_two_programs_fill_one_folder_at_once(folder, kept):
     assert [exit_code(program) for program in [start_program(train) for _ in "ab"]] == [0, 0]
     with Pair(ImageFolder(folder, training()), kept) as pair:
         assert pair.misses() == 0
-        assert pair.cached.stats.cache.size == COUNT * 16384
+        assert_one_entry_each(pair.cached)
 
 
 @pytest.mark.parametrize("is_kept", [False, True])
@@ -188,7 +194,7 @@ def test_a_writer_killed_in_the_middle_of_an_entry(folder, kept, temporary, is_k
     with Pair(dataset, kept if is_kept else True) as pair:
         assert len(list(root.rglob("*.pixels"))) == is_kept
         assert [pair.misses(), pair.misses()] == [COUNT, 0]
-        assert pair.cached.stats.cache.size == COUNT * 16384
+        assert_one_entry_each(pair.cached)
     del pair
     gc.collect()
     # This process keeps a temporary cache until it ends.

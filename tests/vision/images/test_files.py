@@ -15,12 +15,11 @@ import pytest
 import torch
 import torchvision.transforms as T
 from PIL import Image, ImageEnhance, ImageFile, ImageOps
-from PIL.JpegImagePlugin import JpegImageFile
 from torchvision.datasets.folder import pil_loader
 from torchvision.io import read_file, write_file
 
 from prefetch.vision.cache import origin, pillow_state
-from prefetch.vision.cache.file import CachedFile
+from prefetch.vision.cache.file import CachedFile, Decoding
 from prefetch.vision.cache.notes import Notes
 from prefetch.vision.formats import jpeg
 from prefetch.vision.session import Session
@@ -84,7 +83,7 @@ def test_the_cache_changes_no_pixel(fidelity, write, cache):
         for uncached, *cached in zip(*results, strict=True):
             assert all(np.array_equal(uncached, pixels) for pixels in cached), name
         assert not report.counts["cache misses"], name
-        assert bool(report.counts["cache hits"]) == (name not in ("gif", "tiff")), name
+        assert bool(report.counts["cache hits"]) == (name != "gif"), name
 
 
 @pytest.mark.parametrize("name", ["444", "422", "420", "gray", "restart-rows", "restart-blocks"])
@@ -353,7 +352,9 @@ def test_a_file_that_is_slow_to_read_holds_up_no_other(cache):
     """
 
     def source(file):
-        return CachedFile(file, JpegImageFile, session.files.policy, "", Notes((1, 1), "L", False))
+        return CachedFile(
+            file, Decoding(bytes, ""), session.files.policy, "", Notes((1, 1), "L", False)
+        )
 
     class Slow(origin.Origin):
         @property

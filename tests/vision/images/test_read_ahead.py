@@ -203,6 +203,7 @@ def test_opencv_is_given_a_copy_and_not_the_slow_file(root, cache, monkeypatch, 
     if not has_memfd:
         monkeypatch.delattr(os, "memfd_create", raising=False)
     path, given, copy = paths_in(root)[0], [], patches._local_copy
+    Image.open(path).save(path, progressive=True)  # which OpenCV decodes itself
     monkeypatch.setattr(patches, "_local_copy", lambda data: given.append(data) or copy(data))
     with optimized(cache=cache) as report:
         ours = opencv().imread(path)
@@ -278,7 +279,7 @@ def test_a_path_that_takes_two_columns_costs_few_guesses(tmp_path, monkeypatch):
         (tmp_path / label / name).write_text(name)
     dataset = Files(lambda self, i: tmp_path.joinpath(*self.rows[i]).read_text(), rows=rows)
     fetched, fetch = [], ahead.ReadAhead._fetch
-    monkeypatch.setattr(ahead, "_MAX_FILES_PER_SAMPLE", 2)
+    monkeypatch.setattr("prefetch.vision.read.forecast._MAX_FILES_PER_SAMPLE", 2)
     monkeypatch.setattr(ahead.ReadAhead, "_fetch", lambda *a: fetched.append(a[1]) or fetch(*a))
     with optimized():
         (batch,) = DataLoader(dataset, COUNT)

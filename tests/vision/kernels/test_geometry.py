@@ -137,7 +137,7 @@ def test_rows_below_the_window_do_not_matter(rng):
         Resize((5, 5), 2, (4, 0, 3, math.nan), (0, 0, 5, 5)),
         Resize((5, 5), 2, None, (0, 0, 6, 5)),
         Resize((0, 5), 2, None, (0, 0, 0, 5)),
-        Resize((5, 5), 8, None, (0, 0, 5, 5)),
+        Resize((5, 5), 10, None, (0, 0, 5, 5)),
         Affine((5, 5), (1, 0, 0, 0, 1, math.nan), 2, (0,)),
         Affine((5, 5), (1, 0, 0, 0, 1), 2, (0,)),
         Affine((5, 5), (1, 0, 0, 0, 1, 0), 1, (0,)),

@@ -1,7 +1,5 @@
 """Runs the stages, one band at a time: from a file or its packed form, to the pixels of a box."""
 
-import io
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +7,7 @@ from PIL import Image
 
 from prefetch.compiled.loops import helper, inline, kernel, loop, scratch, thread_scratch
 from prefetch.compiled.vectors import carve
-from prefetch.vision.formats.jpeg import bitpacking, colour, header, idct, scan
+from prefetch.vision.formats.jpeg import bitpacking, colour, header, idct, probes, scan
 from prefetch.vision.formats.jpeg.layout import (
     GROUP_SIZE,
     GROUP_WIDTH,
@@ -24,7 +22,6 @@ from prefetch.vision.formats.jpeg.layout import (
 )
 from prefetch.vision.formats.jpeg.standard import FREQUENCIES
 from prefetch.vision.formats.jpeg.words import as_word
-from prefetch.vision.kernels.probing import probe_pixels
 from prefetch.vision.plan import Box, Pixels
 
 # What the loops return. A positive number asks for that much scratch memory.
@@ -205,25 +202,9 @@ class Baseline(NamedTuple):
         return None if pixels is None else (body[: offsets[-1]], offsets, pixels)
 
 
-def _probe_files() -> Iterator[bytes]:
-    """Noise in each layout. The last file's bright dots go far beyond white."""
-
-    def encode(pixels: np.ndarray, **options: int) -> bytes:
-        Image.fromarray(pixels).save(file := io.BytesIO(), "JPEG", **options)
-        return file.getvalue()
-
-    noise = probe_pixels(3).transpose(1, 2, 0)
-    for subsampling in range(3):
-        yield encode(noise, quality=90, subsampling=subsampling)
-    dots = np.full(noise.shape[:2], 128, np.uint8)
-    dots[::9, ::9] = 255
-    ones = encode(dots, quality=100)  # All its quantizers are 1.
-    yield ones.replace(bytes([1] * FREQUENCIES), bytes([7] * FREQUENCIES), 1)
-
-
 def _probe() -> bool:
     """Whether both routes give Pillow's pixels, in all of each image and in a part."""
-    for data in _probe_files():
+    for data in (*probes.noise_files().values(), probes.bright_dots()):
         if (file := read_header(data)) is None:
             return False
         width, height, channels = file.layout[:3]

@@ -9,7 +9,7 @@ The format has three layers. Section numbers are those of ISO/IEC 15948:2004, th
 `decoder.py` puts them together.
 """
 
-from prefetch.vision.formats.decoder import Unsupported
+from prefetch.vision.formats.decoder import Fallback, Unsupported
 from prefetch.vision.formats.png.chunks import SIGNATURE, read_size
 from prefetch.vision.formats.png.decoder import Png
 
@@ -19,9 +19,9 @@ __all__ = ["SIGNATURE", "Png", "check"]
 _MIN_BYTES, _MIN_PIXELS = 12_000, 400 * 400
 
 
-def check(data: bytes) -> Png:
-    """A decoder for the file, unless Pillow is quicker."""
+def check(data: bytes, fallback: Fallback | None = None) -> Png:
+    """A decoder for the file, unless the library is quicker."""
     width, height = read_size(data)
     if len(data) < _MIN_BYTES and width * height < _MIN_PIXELS:
-        raise Unsupported("Pillow decodes small PNG files, which is quicker")
-    return Png(data)
+        raise Unsupported("the library decodes small PNG files, which is quicker")
+    return Png(data, fallback)

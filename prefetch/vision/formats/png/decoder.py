@@ -4,6 +4,7 @@ The CRCs show that a file is as it was written, but not that its writer made a v
 inflating shows that, so such a fault is met late, and only if it is in the rows that are decoded.
 """
 
+import functools
 import io
 import math
 import zlib
@@ -14,9 +15,12 @@ from PIL.PngImagePlugin import PngImageFile
 
 from prefetch.vision import kernels
 from prefetch.vision.context import note_off, note_on, unpatched
-from prefetch.vision.formats.decoder import Unsupported
+from prefetch.vision.formats.decoder import Fallback, Unsupported
 from prefetch.vision.formats.png import chunks, stream
 from prefetch.vision.plan import Box, Pixels, reference
+
+_MINIATURE_SIZE = 32, 8  # a pixel for each level
+_MAX_CHUNK_BYTES = 8_000_000  # libpng's default limit, which some readers apply to the pixels too
 
 
 class Png:
@@ -24,11 +28,11 @@ class Png:
 
     can_reduce = False
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes, fallback: Fallback | None = None) -> None:
         unfilter = "isal is not installed" if stream.igzip_lib is None else kernels.find("png")
         if isinstance(unfilter, str):
-            raise Unsupported(f"Pillow decodes PNG files: {unfilter}")
-        self._unfilter = unfilter
+            raise Unsupported(f"the library decodes PNG files: {unfilter}")
+        self._unfilter, self._fallback = unfilter, fallback
         self.data, self._layout = data, (layout := chunks.read_layout(data))
         self.size, self.mode = layout.size, layout.mode
         self._row_bytes = 1 + self.size[0] * len(self.mode)  # with the byte that names its filter
@@ -53,6 +57,14 @@ class Png:
         pixel = chunks.write_chunk(b"IDAT", zlib.compress(bytes(1 + len(self.mode))))
         return chunks.write_file((1, 1), self.mode, self._layout.before, pixel, self._layout.after)
 
+    def miniatures(self) -> tuple[bytes, ...]:
+        """Small files with this one's metadata, which show how another library would treat it."""
+        layout = self._layout
+        if self.mode == "P" or max(map(len, layout.stream)) > _MAX_CHUNK_BYTES:
+            raise Unsupported("the library decodes this PNG file, for its palette or its chunks")
+        parts = layout.before, _every_level(len(self.mode)), layout.after
+        return (chunks.write_file(_MINIATURE_SIZE, self.mode, *parts),)
+
     def decode(self, box: Box, scale: int) -> tuple[Pixels, Box]:
         width, height = self.size
         image = np.empty((height, width, len(self.mode)), np.uint8)
@@ -60,7 +72,8 @@ class Png:
             note_on("decode", "isal")
             return image.transpose(2, 0, 1), (0, *box[1:])
         note_off("decode", chunks.DAMAGED)
-        return reference.to_pixels(self._load_by_pillow()), (0, 0, width, height)
+        pixels = self._fallback() if self._fallback else reference.to_pixels(self._load_by_pillow())
+        return pixels, (0, 0, width, height)
 
     def _decode_into(self, image: np.ndarray, box: Box) -> bool:
         """Make `box` of `image` valid, and all to its left. False if the stream is irregular."""
@@ -96,3 +109,11 @@ class Png:
                 except ValueError as error:
                     raise OSError("broken data stream when reading image file") from error
         return image
+
+
+@functools.cache
+def _every_level(channels: int) -> bytes:
+    """An IDAT chunk in which each channel has all 256 levels, in an order of its own."""
+    levels = np.tile(np.arange(256, dtype=np.uint8)[:, None], channels)
+    rows = np.random.default_rng(0).permuted(levels, axis=0).reshape(_MINIATURE_SIZE[1], -1)
+    return chunks.write_chunk(b"IDAT", zlib.compress(np.pad(rows, ((0, 0), (1, 0))).tobytes()))
