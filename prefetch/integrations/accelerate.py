@@ -4,7 +4,11 @@ Accelerate's own loop thus stays on top and on the caller's thread. It alone iss
 and marks the last batch, so reading ahead can move neither.
 """
 
+import itertools
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import torch
@@ -25,6 +29,8 @@ __all__ = ["prepare", "skip_first_batches"]
 
 Prepared: TypeAlias = data_loader.DataLoaderShard | data_loader.DataLoaderDispatcher
 
+_counters: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)  # by their owners' ids
+
 
 def prepare(accelerator: Accelerator, loader: Iterable[Any], **options: Any) -> Prepared:
     """`accelerator.prepare(loader)`, with prefetching.
@@ -41,7 +47,9 @@ def prepare(accelerator: Accelerator, loader: Iterable[Any], **options: Any) -> 
             f"Accelerate has no loader to prefetch for in a {type(prepared).__name__}. Pass a "
             "DataLoader, or shard the source yourself and wrap it in a PrefetchLoader."
         )
-    return _insert(prepared, {"device": accelerator.device} | options, skipped=0)
+    return _insert(
+        prepared, {"device": accelerator.device} | options, 0, _number(accelerator, options)
+    )
 
 
 def optimize_prepared(prepared: Prepared, device: DeviceLike, options: dict[str, Any]) -> Prepared:
@@ -49,11 +57,11 @@ def optimize_prepared(prepared: Prepared, device: DeviceLike, options: dict[str,
     options = options | {"optimize": True}
     options["device"] = PartialState().device if device is None else device
     if not is_prefetching(prepared):
-        return _insert(prepared, options, skipped=0)
+        return _insert(prepared, options, 0, _number(prepared.dataset, options))
     feed = prepared.base_dataloader
     prepared.base_dataloader = feed.source
     try:
-        return _insert(prepared, options, feed.skipped)
+        return _insert(prepared, options, feed.skipped, feed.number)
     except BaseException:
         prepared.base_dataloader = feed
         raise
@@ -72,7 +80,7 @@ def skip_first_batches(loader: Prepared, num_batches: int = 0) -> Prepared:
     rest.iteration = loader.iteration  # Accelerate before 1.15 starts again from epoch 0.
     # From an iterable dataset Accelerate drops batches after us, so those count by themselves.
     skipped = feed.skipped + num_batches if traits.is_indexed(feed.source) else 0
-    rest = _insert(rest, feed.options, skipped)
+    rest = _insert(rest, feed.options, skipped, feed.number)
     report_stats(rest, feed.report)
     return rest
 
@@ -88,6 +96,11 @@ def close_after_each_epoch(loader: Prepared) -> None:
     feed.closes = not traits.is_persistent(feed.source)
 
 
+def continue_first_loader(loader: Prepared) -> None:
+    """Give `transform` the first loader's random numbers, as a Trainer may resume with this one."""
+    loader.base_dataloader.number = 0
+
+
 def is_prefetching(loader: object) -> bool:
     return isinstance(getattr(loader, "base_dataloader", None), _Feed)
 
@@ -96,9 +109,22 @@ def is_prepared(loader: object) -> bool:
     return isinstance(loader, Prepared)
 
 
-def _insert(prepared: Prepared, options: dict[str, Any], skipped: int) -> Prepared:
+def _number(owner: object, options: dict[str, Any]) -> int:
+    """Count the loaders with a `transform` that an accelerator, or a dataset, has had.
+
+    Accelerate counts each one's epochs from 0, so this is what gives each its own random numbers.
+    """
+    if options.get("transform") is None:
+        return 0
+    if id(owner) not in _counters:
+        with suppress(TypeError):  # A list has no weak references, so its counter stays.
+            weakref.finalize(owner, _counters.pop, id(owner))
+    return next(_counters[id(owner)])
+
+
+def _insert(prepared: Prepared, options: dict[str, Any], skipped: int, number: int) -> Prepared:
     kind = _StatefulFeed if traits.is_stateful(prepared.base_dataloader) else _Feed
-    prepared.base_dataloader = kind(prepared, options, skipped)
+    prepared.base_dataloader = kind(prepared, options, skipped, number)
     prepared.device = None  # or it would move the fields of `keep_on_cpu`
     return prepared
 
@@ -106,7 +132,9 @@ def _insert(prepared: Prepared, options: dict[str, Any], skipped: int) -> Prepar
 class _Loader(PrefetchLoader[Any]):
     """A loader that leaves sharding, counting epochs and keeping state to Accelerate."""
 
-    def start(self, epoch: int, skipped: int) -> Iterator[Any]:
+    def start(self, epoch: int, skipped: int, number: int) -> Iterator[Any]:
+        if (progress := self._engine.progress).needs_seeds and progress.seed is None:
+            progress.seed = torch.initial_seed() + number
         self._engine.assume_sharded()
         self._engine.next_epoch = epoch
         return LoaderIterator(self._engine, self.__len__).start(skipped=skipped)
@@ -126,12 +154,14 @@ class _Feed:
 
     report: Callable[[Stats], None] | None = None
     closes = False  # after each epoch
-    _resumed_at = _open_iterators = 0
+    _resumed_at = _open_iterators = number = 0
 
-    def __init__(self, prepared: Prepared, options: dict[str, Any], skipped: int) -> None:
+    def __init__(
+        self, prepared: Prepared, options: dict[str, Any], skipped: int, number: int
+    ) -> None:
         self.source = prepared.base_dataloader
         self.options = options
-        self.skipped = skipped
+        self.skipped, self.number = skipped, number
         self._prepared = prepared
         is_dispatcher = isinstance(prepared, data_loader.DataLoaderDispatcher)
         self._broadcasts = is_dispatcher and prepared.state.num_processes > 1
@@ -147,7 +177,9 @@ class _Feed:
             self.report(self._loader.stats)
         if self._broadcasts and self._prepared.state.process_index:
             return iter(self.source)  # never read, but its start draws from the loop's generator
-        batches = self._loader.start(self._prepared.iteration, self.skipped + self._resumed_at)
+        batches = self._loader.start(
+            self._prepared.iteration, self.skipped + self._resumed_at, self.number
+        )
         self._resumed_at = 0
         if self.closes:
             batches = self._then_close(batches)

@@ -84,4 +84,6 @@ def _get_loader(
     accelerate.report_stats(loader, report)
     if is_for_one_epoch:  # the Accelerator keeps every loader that it has ever prepared
         accelerate.close_after_each_epoch(loader)
+    else:
+        accelerate.continue_first_loader(loader)
     return loader

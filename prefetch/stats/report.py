@@ -10,7 +10,7 @@ from prefetch.stats.figures import Figures
 WIDTH = 80
 _INDENT = 18
 _FILES_SHOWN = 3
-_MOST_GAIN = 100  # A loop beyond it is empty, and its steps' times are noise.
+_MOST_GAIN = 20  # A loop beyond it is all but empty, and its steps' times are noise.
 _LEAST_SHARE = 0.03  # of a sample's time, for a stage to be listed
 
 
@@ -46,7 +46,7 @@ def describe(epoch: int | None, figures: Figures, paths: FastPaths) -> str:
         gain = 1 + figures.wait_seconds / figures.step_seconds
         rows["most to gain"] = f"{gain:.2f}x, if the loop never waited"
         if gain > _MOST_GAIN:
-            rows["most to gain"] = "unknown, as the loop does little but wait"
+            rows["most to gain"] = f"over {_MOST_GAIN}x, as the loop does little but wait"
         rows["try next"] = advise(figures, paths)
     rows |= {name.replace("_", " "): state for name, state in paths.as_dict().items()}
     if (cache := paths.extension.cache_figures()) is not None:

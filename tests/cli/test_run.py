@@ -255,6 +255,7 @@ def test_the_options_reach_the_scripts_process(prefetch, monkeypatch, tmp_path):
         ("run", "needs a script"),
         ("run -m", "needs a script"),
         ("run --threads 0 a.py", "from 1 up"),
+        ("run --device 0 a.py", "such as auto, cuda or cuda:1"),
         ("run --cache-size 1GB a.py", "without --cache"),
         ("run --cache --cache-size much a.py", "such as 40GB"),
         ("run --cache-dir pyproject.toml a.py", "must be a folder"),

@@ -281,6 +281,21 @@ def case_an_unprepared_loader_is_sharded_and_keeps_fields_on_the_cpu(folder):
     }
 
 
+def case_a_loader_prepared_for_each_epoch_draws_new_numbers(folder):
+    def noise_of_two_epochs(wrap):
+        torch.manual_seed(0)
+        accelerator, samples = accelerator_of(), Samples(LENGTH)
+        loaders = (wrap(accelerator, loader_of(samples), lambda _: torch.rand(1)) for _ in "ab")
+        return [[noise.item() for noise in loader] for loader in loaders]
+
+    for wrap in (
+        lambda accelerator, loader, noise: prepare(accelerator, loader, transform=noise),
+        lambda accelerator, loader, noise: optimize(accelerator.prepare(loader), transform=noise),
+    ):
+        first, second = noise_of_two_epochs(wrap)
+        assert not set(first) & set(second) and noise_of_two_epochs(wrap) == [first, second]
+
+
 def case_misuse_is_refused(folder):
     accelerator = accelerator_of()
     for source in (shuffled(), loader_of(Stream(4))):

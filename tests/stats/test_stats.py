@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from prefetch import PrefetchLoader, Timer
+from prefetch.stats.advice import advise
 from prefetch.stats.figures import Figures
 from prefetch.stats.summary import Ranks
 from tests.support import filled, numbered_loader
@@ -188,3 +189,13 @@ def test_the_start_up_has_the_time_in_iter_but_not_the_time_until_next(monkeypat
     now[0] += 100
     assert list(batches) == [0, 1, 2]
     assert loader.stats.startup_seconds == 2
+
+
+def test_an_empty_loop_is_promised_no_gain_of_thousands(clock):
+    assert "most to gain    over 20x" in str(run(clock, 30, 0, 0.001))
+
+
+def test_advice_names_no_transform_that_was_not_given():
+    loader = PrefetchLoader([torch.zeros(1, 3, 2, 2, dtype=torch.uint8)], "cpu", mean=0.5, std=0.5)
+    figures = Figures(9, step_seconds=1, copy_wait_seconds=1, transform_seconds=1)
+    assert advise(figures, loader.stats._paths) == "normalize fewer or smaller images"

@@ -1,6 +1,7 @@
 """`optimize`'s options, its figures, and what it leaves as it was."""
 
 import gc
+import pickle
 import sys
 import threading
 import time
@@ -342,3 +343,52 @@ def test_erased_frames_of_a_clip(device, arrivals):
     loader = loader_of(Pictures(ENDINGS["erased"], clip))
     assert_equal(seeded_epoch(optimize(loader, device)), seeded_epoch(loader))
     assert len(arrivals) == 2
+
+
+def _spin(seconds):
+    end = time.perf_counter() + seconds
+    while time.perf_counter() < end:
+        sum(range(2000))
+
+
+def _slow_sample(dataset, index):
+    time.sleep(0.004)
+    _spin(0.002)
+    return dataset.transform(picture(index))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_stats_name_the_costliest_functions_in_the_dataset(workers):
+    ours = optimize(loader_of(Pictures(sample=_slow_sample, length=16), num_workers=workers), "cpu")
+    list(ours)
+    functions = ours.stats.costliest_functions
+    assert len(functions) == 3 and sys.getprofile() is None
+    assert set(list(functions)[:2]) == {
+        "sleep in _slow_sample (test_optimize.py)",
+        "sum in _spin (test_optimize.py)",
+    }
+    assert "in the dataset  " in str(ours.stats)
+    assert pickle.loads(pickle.dumps(ours.stats)).costliest_functions == functions
+
+
+def test_a_profiler_of_the_users_is_left_in_place():
+    ours = optimize(loader_of(Pictures(sample=_slow_sample, length=12)), "cpu")
+    sys.setprofile(own := lambda *_: None)
+    try:
+        list(ours)
+        assert sys.getprofile() is own and not ours.stats.costliest_functions
+    finally:
+        sys.setprofile(None)
+
+
+def test_a_path_is_on_only_for_the_images_that_took_it(photo_root):
+    def sample(dataset, index):
+        return dataset.transform(picture(index)) if index < 8 else torch.zeros(3, 8, 8)
+
+    ours = optimize(loader_of(Pictures(sample=sample, length=16)), "cpu", threads=4)
+    list(ours)
+    assert "for 50% of the images" in ours.stats.paths["normalization"]
+    assert ours.stats.paths["threads"].startswith("off")
+    full = optimize(loader_of(folder(photo_root, training())), "cpu", cache=True, cache_size=1)
+    list(full), list(full)
+    assert full.stats.paths["cache"] == "off: it is full"

@@ -248,7 +248,7 @@ def test_without_workers_few_batches_of_other_data_are_patched_for():
     loader = DataLoader(range(300), collate_fn=lambda _: Image.open.__code__ is not original)
     with enable():
         patched = [number for number, is_patched in enumerate(loader) if is_patched]
-    assert patched == [0, 1, 256, 257]
+    assert patched == [0, 1, 2, 256, 257]
 
 
 @WORKERS
@@ -301,8 +301,8 @@ def test_a_dataset_for_each_step_does_not_pile_up(photos, monkeypatch):
     monkeypatch.setattr(scopes, "_MAX_SUMMARIES", 3)
     with enable() as scope:
         list(photos())
-        for _ in range(5):
-            list(DataLoader(TensorDataset(torch.arange(8))))
+        for dataset in [TensorDataset(torch.arange(8)) for _ in range(5)]:
+            list(DataLoader(dataset))
     assert is_decoding(scope) == [True, False, False]
 
 
@@ -467,3 +467,14 @@ def test_threads_are_reported_copied_and_stopped(photos, monkeypatch):
         loader = optimize(photos(workers), "cpu", threads=threads)
         list(loader)
         assert loader.stats.paths["threads"].startswith(state)
+
+
+def test_loaders_made_for_each_step_share_a_summary_and_later_images_are_still_met():
+    def sample(dataset, index):
+        return dataset.transform(Image.new("RGB", (9, 9))) if dataset.length > 4 else index
+
+    with enable() as scope:
+        for length in (*[4] * 20, 20):
+            list(loader_of(Pictures(sample=sample, length=length)))
+    (summary,) = scope.summaries
+    assert summary.attachment.has_images

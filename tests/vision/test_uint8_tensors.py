@@ -8,7 +8,6 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import tv_tensors
-from torchvision.datasets import ImageFolder
 from torchvision.io import decode_image
 from torchvision.transforms import InterpolationMode, v2
 from torchvision.transforms.v2 import functional as F
@@ -19,6 +18,7 @@ from prefetch.vision.formats.jpeg import Jpeg
 from prefetch.vision.plan import TORCH_FILTERS, Resize
 from tests.vision.datasets import assert_equal, seeded_epoch
 from tests.vision.images.support import encode, exif, optimized, photo
+from tests.vision.pipelines import folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 
@@ -135,7 +135,8 @@ def test_a_crop_reaches_the_decoder(start, steps, paths, monkeypatch):
 @pytest.mark.parametrize("cache", [False, True])
 def test_a_loader_gives_the_plain_batches(photo_root, device, ending, options, cache):
     steps = v2.Compose([v2.RandomResizedCrop(24), v2.RandomHorizontalFlip(), *ending])
-    plain = DataLoader(ImageFolder(photo_root, steps, loader=STARTS["decode_image"]), 4, **options)
+    plain = DataLoader(folder(photo_root, steps), 4, **options)
+    plain.dataset.loader = STARTS["decode_image"]
     with optimize(plain, device, threads=2, cache=cache) as ours:
         for _ in range(2):
             assert_equal(seeded_epoch(ours), seeded_epoch(plain))

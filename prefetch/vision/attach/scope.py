@@ -75,6 +75,7 @@ class IteratorState:
     buffers: SharedBuffers | None = None  # with workers
     last_batch_time: float | None = None
     spare_indices: Sequence[Any] = ()
+    reads: int = 0
 
     def attach(self, loader: Any, receiver: Receiver) -> dict[str, Any]:
         """The attributes that the iterator must see on its loader."""
@@ -92,7 +93,9 @@ class IteratorState:
 
     def read(self, read: Callable[[], Any]) -> Any:
         attachment = self.summary.attachment
-        if self.has_workers or not self.summary.watches_next_batch:
+        self.reads += 1
+        # A summary may have served other datasets, so a loader that goes on is watched once too.
+        if self.has_workers or not (self.summary.watches_next_batch or self.reads == _WATCHED + 1):
             return read()
         if self.session is None:
             self.session = attachment.new_session(0)
@@ -116,6 +119,7 @@ class Scope:
         self.summaries: list[LoaderSummary] = []
         self._warnings: set[str] = set()
         self._by_dataset: dict[tuple[Any, ...], LoaderSummary] = {}
+        self._spare: dict[tuple[Any, ...], LoaderSummary] = {}  # by the class of their datasets
         self._running: weakref.WeakSet[IteratorState] = weakref.WeakSet()
 
     def open(self, *, outermost: bool = False) -> Self:
@@ -261,19 +265,30 @@ class Scope:
         summary = self._by_dataset.get(key)
         if summary is not None and summary.process == os.getpid():
             return summary
-        name = f"{type(dataset).__name__}, num_workers={workers}"
-        summary = self._by_dataset[key] = LoaderSummary(
-            name, self.attachment or Attachment(self.options, times_steps=False), os.getpid()
-        )
+        summary = self._spare.pop((type(dataset), *key[1:]), None)
+        if summary is None or summary.process != os.getpid():
+            summary = self._new_summary(f"{type(dataset).__name__}, num_workers={workers}")
+        self._by_dataset[key] = summary
+        try:
+            weakref.finalize(dataset, self._retire, key, type(dataset))
+        except TypeError:  # A list has no weak references.
+            weakref.finalize(loader, self._retire, key, type(dataset))
+        return summary
+
+    def _retire(self, key: tuple[Any, ...], kind: type) -> None:
+        """A summary without images serves the next such dataset, as each step may make one."""
+        summary = self._by_dataset.pop(key, None)
+        if summary is not None and not summary.attachment.has_images:
+            self._spare[kind, *key[1:]] = summary
+
+    def _new_summary(self, name: str) -> LoaderSummary:
+        attachment = self.attachment or Attachment(self.options, times_steps=False)
+        summary = LoaderSummary(name, attachment, os.getpid())
         if len(self.summaries) >= _MAX_SUMMARIES:
             self.summaries.remove(
                 min(self.summaries, key=lambda each: (each.attachment.has_images, each.batches))
             )
         self.summaries.append(summary)
-        try:
-            weakref.finalize(dataset, self._by_dataset.pop, key, None)
-        except TypeError:  # A list has no weak references.
-            weakref.finalize(loader, self._by_dataset.pop, key, None)
         return summary
 
     def _check_foreign(self, iterator: Any, state: IteratorState | None) -> None:

@@ -5,6 +5,7 @@ the result of a fixed resize. So most images take one lookup. Other pixels get e
 """
 
 import ast
+import functools
 import json
 import marshal
 import pickle
@@ -56,11 +57,16 @@ class Notes(NamedTuple):
         return PACKED * bool(self.packed) + marshal.dumps(tuple(self._replace(window=window)), 4)
 
 
+@functools.lru_cache(maxsize=1)  # A hit asks when it opens its image, and when it loads it.
+def _unpack(metadata: bytes) -> Notes:
+    return Notes(*marshal.loads(metadata.removeprefix(PACKED)))
+
+
 def notes_of(entry: Entry) -> Notes | None:
     """The notes of an entry of any release. None if it has none, or they are damaged."""
     metadata = entry.metadata
     if entry.is_banded:
-        return Notes(*marshal.loads(metadata.removeprefix(PACKED)))
+        return _unpack(metadata)
     if xxh3_64_digest(metadata[8:]) == metadata[:8]:  # the second format, with its own checksum
         return Notes(*marshal.loads(metadata[8:]))._replace(opened=b"")
     if not metadata.startswith(b"[") or entry.read() is None:

@@ -146,7 +146,7 @@ def pack_images(tree: Tree, session: Session, count: int, *, is_last: bool = Tru
             session.report.paths["normalization", True, UINT8] += count
     elif session.strict and not is_empty(tree):
         raise ValueError(refusal(obstacle))
-    elif is_known or (is_last and session.has_met_images() and not is_empty(tree)):
+    elif is_known or (is_last and not is_empty(tree)):
         session.report.paths["normalization", False, obstacle] += count
     return with_leaves(tree, packed)
 

@@ -180,9 +180,9 @@ class Floats(NamedTuple):
         for frame in self.frames:
             if frame.table is not source:
                 source, derived = frame.table, derive_table(frame.table, name, constants, function)
-            if derived is None or frame.patches:
+            if derived is None or source is None or frame.patches:
                 return None
-            pixels = queued(frame.pixels)
+            pixels = queued(frame.pixels) if source.dtype is torch.uint8 else frame.pixels
             if pixels.shape[0] != derived.table.channels:  # Three means make three of gray.
                 if self.order != PLANAR:
                     return None

@@ -3,9 +3,10 @@
 from prefetch.vision.formats import jpeg, png
 from prefetch.vision.formats.decoder import Decoded, Decoder, Fallback, Unsupported
 
-__all__ = ["SIGNATURES", "Decoded", "Decoder", "Unsupported", "check"]
+__all__ = ["SIGNATURES", "SUFFIXES", "Decoded", "Decoder", "Unsupported", "check"]
 
 SIGNATURES = jpeg.SIGNATURE, png.SIGNATURE
+SUFFIXES = ".jpg", ".jpeg", ".png"  # They only tell whether a file is worth a look.
 
 
 def check(data: bytes, fallback: Fallback | None = None) -> jpeg.Jpeg | png.Png:

@@ -17,7 +17,7 @@ from prefetch.vision.cache.file import CachedFile
 from prefetch.vision.cache.image import CachedImage
 from prefetch.vision.cache.policy import CachePolicy
 from prefetch.vision.context import active, current, note_off, timed, unpatched
-from prefetch.vision.formats import SIGNATURES, Decoder
+from prefetch.vision.formats import SIGNATURES, SUFFIXES, Decoder
 from prefetch.vision.patching import Function
 from prefetch.vision.plan import Operations, Pixels, runner
 from prefetch.vision.read.arrays import ImageReader
@@ -26,7 +26,7 @@ from prefetch.vision.read.reader import read
 from prefetch.vision.read.unreadable import blame_file
 
 _IMREAD_COLOR_RGB = 256
-_SUFFIXES = ".jpg", ".jpeg", ".png", ".webp"  # of the files that take long to decode
+_SUFFIXES = *SUFFIXES, ".webp"  # which the pool can decode ahead
 _HAS_OWN_LIMITS = any(name.startswith("OPENCV_IO_MAX_IMAGE_") for name in os.environ)
 
 
@@ -102,7 +102,9 @@ def imdecode(original: Function, buf: Any, *args: Any, **kwargs: Any) -> Any:
             and (reader := _reader_for(original, decode, args, kwargs))
         ):
             reader.is_quicker = buf.flat[:8].tobytes().startswith(SIGNATURES)
-            pixels = read(buf.data, reader)
+            is_whole = type(buf.base) is bytes and len(buf.base) == size  # as from `frombuffer`
+            is_wanted = is_whole and reader.is_quicker
+            pixels = read(io.BytesIO(buf.base) if is_wanted else buf.data, reader)
         if pixels is None and (pixels := _call(original, buf, *args, **kwargs)) is None:
             unreadable.note_none(unreadable.name_of_bytes(size))
     except Exception as error:

@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode, has_torch_function
 
 from prefetch.vision import plan as operations
 from prefetch.vision.context import current, note_off, unpatched, using
+from prefetch.vision.floats.tensor import LazyTensor
 from prefetch.vision.patches.compose import in_float32
 from prefetch.vision.patches.pillow import are_numbers, is_too_large, margins_of
 from prefetch.vision.patching import Function
@@ -236,9 +237,11 @@ def random_apply(original: Function, self: Any, img: Any) -> Any:
 
 @_probed(lambda: [(sys.modules[_V2].RandomResizedCrop(4), [image]) for image in _crop_examples()])
 def random_box_v2(original: Function, self: Any, flat_inputs: list[Any]) -> Any:
-    if not (len(flat_inputs) == 1 and isinstance(flat_inputs[0], Image.Image)):
+    image = flat_inputs[0] if len(flat_inputs) == 1 else None
+    if not isinstance(image, Image.Image | LazyTensor):
         return original(self, flat_inputs)
-    box = _draw_box(flat_inputs[0].size, self.scale, self.ratio, self._log_ratio.tolist())
+    size = image.size if isinstance(image, Image.Image) else (image.size(-1), image.size(-2))
+    box = _draw_box(size, self.scale, self.ratio, self._log_ratio.tolist())
     return dict(zip(("top", "left", "height", "width"), box, strict=True))
 
 

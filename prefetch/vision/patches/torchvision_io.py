@@ -12,7 +12,7 @@ import torch
 from prefetch.vision.cache.file import CachedFile
 from prefetch.vision.cache.image import CachedImage
 from prefetch.vision.context import current, note_off, timed, unpatched
-from prefetch.vision.formats import SIGNATURES, Decoder
+from prefetch.vision.formats import SIGNATURES, SUFFIXES, Decoder
 from prefetch.vision.formats.encoded import EncodedImage
 from prefetch.vision.patches.floats import lazy_uint8
 from prefetch.vision.patching import Function
@@ -71,7 +71,7 @@ def read_file(original: Function, path: str) -> Any:
 
 
 def decode_path(original: Function, *args: Any, **kwargs: Any) -> Any:
-    """Look a file up in the cache by its path, so that a hit need not open it."""
+    """Read by path, which spares the bytes' tensor, and a cache hit the opening of its file."""
     module = sys.modules[MODULE]
 
     def decode(data: bytes) -> Any:
@@ -80,11 +80,15 @@ def decode_path(original: Function, *args: Any, **kwargs: Any) -> Any:
 
     skipped = module.read_file, module.decode_image
     is_known = all(getattr(each, "__globals__", None) is vars(module) for each in skipped)
-    if current().cache is None or not (is_known and args and isinstance(args[0], str | Path)):
+    if not (is_known and args and isinstance(args[0], str | Path)):
         return original(*args, **kwargs)
     recipe = f"torchvision {sys.modules['torchvision'].__version__} path {args[1:]} {kwargs}"
+    reader = _TensorReader(recipe, decode)
+    reader.is_quicker = str(args[0]).lower().endswith(SUFFIXES)
+    if not reader.is_quicker and current().cache is None:
+        return original(*args, **kwargs)
     try:
-        image = read(str(args[0]), _TensorReader(recipe, decode))
+        image = read(str(args[0]), reader)
     except RuntimeError as error:
         blame_file(error, args[0])
         raise

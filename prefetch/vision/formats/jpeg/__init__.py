@@ -39,7 +39,7 @@ class Jpeg:
         read_header = kernels.find("jpeg")
         file: Baseline | None = None if isinstance(read_header, str) else read_header(data)
         if fallback and not file:
-            obstacle = read_header if isinstance(read_header, str) else "it is not a usual baseline"
+            obstacle = read_header if isinstance(read_header, str) else "it is progressive or rare"
             raise Unsupported(f"the library decodes this JPEG file: {obstacle}")
         frame = file.layout if file else library.check(data)
         self.data, self._baseline, self._fallback = data, file, fallback
