@@ -10,11 +10,12 @@ from PIL import Image, ImageOps
 from torch.utils.data import DataLoader, TensorDataset
 from torchvision import transforms as v1
 from torchvision.datasets import ImageFolder
-from torchvision.transforms import functional
+from torchvision.transforms import functional, v2
 
 import prefetch
-from benchmarks.photos import TO_FLOATS, TRANSFORMS, photo_folder, spread
+from benchmarks.photos import TO_FLOATS, TRANSFORMS, epoch, photo_folder, source, spread
 from prefetch import enable, optimize
+from prefetch.vision.patches import uint8
 
 PACKAGE = os.path.dirname(prefetch.__file__)
 
@@ -120,3 +121,18 @@ def test_python_calls(race, work, cache, target):
     # The other files run once for each batch.
     used = sum(number > 0.5 for number in files.values())
     race.report(f"{name}: files", used, at_most=None if cache else 18)
+
+
+def test_the_jitter_of_uint8_tensors_earns_its_code(race, monkeypatch):
+    def loader():
+        steps = v2.ToImage(), v2.RandomResizedCrop(224), v2.ColorJitter(0.4, 0.4, 0.4, 0.1)
+        dataset = spread(ImageFolder(photo_folder()[0], v2.Compose(steps)), 256)
+        next(iter(started := optimize(source(dataset), "cpu")))  # Its workers keep the patches.
+        return started
+
+    with loader() as ours:
+        monkeypatch.setattr(uint8, "_by_kernel", lambda *_: "it is taken out")
+        with loader() as without:
+            seconds = race(lambda: epoch(ours), without=lambda: epoch(without), rounds=3)
+    gain = seconds["without"] / seconds["ours"]
+    race.report("ColorJitter on uint8 tensors: x the speed without its kernels", gain, at_least=1.1)

@@ -29,12 +29,14 @@ class Extension:
         steps: Work on the device, in order, before the loader's own `Normalize` and `transform`.
         speeds_up_images: Whether it is `optimize`'s, so that nobody need advise that.
         keeps_arrays: Whether NumPy's arrays stay arrays, unless an option asks for work on them.
+        is_one_ahead: Whether the user's loader works on batch N+1 before it yields N. To keep the
+            order of the random draws, the engine then waits for N+1 too.
         function, arguments: The public function that makes such a loader, and its arguments beyond
             the loader's own options. A pickle holds these in place of the extension.
     """
 
     steps: Sequence[Step] = ()
-    speeds_up_images = keeps_arrays = False
+    speeds_up_images = keeps_arrays = is_one_ahead = False
     function: str = "PrefetchLoader"
     arguments: Mapping[str, Any] = {}
 

@@ -97,8 +97,14 @@ class Restartable:
     def restart(self) -> None:
         raise NotImplementedError
 
+    def close(self) -> None:
+        raise NotImplementedError
+
     def _reset(self, loader: Any) -> None:
         self.restart()
+
+    def _shutdown_workers(self) -> None:
+        self.close()
 
 
 def map_batches(iterator: Any, function: Callable[[Any], Any]) -> None:

@@ -60,6 +60,17 @@ def test_classifier_resumes_in_the_middle_of_an_epoch(capsys):
     assert_same_training("resumed.pt", "whole.pt")
 
 
+def test_classifier_resumes_with_the_crops_of_a_folder():
+    for split in ("train", "val"):
+        for seed in range(12):
+            save_noise(f"data/{split}/{seed % 2}/{seed}.png", seed)
+    arguments = ["--folder=data", "--batch-size=2", "--workers=1", "--size=32"]
+    train_classifier.main([*arguments, "--steps=4", "--checkpoint=whole.pt"])
+    for _ in range(2):
+        train_classifier.main([*arguments, "--steps=2", "--checkpoint=resumed.pt"])
+    assert_same_training("resumed.pt", "whole.pt")
+
+
 def test_classifier_runs_and_resumes_under_torchrun(tmp_path):
     launch = Launch(["tests.example_cases"], tmp_path, [2], torchrun=True)
     launch.check("tests.example_cases", "resume", 2)

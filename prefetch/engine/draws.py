@@ -7,7 +7,7 @@ import torch
 
 from prefetch.device import device_module
 from prefetch.engine.reader import Item, Reader
-from prefetch.source.generators import Generators
+from prefetch.source.generators import DatasetGenerators, Generators
 
 _DEVICE = "device"
 
@@ -38,7 +38,7 @@ class RngAwareReader(Reader):
         """`repeat` makes the source give its last batch again."""
         super().__init__(*work)
         self._draws, self._repeat = draws, repeat
-        self._generators = Generators(draws.loader)
+        self._generators, self._datasets = Generators(draws.loader), DatasetGenerators(draws.loader)
         self._device_module = device_module(draws.device)
         self._states: dict[str, Any] = {}  # as last seen
         self._taken_back: dict[str, Any] = {}  # the states after the read ahead
@@ -84,7 +84,7 @@ class RngAwareReader(Reader):
 
     def _drawn(self) -> set[str]:
         """The RNGs that have changed since the last call."""
-        before, now = self._states, self._generators.get()
+        before, now = self._states, self._generators.get() | self._datasets.get()
         now[_DEVICE] = self._device_module.get_rng_state(self._draws.device).numpy().tobytes()
         self._states = now
         return set() if now == before else {name for name in before if now[name] != before[name]}
@@ -92,4 +92,5 @@ class RngAwareReader(Reader):
     def _set(self, states: dict[str, Any]) -> None:
         if states:
             self._generators.set(states)
+            self._datasets.set(states)
             self._states = self._states | states

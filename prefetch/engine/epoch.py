@@ -24,7 +24,12 @@ class Epoch:
     """
 
     def __init__(
-        self, reader: Reader, issuer: Issuer, progress: Progress, position: Position
+        self,
+        reader: Reader,
+        issuer: Issuer,
+        progress: Progress,
+        position: Position,
+        is_one_ahead: bool,
     ) -> None:
         self.reader = reader
         self.is_closed = False
@@ -33,6 +38,7 @@ class Epoch:
         self._progress = progress
         self._position = position
         self._ahead: Item | None = None
+        self._is_one_ahead = is_one_ahead  # see `Extension`
         self._detached = _detached_calls()
         next(self._detached)
         self._closed_because: str | None = None
@@ -71,18 +77,22 @@ class Epoch:
         if side is not None:
             side.limit_run_ahead()
         item, self._ahead = self._ahead or self._issue(reader.get()), None
-        while not (item.is_end or reader.deliver(item)):
+        while not (item.is_end or item.is_delivered or reader.deliver(item)):
             self.next_index -= 1
             item = self._issue(reader.get())
         if item.is_end or item.is_failed_wait:
             return item
+        following = None
+        if self._is_one_ahead and item.error is None:
+            following = self._detached.send((self._take_next,))
+            next(self._detached)
         if side is not None:
             meter.mark("late")
             # Before N+1 is issued, so that the step waits for N alone.
             side.hand_over(item.issued.tensors, has_hidden=item.issued.has_hidden)
             meter.mark("in transit")
-        if issuer.looks_ahead and item.error is None:
-            self._ahead = self._detached.send((self._look_ahead, item.issued))
+        if following or (issuer.looks_ahead and item.error is None):
+            self._ahead = self._detached.send((self._look_ahead, item.issued, following))
             next(self._detached)
             if self._ahead is not None and self._ahead.error is not None:
                 _clear_calling_frames(self._ahead.error)
@@ -107,9 +117,14 @@ class Epoch:
                 del item, staged, self  # the traceback keeps this frame
         return item
 
-    def _look_ahead(self, current: Issued) -> Item | None:
+    def _take_next(self) -> Item:
+        item = self.reader.get()
+        item.is_delivered = item.is_end or self.reader.deliver(item)
+        return item
+
+    def _look_ahead(self, current: Issued, ahead: Item | None) -> Item | None:
         """Issue the next item if it is ready, and raise if its transform overwrites `current`."""
-        if (ahead := self.reader.get_if_ready()) is None:
+        if (ahead := ahead or self.reader.get_if_ready()) is None:
             return None
         if self._issuer.transform is None:
             return self._issue(ahead)

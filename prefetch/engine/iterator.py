@@ -187,7 +187,7 @@ class LoaderIterator:
         stager = _make_stager(engine, workers)
         issuer = Issuer(stager, engine.steps, transform, meter, engine.depth)
         reader, why_no_thread = _make_reader(engine, workers, stager, meter, position)
-        epoch = Epoch(reader, issuer, progress, position)
+        epoch = Epoch(reader, issuer, progress, position, _is_one_ahead(engine, workers))
 
         engine.add_epoch(epoch)
         source = engine.source
@@ -211,6 +211,10 @@ def _make_stager(engine: Engine, workers: Workers) -> Stager:
         shared=workers.shared,
         keeps_layout=workers.keeps_layout,
     )
+
+
+def _is_one_ahead(engine: Engine, workers: Workers) -> bool:
+    return workers.extension.is_one_ahead and engine.depth > 0
 
 
 def _why_no_reading_ahead(engine: Engine, workers: Workers) -> str | None:
@@ -249,7 +253,8 @@ def _make_reader(
         return Reader(*parts, reads_ahead=False), reason
     if reason := _why_no_thread(engine, workers):
         runs_no_code = traits.is_in_memory(loader) or isinstance(workers.feed, WorkerFeed)
-        if runs_no_code or not has_streams(device):  # without streams, nothing is read ahead
+        # Without streams, nothing is read ahead that the user's loader would not read.
+        if runs_no_code or not has_streams(device) or _is_one_ahead(engine, workers):
             return Reader(*parts), reason
         repeat = None
         if workers.sampler_proxy is not None and traits.can_repeat_a_read(loader):

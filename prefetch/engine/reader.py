@@ -34,6 +34,7 @@ class Item:
     issued: Issued = NOTHING
     is_failed_wait: bool = False  # a timeout or a worker's death, which stands for no batch
     is_from_source: bool = True  # and not a timeout of the loop's own wait
+    is_delivered: bool = False  # early, as the user's loader would have taken it
 
 
 Recorder = Callable[[Any], Any]  # makes `source_state` from the batch, or from None without one

@@ -2,9 +2,10 @@
 
 import ctypes
 import hashlib
+import pickle
 import random
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -12,6 +13,7 @@ import numpy as np
 import torch
 
 from prefetch.source import traits
+from prefetch.source.prospects import reachable
 from prefetch.torch_private import mark_generator
 
 GLOBAL = ("torch", "python", "numpy")
@@ -50,12 +52,42 @@ class Generators:
             NUMPY_RNG.set_state((kind, np.frombuffer(key, np.uint32), position, has_gauss, gauss))
 
 
+class DatasetGenerators:
+    """Gets and sets the states of the RNGs that a DataLoader's dataset and `collate_fn` keep."""
+
+    def __init__(self, loader: Any) -> None:
+        roots = (loader.dataset, loader.collate_fn) if traits.is_dataloader(loader) else ()
+        shared = PYTHON_RNG, NUMPY_RNG, torch.default_generator, *traits.own_generators(loader)
+        found = (x for x in reachable(*roots) if type(x) in _STATES and x not in shared)
+        self._rngs = {f"dataset's {index}": rng for index, rng in enumerate(found)}
+
+    def get(self) -> RngStates:
+        return {name: pickle.dumps(_STATES[type(rng)][0](rng)) for name, rng in self._rngs.items()}
+
+    def set(self, states: Mapping[str, Any]) -> None:
+        for name, rng in self._rngs.items():
+            if name in states:
+                _STATES[type(rng)][1](rng, pickle.loads(states[name]))
+
+
 def torch_state(generator: torch.Generator) -> bytes:
     return generator.get_state().numpy().tobytes()
 
 
 def set_torch_state(generator: torch.Generator, state: bytes) -> None:
     generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+# How to get and to set each kind of RNG's state.
+_STATES: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
+    random.Random: (random.Random.getstate, random.Random.setstate),
+    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
+    np.random.Generator: (
+        lambda rng: rng.bit_generator.state,
+        lambda rng, state: setattr(rng.bit_generator, "state", state),
+    ),
+    torch.Generator: (torch_state, set_torch_state),
+}
 
 
 def new_seed() -> int:

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
@@ -30,16 +30,19 @@ def holds_images(dataset: Any, collate_fn: Any) -> bool:
 
     This is a guess, and so decides no value.
     """
-    found = [dataset, collate_fn]
+    return any(map(_is_about_images, reachable(dataset, collate_fn)))
+
+
+def reachable(*roots: Any) -> Iterator[Any]:
+    """The nearest of the objects that attributes and items lead to."""
+    found = list(roots)
     seen = set(map(id, found))
     for value in islice(found, _MAX_OBJECTS):  # breadth first, as the list grows
-        if _is_about_images(value):
-            return True
+        yield value
         for part in _parts(value):
             if id(part) not in seen and not isinstance(part, bytes | int | float):
                 seen.add(id(part))
                 found.append(part)
-    return False
 
 
 def _is_about_images(value: Any) -> bool:

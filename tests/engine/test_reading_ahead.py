@@ -234,3 +234,27 @@ def test_an_iterator_that_is_rewound_gives_no_old_batch(device):
     for _ in range(2):
         loader.reset()
         assert list(itertools.islice(loader, 2)) == [0, 1]
+
+
+class OwnRngs(torch.utils.data.Dataset):
+    """Keeps its generators in a step of its transform, as albumentations and MONAI do."""
+
+    def __init__(self):
+        rngs = np.random.default_rng(0), np.random.RandomState(0), random.Random(0)
+        self.steps = [{"rngs": rngs, "torch": torch.Generator()}]
+
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        (step,) = self.steps
+        draws = [rng.random() for rng in step["rngs"]]
+        return torch.tensor([*draws, torch.rand(1, generator=step["torch"])])
+
+
+def test_a_break_leaves_the_datasets_own_rngs_as_they_would_be(accelerator):
+    def run(loader):
+        return [batch.tolist() for _ in range(2) for batch in itertools.islice(loader, 4)]
+
+    ours = PrefetchLoader(DataLoader(OwnRngs(), 2), accelerator)
+    assert run(ours) == run(DataLoader(OwnRngs(), 2))

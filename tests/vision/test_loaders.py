@@ -1,6 +1,8 @@
 """Loaders other than a plain DataLoader."""
 
 import pickle
+import random
+from itertools import islice
 
 import pytest
 import torch
@@ -67,6 +69,18 @@ def test_timms_loader(photo_root, workers, options):
         assert_equal(seeded_epoch(ours, seed), seeded_epoch(theirs, seed))
     assert ours.stats.paths["normalization"].startswith("on: uint8")
     assert ours.stats.paths["decode"].startswith("on") and could_help(theirs)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loop_that_draws_and_breaks_sees_timms_order(photo_root, workers):
+    def run(loader):
+        seeded_epoch(())
+        steps = (islice(loader, count) for count in (1, 3))
+        return [(images, torch.rand(1), random.random()) for step in steps for images, _ in step]
+
+    options = RECIPE | {"re_prob": 1, "re_mode": "pixel"}
+    ours = optimize(timm_loader(photo_root, workers, **options), "cpu")
+    assert_equal(run(ours), run(timm_loader(photo_root, workers, **options)))
 
 
 def test_timms_loader_on_each_device(photo_root, device):

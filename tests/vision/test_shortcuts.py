@@ -388,3 +388,30 @@ def test_an_array_that_the_source_refills_keeps_its_values(device):
 def test_arrays_become_tensors_for_the_devices_work(option):
     (batch,) = optimize([np.ones((2, 3, 4, 4), np.float32)], "cpu", **option)
     assert type(batch) is torch.Tensor
+
+
+@dataclass
+class Repacked:
+    images: torch.Tensor
+
+    def __reduce__(self):
+        return Repacked, (torch.as_tensor(self.images.numpy()),)
+
+
+def repacked(samples):
+    return Repacked(torch.stack([image for image, _ in samples]))
+
+
+def test_a_containers_own_pickling_gets_floats():
+    loader = loader_of(Pictures(), num_workers=1, collate_fn=repacked)
+    plain, ours = ([batch.images for batch in each] for each in (loader, optimize(loader, "cpu")))
+    assert_equal(ours, plain)
+
+
+def test_a_batch_keeps_its_attributes():
+    def collate(samples):
+        images = torch.stack([image for image, _ in samples])
+        images.source = "camera"
+        return images
+
+    assert next(iter(optimize(loader_of(Pictures(), collate_fn=collate), "cpu"))).source == "camera"

@@ -1,19 +1,21 @@
 """`enable(device=...)`: images arrive on the device, and all else is the plain loader's."""
 
 import gc
+import time
 from collections import deque
 from functools import partial
+from itertools import cycle, islice
 
 import pytest
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, default_collate
+from torch.utils.data import DataLoader, DistributedSampler, dataloader, default_collate
 
 from prefetch import enable
 from prefetch.device import device_module
 from prefetch.transfer.stream import SideStream
 from prefetch.vision.attach import script, side_stream
 from tests.engine.test_ordering import slow_copies
-from tests.support import resources, settles_at
+from tests.support import resources, settles_at, worker_pids
 from tests.vision.datasets import assert_equal, seeded_epoch, stateful_loader
 from tests.vision.pipelines import folder, training
 from tests.vision.test_scope import Endless
@@ -88,9 +90,12 @@ def test_only_the_images_move(photos, accelerator, workers, is_pinned, caplog):
 
 
 def test_the_next_batch_is_sent_before_the_step(photos, accelerator, issued):
+    ahead = []
     with enable(device=accelerator) as scope:
-        ahead = [len(issued) - number for number, _ in enumerate(photos(), 1)]
-    assert set(ahead[1:-1]) == {1}
+        for number, _ in enumerate(photos(1, batch_size=1), 1):
+            ahead.append(len(issued) - number)
+            time.sleep(0.05)
+    assert max(ahead) == 1
     assert f"side stream    on: {accelerator}" in script._describe(*scope.summaries)
 
 
@@ -135,6 +140,45 @@ def test_set_epoch_after_iter_has_its_plain_effect(photo_root, accelerator, work
     plain = labels()
     with enable(device=accelerator):
         assert labels() == plain
+
+
+def test_without_workers_a_break_loses_no_batch(photos, accelerator):
+    def labels():
+        loader = photos(shuffle=False, sampler=cycle([0, 7, 7]))
+        return [batch[1].tolist() for _ in range(3) for batch in islice(loader, 1)]
+
+    plain = labels()
+    with enable(device=accelerator):
+        assert labels() == plain
+
+
+class Masking(dataloader._SingleProcessDataLoaderIter):
+    def _next_data(self):
+        images, labels = super()._next_data()
+        images[:, :, :4] = 0
+        return images, labels
+
+
+def test_an_iterators_own_code_gets_floats(photos, accelerator):
+    def first():
+        torch.manual_seed(0)
+        return next(Masking(photos()))
+
+    plain = first()
+    with enable(device=accelerator):
+        assert_equal(first(), plain)
+
+
+def test_a_batch_read_ahead_in_inference_mode_can_be_trained_on(photos, accelerator):
+    with enable(device=accelerator):
+        batches = iter(loader := photos(1, persistent_workers=True))
+        for _ in range(2):
+            time.sleep(0.1)
+            with torch.inference_mode():
+                next(batches)
+        assert not next(batches)[0].is_inference()
+        loader._iterator._shutdown_workers()  # as scripts do
+        assert not worker_pids()
 
 
 def test_persistent_workers_stop_with_their_loader(photos, accelerator):

@@ -1,6 +1,8 @@
 """Crops, flips, padding and resizing of uint8 tensors are recorded, with torch's bits."""
 
 import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -158,3 +160,18 @@ def test_the_default_image_processor_keeps_a_file_lazy(paths):
             assert not report.paths["decode", True, "isal"]
             assert torch.equal(ours, plain) and ours.stride() == plain.stride()
         assert report.paths["resize", True, ""]
+
+
+def test_threads_may_share_a_tensor_while_it_turns_real(paths):
+    def crops(image):
+        return [image[:, top : top + 9].shape for top in range(8)]
+
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with optimized(), ThreadPoolExecutor(1) as pool:
+            for _ in range(300):
+                shapes = pool.submit(crops, image := decode_image(paths[0]))
+                assert image.sum() and set(shapes.result()) == {(3, 9, 200)}
+    finally:
+        sys.setswitchinterval(interval)

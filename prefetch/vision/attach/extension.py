@@ -56,7 +56,7 @@ class ImageExtension(Extension):
 
     def unwrap(self, loader: Any) -> Any:
         if traits.is_timm_loader(loader):
-            self._step.timm_loader = loader
+            self._step.timm_loader, self.is_one_ahead = loader, True
             loader = loader.loader
         elif traits.is_web_loader(loader):
             self._web = loaders.WebPipeline(loader, self)

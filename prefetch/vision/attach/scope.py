@@ -190,7 +190,9 @@ class Scope:
             with hooks.on_this_thread(None):
                 return initialize(loader)
         state, began = self._new_state(loader), perf_counter()
-        summary, device = state.summary, self._device()
+        # A subclass's own code would get the images before they have become floats.
+        is_stock = torch_private.is_complete_iterator(type(iterator))
+        summary, device = state.summary, self._device() if is_stock else None
         view = _View(
             loader, state.attach(loader, Receiver.LOOP_ON_DEVICE if device else Receiver.LOOP)
         )
@@ -214,7 +216,7 @@ class Scope:
         state = self._new_state(loader)
         attach = partial(state.attach, receiver=Receiver.LOOP_ON_DEVICE)
         iterator = side_stream.DeviceIterator(
-            loader, device, totals, attach, state.read, partial(self._wait_for, state)
+            loader, device, totals, attach, partial(self._wait_for, state)
         )
         state.summary.side_stream = str(device)
         state.summary.waiting += perf_counter() - began

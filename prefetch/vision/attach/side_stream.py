@@ -4,7 +4,6 @@ The engine gets each batch as its images and an object that it cannot look into.
 know of the side stream, and may have streams of its own, which takes two more guards.
 """
 
-import operator
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -42,8 +41,8 @@ def why_not_ahead(loader: Any, totals: Totals) -> str | None:
         return "that would falsify its saved position"
     if not traits.can_copy(loader):
         return f"a {type(loader).__name__} iterates in its own way"
-    if traits.may_refill(loader):
-        return "without workers, its collate_fn may reuse its tensors"
+    if not traits.has_workers(loader):
+        return "without workers, the loop could notice"
     if totals.has_reports:
         state = totals.state_of("normalization")
         has_images = state is not None and state.how == UINT8
@@ -85,9 +84,8 @@ class _Source(Extension):
         totals: Totals,
         device: torch.device,
         changes: Callable[[Any], dict[str, Any]] = lambda loader: {},
-        read: Callable[[Read], Any] = operator.call,
     ) -> None:
-        self._totals, self._changes, self._read = totals, changes, read
+        self._totals, self._changes = totals, changes
         self.steps = NormalizeRaw({}, totals), partial(_mark_arrival, device)
 
     def changes(self, loader: DataLoader[Any]) -> dict[str, Any]:
@@ -98,7 +96,7 @@ class _Source(Extension):
             return iter(loader)
 
     def read(self, batches: Iterator[Any]) -> Any:
-        batch = self._read(partial(next, batches))
+        batch = next(batches)
         remainder = batch if type(batch) is _Remainder else _Remainder(batch, self._totals)
         return remainder.images, remainder
 
@@ -128,7 +126,8 @@ class _Batches:
         self._epoch = cast(LoaderIterator, iter(self.loader)).start()
 
     def __next__(self) -> Any:
-        floats, remainder = next(self._epoch)
+        with torch.inference_mode(False):  # The batch that is issued now may be for training.
+            floats, remainder = next(self._epoch)
         # A stream of the script's may read them until its own prefetcher hands them over, a batch
         # later. If they were freed before that, the side stream could reuse their memory.
         self._held.append(floats)
@@ -141,8 +140,7 @@ class _Batches:
 class DeviceIterator(torch_private.Restartable):
     """Takes the place of a DataLoader's own iterator, and reads ahead.
 
-    `changes` attaches to the loader that runs. `inner` wraps each read of that, and `outer` each
-    wait of the script.
+    `changes` attaches to the loader that runs, and `wait` wraps each wait of the script.
     """
 
     def __init__(
@@ -151,22 +149,24 @@ class DeviceIterator(torch_private.Restartable):
         device: torch.device,
         totals: Totals,
         changes: Callable[[Any], dict[str, Any]],
-        inner: Callable[[Read], Any],
-        outer: Callable[[Read], Any],
+        wait: Callable[[Read], Any],
     ) -> None:
         # A copy, as the loader may hold this object, and must still stop its workers as it dies.
         source = copying.private_copy(loader)
-        self._batches = _Batches(source, device, 2, _Source(totals, device, changes, inner))
-        self._outer = outer
+        self._batches = _Batches(source, device, 2, _Source(totals, device, changes))
+        self._wait = wait
 
     def restart(self) -> None:
         self._batches.restart()
+
+    def close(self) -> None:
+        self._batches.loader.close()
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Any:
-        return self._outer(self._batches.__next__)
+        return self._wait(self._batches.__next__)
 
     def __len__(self) -> int:
         return len(self._batches.loader)

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 import numpy as np
+from PIL import ExifTags
 from PIL.ImageFile import ImageFile
 
 from prefetch.vision import formats
@@ -60,7 +61,7 @@ def for_miss(image: ImageFile, origin: Origin, policy: CachePolicy, key: str) ->
         except formats.Unsupported as obstacle:
             note_off("decode", str(obstacle))
             second = pillow_state.open_bytes(type(image), data)
-            if second.tile != image.tile:
+            if second.tile != image.tile or is_turned_tiff(second):
                 raise _uncached(pillow_state.CHANGED) from None
             notes = _with_header(Notes(second.size, second.mode, False), second, origin)
             notes = notes._replace(loaded=pillow_state.load(second))
@@ -68,6 +69,11 @@ def for_miss(image: ImageFile, origin: Origin, policy: CachePolicy, key: str) ->
     file = CachedFile(origin, _decoding(image, key, notes), policy, key, notes)
     file.decoder = decoder
     return file
+
+
+def is_turned_tiff(image: ImageFile) -> bool:
+    """Whether Pillow turns it as it loads it, which a program can change through `getexif`."""
+    return image.format == "TIFF" and image.getexif().get(ExifTags.Base.Orientation, 1) != 1
 
 
 def _decoding(image: ImageFile, key: str, notes: Notes) -> Decoding:

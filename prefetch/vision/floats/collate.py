@@ -14,9 +14,17 @@ from prefetch.batch.tree import Node, Tree
 from prefetch.subclass import like, plain
 from prefetch.transport.stacking import batch_memory
 from prefetch.vision.floats import operations
+from prefetch.vision.floats.inspection import has_own_hooks
 from prefetch.vision.floats.obstacles import Kind, name_of, refusal
 from prefetch.vision.floats.table import Floats, Patch, Table, frames_of, table_of
-from prefetch.vision.floats.tensor import LazyTensor, floats_of, lazy, note, realize
+from prefetch.vision.floats.tensor import (
+    LazyTensor,
+    floats_of,
+    lazy,
+    note,
+    realize,
+    user_attributes,
+)
 from prefetch.vision.patching import Function
 from prefetch.vision.plan import Pixels
 from prefetch.vision.plan.jobs import PendingPixels
@@ -129,7 +137,9 @@ def pack_images(tree: Tree, session: Session, count: int, *, is_last: bool = Tru
     state = session.tensors
     packed: dict[int, Tensor] = {}  # by id, so that a tensor in two places stays one
     are_normalized = []
-    for leaf in _lazy_leaves(tree):
+    leaves = _lazy_leaves(tree)
+    _realize_unpackable(leaves, tree)
+    for leaf in (each for each in leaves if isinstance(each, LazyTensor)):
         floats = floats_of(leaf)
         # An object with a `.to()`, such as a TensorDict, may not take a flat tensor.
         raw = floats and _pack(floats, leaf._kind, session, may_be_flat=not tree.has_custom_to)
@@ -167,6 +177,20 @@ def _lazy_leaves(tree: Tree) -> list[LazyTensor]:
         if not leaf._views and (floats := floats_of(leaf, or_uint8=True)):
             floats.queue()
     return leaves
+
+
+def _realize_unpackable(leaves: list[LazyTensor], tree: Tree) -> None:
+    """Make real what would lose its attributes as raw images, or be seen as such."""
+    is_seen = bool(leaves) and _has_hooks(tree.root)
+    for leaf in leaves:
+        if is_seen or user_attributes(leaf):
+            realize(leaf, "pickle" if is_seen else "to")
+
+
+def _has_hooks(node: Node) -> bool:
+    kind: Any = type(node.source)
+    inner = (child for child in node.children.values() if isinstance(child, Node))
+    return has_own_hooks(kind) or any(map(_has_hooks, inner))
 
 
 def _materialize(leaf: LazyTensor) -> Tensor:

@@ -21,6 +21,7 @@ from torch.utils.data import Dataset
 _TRUSTED = ("torch", "torchvision", "prefetch")
 _CALLED = ("__call__", "forward")
 _SPECIAL = (*_CALLED, "__getitem__", "__getitems__", "__iter__", "__next__")
+_HOOKS = ("pin_memory", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
 _INSTALLED = sysconfig.get_path("stdlib"), "site-packages", "dist-packages", "<frozen"
 _DATA = frozenset((str, bytes, int, float, bool, type(None)))
 _MAX_OBJECTS = 5000
@@ -144,6 +145,18 @@ def _is_programs(kind: type) -> bool:
     if kind.__module__.partition(".")[0] in _TRUSTED:
         return False
     return kind.__module__ == "__main__" or (file is not None and not _is_installed(file))
+
+
+@functools.lru_cache(maxsize=1024)
+def has_own_hooks(kind: type) -> bool:
+    """Whether the program's code would see such a container's tensors on their way to the loop."""
+    for members in (vars(base) for base in kind.__mro__ if _is_programs(base)):
+        # A named tuple has a `__new__`, and a frozen dataclass with slots gets its state's methods.
+        names = _HOOKS if "_fields" in members else (*_HOOKS, "__new__")
+        hooks = (members[name] for name in names if name in members)
+        if any(getattr(hook, "__module__", None) != "dataclasses" for hook in hooks):
+            return True
+    return False
 
 
 def _is_installed(file: str) -> bool:

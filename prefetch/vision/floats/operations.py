@@ -23,7 +23,7 @@ _ALL = slice(None)
 
 def _record(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
     tensor: Any = args[0] if args else None
-    if func in _DESCRIBING and tensor is not None and tensor._real is None:
+    if func in _DESCRIBING and getattr(tensor, "_real", None) is None:
         with without_torch_function():
             return func(*args, **kwargs)
     name = getattr(func, "__name__", "")

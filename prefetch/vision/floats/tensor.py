@@ -135,8 +135,9 @@ class LazyTensor(Tensor, metaclass=_EqualToItsKind):
         cls, func: Function, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if (result := cls._record(func, args, kwargs)) is not NotImplemented:
-            return result
+        with _realizing:
+            if (result := cls._record(func, args, kwargs)) is not NotImplemented:
+                return result
         name = getattr(func, "__name__", "a torch function")
         name = func.__self__.__name__ if name in ("__get__", "__set__") else name  # type: ignore[attr-defined]
         args, kwargs = _each_lazy(lambda tensor: realize(tensor, name), (args, kwargs))
@@ -155,8 +156,9 @@ class LazyTensor(Tensor, metaclass=_EqualToItsKind):
 
     def as_subclass(self, cls: Any) -> Any:
         kind = cls._kind if issubclass(cls, LazyTensor) else cls
-        if (floats := floats_of(self, or_uint8=True)) and can_stand_for(kind):
-            return lazy(floats, kind, self._memory, self._views)
+        with _realizing:
+            if (floats := floats_of(self, or_uint8=True)) and can_stand_for(kind):
+                return lazy(floats, kind, self._memory, self._views)
         return realize(self, "as_subclass").as_subclass(kind)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -164,7 +166,7 @@ class LazyTensor(Tensor, metaclass=_EqualToItsKind):
 
     def __deepcopy__(self, memo: Any) -> Any:
         clone = self.clone()
-        vars(clone).update(copy.deepcopy(_user_attributes(self), memo))
+        vars(clone).update(copy.deepcopy(user_attributes(self), memo))
         return clone
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -223,7 +225,7 @@ def realize(tensor: Any, use: str) -> Any:
         if not isinstance(tensor, LazyTensor):
             return tensor
         real = _alias(tensor, use)
-        vars(real).update(_user_attributes(tensor))
+        vars(real).update(user_attributes(tensor))
         if tensor._registry is not None:
             tensor._registry.pop(id(tensor), None)
         try:
@@ -235,7 +237,7 @@ def realize(tensor: Any, use: str) -> Any:
         return tensor
 
 
-def _user_attributes(tensor: LazyTensor) -> dict[str, Any]:
+def user_attributes(tensor: LazyTensor) -> dict[str, Any]:
     return {name: value for name, value in vars(tensor).items() if not hasattr(LazyTensor, name)}
 
 

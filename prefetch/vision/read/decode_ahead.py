@@ -65,7 +65,7 @@ class DecodeAhead:
             return None
         path, rule = self._forecast.guesses[position]
         self._tasks[rule] = task
-        self._largest = self._largest or _USUAL_GROWTH * len(data)
+        self._largest = self._largest or _USUAL_GROWTH * max(len(data), 1)
         self._started.add(path)
         _, future = self._futures.pop(path, (None, None))
         is_underway = future is not None and not future.cancel()

@@ -4,7 +4,7 @@ import functools
 from itertools import repeat
 from typing import IO, Any, cast
 
-from PIL import ExifTags, Image, ImageFile
+from PIL import Image, ImageFile
 from PIL.BmpImagePlugin import BmpImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.MpoImagePlugin import MpoImageFile
@@ -86,7 +86,7 @@ def _obstacle(image: ImageFile.ImageFile, *, has_cache: bool) -> str | None:
         is_whole = tiles == [("jpeg", (0, 0, *image.size), 0, (rawmode, ""))]
     elif image.filename and _is_mapped(image):
         return f"Pillow maps this {image.format} file into memory, which is quicker"
-    elif kind is TiffImageFile and image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+    elif lookup.is_turned_tiff(image):
         return "Pillow turns this TIFF file as it loads it"
     else:  # A WebP file has a tile once its own `load` has put decoded pixels in `fp`.
         is_unloaded = not tiles if kind is WebPImageFile else bool(tiles)

@@ -104,7 +104,7 @@ def test_other_flags_give_their_own_result_and_end_the_guessing(paths, on_pool):
 
 
 def test_a_bad_file_fails_at_its_own_call(paths, write):
-    write(b"\xff\xd8\xff broken", "7.jpg")
+    write(b"", "0.jpg"), write(b"\xff\xd8\xff broken", "7.jpg")
     check(Files(paths, lambda path: np.array(opencv().imread(path) is None)))
 
 

@@ -3,6 +3,7 @@
 import io
 import os
 import random
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,7 @@ from prefetch.vision.cache import origin
 from prefetch.vision.formats import jpeg
 from prefetch.vision.read import arrays
 from prefetch.vision.session import Session
+from tests.vision.formats.png_files import png
 from tests.vision.formats.support import mutate
 from tests.vision.images.support import encode, exif, odd_files, opencv, optimized, photo
 
@@ -29,6 +31,13 @@ GRAY = Image.fromarray(np.random.default_rng(0).integers(256, size=(150, 200), d
 def with_gamma(image):
     (chunks := PngImagePlugin.PngInfo()).add(b"gAMA", (100_000).to_bytes(4))
     return encode(image, "PNG", pnginfo=chunks)
+
+
+def with_small_window():
+    """It refers back further than its header allows, which only libpng minds."""
+    rows = np.tile(np.random.default_rng(0).integers(256, size=(20, 901), dtype=np.uint8), (4, 1))
+    rows[:, 0] = 0
+    return png((300, 80), "RGB", b"\x38\x11" + zlib.compress(rows.tobytes())[2:])
 
 
 FILES = odd_files() | {
@@ -139,6 +148,12 @@ def test_damaged_files_give_the_librarys_result(name, kind, write):
             assert outcome(READERS[name], path) == plain, seed
 
 
+def test_opencv_still_refuses_a_window_that_is_too_small(write):
+    plain = outcome(imread(), path := write(with_small_window()))
+    with optimized():
+        assert outcome(imread(), path) == plain
+
+
 def test_a_library_with_other_pixels_keeps_its_files():
     class Brighter(arrays.ImageReader):
         def pixels_in(self, result):
@@ -244,3 +259,11 @@ def test_pillows_tiff_hits(kind, write, cache, monkeypatch):
         with optimized(cache=cache) as report:
             assert facts() == plain
         assert report.counts["cache hits"] == hits
+
+
+def test_a_tiff_whose_orientation_is_removed_is_not_turned(write, cache):
+    path = write(encode(LARGE, "TIFF", exif=exif(3)))
+    for _ in range(2):
+        with optimized(cache=cache):
+            (image := Image.open(path)).getexif().pop(0x0112)
+            assert image.tobytes() == LARGE.tobytes()

@@ -62,6 +62,8 @@ class Png:
         layout = self._layout
         if self.mode == "P" or max(map(len, layout.stream)) > _MAX_CHUNK_BYTES:
             raise Unsupported("the library decodes this PNG file, for its palette or its chunks")
+        if not stream.has_full_window(layout.stream, self.size[1] * self._row_bytes):
+            raise Unsupported("a PNG file with a small zlib window, which libpng enforces")
         parts = layout.before, _every_level(len(self.mode)), layout.after
         return (chunks.write_file(_MINIATURE_SIZE, self.mode, *parts),)
 

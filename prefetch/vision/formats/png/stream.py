@@ -22,6 +22,7 @@ _HEADERS = frozenset(
     for flags in range(256)
     if (method << 8 | flags) % 31 == 0 and not flags & _HAS_DICTIONARY
 )
+_MAX_WINDOW = 1 << 15
 _MAX_EXPANSION = 1032  # Deflate takes at least 2 bits to repeat 258 bytes (RFC 1951, 3.2.5).
 
 
@@ -29,6 +30,12 @@ def may_hold(parts: list[memoryview], length: int) -> bool:
     """Whether a stream has a valid header, and is long enough to inflate to `length` bytes."""
     header = b"".join(part[:2] for part in parts[:2])[:2]
     return header in _HEADERS and _MAX_EXPANSION * sum(map(len, parts)) >= length
+
+
+def has_full_window(parts: list[memoryview], length: int) -> bool:
+    """Whether the window that a valid header declares allows every distance in `length` bytes."""
+    method = next(part[0] for part in parts if part)
+    return 1 << ((method >> 4) + 8) >= min(length, _MAX_WINDOW)  # RFC 1950, 2.2
 
 
 class Inflater:
