@@ -5,6 +5,7 @@ Each function takes an ImageFolder, and returns a function that runs one epoch o
 
 import math
 import random
+import tempfile
 
 import pytest
 import torch
@@ -84,4 +85,26 @@ def dali(dataset):
     return run
 
 
-RIVALS = {"timm": timm, "SPDL": spdl, "DALI": dali}
+def ffcv(dataset):
+    """From its own file, which holds JPEGs of quality 90. It borrows our `Normalize`."""
+    ffcv = pytest.importorskip("ffcv")
+    from ffcv import fields, transforms
+    from ffcv.fields import decoders
+
+    folder, normalize = tempfile.TemporaryDirectory(), Normalize(MEAN, STD)
+    columns = {"image": fields.RGBImageField("jpg", jpeg_quality=90), "label": fields.IntField()}
+    path = f"{folder.name}/photos.beton"
+    ffcv.DatasetWriter(path, columns, num_workers=WORKERS).from_indexed_dataset(dataset)
+    crop = decoders.RandomResizedCropRGBImageDecoder((224, 224))
+    steps = [crop, transforms.RandomHorizontalFlip(), transforms.ToTensor()]
+    order = ffcv.loader.OrderOption.RANDOM
+    loader = ffcv.Loader(path, BATCH, WORKERS, order=order, pipelines={"image": steps})
+
+    def run(folder=folder):
+        for images, _ in loader:
+            normalize(images.permute(0, 3, 1, 2))
+
+    return run
+
+
+RIVALS = {"timm": timm, "SPDL": spdl, "DALI": dali, "FFCV": ffcv}

@@ -1,5 +1,7 @@
 """`optimize` against the unchanged script and other libraries. See photos.py for the files."""
 
+import os
+
 import numpy as np
 import psutil
 import pytest
@@ -78,16 +80,21 @@ def test_cifar_arrays(race, padding):
     against_unchanged(race, f"CIFAR-sized arrays, {padding} padding", Cifar(padding), 1.3)
 
 
-@pytest.mark.parametrize(("rival", "target"), [("timm", 1.5), ("SPDL", None), ("DALI", None)])
-def test_against_a_library(race, rival, target):
+@pytest.mark.parametrize("rival", RIVALS)
+def test_against_a_library(race, scratch, rival):
     folder, kind = photo_folder()
     dataset, copy = ImageFolder(folder, TRAINING), ImageFolder(folder)
     dataset.samples = copy.samples = [dataset.samples[i] for i in spread(dataset, SAMPLES).indices]
-    theirs = RIVALS[rival](copy)
-    with optimize(source(dataset), "cpu") as ours:
-        seconds = race(lambda: epoch(ours), theirs=theirs, rounds=ROUNDS)
-    speed = seconds["theirs"] / seconds["ours"]
-    race.report(f"optimize, {kind}, training: x {rival}", speed, at_least=target)
+    theirs, size = RIVALS[rival](copy), 2 * sum(os.path.getsize(path) for path, _ in copy.samples)
+    with (
+        optimize(source(dataset), "cpu") as ours,
+        optimize(source(dataset), "cpu", cache=scratch, cache_size=size) as packed,
+    ):
+        rivals = {"theirs": theirs, "packed": lambda: epoch(packed)}
+        seconds = race(lambda: epoch(ours), **rivals, rounds=ROUNDS)
+    name, target = f"optimize, {kind}, training", 1.5 if rival == "timm" else None
+    race.report(f"{name}: x {rival}", seconds["theirs"] / seconds["ours"], at_least=target)
+    race.report(f"{name}, packed cache: x {rival}", seconds["theirs"] / seconds["packed"])
     race.report(f"{rival}, {kind}, training: images/s", SAMPLES / seconds["theirs"])
 
 

@@ -161,22 +161,28 @@ def speed_ups(kind, photos, root):
         return time.perf_counter() - start, sums
 
     kernels.wait()
-    dataset, figures = dataset_of(kind, photos, root), {}
-    unchanged = source(dataset)
-    expected, plain = run(unchanged)[1], run(unchanged)[0]
-    for name, cache in (("x unchanged", False), ("from the cache, x unchanged", True)):
-        with optimize(source(dataset), "cpu", cache=cache) as ours:
-            assert run(ours)[1] == expected
-            figures[name] = plain / statistics.median(run(ours)[0] for _ in range(3))
+    dataset = dataset_of(kind, photos, root)
+    unchanged, options = (
+        source(dataset),
+        {"x unchanged": False, "from the cache, x unchanged": True},
+    )
+    ours = {name: optimize(source(dataset), "cpu", cache=cache) for name, cache in options.items()}
+    expected = run(unchanged)[1]
+    assert all(run(loader)[1] == expected for loader in ours.values())
     with (
         mock.patch.object(FileAccess, "open_cached", lambda *_: None),  # Forked workers inherit it.
         mock.patch.object(CachePolicy, "expects_hit", lambda *_: False),
-        optimize(source(dataset), "cpu", cache=True) as ours,
     ):
-        run(ours)
-        opening = statistics.median(run(ours)[0] for _ in range(3))
-    figures["the same, if hits open their files"] = plain / opening
-    return figures
+        opening = optimize(source(dataset), "cpu", cache=True)
+        run(ours.setdefault("the same, if hits open their files", opening))
+    ratios = {name: [] for name in ours}
+    for _ in range(3):
+        plain = run(unchanged)[0]
+        for name, loader in ours.items():
+            ratios[name].append(plain / run(loader)[0])
+    for loader in ours.values():
+        loader.close()
+    return {name: statistics.median(each) for name, each in ratios.items()}
 
 
 @pytest.mark.parametrize("kind", ["ImageFolder", "DataFrame"])
