@@ -125,10 +125,13 @@ def test_ten_times_the_files(race, photos, kept, tmp_path):
     paths = [os.path.abspath(path) for path, _ in ImageFolder(photos).samples]
     with loader(1) as few, loader(10) as many:
         small, large = megabytes_of_a_worker(few), megabytes_of_a_worker(many)
+        plain = [megabytes_of_a_worker(source(each.dataset)) for each in (few, many)]
         seconds = race(lambda: epoch(many), few=lambda: [epoch(few) for _ in range(10)], rounds=3)
     name = f"Packed cache, {10 * len(paths):,} files over {len(paths):,}"
     race.report(f"{name}: time for each sample", seconds["ours"] / seconds["few"], at_most=1.1)
     race.report(f"{name}: a worker's own memory", large / small, at_most=1.25)
+    race.report(f"{name}: MB more of that", large - small)
+    race.report(f"{name}: MB more in a plain worker, whose dataset grows too", plain[1] - plain[0])
 
 
 def test_half_the_budget(race, photos, kept):

@@ -10,7 +10,7 @@ from typing import Any
 from prefetch.vision.report import DATASET, Report, Stopwatch
 
 _BUDGET = 0.01  # of the time spent loading
-_LEAST_SHARE = 0.25  # of a sample's time, for the dataset's code to be worth a profile
+_LEAST_SHARE, _LEAST_SECONDS = 0.25, 2e-4  # of a sample, for the dataset's code to get a profile
 _SECONDS_A_CALL = 3e-7  # that Python takes to call a profiler, which that cannot time
 _SAMPLES = ("__getitem__", "__next__")
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
@@ -28,9 +28,10 @@ class Profiler:
     def earn(self, seconds: float) -> None:
         self._credit = self._credit + _BUDGET * seconds if self._is_wanted else 0
 
-    def observe(self, times: dict[str, float]) -> None:
+    def observe(self, times: dict[str, float], samples: int) -> None:
         """Take note of a timed batch."""
-        self._is_wanted = times.get(DATASET, 0) >= _LEAST_SHARE * sum(times.values()) > 0
+        least = max(_LEAST_SHARE * sum(times.values()), _LEAST_SECONDS * samples)
+        self._is_wanted = times.get(DATASET, 0) >= least
 
     @property
     def is_due(self) -> bool:

@@ -70,7 +70,7 @@ class Session:
             self.report.stopwatch = None
         elif self.report.stopwatch is not None:
             self.report.stop_timing(samples)
-            self.profiler.observe(self.report.seconds)
+            self.profiler.observe(self.report.seconds, samples)
 
     def end_batch(self) -> None:
         """Compute what is still lazy, once a batch has been loaded or has failed."""

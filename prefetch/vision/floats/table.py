@@ -101,8 +101,10 @@ def derive_table(
     None means that the caller has to run it on the real image, also to get its error.
     """
     try:
-        _KeyPickler(values := io.BytesIO()).dump(constants)  # equal only if they compute the same
-        key = table, name, values.getvalue(), torch.get_default_dtype()
+        if constants is not None:
+            _KeyPickler(file := io.BytesIO()).dump(constants)  # equal only if they compute the same
+            constants = file.getvalue()
+        key = table, name, constants, torch.get_default_dtype()
         return _derived[key]
     except TypeError:
         return None

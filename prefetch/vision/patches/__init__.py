@@ -84,6 +84,7 @@ _V2_TENSORS = (
     Stock(_V2, "functional._misc", "gaussian_blur_image"),
     Stock(_V2, "functional._color", "_blend _hsv_to_rgb _rgb_to_grayscale_image _rgb_to_hsv"),
 )
+_FROM_BYTES = Stock("PIL.Image", "", "frombuffer frombytes new")
 _TO_BYTES = Stock("PIL.Image", "Image", "convert tobytes")
 _CHANGING = "remove unlink rename replace truncate system"
 _PROCESSING = "normalize rescale rescale_and_normalize"
@@ -199,10 +200,10 @@ ALL: tuple[Patch, ...] = (
     Route(_BACKENDS, "TorchvisionBackend.process_image", transformers.process_image, (_TO_BYTES,)),
     Attribute("PIL.Image", "Image._im", LazyPixels()),
     Route("PIL.Image", "Image.load", pillow.load),
+    Route("PIL.Image", "fromarray", pillow.fromarray, (_FROM_BYTES,)),
     *_routes(
         "PIL.Image",
         {
-            "fromarray": pillow.fromarray,
             "blend": pillow.blend,
             "Image.tobytes": pillow.tobytes,
             "Image.copy": pillow.copy,

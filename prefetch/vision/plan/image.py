@@ -195,8 +195,9 @@ def pixels_of(image: Image.Image) -> Pixels:
 
 def later_pixels_of(image: Image.Image) -> Pixels | PendingPixels:
     """As `pixels_of`, but a plan that takes time is only queued."""
-    plan = plan_of(image, Crop)
-    if plan is None or (type(plan.source) is np.ndarray and plan.is_view):
+    if (plan := plan_of(image, Crop)) is None:
+        return reference.to_pixels(image)
+    if type(plan.source) is np.ndarray and plan.is_view:
         return pixels_of(image)
     return current().images.jobs.add(plan)
 
