@@ -67,8 +67,9 @@ def advise(
 def _less_decoding(
     seconds: float, states: Mapping[str, PathState], cache: CacheFigures | None, fidelity: Fidelity
 ) -> str:
-    is_jpeg = states["decode"].how in (jpeg.BY_KERNEL, jpeg.BY_LIBRARY)
-    if is_jpeg and seconds > _LARGE_PHOTO_SECONDS and fidelity != "draft":
+    # The kernel decodes a baseline file's crop sooner than libjpeg-turbo decodes a draft.
+    is_librarys = states["decode"].how == jpeg.BY_LIBRARY
+    if is_librarys and seconds > _LARGE_PHOTO_SECONDS and fidelity != "draft":
         return 'fidelity="draft", which decodes large photos at a reduced scale before a resize'
     if cache is None:
         return "cache=True, so that later epochs decode nothing"

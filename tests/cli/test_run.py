@@ -266,3 +266,28 @@ def test_bad_input(prefetch, monkeypatch, words, complaint):
     monkeypatch.chdir(ROOT)
     result = prefetch(words)
     assert result.status == 2 and complaint in result.errors
+
+
+ON_ITS_GPU = """
+import os, sys, torch
+from torch.utils.data import DataLoader
+from torchvision import datasets, transforms as T
+
+loader = DataLoader(datasets.FakeData(4, transform=T.ToTensor()), 2, num_workers=1, pin_memory=True)
+torch.cuda.set_device(rank := int(os.environ["LOCAL_RANK"]))
+(images, labels), _ = loader
+assert images.device.index == rank and labels.is_pinned()
+assert torch.equal(images[0].cpu(), loader.dataset[0][0])
+"""
+
+
+@pytest.mark.gpu
+def test_each_rank_gets_its_images_on_its_own_gpu(tmp_path):
+    (tmp_path / "train.py").write_text(ON_ITS_GPU)
+    ranks = min(torch.cuda.device_count(), 2)
+    launch = "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"
+    command = sys.executable, *launch, "-m", "prefetch", "run", "--device", "auto", "train.py"
+    environment = os.environ | {"PYTHONPATH": f"{os.getenv('PYTHONPATH', ROOT)}{os.pathsep}{ROOT}"}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert all(f"side stream    on: cuda:{rank}" in done.stderr for rank in range(ranks))

@@ -263,6 +263,9 @@ def test_a_cache_and_a_larger_one(advised, clock, files, tmp_path):  # noqa: F81
 
 def test_draft(advised, costs, files):
     costs["decode"] = 0.1
+    assert advised(Photos(files))[1].startswith("cache=True")  # A draft of these is no quicker.
+    for file in files:
+        Image.open(file).save(file, progressive=True)
     before, text, _ = advised(Photos(files))
     assert text.startswith('fidelity="draft"')
     after, text, _ = advised(Photos(files), fidelity="draft")
