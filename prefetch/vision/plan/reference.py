@@ -29,4 +29,4 @@ def to_pixels(image: Image.Image) -> Pixels:
     """A read-only copy of the pixels of an image that has 8 bits a channel."""
     with unpatched():
         values = np.frombuffer(image.tobytes(), np.uint8)
-    return values.reshape(image.height, image.width, -1).transpose(2, 0, 1)
+    return values.reshape(image.height, image.width, len(image.getbands())).transpose(2, 0, 1)
