@@ -85,8 +85,8 @@ def test_source_batches_are_let_go(device):
             alive.add(batch := filled(number))
             yield batch
 
-    for _ in PrefetchLoader(source(), device, background=True, depth=2):
-        assert len(alive) <= 2 + 1
+    counts = [len(alive) for _ in PrefetchLoader(source(), device, background=True, depth=2)]
+    assert len(counts) == 50 and max(counts) <= 2 + 1
 
 
 @pytest.mark.parametrize("shared_buffers", [False, True])
@@ -105,7 +105,8 @@ def test_a_batch_unlike_the_pinned_ones_before_it_is_staged(background, sim):
         source = [[pinned, pinned]] * 5 + [[pinned, odd]] + [[pinned, pinned]] * 2
         sim.clear_logs()
         batches = list(PrefetchLoader(source, "sim", background=background))
-        assert odd.is_sparse or all(copy.pinned and copy.non_blocking for copy in sim.copies)
+        if not odd.is_sparse:
+            assert {(copy.pinned, copy.non_blocking) for copy in sim.copies} == {(True, True)}
         assert torch.equal(batches[5][1].cpu().to_dense(), odd.cpu().to_dense())
 
 

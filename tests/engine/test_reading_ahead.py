@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from prefetch import PrefetchLoader, optimize
+from tests.engine.support import assert_as_plain
 from tests.resume import zoo
 from tests.support import eventually
 
@@ -40,14 +41,6 @@ class DrawingStream(IterableDataset):
         worker = torch.utils.data.get_worker_info()
         for index in range(2 if worker and not worker.id else 12):
             yield torch.tensor([index, self.draw()])
-
-
-def assert_as_plain(program, device, wrap=PrefetchLoader, **options):
-    runs = []
-    for wrapper in (lambda source: source, lambda source: wrap(source, device, **options)):
-        torch.manual_seed(0), random.seed(0), np.random.seed(0)
-        runs.append(program(wrapper))
-    assert runs[1] == runs[0]
 
 
 def with_breaks(loader, counts):

@@ -110,7 +110,8 @@ def test_a_source_that_refills_everything(depth, background, device, delay):
         batch |= {"resident": torch.zeros(1, device=device), "array": np.zeros(2), "names": [0]}
         options = {"depth": depth, "background": background, "keep_on_cpu": "kept"}
         delay()
-        for number, got in enumerate(list(PrefetchLoader(refill(batch), device, **options))):
+        batches = list(PrefetchLoader(refill(batch), device, **options))
+        for number, got in zip(range(10), batches, strict=True):
             parts = [*vars(got.pop("holder")).values()] if extra else []
             assert got.pop("names") == [number]
             assert all((part == number).all() for part in [*parts, *got.values()])
@@ -142,6 +143,7 @@ def test_on_the_cpu_a_batch_is_cloned_only_if_its_source_keeps_it(keep, containe
         images = batch["images"] if type(batch) is dict else batch.images
         assert torch.equal(images, filled(number))
         assert (images.data_ptr() == addresses[-1]) == (keep == "nothing")
+    assert number == 2
 
 
 def test_an_in_memory_source_is_never_written(device):

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, RandomSampler
 
 from prefetch import PrefetchLoader
+from tests.engine.support import assert_as_plain
 from tests.resume.zoo import ShufflesWhenTold
 
 DATA = range(12)
@@ -17,14 +18,6 @@ PERSISTENT = {"num_workers": 1, "persistent_workers": True}
 
 def listed(batches):
     return [batch.tolist() for batch in batches]
-
-
-def assert_as_plain(program, device="cpu", **options):
-    torch.manual_seed(0)
-    expected = program(lambda source: source)
-    torch.manual_seed(0)
-    assert program(lambda source: PrefetchLoader(source, device, **options)) == expected
-    return expected
 
 
 def test_seeding_before_each_iter_pairs_two_loaders(device):

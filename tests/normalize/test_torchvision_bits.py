@@ -74,7 +74,8 @@ def test_the_loader(device):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_a_trace():
-    normalize, x = Normalize(MEAN, STD), images(2, 3, 16, 16)
+@pytest.mark.parametrize("shape", [(2, 3, 4, 5), (2, 3, 16, 16)])
+def test_a_trace_records_the_computation(shape):
+    normalize, x = Normalize(MEAN, STD), images(*shape)
     traced = torch.jit.trace(lambda x: normalize(x), torch.zeros_like(x), check_trace=False)
     assert torch.equal(traced(x), by_torchvision(x))

@@ -157,13 +157,6 @@ def test_gradients_flow_even_after_a_call_in_inference_mode(device):
     torch.testing.assert_close(x.grad[1, :, 2, 3].cpu(), 1 / torch.tensor(STD))
 
 
-@pytest.mark.filterwarnings("ignore")
-def test_a_trace_records_the_computation():
-    normalize, x = Normalize(MEAN, STD), images(2, 3, 4, 5)
-    traced = torch.jit.trace(lambda x: normalize(x), torch.zeros_like(x), check_trace=False)
-    assert_matches(traced(x), expected(x))
-
-
 def test_global_defaults_change_nothing():
     x = images(2, 3, 4, 5)
     torch.set_default_dtype(torch.float64)

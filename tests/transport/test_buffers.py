@@ -88,8 +88,8 @@ def test_a_lazy_conjugate_keeps_its_values():
     def collate(samples):
         return [torch.full((size,), 1j).conj() for size in (1, 10_000)]
 
-    for tensor in next(iter(shared(numbered_loader(4, num_workers=1, collate_fn=collate)))):
-        assert (tensor == -1j).all()
+    small, large = next(iter(shared(numbered_loader(4, num_workers=1, collate_fn=collate))))
+    assert (small == -1j).sum() == len(small) == 1 and (large == -1j).sum() == len(large) == 10_000
 
 
 def many_small(samples):
@@ -109,7 +109,8 @@ def test_packed_sequences_arrays_and_sparse_tensors_cross():
         rows = [torch.ones(length, 5000) for length in (3, 2)]
         return pack_sequence(rows), np.arange(50_000)[::-1].copy(), torch.eye(3).to_sparse()
 
-    for packed, array, sparse in shared(numbered_loader(8, num_workers=1, collate_fn=collate)):
+    loader = shared(numbered_loader(8, num_workers=1, collate_fn=collate))
+    for _, (packed, array, sparse) in zip(range(2), loader, strict=True):
         assert packed.batch_sizes.tolist() == [2, 2, 1] and packed.data.sum() == 25_000
         assert array[0] == 49_999 and torch.equal(sparse.to_dense(), torch.eye(3))
 

@@ -134,9 +134,8 @@ def test_a_driver_that_locks_a_page_only_once(sim, monkeypatch):
 def test_a_driver_that_keeps_locked_pages_from_forked_children():
     loader, others = shared(numbered_loader(48, num_workers=2)), mappings()
     assert labels_of(loader)
-    for address, (size, _) in mappings().items():
-        if address not in others:
-            assert _libc().madvise(address, size, mmap.MADV_DONTFORK) == 0
+    ours = [(address, size) for address, (size, _) in mappings().items() if address not in others]
+    assert {_libc().madvise(address, size, mmap.MADV_DONTFORK) for address, size in ours} == {0}
     assert labels_of(loader) == labels_of(numbered_loader(48)) and had_room(loader)
 
 

@@ -203,21 +203,20 @@ def test_other_uses_get_the_same_bits(source, name):
 
 
 @pytest.mark.parametrize(
-    "misuse",
+    ("error", "misuse"),
     [
-        lambda image: erase(image, torch.ones(2, 2, 2)),
-        lambda image: torch.stack([image, usual()(picture(0, side=5))]),
-        lambda image: torch.stack([image])[1],
-        lambda image: v1.Normalize(MEAN, (1, 0, 1))(v1.ToTensor()(picture(0))),
-        lambda image: v1.Normalize(MEAN[:2], STD[:2])(v1.ToTensor()(picture(0))),
-        lambda image: v1.ToTensor()(image),
+        (RuntimeError, lambda image: erase(image, torch.ones(2, 2, 2))),
+        (RuntimeError, lambda image: torch.stack([image, usual()(picture(0, side=5))])),
+        (IndexError, lambda image: torch.stack([image])[1]),
+        (ValueError, lambda image: v1.Normalize(MEAN, (1, 0, 1))(v1.ToTensor()(picture(0)))),
+        (RuntimeError, lambda image: v1.Normalize(MEAN[:2], STD[:2])(v1.ToTensor()(picture(0)))),
+        (TypeError, lambda image: v1.ToTensor()(image)),
     ],
 )
-def test_mistakes_raise_what_they_always_did(misuse):
-    with pytest.raises(Exception) as expected:
-        run("v1", misuse, is_lazy=False)
-    with pytest.raises(expected.type):
-        run("v1", misuse, is_lazy=True)
+def test_mistakes_raise_what_they_always_did(error, misuse):
+    for is_lazy in (False, True):
+        with pytest.raises(error):
+            run("v1", misuse, is_lazy=is_lazy)
 
 
 def assigned_as_data(image):

@@ -83,10 +83,10 @@ def test_a_loop_that_draws_and_breaks_sees_timms_order(photo_root, workers):
     assert_equal(run(ours), run(timm_loader(photo_root, workers, **options)))
 
 
-def test_timms_loader_on_each_device(photo_root, device):
-    ours = optimize(timm_loader(photo_root, 1, "batch", **RECIPE), device)
+def test_timms_loader_on_an_accelerator(photo_root, accelerator):
+    ours = optimize(timm_loader(photo_root, 1, "batch", **RECIPE), accelerator)
     assert_equal(seeded_epoch(ours), seeded_epoch(timm_loader(photo_root, 1, "batch", **RECIPE)))
-    assert next(iter(ours))[0].device == device
+    assert next(iter(ours))[0].device == accelerator
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)

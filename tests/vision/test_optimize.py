@@ -162,8 +162,7 @@ def as_tensordict(samples):
         (Mover, lambda batch: batch.images),
         (as_fields, lambda batch: batch.images),
         (as_tensordict, lambda batch: batch["images"]),
-        (beside_an_object, lambda batch: batch[0]),
-        (beside_an_object, lambda batch: batch[1].held["images"][0]),
+        (beside_an_object, lambda batch: [batch[0], batch[1].held["images"][0]]),
         (list, lambda batch: batch[2][0]),
     ],
 )
@@ -174,7 +173,7 @@ def test_the_loop_gets_plain_tensors(collate, images_of, ending, workers):
 
     loader = loader_of(Pictures(ENDINGS[ending]), collate_fn=collate, num_workers=workers)
     images = first(optimize(loader, "cpu"))
-    assert type(images) is torch.Tensor
+    assert set(map(type, images if type(images) is list else [images])) == {torch.Tensor}
     assert_equal(images, first(loader))
 
 
@@ -217,8 +216,8 @@ def test_a_streams_buffer_stays_lazy(arrivals):
 def test_the_loader_stays_as_it_was(photo_root):
     loader = loader_of(folder(photo_root, training()))
     before = dict(vars(loader)), dict(vars(loader.dataset))
-    for _ in optimize(loader, "cpu"):
-        assert (vars(loader), vars(loader.dataset)) == before
+    during = [(vars(loader), vars(loader.dataset)) == before for _ in optimize(loader, "cpu")]
+    assert during == [True, True]
 
 
 def test_other_threads_are_not_routed_during_a_read():
@@ -327,13 +326,6 @@ def test_the_cache_reports_through_the_workers_and_goes_with_the_loader(photo_ro
         assert cache() is None
     finally:
         gc.enable()
-
-
-def test_bad_options():
-    with pytest.raises(ValueError, match="'exact', 'close' or 'draft', not 'fast'"):
-        optimize([], fidelity="fast")
-    with pytest.raises(TypeError, match="fidelty"):
-        optimize([], fidelty="exact")
 
 
 def test_erased_frames_of_a_clip(device, arrivals):

@@ -150,14 +150,14 @@ def test_the_wait_includes_a_loaders_start_and_end(monkeypatch):
 
 
 def test_the_cache_serves_a_dataset_that_is_built_again(photos):
-    for _ in range(2):
+    for expected in ((0, COUNT), (COUNT, 0)):
         gc.collect()
         with enable(cache=True) as scope:
             list(photos(1))
         attachment = scope.summaries[0].attachment
-        misses = attachment.cache.figures(attachment.totals.counts()).misses
+        figures = attachment.cache.figures(attachment.totals.counts())
+        assert (figures.hits, figures.misses) == expected
         del scope, attachment
-    assert misses == 0
 
 
 def test_the_loop_and_a_dataset_without_workers_share_their_draws(photos):
@@ -353,7 +353,8 @@ def test_a_stateful_loader_resumes(photos, workers):
         batches = iter(first)
         next(batches)
         second.load_state_dict(first.state_dict())
-        assert [batch[1].tolist() for batch in second] == [batch[1].tolist() for batch in batches]
+        (found,), (expected,) = second, batches
+        assert found[1].tolist() == expected[1].tolist()
 
 
 def test_a_call_covers_the_process_and_libraries_that_are_imported_later():
@@ -426,12 +427,17 @@ def test_bad_options(function):
         (TypeError, {"threads": 2.0}),
         (ValueError, {"skip_unreadable": -1}),
         (TypeError, {"skip_unreadable": True}),
-        (ValueError, {"fidelity": "fast"}),
         (TypeError, {"cache": 1}),
         (ValueError, {"cache_size": "much"}),
     ]:
         with pytest.raises(error, match=f"{next(iter(options))} must be"):
             function(**options)
+    with pytest.raises(
+        ValueError, match=r"fidelity must be 'exact', 'close' or 'draft', not 'fast'"
+    ):
+        function(fidelity="fast")
+    with pytest.raises(TypeError, match="fidelty"):
+        function(fidelty="exact")
     assert dataloader._BaseDataLoaderIter.__next__ is hook
 
 

@@ -6,6 +6,7 @@ import tarfile
 from functools import partial
 
 import numpy as np
+import psutil
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
@@ -159,6 +160,17 @@ def epoch(loader, seed=0):
     torch.manual_seed(seed)
     random.seed(seed)
     return list(loader)
+
+
+def read_for_a_patch(folder, **options):
+    """The bytes read by an epoch of small crops from a warm cache, and the cache's figures."""
+    source = DataLoader(Files(folder, lambda p: np.array(Image.open(p).crop((9, 900, 40, 931)))))
+    with prefetch.optimize(source, "cpu", **options) as loader:
+        expected = list(source)
+        assert_same([*loader, *loader], expected * 2)
+        before = psutil.Process().io_counters().read_chars
+        assert_same(list(loader), expected)
+        return psutil.Process().io_counters().read_chars - before, loader.stats.cache
 
 
 class Pair:

@@ -18,7 +18,15 @@ from torchvision.io import decode_image, image
 
 import prefetch
 from tests.support import assert_same
-from tests.vision.cache.pipelines import COUNT, Files, Pair, files_in, picture, write_images
+from tests.vision.cache.pipelines import (
+    COUNT,
+    Files,
+    Pair,
+    files_in,
+    picture,
+    read_for_a_patch,
+    write_images,
+)
 from tests.vision.images.support import encode
 
 pytestmark = [
@@ -235,10 +243,6 @@ def test_a_replaced_reader_of_torchvisions_applies(folder, monkeypatch):
 def test_a_patch_of_a_large_image_reads_little(tmp_path, mode):
     (tmp_path / "class").mkdir()
     picture(0, (1000, 2000)).convert(mode).save(tmp_path / "class/0.bmp")
-    source = DataLoader(Files(tmp_path, lambda p: np.array(Image.open(p).crop((9, 900, 40, 931)))))
-    with prefetch.optimize(source, "cpu", cache=True) as loader:
-        expected = list(source)
-        assert_same([*loader, *loader], expected * 2)
-        before = psutil.Process().io_counters().read_chars
-        assert_same(list(loader), expected)
-        assert psutil.Process().io_counters().read_chars - before < 500_000
+    read, figures = read_for_a_patch(tmp_path, cache=True)
+    assert read < 500_000
+    assert figures.hits == (2 if mode == "RGB" else 0)  # Pillow maps a gray file.

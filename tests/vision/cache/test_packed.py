@@ -15,7 +15,6 @@ from prefetch.compiled.registry import registry
 from prefetch.vision import kernels
 from prefetch.vision.cache import EncodedFile, notes, open_cache
 from prefetch.vision.cache.cache import packed_share, store_in
-from tests.support import assert_same
 from tests.vision.cache.pipelines import (
     COUNT,
     NORMALIZE,
@@ -24,6 +23,7 @@ from tests.vision.cache.pipelines import (
     epoch,
     files_in,
     picture,
+    read_for_a_patch,
     training,
     validation,
     write_images,
@@ -151,11 +151,5 @@ def test_a_forged_entry_is_a_miss_or_any_pixels(folder, kept):
 def test_a_patch_reads_only_its_bands(tmp_path, kept):
     (tmp_path / "class").mkdir()
     picture(0, (1000, 4000)).save(tmp_path / "class/0.jpg")
-    source = DataLoader(Files(tmp_path, lambda p: np.array(Image.open(p).crop((9, 900, 40, 931)))))
-    with prefetch.optimize(source, "cpu", cache=kept, cache_size="9MB") as loader:
-        expected = list(source)
-        assert_same([*loader, *loader], expected * 2)
-        before = psutil.Process().io_counters().read_chars
-        assert_same(list(loader), expected)
-        read = psutil.Process().io_counters().read_chars - before
-        assert read < loader.stats.cache.size / 4 and loader.stats.cache.packed == 3
+    read, figures = read_for_a_patch(tmp_path, cache=kept, cache_size="9MB")
+    assert read < figures.size / 4 and figures.packed == 3

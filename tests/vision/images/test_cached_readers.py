@@ -1,4 +1,4 @@
-"""What each reader stores in the cache, and that a hit is what the reader would give."""
+"""What Pillow stores in the cache, and that a hit is what Pillow would give."""
 
 import os
 import sys
@@ -12,54 +12,15 @@ import torch
 import torchvision.transforms as T
 from PIL import Image, ImageOps
 from torchvision.datasets.folder import pil_loader
-from torchvision.io import ImageReadMode, decode_image, decode_jpeg, read_file, read_image
 from torchvision.transforms import v2
 
 from prefetch.vision.cache import EncodedFile, origin, pillow_state
 from prefetch.vision.session import Session
-from tests.vision.images.support import encode, exif, odd_files, opencv, optimized, photo
+from tests.vision.images.support import encode, exif, odd_files, optimized, photo
 
-FILES = odd_files()
-
-
-READERS = {
-    "imread": lambda path: opencv().imread(path),
-    "imread unchanged": lambda path: opencv().imread(path, flags=opencv().IMREAD_UNCHANGED),
-    "imdecode": lambda path: opencv().imdecode(
-        np.fromfile(path, np.uint8), opencv().IMREAD_GRAYSCALE
-    ),
-    "read_image": read_image,
-    "decode_image": lambda path: decode_image(path, "RGB", apply_exif_orientation=True),
-}
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 
-
-def test_array_readers_give_their_own_pixels_which_may_be_edited(write, cache):
-    for name in ("420", "gray", "exif-6", "png-alpha", "png-16-bits", "webp"):
-        path = write(FILES[name], name)
-        for reader in READERS.values():
-            plain = np.asarray(reader(path))
-            for hits in (0, 1, 1):
-                with optimized(cache=cache) as report:
-                    image = reader(path)
-                ours = np.asarray(image)
-                assert type(image) is type(reader(path))
-                assert ours.dtype == plain.dtype and np.array_equal(ours, plain)
-                assert ours.strides[1:] == plain.strides[1:]
-                assert report.counts["cache hits"] == hits
-                ours[:] = 0
-
-
-def test_array_readers_fail_as_they_do_without_the_cache(write, tmp_path, cache):
-    path = write(FILES["420"][:300], "broken.jpg")
-    for _ in range(2):
-        with optimized(cache=cache) as report:
-            assert opencv().imread(path) is None
-            assert opencv().imread(str(tmp_path / "missing.jpg")) is None
-            assert READERS["imdecode"](path) is None
-            with pytest.raises(RuntimeError, match=r"broken\.jpg"):
-                decode_jpeg(read_file(path), ImageReadMode.RGB)
-        assert not report.counts["cache hits"]
+FILES = odd_files()
 
 
 def bytes_read():

@@ -11,7 +11,14 @@ import pytest
 import tifffile
 import torch
 from PIL import Image, PngImagePlugin
-from torchvision.io import decode_image, decode_jpeg, decode_png, read_file
+from torchvision.io import (
+    ImageReadMode,
+    decode_image,
+    decode_jpeg,
+    decode_png,
+    read_file,
+    read_image,
+)
 
 from prefetch.vision import kernels
 from prefetch.vision.cache import origin
@@ -81,14 +88,17 @@ USUAL = "imread()", "imdecode(1)", "decode_image(RGB, True)"
 
 
 def outcome(read, path):
-    """All that a program can tell of a result."""
     try:
-        result = read(path)
-        if result is None:
-            return None
-        array = result.numpy() if isinstance(result, torch.Tensor) else result
+        return facts_of(read(path))
     except (RuntimeError, ValueError) as error:
         return type(error), str(error)
+
+
+def facts_of(result):
+    """All that a program can tell of a result."""
+    if result is None:
+        return None
+    array = result.numpy() if isinstance(result, torch.Tensor) else result
     strides = [stride for stride, side in zip(array.strides, array.shape, strict=True) if side > 1]
     flags = array.flags.writeable, array.flags.owndata
     return type(result), array.dtype, array.shape, strides, flags, array.tobytes()
@@ -108,6 +118,38 @@ def test_every_kind_of_file_gives_the_librarys_result(name, write, any_cache):
         for _ in range(2):
             with optimized(cache=any_cache):
                 assert outcome(READERS[name], path) == plain, kind
+
+
+def test_a_hit_is_the_librarys_result_and_may_be_edited(write, cache):
+    readers = (
+        imread(),
+        lambda path: opencv().imread(path, flags=opencv().IMREAD_UNCHANGED),
+        imdecode(0),
+        read_image,
+        lambda path: decode_image(path, "RGB", apply_exif_orientation=True),
+    )
+    for kind in ("420", "gray", "exif-6", "png-alpha", "png-16-bits", "webp"):
+        path = write(FILES[kind], kind)
+        for read in readers:
+            plain = read(path)
+            for hits in (0, 1, 1):
+                with optimized(cache=cache) as report:
+                    image = read(path)
+                assert facts_of(image) == facts_of(plain), kind
+                assert np.asarray(image).strides[1:] == np.asarray(plain).strides[1:]
+                assert report.counts["cache hits"] == hits
+                np.asarray(image)[:] = 0
+
+
+def test_a_failure_is_the_librarys_and_never_hits(write, tmp_path, cache):
+    path = write(FILES["420"][:300], "broken.jpg")
+    for _ in range(2):
+        with optimized(cache=cache) as report:
+            assert imread()(path) is None and imdecode(0)(path) is None
+            assert imread()(str(tmp_path / "missing.jpg")) is None
+            with pytest.raises(RuntimeError, match=r"broken\.jpg"):
+                decode_jpeg(read_file(path), ImageReadMode.RGB)
+        assert not report.counts["cache hits"]
 
 
 @pytest.mark.parametrize("name", USUAL)
@@ -183,7 +225,9 @@ def test_a_tensor_that_hits_outlasts_its_file_and_its_entry(write, cache, monkey
 @pytest.mark.skipif("PREFETCH_PHOTOS" not in os.environ, reason="needs PREFETCH_PHOTOS")
 @pytest.mark.parametrize("name", USUAL)
 def test_real_photos(name):
-    for path in map(str, Path(os.environ["PREFETCH_PHOTOS"]).glob("*/*")):
+    paths = list(Path(os.environ["PREFETCH_PHOTOS"]).glob("*/*"))
+    assert paths
+    for path in map(str, paths):
         plain = outcome(READERS[name], path)
         with optimized():
             assert outcome(READERS[name], path) == plain, path
