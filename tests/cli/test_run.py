@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -201,7 +202,8 @@ def test_the_projects_modules_may_have_any_standard_name_that_the_script_does_no
     (project / "train.py").write_text(WITH_ITS_OWN_MODULES)
     (project / "resource").mkdir()
     (project / "resource/__init__.py").write_text("OWN = 1")
-    (project / "secrets.py").touch()
+    if not np.__version__.startswith("1."):  # which imports it along with torch
+        (project / "secrets.py").touch()
     expected, _ = outcome(tmp_path, "project/train.py", "used.txt")
     used = (tmp_path / "used.txt").read_text().split()
     for name in sys.stdlib_module_names - {*used, "secrets"}:

@@ -25,6 +25,8 @@ from tests.vision.pipelines import folder
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
 
 MODES = InterpolationMode.BILINEAR, InterpolationMode.BICUBIC
+# On some processors, torchvision's bilinear resize goes through floats, and is left to it.
+RECORDED = MODES[not F._geometry._do_native_uint8_resize_on_cpu(MODES[0])]
 STARTS = {
     "decode_image": lambda path: decode_image(path, "RGB", apply_exif_orientation=True),
     "unchanged": decode_image,
@@ -111,7 +113,7 @@ def test_the_kernel_has_torchs_bits_or_declines(mode):
 @pytest.mark.parametrize(
     "steps",
     [
-        [v2.RandomResizedCrop(20, (0.05, 0.1)), v2.RandomHorizontalFlip(1)],
+        [v2.RandomResizedCrop(20, (0.05, 0.1), interpolation=RECORDED), v2.RandomHorizontalFlip(1)],
         [v2.Resize(100, MODES[1]), v2.CenterCrop(20)],
         [v2.RandomVerticalFlip(1), v2.RandomCrop(30, padding=4)],
     ],
@@ -136,7 +138,9 @@ def test_a_crop_reaches_the_decoder(start, steps, paths, monkeypatch):
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"collate_fn": list}])
 @pytest.mark.parametrize("cache", [False, True])
 def test_a_loader_gives_the_plain_batches(photo_root, device, ending, options, cache):
-    steps = v2.Compose([v2.RandomResizedCrop(24), v2.RandomHorizontalFlip(), *ending])
+    steps = v2.Compose(
+        [v2.RandomResizedCrop(24, interpolation=RECORDED), v2.RandomHorizontalFlip(), *ending]
+    )
     plain = DataLoader(folder(photo_root, steps), 4, **options)
     plain.dataset.loader = STARTS["decode_image"]
     with optimize(plain, device, threads=2, cache=cache) as ours:
@@ -146,9 +150,9 @@ def test_a_loader_gives_the_plain_batches(photo_root, device, ending, options, c
 
 
 def test_the_default_image_processor_keeps_a_file_lazy(paths):
-    from transformers import CLIPImageProcessor, ViTImageProcessor
-
-    for processor in (ViTImageProcessor(), CLIPImageProcessor()):
+    transformers = pytest.importorskip("transformers", "5")
+    vit = transformers.ViTImageProcessor(resample=Image.Resampling[RECORDED.name])
+    for processor in (vit, transformers.CLIPImageProcessor()):
 
         def process(processor=processor):
             images = [Image.open(path).convert("RGB") for path in paths]
