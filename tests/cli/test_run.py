@@ -202,7 +202,8 @@ def test_the_projects_modules_may_have_any_standard_name_that_the_script_does_no
     (project / "train.py").write_text(WITH_ITS_OWN_MODULES)
     (project / "resource").mkdir()
     (project / "resource/__init__.py").write_text("OWN = 1")
-    if not np.__version__.startswith("1."):  # which imports it along with torch
+    needs_secrets = np.__version__.startswith("1.")  # which imports it along with torch
+    if not needs_secrets:
         (project / "secrets.py").touch()
     expected, _ = outcome(tmp_path, "project/train.py", "used.txt")
     used = (tmp_path / "used.txt").read_text().split()
@@ -211,7 +212,7 @@ def test_the_projects_modules_may_have_any_standard_name_that_the_script_does_no
             (project / f"{name}.py").write_text(f"print('{name} has run')")
     words = ["-m", "prefetch", "run", "--cache-dir=cache", "--threads=2", "project/train.py"]
     output, summary = outcome(tmp_path, *words)
-    assert output == expected and expected.endswith("1 True\nFalse\n")
+    assert output == expected and expected.endswith(f"1 True\n{needs_secrets}\n")
     assert "decode         on" in summary and "cache          on" in summary
 
 
