@@ -274,3 +274,24 @@ def test_a_wrong_device_is_named(photos):
         enable(device="gpu")
     with enable(device="cuda:99"), pytest.raises(ValueError, match="is not available"):
         iter(photos())
+
+
+def test_a_sampler_with_a_state_is_not_read_ahead(photos, sim):
+    class Resumable(list):
+        def state_dict(self):
+            return {}
+
+    with enable(device="sim") as scope:
+        deque(photos(1, shuffle=False, sampler=Resumable(range(4))), 0)
+    assert "would falsify its saved position" in script._describe(*scope.summaries)
+
+
+def test_a_batch_with_its_own_to_stays_on_the_cpu(photos, sim):
+    from transformers import BatchFeature
+
+    def collate(samples):
+        return BatchFeature({"pixel_values": default_collate(samples)[0]})
+
+    with enable(device="sim"):
+        images = next(iter(photos(collate_fn=collate)))["pixel_values"]
+    assert type(images) is torch.Tensor and images.is_cpu

@@ -16,7 +16,9 @@ from torchvision.transforms.v2 import functional as F
 
 from prefetch import optimize
 from prefetch.vision import kernels
+from prefetch.vision.floats.table import PLANAR
 from prefetch.vision.formats.jpeg import Jpeg
+from prefetch.vision.patches import tensors
 from prefetch.vision.plan import TORCH_FILTERS, Resize
 from tests.vision.datasets import assert_equal, seeded_epoch
 from tests.vision.images.support import encode, exif, optimized, photo
@@ -179,3 +181,12 @@ def test_threads_may_share_a_tensor_while_it_turns_real(paths):
                 assert image.sum() and set(shapes.result()) == {(3, 9, 200)}
     finally:
         sys.setswitchinterval(interval)
+
+
+def test_a_resize_with_other_values_fails_its_probe():
+    def other_resize(*arguments):
+        return F.resize_image(*arguments) | 1
+
+    for resize, is_recorded in ((F.resize_image, True), (other_resize, False)):
+        order = tensors._order_after(PLANAR, False, 3, tensors._probe_resize, resize, RECORDED)
+        assert (order is not None) == is_recorded

@@ -311,3 +311,12 @@ def test_a_tiff_whose_orientation_is_removed_is_not_turned(write, cache):
         with optimized(cache=cache):
             (image := Image.open(path)).getexif().pop(0x0112)
             assert image.tobytes() == LARGE.tobytes()
+
+
+@pytest.mark.parametrize("limit", ["_MAX_PIXELS", "_MAX_SIDE"])
+def test_a_file_beyond_a_limit_is_left_to_the_library(limit, write, monkeypatch):
+    monkeypatch.setattr(arrays, limit, 50)
+    plain = outcome(imread(), path := write(FILES["420"]))
+    with optimized() as report:
+        assert outcome(imread(), path) == plain
+    assert report.paths["decode", False, "the library decodes a file of this size"] == 1
