@@ -11,10 +11,10 @@ import torch
 from prefetch.batch.fields import Fields
 from prefetch.buffers import BufferPool
 from prefetch.device import rank_and_world_size
-from prefetch.engine.draws import Draws
 from prefetch.engine.epoch import Epoch
 from prefetch.engine.randomness import SeededTransform
 from prefetch.engine.reader import Reader
+from prefetch.engine.speculation import Sharing
 from prefetch.extension import Step
 from prefetch.forking import protect_forked_children
 from prefetch.resume import compatibility, format, saving
@@ -55,7 +55,7 @@ class Engine:
         self.pinned = BufferPool(self.depth + COPIES_IN_FLIGHT, pinned=True)
         needs_seeds = self.transform is not None and self.transform.seed is None
         self.progress = Progress(self.source.loader, needs_seeds=needs_seeds)
-        self.draws = Draws(self.source.loader, self.device)
+        self.sharing = Sharing(self.source.loader, self.device)
         self.fast_paths.depth, self.fast_paths.has_transform = (
             self.depth,
             self.transform is not None,

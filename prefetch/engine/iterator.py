@@ -8,11 +8,11 @@ from typing import Any, Self
 import torch
 
 from prefetch.device import device_module, has_streams
-from prefetch.engine.draws import RngAwareReader
 from prefetch.engine.engine import Engine
 from prefetch.engine.epoch import Epoch
 from prefetch.engine.issuer import Issuer
 from prefetch.engine.reader import Reader, ThreadReader
+from prefetch.engine.speculation import SpeculativeReader
 from prefetch.resume.position import Checkpoint, Position
 from prefetch.resume.resumption import Resumption, warm_up
 from prefetch.resume.snapshots import Snapshot, serialized
@@ -217,30 +217,19 @@ def _is_one_ahead(engine: Engine, workers: Workers) -> bool:
     return workers.extension.is_one_ahead and engine.depth > 0
 
 
-def _why_no_reading_ahead(engine: Engine, workers: Workers) -> str | None:
+def _why_no_thread(engine: Engine, workers: Workers) -> str | None:
     loader, name = engine.source.loader, type(engine.source.loader).__name__
     if engine.depth == 0:
         return "depth=0"
     if traits.may_restart(loader):
         return f"what is read ahead of a {name} would be lost, as its __iter__ may restart it"
-    if engine.background or isinstance(workers.feed, WorkerFeed):
-        return None
-    if traits.is_one_shot(loader) and traits.has_controls(loader):
-        return f"a {name} has methods that may rewind it"
-    if traits.is_persistent(loader):
-        return f"reading ahead would change the later epochs of a {name}'s persistent workers"
-    return None
-
-
-def _why_no_thread(engine: Engine, workers: Workers) -> str | None:
-    loader = engine.source.loader
     if engine.background is False:
         return "background=False"
     if engine.background or isinstance(workers.feed, WorkerFeed):
         return None
     if traits.is_stock(loader) and not traits.has_workers(loader):
         return "without workers, the dataset shares the loop's random generators"
-    return f"a {type(loader).__name__} may be tied to its thread or share a random generator"
+    return f"a {name} may be tied to its thread, or share state with the loop"
 
 
 def _make_reader(
@@ -249,20 +238,18 @@ def _make_reader(
     """The reader, and the reason if it has no thread."""
     loader, device = engine.source.loader, engine.device
     parts = workers, stager, meter, position.record
-    if reason := _why_no_reading_ahead(engine, workers):
-        return Reader(*parts, reads_ahead=False), reason
-    if reason := _why_no_thread(engine, workers):
-        runs_no_code = traits.is_in_memory(loader) or isinstance(workers.feed, WorkerFeed)
-        # Without streams, nothing is read ahead that the user's loader would not read.
-        if runs_no_code or not has_streams(device) or _is_one_ahead(engine, workers):
-            return Reader(*parts), reason
-        repeat = None
-        if workers.sampler_proxy is not None and traits.can_repeat_a_read(loader):
-            repeat = workers.sampler_proxy.next_iterator.repeat
-        return RngAwareReader(*parts, draws=engine.draws, repeat=repeat), reason
-    stream = device_module(device).current_stream(device) if has_streams(device) else None
-    set_up = partial(_select_stream, device, stream)
-    return ThreadReader(*parts, depth=min(engine.depth, workers.feed.lead), set_up=set_up), None
+    if (reason := _why_no_thread(engine, workers)) is None:
+        stream = device_module(device).current_stream(device) if has_streams(device) else None
+        set_up = partial(_select_stream, device, stream)
+        return ThreadReader(*parts, depth=min(engine.depth, workers.feed.lead), set_up=set_up), None
+    # Unasked, the user's code runs early only if it can run again. Any other might keep a position,
+    # draw, or read what the step is about to change.
+    looks_ahead = engine.depth > 0 and has_streams(device) and not _is_one_ahead(engine, workers)
+    if looks_ahead and workers.sampler_proxy is not None and traits.can_repeat_a_read(loader):
+        repeat = workers.sampler_proxy.next_iterator.repeat
+        return SpeculativeReader(*parts, sharing=engine.sharing, repeat=repeat), reason
+    runs_no_code = traits.is_in_memory(loader) or isinstance(workers.feed, WorkerFeed)
+    return Reader(*parts, reads_ahead=runs_no_code), reason
 
 
 def _select_stream(device: torch.device, stream: Any) -> None:

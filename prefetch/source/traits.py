@@ -3,7 +3,6 @@
 import inspect
 import sys
 from collections.abc import Iterator
-from types import GeneratorType
 from typing import Any
 
 import torch
@@ -187,12 +186,6 @@ def may_restart(loader: Any) -> bool:
 def is_one_shot(loader: Any) -> bool:
     """Whether `iter(loader)` is sure to go on where it was, as a generator does."""
     return isinstance(loader, Iterator) and not may_restart(loader)
-
-
-def has_controls(iterator: Iterator[Any]) -> bool:
-    """Whether it has public methods beyond a generator's, such as a `reset` that rewinds it."""
-    names = set(dir(type(iterator))) - {"next", *dir(GeneratorType)}
-    return any(name[0] != "_" and callable(getattr(type(iterator), name)) for name in names)
 
 
 def is_unsharded(loader: Any) -> bool:

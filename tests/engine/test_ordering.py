@@ -6,6 +6,7 @@ from collections import defaultdict, namedtuple
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from prefetch import PrefetchLoader
 from prefetch.device import device_module
@@ -28,6 +29,11 @@ def slow_copies(delay):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SideStream, "__enter__", delayed)
         yield
+
+
+def made_by(make, count):
+    """A source that is read ahead on the loop's thread, and keeps none of its batches."""
+    return DataLoader(range(count), batch_size=None, collate_fn=make)
 
 
 def span(tensor):
@@ -54,7 +60,7 @@ def late_step(device, delay, **options):
 
     spans = []
     count = 200 if device.type == "cuda" else 20  # the simulator needs no luck
-    for _, images, (pair,) in PrefetchLoader(map(batch, range(count)), device, **options):
+    for _, images, (pair,) in PrefetchLoader(made_by(batch, count), device, **options):
         delay(2)
         spans.append(span(torch.cat([span(leaf) for leaf in (images, *pair)])))
         del images, pair
@@ -67,7 +73,7 @@ def late_step_in_an_opaque_result(device, delay, **options):
             self.tensor = batch
 
     spans = []
-    source = (filled(number, SHAPE) for number in range(20))
+    source = made_by(lambda number: filled(number, SHAPE), 20)
     for result in PrefetchLoader(source, device, transform=Result, **options):
         delay(5)
         spans.append(span(result.tensor))
@@ -83,7 +89,7 @@ def late_step_in_a_closed_result(device, delay, **options):
             return lambda: batch
 
     spans = []
-    source = (filled(number, SHAPE) for number in range(20))
+    source = made_by(lambda number: filled(number, SHAPE), 20)
     for result in PrefetchLoader(source, device, transform=Enclose(), **options):
         delay(5)
         spans.append(span(result()))
@@ -207,7 +213,7 @@ def test_cuda_gives_wrong_values_without_each_guard(remove, scenario, delay, mon
 
 def resident_input_that_is_dropped(device, delay):
     """Its memory belongs to the caller's stream, which allocates while the side stream reads."""
-    source = (torch.full(SHAPE, number, dtype=torch.uint8, device=device) for number in range(9))
+    source = made_by(lambda number: torch.full(SHAPE, number, dtype=torch.uint8, device=device), 9)
     spans = []
     for batch in PrefetchLoader(source, device, max_value=1):
         spans.append(span(batch + torch.zeros(SHAPE, dtype=torch.uint8, device=device)))
@@ -290,7 +296,8 @@ def test_the_last_batch_and_one_held_at_a_break_stay_intact(accelerator, delay):
 @pytest.mark.parametrize("transform", [None, lambda batch: batch + 1])
 def test_the_next_copy_overlaps_the_step(transform, sim):
     stream, steps = torch.sim.current_stream(), []
-    for number, _ in enumerate(PrefetchLoader(map(filled, range(9)), "sim", transform=transform)):
+    source = list(map(filled, range(9)))
+    for number, _ in enumerate(PrefetchLoader(source, "sim", transform=transform)):
         if number < 8:
             ahead = sim.copies[number + 1]
             assert ahead.pinned and ahead.non_blocking and ahead.stream != stream
@@ -302,8 +309,9 @@ def test_the_next_copy_overlaps_the_step(transform, sim):
 
 
 def test_copies_do_not_wait_for_the_caller(sim):
+    """So they overlap a step that is still running, even where nothing is read ahead."""
     step = torch.sim.current_stream().record_event()
-    next(iter(PrefetchLoader([filled(1)], "sim", transform=lambda batch: batch + 1)))
+    next(iter(PrefetchLoader(map(filled, [1]), "sim", transform=lambda batch: batch + 1)))
     assert sim.host_waited_for(sim.copies[0]) and not sim.host_waited_for(step)
 
 

@@ -5,6 +5,7 @@ import itertools
 import random
 import time
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -21,13 +22,12 @@ DRAWS = {"torch": lambda: torch.rand(1).item(), "python": random.random, "numpy"
 
 class Drawing(Dataset):
     def __init__(self, draw, length=12):
-        self.draw, self.length, self.loaded = draw, length, []
+        self.draw, self.length = draw, length
 
     def __len__(self):
         return self.length
 
     def __getitem__(self, index):
-        self.loaded.append(index)
         return torch.tensor([index, self.draw()])
 
 
@@ -152,11 +152,121 @@ def test_a_source_that_draws_on_the_device(accelerator):
     [(DRAWS["torch"], random.random), (float, DRAWS["torch"]), (DRAWS["numpy"], float)],
 )
 def test_reading_ahead_goes_on_where_they_share_none(in_dataset, in_loop, accelerator):
-    dataset, counts = Drawing(in_dataset, 6), []
-    for _ in PrefetchLoader(DataLoader(dataset, shuffle=True), accelerator):
+    loaded, counts = [], []
+    source = DataLoader(Drawing(in_dataset, 6), shuffle=True, collate_fn=loaded.append)
+    for _ in PrefetchLoader(source, accelerator):
         in_loop()
-        counts.append(len(dataset.loaded))
+        counts.append(len(loaded))
     assert counts[1:] == [3, 4, 5, 6, 6]
+
+
+GAIN = 1
+
+
+class Editable(Dataset):
+    power = 1
+
+    def __init__(self, step):
+        self.offset, self.steps, self.options = 0, [step], SimpleNamespace(sizes={"side": 0})
+        self.labels, self.array, self.tensor = [0] * 1000, np.zeros((1000, 2)), torch.zeros(1000)
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        rows = self.labels[index] + self.array[index, 1] + self.tensor[index].item()
+        value = index + self.offset + self.options.sizes["side"] + rows + random.random()
+        return [step(GAIN * value**self.power) for step in self.steps]
+
+
+EDITS = {
+    "attribute": lambda data, n: setattr(data, "offset", n),
+    "nested": lambda data, n: data.options.sizes.update(side=n),
+    "steps": lambda data, n: data.steps.append(abs),
+    "list": lambda data, n: data.labels.__setitem__(slice(None), [n] * 1000),
+    "array": lambda data, n: data.array.fill(n),
+    "tensor": lambda data, n: data.tensor[n].add_(1),
+    "class": lambda data, n: setattr(Editable, "power", n),
+    "global": lambda data, n: globals().update(GAIN=n),
+    "closure": lambda data, n: setattr(data.steps[0].__closure__[0], "cell_contents", n),
+}
+
+
+@pytest.mark.parametrize("wrap", [PrefetchLoader, optimize])
+@pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
+def test_the_next_batch_shows_what_the_step_wrote_to_the_dataset(edit, wrap, accelerator):
+    def program(wrap):
+        globals()["GAIN"] = Editable.power = shift = 1
+        dataset, seen = Editable(lambda value: value + shift), []
+        for number, batch in enumerate(wrap(DataLoader(dataset)), 1):
+            seen.append([part.item() for part in batch])
+            if number in (3, 5):
+                edit(dataset, number)
+        return seen
+
+    assert_as_plain(program, accelerator, wrap)
+
+
+def test_a_batch_size_that_changes_too_late_is_an_error(accelerator):
+    source = DataLoader(range(12))
+    batches = iter(PrefetchLoader(source, accelerator))
+    next(batches), next(batches)
+    source.batch_sampler.batch_size = 2
+    with pytest.raises(RuntimeError, match="depth=0"):
+        next(batches)
+
+
+class Continuing(IterableDataset):
+    """Each epoch goes on where the last one stopped."""
+
+    def __init__(self):
+        self.numbers = itertools.count()
+
+    def __iter__(self):
+        return (next(self.numbers) for _ in range(9))
+
+
+class IgnoringItsIndex(zoo.Sized, Dataset):
+    def __init__(self):
+        self.numbers = itertools.count()
+
+    def __getitem__(self, index):
+        return next(self.numbers)
+
+
+class Counting(zoo.Sized, Dataset):
+    count = 0
+
+    def __getitem__(self, index):
+        self.count += 1
+        return self.count
+
+
+KEEPING_A_POSITION = {
+    "iterable": Continuing,
+    "stream": lambda: DataLoader(Continuing()),
+    "sampler": lambda: DataLoader(range(99), sampler=Continuing()),
+    "iterator in a dataset": lambda: DataLoader(IgnoringItsIndex()),
+    "counter in a dataset": lambda: DataLoader(Counting()),
+    "generator": lambda: iter(Continuing()),
+}
+
+
+@pytest.mark.parametrize("make", KEEPING_A_POSITION.values(), ids=KEEPING_A_POSITION)
+def test_a_break_loses_nothing_of_a_source_that_keeps_its_position(make, accelerator):
+    def program(wrap):
+        loader = wrap(source := make())
+        return [int(n) for each in (loader, source, loader) for n in itertools.islice(each, 3)]
+
+    assert_as_plain(program, accelerator)
+
+
+def test_a_stream_that_seldom_draws_does_so_in_its_turn(accelerator):
+    def program(wrap):
+        source = (random.random() if number == 4 else 0 for number in range(6))
+        return [(batch, random.random()) for batch in wrap(source)]
+
+    assert_as_plain(program, accelerator)
 
 
 def test_a_state_holds_no_draw_of_the_batch_read_ahead(device):
@@ -196,7 +306,9 @@ def test_a_new_wrapper_starts_with_what_the_last_one_read_ahead(make, background
 
 def test_a_new_wrapper_gets_the_error_that_was_read_ahead(accelerator):
     source = (1 // (1 - number) for number in range(3))
-    assert next(iter(PrefetchLoader(source, accelerator))) == 1
+    batches = iter(PrefetchLoader(source, accelerator, background=True))
+    assert next(batches) == 1 and eventually(lambda: source.gi_frame is None)
+    del batches
     with pytest.raises(ZeroDivisionError):
         next(iter(PrefetchLoader(source, accelerator)))
 
@@ -207,7 +319,7 @@ def test_what_was_read_ahead_goes_with_its_iterator(wrap, fails, device):
     batches = [torch.ones(1), None if fails else torch.ones(1)]
     source = (-batch for batch in batches)
     alive, source = weakref.ref(source), wrap(source)
-    next(iter(PrefetchLoader(source, device, background=device.type == "cpu")))
+    next(iter(PrefetchLoader(source, device, background=True)))
     del source
     assert eventually(lambda: gc.collect(0) is None or alive() is None)
 

@@ -180,7 +180,7 @@ def test_reading_starts_late_and_stays_within_depth(depth, background, device):
     batches = iter(loader)
     assert reads == ["iter"]
     next(batches)
-    ahead = depth if background else min(depth, device.type != "cpu")
+    ahead = depth if background else 0
     assert eventually(lambda: len(reads) == 2 + ahead)
     time.sleep(0.02)
     assert len(reads) == 2 + ahead
