@@ -31,6 +31,7 @@ class Session:
         has_images: Whether the loader is known to load any.
         spare_indices: The sampler's, for an unreadable sample that no other at hand can replace.
         report: What has not been sent to the loader's `Totals` yet.
+        has_gained: Set by a batch in which the patches may save more than they cost.
         in_use: Held while a batch is loaded in the loader's own process.
     """
 
@@ -54,7 +55,7 @@ class Session:
         self.images = LazyImages(self)
         self.timer, self.profiler = StepTimer(), Profiler()
         self.in_use = threading.Lock()
-        self.is_fetching = False
+        self.is_fetching = self.has_gained = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Session, tuple(getattr(self, field.name) for field in fields(self))
@@ -76,6 +77,8 @@ class Session:
         """Compute what is still lazy, once a batch has been loaded or has failed."""
         self.timer.stop()
         self.profiler.stop(self.report)
+        if self.images.images or any(path != "normalization" for path, _, _ in self.report.paths):
+            self.has_gained = True
         try:
             self.tensors.end_batch()
         finally:

@@ -29,6 +29,7 @@ from tests.vision.datasets import (
     assert_equal,
     loader_of,
     picture,
+    pixels,
     seeded_epoch,
     usual,
 )
@@ -384,3 +385,19 @@ def test_a_path_is_on_only_for_the_images_that_took_it(photo_root):
     full = optimize(loader_of(folder(photo_root, training())), "cpu", cache=True, cache_size=1)
     list(full), list(full)
     assert full.stats.paths["cache"] == "off: it is full"
+
+
+@pytest.mark.parametrize(("side", "steps_aside"), [(8, True), (200, False)])
+def test_tiny_batches_load_unpatched_until_one_has_something_to_gain(side, steps_aside, device):
+    def sample(dataset, index):
+        image = pixels(index, side)[..., 0] if index < 4 * 100 else picture(index)
+        tensor = v1.ToTensor()(image)
+        were_lazy[index // 4] = floats_of(tensor) is not None
+        return tensor
+
+    were_lazy, source = {}, loader_of(Pictures(sample=sample, length=4 * 130))
+    expected, batches = seeded_epoch(source), iter(loader := optimize(source, device))
+    assert_equal([next(batches).cpu() for _ in range(50)], expected[:50])
+    assert loader.stats.paths["normalization"].startswith("off: batches this") == steps_aside
+    assert_equal([batch.cpu() for batch in batches], expected[50:])
+    assert [were_lazy[number] for number in (0, 50, 129)] == [True, not steps_aside, True]

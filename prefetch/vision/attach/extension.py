@@ -30,6 +30,7 @@ from prefetch.vision.session import Session
 
 OWN_OPTIONS = tuple(vars(Options()))
 _FOUND = ("mean", "std", "max_value", "channel_dim", "images")
+_TRIED, _TRIED_EVERY = 16, 128  # batches that are patched for, while that gains nothing
 
 
 class ImageExtension(Extension):
@@ -54,6 +55,7 @@ class ImageExtension(Extension):
         self._web: loaders.WebPipeline | None = None
         self._session: Session | None = None  # this process's, kept from epoch to epoch
         self._loads_here = False
+        self._without_gain = 0  # batches in a row
 
     def unwrap(self, loader: Any) -> Any:
         if traits.is_timm_loader(loader):
@@ -106,7 +108,7 @@ class ImageExtension(Extension):
         try:
             if self._scope is not None:
                 return self._read_within(self._scope, batches)
-            if self._loads_here and self._session is not None:
+            if self._loads_here and self._session is not None and self._patches(self._session):
                 return self._attachment.load(partial(self._load, batches), self._session)
             return next(batches)
         except StopIteration:
@@ -135,6 +137,8 @@ class ImageExtension(Extension):
         state = states["normalization"]
         if self._scope is not None and not self._scope.is_idle:
             state = PathState.off(f"the {self._name} may use its DataLoader's floats")
+        if self._without_gain > _TRIED and state.share:
+            state = PathState.off("batches this small load faster as they are")
         if self._step.timm_loader is not None:
             state = PathState(1, collate.UINT8)
         if state.share and (kernel := self._step.path):
@@ -156,6 +160,14 @@ class ImageExtension(Extension):
 
     def unreadable_files(self) -> list[str]:
         return self._attachment.totals.unreadable_files()
+
+    def _patches(self, session: Session) -> bool:
+        """Whether to patch for the next batch. For tiny ones, that costs more than it saves."""
+        is_librarys = self._web is not None or self._step.timm_loader is not None
+        if session.has_gained or session.strict or session.skip_unreadable or is_librarys:
+            session.has_gained, self._without_gain = False, 0
+        self._without_gain += 1
+        return self._without_gain <= _TRIED or not self._without_gain % _TRIED_EVERY
 
     def _load(self, batches: Iterator[Any]) -> Any:
         """The next batch, where the user's code runs in this process."""

@@ -33,6 +33,7 @@ from prefetch.vision.report import FLOATS_ON_CPU
 from prefetch.vision.session import Session
 
 UINT8 = "uint8 to the device"
+_WORTHWHILE_BYTES = 128 << 10  # Fewer pixels become floats sooner than they are recorded.
 Copies = Iterable[tuple[Pixels | PendingPixels, Pixels]]  # images, and their places in a batch
 
 
@@ -103,6 +104,7 @@ def _pack(
     shapes = tuple(tuple(values.shape) for values in extras)
     packing = Packing(table, kind, shape, is_interleaved, is_mixed, boxes, shapes)
     size = packing.extras_start + sum(v.nbytes for v in extras) if extras else math.prod(shape)
+    session.has_gained |= size >= _WORTHWHILE_BYTES
     data = batch_memory((size,), torch.uint8)
     pixels, targets = packing.split(data)
     copies = zip(images, pixels.numpy().reshape(-1, *shape[-3:]), strict=True)
