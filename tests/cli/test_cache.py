@@ -6,6 +6,7 @@ import numpy as np
 from prefetch.cli import cache as command
 from prefetch.vision.cache import Encoded, open_cache
 from prefetch.vision.cache.entry import PACKED
+from tests.vision.cache.pipelines import load
 
 
 def test_a_cache_is_shown_and_cleared_and_other_files_stay(prefetch, tmp_path):
@@ -28,7 +29,7 @@ def test_a_cache_is_shown_and_cleared_and_other_files_stay(prefetch, tmp_path):
     assert status == 0 and "Cleared 8.2 kB" in shown and "holds no cached images" in shown
     assert all(other.exists() for other in others) and not list(tmp_path.rglob("*.pixels"))
     cache.save(Encoded(b"c"), "rgb", np.zeros(9))
-    assert cache.load(Encoded(b"c"), "rgb") is not None
+    assert load(cache, Encoded(b"c"), "rgb") is not None
 
 
 def test_the_share_of_packed_entries_is_shown(prefetch, tmp_path):

@@ -149,11 +149,6 @@ class Cache:
         else:
             note_on("cache")
 
-    def load(self, origin: Origin, recipe: str) -> np.ndarray | None:
-        """The array that was saved for the origin as it is now."""
-        found = self.find(origin, recipe)
-        return None if found is None else self.read(found)
-
     def find(self, origin: Origin, recipe: str) -> Entry | None:
         """The entry for the origin as it is now. That is read, unless its version tells."""
         found = self.peek(origin.name, recipe)

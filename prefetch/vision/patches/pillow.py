@@ -11,6 +11,7 @@ from prefetch.vision import plan as operations
 from prefetch.vision.context import current, note_off, timed
 from prefetch.vision.patching import Function
 from prefetch.vision.plan import (
+    CONVERSIONS,
     Affine,
     Box,
     Crop,
@@ -21,8 +22,6 @@ from prefetch.vision.plan import (
     Plan,
     Point,
     Resize,
-    ToGray,
-    ToRGB,
     runner,
 )
 from prefetch.vision.plan.image import (
@@ -41,12 +40,6 @@ _AFFINE_FILTERS = (Resampling.NEAREST, Resampling.BILINEAR, Resampling.BICUBIC)
 _BLURS: dict[type, Any] = {
     ImageFilter.GaussianBlur: operations.GaussianBlur,
     ImageFilter.BoxBlur: operations.BoxBlur,
-}
-_CONVERSIONS: dict[tuple[str, str], tuple[Operation, ...]] = {
-    ("L", "RGB"): (ToRGB(),),
-    ("RGB", "L"): (ToGray(),),
-    ("RGBA", "RGB"): (DropAlpha(),),
-    ("RGBA", "L"): (DropAlpha(), ToGray()),
 }
 _MAX_RADIUS = 10_000
 _WHOLE = int, np.integer
@@ -85,7 +78,7 @@ def convert(original: Function, self: Image.Image, mode: Any = None, *args: Any,
         if mode is None or mode == plan.mode:
             return derive_image(self, plan)
         if mode in ("RGB", "L"):
-            return derive_image(self, plan, *_CONVERSIONS[plan.mode, mode])
+            return derive_image(self, plan, *CONVERSIONS[plan.mode, mode])
     return original(self, mode, *args, **kw)
 
 

@@ -23,8 +23,6 @@ GEOMETRY = "torchvision.transforms.v2.functional._geometry"
 
 Probe = tuple[Tensor, Operation]  # torchvision's result, and the step that should give the same
 
-_PADDING_MODES = "constant", "edge", "reflect", "symmetric"
-
 
 def resize(
     original: Function,
@@ -55,7 +53,7 @@ def resize(
 
 
 def pad(original: Function, image: Any, torch_padding: Any, fill: Any, padding_mode: Any) -> Any:
-    is_usual = type(fill) in (int, float) and fill in range(256) and padding_mode in _PADDING_MODES
+    is_usual = type(fill) in (int, float) and fill in range(256) and padding_mode in Pad.METHODS
     is_usual = is_usual and all(type(side) is int and side >= 0 for side in torch_padding)
     if is_usual and len(torch_padding) == 4 and (floats := _planned(image)):
         (left, right, top, bottom), (channels, height, width) = torch_padding, floats.shape[-3:]

@@ -49,7 +49,6 @@ _JITTERS = operations.Brightness, operations.Contrast, operations.Saturation
 _STRENGTHS = (0.4, 0.4, 0.4, 0.1), (0, 0, 0.5, 0)  # of the jitters that the probe tries
 _DRAWING = re.compile("rand|uniform|normal_?$|bernoulli|multinomial|poisson")
 _ANY_TENSOR = (torch.empty(0, device="cpu"),)
-_PADDING_MODES = "constant", "edge", "reflect", "symmetric"
 
 # Torchvision draws before it loads a file, so a bad file must not raise ahead of the draws.
 plan_of = functools.partial(images.plan_of, may_load=False)
@@ -306,12 +305,12 @@ def to_grayscale(original: Function, img: Any, num_output_channels: Any) -> Any:
     return derive_image(img, plan, *steps, keeps_info=False)
 
 
-@_probed(lambda: [(_noise(), [1, 2], 7, mode) for mode in _PADDING_MODES])
+@_probed(lambda: [(_noise(), [1, 2], 7, mode) for mode in Pad.METHODS])
 def pad(
     original: Function, img: Any, padding: Any, fill: Any = 0, padding_mode: Any = "constant"
 ) -> Any:
     margins = margins_of(padding)
-    if margins and padding_mode in _PADDING_MODES and (plan := plan_of(img, Pad)) is not None:
+    if margins and padding_mode in Pad.METHODS and (plan := plan_of(img, Pad)) is not None:
         channels = len(plan.mode)
         colour = [fill or 0] * channels if fill is None or type(fill) in (int, float) else fill
         if are_numbers(colour, channels) and all(0 <= value <= 255 for value in colour):

@@ -4,6 +4,7 @@
 """
 
 from prefetch.vision.plan.colour import (
+    CONVERSIONS,
     Autocontrast,
     Brightness,
     Contrast,
@@ -29,6 +30,7 @@ from prefetch.vision.plan.operation import (
 from prefetch.vision.plan.tree import Plan, Source
 
 __all__ = [
+    "CONVERSIONS",
     "FLIPS",
     "MODES",
     "TORCH_FILTERS",

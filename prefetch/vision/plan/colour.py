@@ -6,7 +6,7 @@ import numpy as np
 from PIL import ImageEnhance, ImageOps
 from PIL.Image import Image, merge
 
-from prefetch.vision.plan.operation import Operation, Pixels
+from prefetch.vision.plan.operation import Operation, Operations, Pixels
 
 
 @dataclass(slots=True)
@@ -120,3 +120,12 @@ class Equalize(Operation):
 
     def reference(self, image: Image) -> Image:
         return ImageOps.equalize(image)
+
+
+# From one of Pillow's modes to another.
+CONVERSIONS: dict[tuple[str, str], Operations] = {
+    ("L", "RGB"): (ToRGB(),),
+    ("RGB", "L"): (ToGray(),),
+    ("RGBA", "RGB"): (DropAlpha(),),
+    ("RGBA", "L"): (DropAlpha(), ToGray()),
+}

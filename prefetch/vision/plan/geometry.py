@@ -109,9 +109,10 @@ _METHODS = {flip: method for method, flip in FLIPS.items()}
 @dataclass(slots=True)
 class Pad(Operation):
     margins: Box
-    method: Any  # "constant", "edge", "reflect" or "symmetric", as in `np.pad`
+    method: Any
     fill: tuple[int, ...]  # a value for each channel
 
+    METHODS = "constant", "edge", "reflect", "symmetric"  # as in `np.pad`
     name = "pad"
     input_modes, takes_transparency = MODES, True
 

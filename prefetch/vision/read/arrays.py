@@ -19,8 +19,15 @@ from prefetch.vision.cache.file import CachedFile, Decoding
 from prefetch.vision.cache.notes import Notes, notes_of
 from prefetch.vision.cache.policy import CachePolicy
 from prefetch.vision.context import note_off, timed, using
-from prefetch.vision.formats import jpeg, png
-from prefetch.vision.plan import FLIPS, DropAlpha, Flip, Operations, Pixels, ToRGB, runner
+from prefetch.vision.formats import jpeg
+from prefetch.vision.plan import (
+    CONVERSIONS,
+    FLIPS,
+    Flip,
+    Operations,
+    Pixels,
+    runner,
+)
 from prefetch.vision.report import Report
 
 Result = TypeVar("Result")
@@ -28,7 +35,6 @@ Result = TypeVar("Result")
 _MAX_PIXELS, _MAX_SIDE = 1 << 26, 1 << 16  # A library may have limits of its own beyond these.
 _MAX_ARRAY_METADATA = 4  # bytes. An entry with more has `Notes`.
 _UNTURNED = Flip(False, False, False)
-_TO_RGB = {"L": ToRGB(), "RGBA": DropAlpha()}
 
 
 class ArrayReader(Generic[Result]):
@@ -78,7 +84,7 @@ class Arrangement(NamedTuple):
 
     def operations(self, mode: str) -> Operations:
         flips = () if self.flip == _UNTURNED else (self.flip,)
-        return (_TO_RGB[mode], *flips) if self.is_converted else flips
+        return (*CONVERSIONS[mode, "RGB"], *flips) if self.is_converted else flips
 
     def undo(self, pixels: Pixels, mode: str) -> Pixels:
         """Our pixels from the library's. An alpha that it has dropped is junk."""
@@ -176,7 +182,8 @@ class ImageReader(ArrayReader[Result]):
         (width, height), mode = decoder.size, decoder.mode
         if width * height > _MAX_PIXELS or max(width, height) > _MAX_SIDE:
             raise formats.Unsupported("the library decodes a file of this size")
-        found: list[Any] = [_arrangement_of(self, each) for each in decoder.miniatures()]
+        kind: Any = type(decoder)
+        found: list[Any] = [_arrangement_of(self, kind, each) for each in decoder.miniatures()]
         if None in found:
             raise formats.Unsupported("the library makes other pixels of such a file")
         arrangement: Arrangement = found[0]
@@ -191,9 +198,11 @@ class ImageReader(ArrayReader[Result]):
 
 
 @functools.lru_cache(maxsize=64)
-def _arrangement_of(reader: ImageReader[Any], miniature: bytes) -> Arrangement | None:
+def _arrangement_of(
+    reader: ImageReader[Any], kind: Callable[[bytes], formats.Decoder], miniature: bytes
+) -> Arrangement | None:
     with using(None, Report()), suppress(Exception):  # The real call meets any error again.
-        decoder = (png.Png if miniature.startswith(png.SIGNATURE) else jpeg.Jpeg)(miniature)
+        decoder = kind(miniature)
         ours, _ = decoder.decode((0, 0, *decoder.size), 1)
         if (theirs := reader.pixels_in(reader.by_library(miniature))) is None:
             return None

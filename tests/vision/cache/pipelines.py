@@ -201,3 +201,9 @@ class Pair:
     def __exit__(self, *exception):
         self.cached.close()
         self.uncached.close()
+
+
+def load(cache, origin, recipe):
+    """The array that was saved for the origin as it is now, or None."""
+    found = cache.find(origin, recipe)
+    return None if found is None else cache.read(found)

@@ -16,7 +16,7 @@ from prefetch import locks
 from prefetch.cli import main
 from prefetch.vision.cache import Encoded, open_cache
 from prefetch.vision.cache import store as stores
-from tests.vision.cache.pipelines import size_of_entries
+from tests.vision.cache.pipelines import load, size_of_entries
 
 pytestmark = pytest.mark.timeout(30)
 
@@ -27,7 +27,7 @@ def save(cache, *numbers):
 
 
 def held(cache, *numbers):
-    return [n for n in numbers if cache.load(Encoded(b"%d" % n), "rgb") is not None]
+    return [n for n in numbers if load(cache, Encoded(b"%d" % n), "rgb") is not None]
 
 
 @contextmanager

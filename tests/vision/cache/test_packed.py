@@ -22,6 +22,7 @@ from tests.vision.cache.pipelines import (
     Pair,
     epoch,
     files_in,
+    load,
     picture,
     read_for_a_patch,
     training,
@@ -138,7 +139,7 @@ def test_a_forged_entry_is_a_miss_or_any_pixels(folder, kept):
     with prefetch.optimize(source, "cpu", cache=kept, cache_size=TIGHT) as loader:
         shapes = [view.shape for view in epoch(loader)[0]]
         cache, files = open_cache(kept, TIGHT), list(map(EncodedFile, files_in(folder)))
-        good = [(cache.load(file, key), notes.notes_of(cache.find(file, key))) for file in files]
+        good = [(load(cache, file, key), notes.notes_of(cache.find(file, key))) for file in files]
         for _ in range(20):
             for file, (body, found) in zip(files, good, strict=True):
                 forged = found._replace(packed=mutated(found.packed)).pack()

@@ -14,7 +14,7 @@ import pytest
 
 from prefetch.sizes import parse_size
 from prefetch.vision.cache import Encoded, EncodedFile, entry, machine, open_cache
-from tests.vision.cache.pipelines import size_of_entries
+from tests.vision.cache.pipelines import load, size_of_entries
 
 TICK = 0.02  # longer than one of the file system's clock
 BLOCK = 4096
@@ -28,7 +28,7 @@ def fill(cache, numbers, recipe="rgb"):
     """Look up one block's worth of pixels for each number. Returns those that missed."""
     missed = []
     for number in numbers:
-        if (found := cache.load(origin(number), recipe)) is None:
+        if (found := load(cache, origin(number), recipe)) is None:
             cache.save(origin(number), recipe, np.full(1000, number, np.int32))
             missed.append(number)
         else:
@@ -47,7 +47,7 @@ def test_an_entry_comes_back_as_it_was(dtype, shape):
     cache, pixels = open_cache(True, None), (np.random.rand(*shape) * 200).astype(dtype).T
     cache.save(origin(0), "rgb", pixels, b"notes")
     for _ in range(2):
-        found = cache.load(origin(0), "rgb")
+        found = load(cache, origin(0), "rgb")
         np.testing.assert_array_equal(found, pixels, strict=True)
         assert cache.find(origin(0), "rgb").metadata == b"notes" and found.flags.aligned
         found[...] = 1
@@ -91,13 +91,13 @@ def test_any_damage_is_a_miss_or_harmless():
         with open(path, "r+b") as file:
             file.write(content)
             file.truncate()
-        assert cache.load(origin(0), "rgb") is None
+        assert load(cache, origin(0), "rgb") is None
 
 
 def test_an_old_file_is_not_read_and_a_young_one_is(tmp_path, monkeypatch):
     def is_read():
         file = EncodedFile(tmp_path / "a")
-        assert cache.load(file, "rgb") is not None
+        assert load(cache, file, "rgb") is not None
         return file._data is not None
 
     (tmp_path / "a").write_bytes(b"one")
@@ -118,7 +118,7 @@ def test_a_change_within_one_tick_of_the_clock_is_noticed(tmp_path, monkeypatch)
     monkeypatch.setattr("prefetch.vision.cache.origin._current_status", lambda _: first)
     cache.save(EncodedFile(path), "rgb", np.zeros(3))
     path.write_bytes(b"two")
-    assert cache.load(EncodedFile(path), "rgb") is None
+    assert load(cache, EncodedFile(path), "rgb") is None
 
 
 def test_a_file_replaced_while_it_is_decoded(tmp_path, settled):
@@ -129,7 +129,7 @@ def test_a_file_replaced_while_it_is_decoded(tmp_path, settled):
     time.sleep(TICK)
     path.write_bytes(b"two")
     cache.save(file, "rgb", pixels)
-    assert cache.load(EncodedFile(path), "rgb") is None
+    assert load(cache, EncodedFile(path), "rgb") is None
 
 
 def test_an_open_file_is_read_without_moving_it(tmp_path):

@@ -23,6 +23,7 @@ from prefetch.vision.cache.file import CachedFile, Decoding
 from prefetch.vision.cache.notes import Notes
 from prefetch.vision.formats import jpeg
 from prefetch.vision.session import Session
+from tests.vision.cache.pipelines import load
 from tests.vision.images.support import (
     FIDELITIES,
     assert_same,
@@ -342,7 +343,7 @@ def test_a_link_that_moves_during_a_read_leaves_no_stale_entry(write, tmp_path, 
     link_to(new)
     cache.save(file, "bytes", np.frombuffer(file.data, np.uint8))
     link_to(old)
-    assert cache.load(origin.EncodedFile(link), "bytes") is None
+    assert load(cache, origin.EncodedFile(link), "bytes") is None
 
 
 def test_a_file_that_is_slow_to_read_holds_up_no_other(cache):
