@@ -137,6 +137,15 @@ def test_photos_are_generated_only_where_none_are_given(tmp_path, monkeypatch, g
     assert (entry["photos"], entry["found"]) == (("given", 0) if given else ("generated", 1024))
 
 
+def test_a_scenario_trains_on_the_given_photos_without_naming_their_folder(tmp_path, monkeypatch):
+    commands = []
+    monkeypatch.setattr(running, "run_python", lambda c, _: commands.append(c) or (0, "{}", ""))
+    monkeypatch.setenv("PREFETCH_PHOTOS", str(tmp_path))
+    entry = running.run_stage(plan.STAGES["training"], "gpu", soon())
+    assert cli.parse(commands[0][2:]).data == tmp_path
+    assert entry["photos"] == "given" and str(tmp_path) not in json.dumps(entry)
+
+
 def test_without_a_gpu_nothing_is_reported(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(SystemExit):

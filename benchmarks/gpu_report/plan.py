@@ -1,6 +1,6 @@
 """The stages in order of value, and the parts that they form."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -19,6 +19,7 @@ MACHINES = {
 class Stage:
     name: str
     seconds: int  # expected on an H100 with 16 cores; its weight in sharing out the part's time
+    needs_photos: bool = field(default=False, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,6 @@ class Suite(Stage):
     """The tests marked `gpu` below `paths`, but for those that another suite names more closely."""
 
     paths: str
-    needs_photos: bool = False
 
     @property
     def is_benchmark(self):
@@ -78,15 +78,18 @@ PARTS = {
         Suite("threads", 100, "benchmarks/test_threads.py", needs_photos=True),  # no workers
     ],
     4: [
-        Scenario("jpeg", 125, "resnet18", "--source jpeg --batch-size 64 --seconds 0.7 --rounds 2"),
+        Scenario("training", 140, "resnet50", "--seconds 1", needs_photos=True),
+        Scenario("jpeg", 110, "resnet18", "--batch-size 64 --seconds 0.7", needs_photos=True),
         Suite("kernel-speed", 40, "benchmarks/test_normalize.py benchmarks/test_transfer.py"),
-        Scenario("detection", 95, "resnet18", "--source detection --seconds 0.5 --rounds 2"),
     ],
     5: [
         Suite("tests", 200, "tests"),
         Suite("frameworks", 130, "tests/integrations"),
     ],
-    6: [Suite("benchmarks", 220, "benchmarks", needs_photos=True)],
+    6: [
+        Suite("benchmarks", 220, "benchmarks", needs_photos=True),
+        Scenario("detection", 95, "resnet18", "--source detection --seconds 0.5 --rounds 2"),
+    ],
 }
 STAGES = {stage.name: stage for part in PARTS.values() for stage in part}
 

@@ -25,7 +25,13 @@ GENERATED_PHOTOS = {"gpu": 1024, "dry CUDA": 128}
 def run_stage(stage, machine, deadline):
     """The stage's entry in the report."""
     if not isinstance(stage, Suite):
-        return run_prefetch(stage.arguments(machine), deadline)
+        arguments = stage.arguments(machine)
+        if not stage.needs_photos:
+            return run_prefetch(arguments, deadline)
+        if not (photos := os.environ.get(PHOTOS)):  # `prefetch bench` then generates its own
+            return run_prefetch(arguments, deadline) | {"photos": "generated"}
+        entry = run_prefetch([*arguments, "--data", photos], deadline) | {"photos": "given"}
+        return entry | {"command": entry["command"].replace(photos, f"${PHOTOS}")}
     if not (files := stage.files()):
         return {"status": "failed", "log": f"there is no test file in {stage.paths}"}
     environment, entry = {}, {}
