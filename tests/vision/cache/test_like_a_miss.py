@@ -215,7 +215,8 @@ def test_a_change_to_pillows_decoding_applies(tmp_path, monkeypatch, name, cache
         change(patch)
         assert not np.array_equal(pixels(files_in(folder)[1]), before)
         check(folder, pixels, cache, epochs=1)
-    check(folder, pixels, cache, epochs=1)
+    figures = check(folder, pixels, cache, epochs=1)
+    assert not cache or figures.hits == COUNT
 
 
 @pytest.mark.parametrize("cache", [False, True])
@@ -232,7 +233,7 @@ def test_a_change_to_an_images_tile_applies(tmp_path, suffix, arguments, cache):
 
 
 def test_a_replaced_reader_of_torchvisions_applies(folder, monkeypatch):
-    check(folder, decode_image, epochs=1)
+    assert check(folder, decode_image).hits == COUNT
     first = torch.from_numpy(np.fromfile(files_in(folder)[0], np.uint8))
     monkeypatch.setattr(image, "read_file", lambda path: first)
     check(folder, decode_image, epochs=1)

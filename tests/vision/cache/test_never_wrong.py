@@ -86,10 +86,12 @@ def test_a_resize_changed_between_epochs(folder):
 
 @pytest.mark.parametrize("steps", [training, validation])
 def test_fidelities_and_transforms_share_a_folder(folder, kept, steps):
+    misses = []
     for fidelity in ("draft", "close", "exact", "draft"):
         for transform in (steps(), training(30), validation(30)):
             with Pair(ImageFolder(folder, transform), kept, fidelity=fidelity) as pair:
-                pair.misses()
+                misses.append(pair.misses())
+    assert misses[0] == COUNT and 0 in misses[3:]
 
 
 @pytest.mark.parametrize("name", READERS)

@@ -47,7 +47,7 @@ def test_crops_keep_varying(folder, fidelity):
         for _ in range(4):
             pair.misses()
             seen.add(pair.batches[0][0].sum().item())
-        assert len(seen) == 4
+        assert len(seen) == 4 and pair.cached.stats.cache.hits == 3 * COUNT
 
 
 @pytest.mark.parametrize(
@@ -136,6 +136,7 @@ def test_cached_validation_images_are_torchvisions(tmp_path, shape, size, crop):
     source = DataLoader(dataset, COUNT)
     with prefetch.optimize(source, "cpu", fidelity="exact", cache=True) as loader:
         assert_same([*loader, *loader], [*source, *source])
+        assert loader.stats.cache.hits == COUNT
 
 
 def recompressed(path):

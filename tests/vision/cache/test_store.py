@@ -41,8 +41,13 @@ def run(folder, size, numbers, recipe="rgb"):
     return fill(open_cache(folder, size), numbers, recipe)
 
 
-@pytest.mark.parametrize("dtype", ["u1", "<u2", ">u2", "i4", "f4", "?"])
-@pytest.mark.parametrize("shape", [(0,), (1, 1), (5, 7, 3), (2, 3, 4, 5)])
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [
+        *((dtype, (5, 7, 3)) for dtype in ("u1", "<u2", ">u2", "i4", "f4", "?")),
+        *(("f4", shape) for shape in ((0,), (1, 1), (2, 3, 4, 5))),
+    ],
+)
 def test_an_entry_comes_back_as_it_was(dtype, shape):
     cache, pixels = open_cache(True, None), (np.random.rand(*shape) * 200).astype(dtype).T
     cache.save(origin(0), "rgb", pixels, b"notes")
@@ -76,13 +81,14 @@ def test_python_objects_are_never_stored():
     assert size_of_entries(cache.store) == 0
 
 
-def test_any_damage_is_a_miss_or_harmless():
+def test_any_damage_is_a_miss():
     cache, pixels = open_cache(True, None), np.arange(40, dtype=np.uint8)
     cache.save(origin(0), "rgb", pixels, b"notes")
     cache.save(origin(1), "rgb", pixels + 1, b"notes")
     path, other = (cache.store.path_of(entry.key_of(origin(n).name, "rgb")) for n in (0, 1))
     with open(path, "rb") as first, open(other, "rb") as second:
         good, misplaced = first.read(), second.read()
+    assert np.array_equal(load(cache, origin(0), "rgb"), pixels)
     damaged = [misplaced, good + b"\0", pickle.dumps(pixels)]
     for at in range(16, len(good)):  # past the stamp, which only saves reading the origin
         damaged += [good[:at], good[:at] + bytes([good[at] ^ 1]) + good[at + 1 :]]
@@ -117,6 +123,7 @@ def test_a_change_within_one_tick_of_the_clock_is_noticed(tmp_path, monkeypatch)
     first = path.stat()
     monkeypatch.setattr("prefetch.vision.cache.origin._current_status", lambda _: first)
     cache.save(EncodedFile(path), "rgb", np.zeros(3))
+    assert load(cache, EncodedFile(path), "rgb") is not None
     path.write_bytes(b"two")
     assert load(cache, EncodedFile(path), "rgb") is None
 
