@@ -15,7 +15,6 @@ from torchvision.transforms.v2 import functional as v2
 
 from prefetch import optimize
 from prefetch.vision.cache import origin
-from prefetch.vision.context import unpatched
 from prefetch.vision.formats.png import Png
 from tests.vision.formats.png_files import chunks_of, file_of, png
 from tests.vision.formats.test_png import BADLY_WRITTEN, SIZE, STREAM
@@ -116,14 +115,11 @@ def test_other_uses_of_a_palette_image(file, use):
         changed = OTHER_USES[use](mask)
         return before, ImageOps.expand(ImageOps.mirror(changed), 2), changed, mask
 
+    expected = program()
     with optimized():
-        for ours, plain in zip(program(), unoptimized(program), strict=True):
+        assert is_lazy(load(FILES[file]))
+        for ours, plain in zip(program(), expected, strict=True):
             assert_same_colours(ours, plain)
-
-
-def unoptimized(function):
-    with unpatched():
-        return function()
 
 
 @pytest.mark.parametrize("mode", ["RGB", "L"])
@@ -162,8 +158,11 @@ def test_a_flipped_bit_raises_from_load():
 
 
 def test_a_badly_written_stream_raises_when_its_pixels_are_used():
-    with optimized(), pytest.raises(OSError, match="broken data stream"):
-        np.array(load(png(SIZE, "RGB", BADLY_WRITTEN["bad block"][0])))
+    with optimized():
+        image = load(png(SIZE, "RGB", BADLY_WRITTEN["bad block"][0]))
+        with pytest.raises(OSError, match="broken data stream"):
+            np.array(image)
+        del image  # The end of the batch would decode it again.
 
 
 class Segmentation(Dataset):

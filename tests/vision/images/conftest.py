@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from prefetch.vision.cache import open_cache
+from prefetch.vision.cache import open_cache, origin
 
 
 @pytest.fixture
@@ -16,6 +16,12 @@ def cache(tmp_path):
 @pytest.fixture(params=["no cache", "cache"])
 def any_cache(request):
     return request.getfixturevalue("cache") if request.param == "cache" else None
+
+
+@pytest.fixture
+def settled(monkeypatch):
+    """Files count as old at once, so that a cache hit reads nothing of them."""
+    monkeypatch.setattr(origin, "SETTLED_NS", -1)
 
 
 @pytest.fixture

@@ -18,7 +18,7 @@ from prefetch.vision.cache import EncodedFile, origin, pillow_state
 from prefetch.vision.session import Session
 from tests.vision.images.support import encode, exif, odd_files, optimized, photo
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated")
+pytestmark = [pytest.mark.usefixtures("settled"), pytest.mark.filterwarnings("ignore:.*deprecated")]
 
 FILES = odd_files()
 
@@ -42,7 +42,6 @@ def bytes_read():
 )
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
 def test_a_hit_reads_none_of_the_file(steps, stores_result, format, write, cache, monkeypatch):
-    monkeypatch.setattr(origin, "SETTLED_NS", -1)
     data = encode(photo(300, 200), format, exif=exif(3))
     paths = [write(data, f"{number}.jpg") for number in range(6)]
     session = Session(cache=cache)
@@ -65,8 +64,7 @@ def test_a_hit_reads_none_of_the_file(steps, stores_result, format, write, cache
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts the bytes that the process reads")
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "BMP"])
-def test_asking_for_the_size_reads_only_a_header(format, write, any_cache, monkeypatch):
-    monkeypatch.setattr(origin, "SETTLED_NS", -1)
+def test_asking_for_the_size_reads_only_a_header(format, write, any_cache):
     path = write(encode(photo(900, 700), format))
     for _ in range(2):
         with optimized(cache=any_cache) as report:
@@ -77,12 +75,11 @@ def test_asking_for_the_size_reads_only_a_header(format, write, any_cache, monke
 
 
 @pytest.mark.parametrize("name", ["420", "profile", "exif-6", "mpo", "png-palette-alpha", "bmp"])
-def test_a_hit_opens_with_pillows_attributes(name, write, cache, monkeypatch):
+def test_a_hit_opens_with_pillows_attributes(name, write, cache):
     def attributes(image):
         skipped = ("fp", "_fp", "png", "palette", "_exif", "mpinfo")
         return type(image), {k: repr(v) for k, v in vars(image).items() if k not in skipped}
 
-    monkeypatch.setattr(origin, "SETTLED_NS", -1)
     path = write(FILES[name])
     with optimized(cache=cache):
         np.asarray(Image.open(path))
@@ -91,6 +88,7 @@ def test_a_hit_opens_with_pillows_attributes(name, write, cache, monkeypatch):
 
 
 def test_asking_for_the_size_alone_costs_one_lookup_and_keeps_no_header(write, cache, monkeypatch):
+    monkeypatch.setattr(origin, "SETTLED_NS", 10**12)
     path = write(encode(photo(90, 70)))
     monkeypatch.setattr(cache, "peek", lookup := Mock(wraps=cache.peek))
     monkeypatch.setattr(pillow_state, "opened_state", lambda _: pytest.fail("kept the header"))
@@ -100,7 +98,6 @@ def test_asking_for_the_size_alone_costs_one_lookup_and_keeps_no_header(write, c
 
 
 def test_a_file_that_has_just_missed_hits_once_it_is_stored(write, cache, monkeypatch):
-    monkeypatch.setattr(origin, "SETTLED_NS", -1)
     path, session = write(encode(photo(90, 70))), Session(cache=cache)
     with optimized(session=session):
         wanted = np.asarray(Image.open(path))
@@ -111,7 +108,6 @@ def test_a_file_that_has_just_missed_hits_once_it_is_stored(write, cache, monkey
 
 @pytest.mark.parametrize("meanwhile", ["opens another file", "rewrites the file"])
 def test_a_hit_has_the_header_of_the_file_that_was_loaded(meanwhile, write, cache, monkeypatch):
-    monkeypatch.setattr(origin, "SETTLED_NS", -1)
     first, old, new = (encode(photo(90, 70), comment=text) for text in ("first", "old", "new"))
     first, path, other = write(first, "first"), write(old), write(new, "other")
     with optimized(cache=cache):
@@ -144,8 +140,7 @@ def test_a_png_is_decoded_once(write, any_cache, monkeypatch, has_settled):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="counts file descriptors")
-def test_images_that_a_dataset_keeps_do_not_use_up_the_descriptors(write, cache, monkeypatch):
-    monkeypatch.setattr(origin, "SETTLED_NS", -1)
+def test_images_that_a_dataset_keeps_do_not_use_up_the_descriptors(write, cache):
     path, before = write(FILES["420"]), psutil.Process().num_fds()
     with optimized(cache=cache):
         np.asarray(Image.open(path))

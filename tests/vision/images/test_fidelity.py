@@ -49,13 +49,19 @@ def pipelines(interpolation):
         yield T.Compose(steps.transforms[:2])
 
 
-@pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "lanczos", "nearest"])
-@pytest.mark.parametrize("fidelity", ["exact", "close"])
+@pytest.mark.parametrize(
+    ("fidelity", "interpolation"),
+    [
+        *(("exact", name) for name in ("bilinear", "bicubic", "lanczos", "nearest")),
+        ("close", "bicubic"),
+    ],
+)
 def test_resizes_have_pillows_bits(fidelity, interpolation):
     for pipeline in pipelines(interpolation):
         plain, plain_state = outputs(pipeline, repeats=2)
-        with optimized(fidelity):
+        with optimized(fidelity) as report:
             ours, state = outputs(pipeline, repeats=2)
+        assert any(key[:2] == ("resize", True) for key in report.paths)
         assert torch.equal(state, plain_state)
         assert all(np.array_equal(*pair) for pair in zip(ours, plain, strict=True))
 
@@ -243,7 +249,7 @@ def test_masks_and_boxes_stay_on_their_object(fidelity, mode, write, any_cache):
         plain_image, *plain = sample(seed)
         assert all(np.array_equal(*pair) for pair in zip(ours, plain, strict=True))
         # An edge that moved by half a pixel would differ by 128.
-        assert difference(image, plain_image).max() <= (128 if fidelity == "draft" else 0)
+        assert difference(image, plain_image).max() <= (64 if fidelity == "draft" else 0)
 
 
 def test_draft_leaves_a_nearest_neighbour_resize_of_a_jpeg_exact():

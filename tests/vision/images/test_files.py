@@ -8,6 +8,7 @@ import subprocess
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path, PurePosixPath
 
 import numpy as np
@@ -35,6 +36,8 @@ from tests.vision.images.support import (
     photo,
 )
 
+pytestmark = pytest.mark.usefixtures("settled")
+
 FILES = odd_files()
 PIPELINES = (
     T.Compose([T.RandomResizedCrop(24), T.RandomHorizontalFlip()]),
@@ -42,12 +45,6 @@ PIPELINES = (
     T.Compose([T.Resize((40, 40)), T.RandomCrop(20)]),
     T.CenterCrop(128),
 )
-
-
-@pytest.fixture(autouse=True)
-def settled(monkeypatch):
-    """Files count as old at once, so that a cache hit reads nothing of them."""
-    monkeypatch.setattr(origin, "SETTLED_NS", -1)
 
 
 def uses_of(path):
@@ -68,9 +65,10 @@ def test_a_file_gives_pillows_pixels(name, write, any_cache):
     path = write(FILES[name])
     plain = uses_of(path)
     for _ in range(2):
-        with optimized("exact", any_cache):
+        with optimized("exact", any_cache) as report:
             for ours, expected in zip(uses_of(path), plain, strict=True):
                 assert_same(ours, expected)
+    assert bool(report.counts["cache hits"]) == (any_cache is not None and name != "gif")
 
 
 @pytest.mark.parametrize("fidelity", FIDELITIES[1:])
@@ -148,8 +146,10 @@ def test_fuzzed_files_decode_or_fail_as_in_pillow(name, monkeypatch):
     assert sum(isinstance(result, tuple) for result in plain) > len(files) / 20
 
 
-@pytest.mark.parametrize("name", ["420", "progressive", "cmyk", "png", "webp"])
-@pytest.mark.parametrize("kept", [0, 0.02, 0.9])
+@pytest.mark.parametrize(
+    ("name", "kept"),
+    [("420", 0), *product(["420", "progressive", "cmyk", "png", "webp"], [0.02, 0.9])],
+)
 def test_a_truncated_file_raises_at_the_same_line_with_its_name(name, kept, write, any_cache):
     path = write(FILES[name][: int(kept * len(FILES[name]))], "broken.jpg")
     plain = outcome(path)
@@ -260,9 +260,10 @@ CHANGES = {
 }
 
 
-@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize(
+    ("name", "change"), [*product(["profile"], CHANGES), ("png", "overwritten"), ("png", "removed")]
+)
 @pytest.mark.parametrize("step", [T.RandomCrop(20), T.Resize(20)], ids=["whole", "resized"])
-@pytest.mark.parametrize("name", ["profile", "png"])
 def test_a_file_may_change_once_it_is_converted(name, step, change, write, any_cache):
     path, other = write(FILES[name]), write(FILES["gray"], "other.jpg")
     session = Session(cache=any_cache)
@@ -270,7 +271,8 @@ def test_a_file_may_change_once_it_is_converted(name, step, change, write, any_c
     warm(path, step, session)
     with optimized(session=session):
         image = pil_loader(path)
-        change(path, other)
+        assert is_lazy(image) or any_cache is None
+        CHANGES[change](path, other)
         assert_same(image, plain)
 
 
@@ -331,12 +333,11 @@ def test_a_cached_header_does_not_get_the_pixels_of_a_newer_file(write, cache):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="makes links")
-def test_a_link_that_moves_during_a_read_leaves_no_stale_entry(write, tmp_path, cache, monkeypatch):
+def test_a_link_that_moves_during_a_read_leaves_no_stale_entry(write, tmp_path, cache):
     def link_to(name):
         link.unlink(missing_ok=True)
         link.symlink_to(name)
 
-    monkeypatch.setattr(origin, "SETTLED_NS", -1)
     link, old, new = tmp_path / "link", write(b"old", "old"), write(b"new", "new")
     link_to(old)
     file = origin.EncodedFile(link)

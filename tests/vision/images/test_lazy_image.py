@@ -10,7 +10,6 @@ import pytest
 import torchvision.transforms.functional as F
 from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps, JpegImagePlugin
 
-from prefetch.vision.cache import origin
 from prefetch.vision.formats.jpeg import Jpeg
 from prefetch.vision.plan import image as lazy_images
 from prefetch.vision.plan import runner
@@ -101,22 +100,25 @@ USES = {
     "bad size": lambda image: image.resize((0, 3)),
     "bad filter": lambda image: image.convert("RGB").resize((3, 3), 77),
 }
+MISUSES = "closed", "bad crop", "bad size", "bad filter"
+ERRORS = ValueError, EOFError, AttributeError
 
 
 def result_of(use, image):
     try:
         return use(image)
-    except (ValueError, EOFError, AttributeError) as error:
+    except ERRORS as error:
         return type(error)
 
 
 @pytest.mark.parametrize("use", USES)
-def test_any_other_use_behaves_as_in_pillow(use, write, any_cache, monkeypatch):
-    monkeypatch.setattr(origin, "SETTLED_NS", -1)
+def test_any_other_use_behaves_as_in_pillow(use, write, any_cache, settled):
+    has_worked = False
     for name in ("exif-6", "gray", "mpo", "png-late-text", "png-palette"):
         path = write(FILES[name], name)
         for derive in (lambda image: image, lambda image: image.crop((1, 2, 50, 60))):
             plain = result_of(USES[use], derive(Image.open(path)))
+            has_worked |= plain not in ERRORS
             for _ in range(2):
                 with optimized("exact", any_cache):
                     ours = result_of(USES[use], derive(Image.open(path)))
@@ -126,6 +128,7 @@ def test_any_other_use_behaves_as_in_pillow(use, write, any_cache, monkeypatch):
                     assert_same(ours, plain)
                 else:
                     assert ours == plain
+    assert has_worked == (use not in MISUSES)
 
 
 def test_an_image_does_not_share_the_arrays_of_its_user():
@@ -184,6 +187,7 @@ def test_nothing_lazy_outlives_its_batch(any_cache):
         opened = Image.open(io.BytesIO(FILES["420"]))
         thumbnail, closed = opened.resize((9, 9)), opened.copy()
         closed.close()
+        assert is_lazy(thumbnail)
     for image in (opened, thumbnail, closed):
         assert not is_lazy(image) and "_plan" not in vars(image)
 

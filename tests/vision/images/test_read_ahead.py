@@ -283,7 +283,7 @@ def test_a_path_that_takes_two_columns_costs_few_guesses(tmp_path, monkeypatch):
     monkeypatch.setattr(ahead.ReadAhead, "_fetch", lambda *a: fetched.append(a[1]) or fetch(*a))
     with optimized():
         (batch,) = DataLoader(dataset, COUNT)
-    assert batch == [name for _, name in rows] and len(fetched) <= 3 + 2 * COUNT
+    assert batch == [name for _, name in rows] and 3 < len(fetched) <= 3 + 2 * COUNT
 
 
 def test_only_the_start_of_a_large_file_is_read(root, monkeypatch):
@@ -382,9 +382,9 @@ def test_a_missing_file_raises_in_its_turn(root):
     loaded = []
     dataset = listed(root, lambda path: loaded.append(path) or pixels(path))
     os.remove(dataset.paths[7])
-    with optimized(), pytest.raises(FileNotFoundError, match=NAMES[7]):
+    with optimized() as report, pytest.raises(FileNotFoundError, match=NAMES[7]):
         list(DataLoader(dataset, BATCH))
-    assert loaded == dataset.paths[:8]
+    assert loaded == dataset.paths[:8] and report.paths["read_ahead", True, ""]
 
 
 @pytest.mark.skipif(os.name != "posix", reason="counts file descriptors, and forks")
