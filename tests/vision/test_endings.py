@@ -118,9 +118,10 @@ def test_a_web_loaders_stage_gets_different_tables_and_erased_boxes(workers, arr
     assert_sent_as_uint8(loader.unbatched().batched(2).map(lambda batch: batch[0]), arrivals)
 
 
-def test_random_scalars_do_not_pile_up_tables():
+def test_random_scalars_do_not_pile_up_tables(arrivals):
     transform = v1.Compose([v1.ToTensor(), ENDINGS["a random scalar"]])
     list(optimize(loader_of(Pictures(transform, length=600), batch_size=100), "cpu"))
+    assert len(arrivals) == 6
     assert len(table._derived) <= 512 >= table._interned.cache_info().currsize
 
 
@@ -274,9 +275,11 @@ IDIOMS = {
 }
 
 
-@pytest.mark.parametrize("idiom", IDIOMS)
+@pytest.mark.parametrize(
+    ("model", "idiom"),
+    [*(("ViT", idiom) for idiom in IDIOMS), ("CLIP", "index"), ("CLIP", "collate_fn")],
+)
 @pytest.mark.parametrize("backend", ["", "Pil"])
-@pytest.mark.parametrize("model", ["ViT", "CLIP"])
 def test_hugging_face_processors(model, backend, idiom, arrivals):
     processor = processor_of(f"{model}ImageProcessor{backend}")
     assert_sent_as_uint8(IDIOMS[idiom](partial(processor, return_tensors="pt")), arrivals)

@@ -79,7 +79,8 @@ def test_the_pool_works_while_the_caller_goes_on(ran_on):
         waiting = [queue_one() for _ in range(4)]
         session.pool.stop()  # which waits for the pool alone
         assert ran_on and threading.get_ident() not in ran_on
-    assert all(np.array_equal(pixels, waiting[0]) for pixels in waiting)
+    expected = np.asarray(Image.open(io.BytesIO(PHOTO)).resize((9, 9))).transpose(2, 0, 1)
+    assert all(np.array_equal(pixels, expected) for pixels in waiting)
 
 
 def test_no_thread_is_alive_at_a_fork():
@@ -194,6 +195,7 @@ def test_a_batch_is_counted_although_no_read_follows_it(photo_root):
 def test_a_dropped_loader_leaves_no_thread(photo_root):
     before = set(pool_threads())
     next(iter(ours := optimize(DataLoader(OwnFiles(photo_root), 4), "cpu", threads=3)))
+    assert set(pool_threads()) - before
     del ours
     gc.collect()
     assert eventually(lambda: set(pool_threads()) <= before)

@@ -109,7 +109,7 @@ NEED_VALUES = {
     "arithmetic": lambda image: (2 * image - image.mean()) / image.std(),
     "constants by column": lambda image: image * torch.arange(14.0) + torch.ones(12, 1),
     "alpha": lambda image: image.half().add(0.3, alpha=0.7),
-    "zeros of both signs": lambda image: [(image * zero).signbit() for zero in (0.0, -0.0, 0)],
+    "zeros of both signs": lambda image: [(image * x).signbit() for x in (0.0, -0.0, 0, False)],
     "an edit of a part": lambda image: (image[:, 2:].mul_(3), image[:1].neg_(), image),
     "an edit of a real tensor": lambda image: torch.ones(3, 12, 14).mul_(image),
     "erased after a slice": lambda image: (image[:, 2:], erase(image)),

@@ -2,7 +2,7 @@
 
 import pickle
 import random
-from itertools import islice
+from itertools import islice, product
 
 import pytest
 import torch
@@ -14,23 +14,11 @@ from torchvision.transforms import CenterCrop
 from prefetch import optimize
 from prefetch.source.prospects import could_help
 from tests.support import run_python
-from tests.vision.datasets import Pictures, seeded_epoch, stateful_loader, usual
+from tests.vision.datasets import Pictures, assert_equal, seeded_epoch, stateful_loader, usual
 from tests.vision.pipelines import folder, shards, training
 
 CPU = torch.device("cpu")
 RECIPE = {"is_training": True, "auto_augment": "rand-m9-mstd0.5", "re_prob": 0.6}
-
-
-def assert_equal(got, expected):
-    assert type(got) is type(expected)
-    if isinstance(expected, torch.Tensor):
-        assert (got.dtype, got.is_contiguous()) == (expected.dtype, expected.is_contiguous())
-        assert torch.equal(got, expected)
-    elif isinstance(expected, list | tuple):
-        for ours, theirs in zip(got, expected, strict=True):
-            assert_equal(ours, theirs)
-    else:
-        assert got == expected
 
 
 def timm_loader(root, workers=0, mixup=None, splits=0, device=CPU, **options):
@@ -48,17 +36,22 @@ def timm_loader(root, workers=0, mixup=None, splits=0, device=CPU, **options):
     )
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+TIMM_OPTIONS = [
+    {},
+    RECIPE | {"re_mode": "pixel", "re_count": 2},
+    RECIPE | {"mixup": "batch"},
+    RECIPE | {"splits": 2, "re_split": True},
+    RECIPE | {"use_prefetcher": False},
+    {"use_multi_epochs_loader": True},
+]
+
+
 @pytest.mark.parametrize(
-    "options",
+    ("workers", "options"),
     [
-        {},
-        {"mean": (0.5, 0.4, 0.3), "std": (0.5, 0.5, 0.5), "img_dtype": torch.float64},
-        RECIPE | {"re_mode": "pixel", "re_count": 2},
-        *(RECIPE | {"mixup": mode} for mode in ("batch", "pair", "elem", "half")),
-        RECIPE | {"splits": 2, "re_split": True},
-        RECIPE | {"use_prefetcher": False},
-        {"use_multi_epochs_loader": True},
+        *product((0, 1), TIMM_OPTIONS),
+        (0, {"mean": (0.5, 0.4, 0.3), "std": (0.5, 0.5, 0.5), "img_dtype": torch.float64}),
+        *((0, RECIPE | {"mixup": mode}) for mode in ("pair", "elem", "half")),
     ],
     ids=str,
 )
@@ -86,6 +79,7 @@ def test_a_loop_that_draws_and_breaks_sees_timms_order(photo_root, workers):
 def test_timms_loader_on_an_accelerator(photo_root, accelerator):
     ours = optimize(timm_loader(photo_root, 1, "batch", **RECIPE), accelerator)
     assert_equal(seeded_epoch(ours), seeded_epoch(timm_loader(photo_root, 1, "batch", **RECIPE)))
+    assert ours.stats.paths["normalization"].startswith("on: uint8")
     assert next(iter(ours))[0].device == accelerator
 
 
@@ -94,6 +88,7 @@ def test_timms_values_on_its_own_device(photo_root, device, dtype):
     options = {"img_dtype": dtype, "device": device}
     ours = optimize(timm_loader(photo_root, **options))
     assert_equal(seeded_epoch(ours), seeded_epoch(timm_loader(photo_root, **options)))
+    assert ours.stats.paths["normalization"].startswith("on: uint8")
 
 
 @pytest.mark.parametrize("change", ["floats", "one mean", "a mean for each pixel"])

@@ -220,3 +220,5 @@ def test_random_programs(tmp_path, monkeypatch):
     for ours in (optimize(loader, "cpu"), cached, cached):
         different = [a[:2] for a, b in zip(results(ours), expected, strict=True) if a != b]
         assert different == []
+        assert ours.stats.paths["decode"].startswith("on")
+    assert cached.stats.cache.hits > PROGRAMS / 2

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import os
 import pickle
 import threading
 
@@ -10,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, dataloader
 
 from prefetch import PrefetchLoader, enable, optimize
@@ -79,6 +79,10 @@ def test_enable_gives_the_plain_batches(photos, kind, workers):
     assert is_decoding(scope) == [True] and scope.summaries[0].batches == 4
 
 
+def strides(batches):
+    return [leaf.stride() for leaf in tree_leaves(batches) if isinstance(leaf, torch.Tensor)]
+
+
 @WORKERS
 @pytest.mark.parametrize("name", PIPELINES)
 def test_every_pipeline_keeps_its_values_and_strides(photo_root, name, workers):
@@ -88,7 +92,8 @@ def test_every_pipeline_keeps_its_values_and_strides(photo_root, name, workers):
 
     with enable() as scope:
         found = read()
-    assert_equal(found, read())
+    assert_equal(found, expected := read())
+    assert strides(found) == strides(expected) != []
     assert not scope.is_idle
 
 
@@ -165,17 +170,20 @@ def test_the_loop_and_a_dataset_without_workers_share_their_draws(photos):
         torch.manual_seed(0)
         return [(batch, torch.rand(3)) for batch in photos()]
 
-    with enable(threads=2):
+    with enable(threads=2) as scope:
         found = train()
     assert_equal(found, train())
+    assert is_decoding(scope) == [True]
 
 
 def test_batches_that_are_kept_stay_right(photo_root):
     def read():
         return seeded_epoch(DataLoader(folder(photo_root, training(size=200)), num_workers=1))
 
-    with enable():
+    with enable() as scope:
         found = read()
+    assert is_decoding(scope) == [True]
+    del scope
     gc.collect()
     assert_equal(found, read())
 
@@ -348,13 +356,15 @@ def test_nor_is_a_loader_inside_a_dataset(photos, workers, is_lazy):
 
 @WORKERS
 def test_a_stateful_loader_resumes(photos, workers):
-    with enable():
-        first, second = photos(workers, stateful_loader), photos(workers, stateful_loader)
+    first, second = photos(workers, stateful_loader), photos(workers, stateful_loader)
+    numbered = [(path, number) for number, (path, _) in enumerate(first.dataset.samples)]
+    first.dataset.samples = second.dataset.samples = numbered
+    with enable() as scope:
         batches = iter(first)
         next(batches)
         second.load_state_dict(first.state_dict())
         (found,), (expected,) = second, batches
-        assert found[1].tolist() == expected[1].tolist()
+    assert found[1].tolist() == expected[1].tolist() and not scope.is_idle
 
 
 def test_a_call_covers_the_process_and_libraries_that_are_imported_later():
@@ -439,15 +449,6 @@ def test_bad_options(function):
     with pytest.raises(TypeError, match="fidelty"):
         function(fidelty="exact")
     assert dataloader._BaseDataLoaderIter.__next__ is hook
-
-
-@WORKERS
-def test_an_unreadable_file_is_skipped(photo_root, tmp_path, workers):
-    dataset = folder(photo_root, training())
-    dataset.samples[2] = os.fspath(tmp_path / "missing.jpg"), 0
-    with pytest.warns(RuntimeWarning, match="missing.jpg"), enable(skip_unreadable=1):
-        batches = list(DataLoader(dataset, 4, num_workers=workers))
-    assert [len(images) for images, _ in batches] == [4, 4]
 
 
 def test_optimizing_again_applies_the_new_options_to_the_original(photos):

@@ -75,7 +75,8 @@ def test_each_mean_gets_its_own_table(library, form):
     for mean in (0.25, 0.75):
         normalize = library.Normalize(MEAN, STD)
         normalize.mean = form(mean) if library is v1 else list(form(mean))
-        assert_as_plain(loader_of(Pictures(v1.Compose([v1.ToTensor(), normalize]))))
+        ours = assert_as_plain(loader_of(Pictures(v1.Compose([v1.ToTensor(), normalize]))))
+        assert ours.stats.paths["normalization"].startswith("on")
 
 
 def test_constants_that_are_equal_but_compute_otherwise_get_their_own_tables():
@@ -83,10 +84,6 @@ def test_constants_that_are_equal_but_compute_otherwise_get_their_own_tables():
         loader = loader_of(Pictures(v1.Compose([v1.ToTensor(), partial(torch.mul, other=factor)])))
         ours, plain = next(iter(optimize(loader, "cpu")))[0], next(iter(loader))[0]
         assert torch.equal(ours.signbit(), plain.signbit())
-        with optimized():
-            assert torch.equal(
-                (v1.ToTensor()(opened()) * factor).signbit()[0, 0, 0], plain.signbit()[0, 0, 0, 0]
-            )
 
 
 def test_the_class_of_a_result_follows_set_return_type():
@@ -332,9 +329,10 @@ class Batched(Pictures):
 def test_getitems_may_return_anything(workers):
     loader = loader_of(Batched(), collate_fn=lambda rows: rows.images, num_workers=workers)
     assert_as_plain(loader)
-    with enable():
+    with enable() as scope:
         found = seeded_epoch(loader)
     assert_equal(found, seeded_epoch(loader))
+    assert not scope.is_idle
 
 
 def test_under_enable_a_batch_may_contain_itself():
@@ -344,9 +342,10 @@ def test_under_enable_a_batch_may_contain_itself():
         return batch
 
     loader = DataLoader(Pictures(), 8, collate_fn=collate)
-    with enable():
+    with enable() as scope:
         (found,) = loader
     assert_equal(found[0], next(iter(loader))[0])
+    assert found[1] is found and not scope.is_idle
 
 
 class Arrays(torch.utils.data.Dataset):

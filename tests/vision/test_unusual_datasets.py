@@ -21,6 +21,7 @@ from torchvision.transforms import v2
 from prefetch import optimize
 from prefetch.normalize import lookup
 from prefetch.vision.cache import EncodedFile, open_cache
+from prefetch.vision.floats.tensor import floats_of
 from prefetch.vision.plan import runner
 from tests.vision.datasets import Pictures, assert_equal, loader_of, pixels, seeded_epoch, usual
 from tests.vision.images.support import assert_same, encode, exif, is_lazy, optimized, photo
@@ -34,16 +35,19 @@ def opened():
 
 def in_two_threads(monkeypatch, owner, name, work):
     """Both results. The threads meet in `owner.name`, unless a lock keeps them apart."""
-    original, both = getattr(owner, name), threading.Barrier(2)
+    original, both, reached = getattr(owner, name), threading.Barrier(2), threading.Event()
 
     def meet(*args):
+        reached.set()
         with suppress(threading.BrokenBarrierError):
             both.wait(0.2)
         return original(*args)
 
     with monkeypatch.context() as patch, ThreadPoolExecutor(2) as pool:
         patch.setattr(owner, name, meet)
-        return list(pool.map(lambda _: work(), range(2)))
+        results = list(pool.map(lambda _: work(), range(2)))
+    assert reached.is_set()
+    return results
 
 
 def test_threads_share_an_image(monkeypatch):
@@ -104,7 +108,8 @@ class SettingsAsAttributes(dict):
 @pytest.mark.parametrize("step", [StaticCall, SettingsAsAttributes])
 def test_timing_a_step_does_not_break_it(step):
     loader = loader_of(Pictures(usual(step())))
-    assert_equal(seeded_epoch(optimize(loader, "cpu")), seeded_epoch(loader))
+    assert_equal(seeded_epoch(ours := optimize(loader, "cpu")), seeded_epoch(loader))
+    assert "ToTensor" in ours.stats.sample_times
 
 
 @pytest.mark.parametrize("step", [v1.Resize, v1.CenterCrop, v1.RandomResizedCrop])
@@ -173,6 +178,7 @@ def test_a_deep_copy_of_a_tensor_has_its_attributes():
     with optimized():
         image = v1.ToTensor()(opened())
         image.labels = [3]
+        assert floats_of(image)
         labels = copy.deepcopy(image).labels
     assert labels == [3] and labels is not image.labels
 

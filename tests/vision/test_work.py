@@ -105,6 +105,7 @@ def test_no_program_multiplies_the_work(computed, monkeypatch, has_kernels, boun
     """Without kernels, each step between a view and the reference also copies its image."""
     if not has_kernels:
         monkeypatch.setattr(kernels, "find", lambda kind: kernels.COMPILING)
+    counted = 0
     for seed in range(120):
         expected, work = run_program(seed, at_once)
         computed.clear()
@@ -112,3 +113,5 @@ def test_no_program_multiplies_the_work(computed, monkeypatch, has_kernels, boun
             found = [np.asarray(pixels) for pixels in run_program(seed, at_once_or_later)[0]]
         assert all(map(np.array_equal, found, expected)) and len(found) == len(expected), seed
         assert sum(computed) <= bound * work, seed
+        counted += sum(computed) > 0
+    assert counted > 60

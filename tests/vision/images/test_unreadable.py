@@ -90,7 +90,9 @@ def run(loader):
     """The batches of an epoch, and its warnings."""
     with warnings.catch_warnings(record=True, action="always") as caught:
         batches = [torch.as_tensor(batch).tolist() for batch in loader]
-    return batches, [str(w.message) for w in caught if "skip_unreadable" in str(w.message)]
+    ours = [each for each in caught if "skip_unreadable" in str(each.message)]
+    assert all(each.category is RuntimeWarning for each in ours if ".jpg" in str(each.message))
+    return batches, [str(each.message) for each in ours]
 
 
 @pytest.mark.parametrize("cache", [False, True])
@@ -261,10 +263,11 @@ def test_ranks_stay_in_step_and_take_none_of_each_others_samples(paths):
     assert [rank(0), rank(1)] == [[[0, 2, 4], [0]], [[1, 3, 5], [7]]]
 
 
-def test_enable_skips_too_and_warns_in_this_process(paths):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_enable_skips_too_and_warns_in_this_process(paths, workers):
     os.remove(paths[1])
     with prefetch.enable(skip_unreadable=1):
-        batches, (text,) = run(DataLoader(Files(paths), 4, num_workers=1))
+        batches, (text,) = run(DataLoader(Files(paths), 4, num_workers=workers))
     assert batches == [[0, 2, 2, 3], [4, 5, 6, 7]] and paths[1] in text
 
 
