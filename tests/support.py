@@ -34,6 +34,11 @@ def numbered_loader(length=24, batch_size=4, **options):
     return DataLoader(Numbered(length), batch_size=batch_size, **options)
 
 
+def made_by(make, count):
+    """`make(0)`, `make(1)` and so on. Unlike a generator, it is read ahead on the loop's thread."""
+    return DataLoader(range(count), batch_size=None, collate_fn=make)
+
+
 def filled(number, shape=(4, *LARGE), dtype=torch.uint8):
     return torch.full(shape, number, dtype=dtype)
 

@@ -55,7 +55,7 @@ def test_sparse_and_jagged_under_a_slow_consumer(device, delay):
         return [dense, dense.to_sparse(), dense.to_sparse_csr(), jagged]
 
     seen = []
-    for moved in PrefetchLoader(map(batch, range(1, 9)), device):
+    for moved in PrefetchLoader([batch(number) for number in range(1, 9)], device):
         assert [t.layout for t in moved] == [t.layout for t in batch(1)]
         assert {t.device for t in moved} == {device}
         delay(2)

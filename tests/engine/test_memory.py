@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from prefetch import PrefetchLoader
 from prefetch.transfer.stream import SideStream
-from tests.support import filled, numbered_loader
+from tests.support import filled, made_by, numbered_loader
 
 MIB = 1 << 20
 
@@ -55,10 +55,10 @@ def test_device_memory_is_flat_over_epochs(length, rebuild, accelerator, batch, 
 @pytest.mark.parametrize("background", [False, True])
 def test_pinned_memory_levels_off_with_varying_shapes(background, sim):
     sizes = random.Random(0).choices(range(40_000, MIB), k=300)
-    source = (filled(number % 251, (size,)) for number, size in enumerate(sizes))
+    source = made_by(lambda number: filled(number % 251, (sizes[number],)), len(sizes))
     for _ in PrefetchLoader(source, "sim", background=background):
         pass
-    assert sim.pinned_peak <= (4 + 1) * MIB  # a new block is made before the old one goes
+    assert MIB <= sim.pinned_peak <= (4 + 1) * MIB  # a new block is made before the old one goes
     assert sim.pinned_allocations <= 4 * 5  # for each block, once for each power of two
 
 

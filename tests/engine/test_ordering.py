@@ -6,12 +6,11 @@ from collections import defaultdict, namedtuple
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
 
 from prefetch import PrefetchLoader
 from prefetch.device import device_module
 from prefetch.transfer.stream import SideStream
-from tests.support import eventually, filled, numbered_loader
+from tests.support import eventually, filled, made_by, numbered_loader
 
 Pair = namedtuple("Pair", "a b")
 SHAPE = (16, 3, 64, 64)
@@ -29,11 +28,6 @@ def slow_copies(delay):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SideStream, "__enter__", delayed)
         yield
-
-
-def made_by(make, count):
-    """A source that is read ahead on the loop's thread, and keeps none of its batches."""
-    return DataLoader(range(count), batch_size=None, collate_fn=make)
 
 
 def span(tensor):
@@ -113,12 +107,11 @@ def late_weights(device, delay, **options):
 
 
 def late_resident_input(device, delay, **options):
-    def source():
-        for number in range(20):
-            delay(3)
-            yield torch.full(SHAPE, number, dtype=torch.uint8, device=device)
+    def make(number):
+        delay(3)
+        return torch.full(SHAPE, number, dtype=torch.uint8, device=device)
 
-    loader = PrefetchLoader(source(), device, max_value=1, **options)
+    loader = PrefetchLoader(made_by(make, 20), device, max_value=1, **options)
     with slow_copies(delay):
         return are_counting([span(batch) for batch in loader])
 

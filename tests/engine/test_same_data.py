@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, Dataset, RandomSampler
 
 from prefetch import PrefetchLoader
-from tests.support import assert_same, eventually, filled, labels_of, numbered_loader
+from tests.support import assert_same, eventually, filled, labels_of, made_by, numbered_loader
 
 MODES = [(0, False), (1, False), (2, None), (1, True), (2, True), (5, True)]
 
@@ -97,20 +97,21 @@ def test_a_source_that_refills_everything(depth, background, device, delay):
             return self
 
     def refill(batch):
-        for number in range(10):
+        while True:
+            number = yield batch
             for name in ("large", "small", "kept", "resident"):
                 batch[name].fill_(number)
             batch["array"][:], batch["names"][0] = number, number
             if holder := batch.get("holder"):
                 holder.moved.fill_(number), holder.left.fill_(number), holder.array.fill(number)
-            yield batch
 
     for extra in ({}, {"holder": Holder()}):
         batch = {"large": filled(0), "small": torch.zeros(1), "kept": torch.zeros(1), **extra}
         batch |= {"resident": torch.zeros(1, device=device), "array": np.zeros(2), "names": [0]}
         options = {"depth": depth, "background": background, "keep_on_cpu": "kept"}
+        next(refills := refill(batch))  # It hides the writes, which would stop the reading ahead.
         delay()
-        batches = list(PrefetchLoader(refill(batch), device, **options))
+        batches = list(PrefetchLoader(made_by(refills.send, 10), device, **options))
         for number, got in zip(range(10), batches, strict=True):
             parts = [*vars(got.pop("holder")).values()] if extra else []
             assert got.pop("names") == [number]
@@ -279,13 +280,17 @@ class Script:
 @settings(max_examples=80, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck))
 @given(
     sizes=st.lists(st.none() | st.sampled_from([0, 1, 50, 200, 900]), max_size=10),
+    is_indexed=st.booleans(),
     mode=st.sampled_from(MODES),
     stop=st.integers(0, 10),
     transform=st.sampled_from([None, lambda batch: (batch[0] + 0, batch[1])]),
 )
-def test_any_script_of_shapes_errors_and_early_exits(sizes, mode, stop, transform, device, delay):
+def test_any_script_of_shapes_errors_and_early_exits(
+    sizes, is_indexed, mode, stop, transform, device, delay
+):
     options = {"depth": mode[0], "background": mode[1], "transform": transform}
-    loader = PrefetchLoader(Script(sizes), device, max_value=1, std=0.5, **options)
+    source = made_by(Script(sizes).batch, len(sizes)) if is_indexed else Script(sizes)
+    loader = PrefetchLoader(source, device, max_value=1, std=0.5, **options)
     seen, expected = [], []
     for count in (min(stop, len(sizes)), len(sizes)):
         batches = iter(loader)

@@ -16,13 +16,12 @@ PERSISTENT = {"num_workers": 1, "persistent_workers": True}
 
 class Indices(Dataset):
     def __init__(self, length=12):
-        self.length, self.loaded = length, []
+        self.length = length
 
     def __len__(self):
         return self.length
 
     def __getitem__(self, index):
-        self.loaded.append(index)
         return index
 
 
@@ -136,6 +135,14 @@ def test_a_save_at_any_point_goes_on_as_the_uninterrupted_run(make, device):
         assert train(loader, epoch) == whole[count:], f"saved after {count} batches"
 
 
+@pytest.mark.parametrize("name", ["shuffled", "generator", "distributed", "no batch size", "list"])
+def test_some_of_those_saves_are_behind_a_batch_that_was_read_ahead(name, accelerator):
+    issued = []
+    batches = iter(PrefetchLoader(SOURCES[name](), accelerator, transform=issued.append))
+    next(batches), next(batches)
+    assert len(issued) == 3
+
+
 @pytest.mark.parametrize("name", ["shuffled", "persistent", "generator", "distributed"])
 def test_saving_changes_nothing(name):
     assert train(start(SOURCES[name], 0), saves=[]) == train(start(SOURCES[name], 0))
@@ -177,9 +184,16 @@ def test_an_epoch_told_to_the_sampler_alone_is_restored():
 
 
 def test_skipped_samples_are_not_loaded():
-    resumed = PrefetchLoader(plain(), "cpu")
+    loaded = []
+
+    class Logged(Indices):
+        def __getitem__(self, index):
+            loaded.append(index)
+            return index
+
+    resumed = PrefetchLoader(DataLoader(Logged(), 4), "cpu")
     resumed.load_state_dict(saved_after(PrefetchLoader(plain(), "cpu"), 2))
-    assert [batch.tolist() for batch in resumed] == [resumed.dataset.loaded] == [[8, 9, 10, 11]]
+    assert [batch.tolist() for batch in resumed] == [loaded] == [[8, 9, 10, 11]]
 
 
 @pytest.mark.parametrize("make", [plain, lambda **options: stateful(**options)])
