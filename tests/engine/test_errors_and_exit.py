@@ -97,6 +97,8 @@ def test_a_state_saved_after_an_interrupt_resumes_at_the_first_batch_not_seen(ba
     with pytest.raises(SystemExit):
         for batch in loader:
             seen.append(batch)
+    is_in_a_read_ahead = device.type != "cpu" and not background
+    assert seen == ([0, 1] if is_in_a_read_ahead else [0, 1, 2])
     resumed.load_state_dict(loader.state_dict())
     assert seen + list(resumed) == list(range(6))
 
@@ -189,6 +191,7 @@ def test_persistent_workers_last_as_long_as_the_loader(how, baseline):
     loader = PrefetchLoader(source, "cpu", transform=trainer.transform)
     next(iter(loader))
     workers = worker_pids()
+    assert len(workers) > baseline["children"]
     assert len(list(loader)) == 6 and worker_pids() == workers
     assert source._iterator is None
     if how == "close":
@@ -302,42 +305,6 @@ threading.Thread(target=train).start()
     assert run_python(code) == "[2.0]\n"
 
 
-FORK_SCRIPT = """
-import gc, os, torch
-from torch.utils.data import DataLoader
-from prefetch import PrefetchLoader
-
-for how in ("close", "drop", "iterate", "go on"):
-    for persistent in (False, True):
-        source = DataLoader(range(12), num_workers=1, persistent_workers=persistent)
-        batches = iter(loader := PrefetchLoader(source, "cpu"))
-        next(batches)
-        if (child := os.fork()) == 0:
-            if how == "close":
-                loader.close()
-            elif how == "iterate":
-                print(len(list(loader)), flush=True)
-                loader.close()
-            elif how == "go on":
-                try:
-                    list(batches)
-                except RuntimeError as error:
-                    print("parent process" in str(error), flush=True)
-            del loader, batches
-            gc.collect()
-            os._exit(0)
-        assert os.waitpid(child, 0)[1] == 0
-        assert [int(batch) for batch in (*batches, *loader)] == [*range(1, 12), *range(12)]
-"""
-
-
-def test_a_forked_child_leaves_the_parents_workers_alone_and_the_exit_is_quiet():
-    process = start_python(FORK_SCRIPT)
-    output, errors = process.communicate(timeout=120)
-    assert (process.returncode, output.split()) == (0, ["12", "12", "True", "True"]), errors
-    assert "Exception ignored" not in errors
-
-
 EXIT_SCRIPT = """
 import itertools, signal, sys, time, torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -382,6 +349,7 @@ def test_the_program_ends_cleanly_under_endless_and_stuck_sources(ending, code):
     process = start_python(EXIT_SCRIPT, ending)
     assert process.stdout.readline() == "ready\n", process.stderr.read()
     workers = psutil.Process(process.pid).children()
+    assert len(workers) >= 4
     if ending.startswith("SIG"):
         time.sleep(0.2)
         process.send_signal(getattr(signal, ending))

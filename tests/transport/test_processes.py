@@ -5,6 +5,7 @@ import mmap
 import multiprocessing
 import os
 import signal
+import sys
 from contextlib import ExitStack, contextmanager
 from multiprocessing.reduction import ForkingPickler
 
@@ -40,6 +41,7 @@ def test_arrays_outlast_sending_their_batch_to_another_process(options, side):
     loader.close()
     del loader, batch
     gc.collect()
+    assert len(kept) == 15
     for number, (images, labels) in enumerate(kept):
         assert labels.tolist() == list(range(4 * number, 4 * number + 4))
         assert (images == labels[:, None, None, None]).all()
@@ -54,7 +56,7 @@ def in_a_forked_child(action):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("action", ["close", "drop", "iterate"])
+@pytest.mark.parametrize("action", ["close", "drop", "iterate", "go on"])
 def test_a_forked_child_leaves_the_parents_loader_alone(action, persistent, capfd):
     expected = labels_of(numbered_loader(80))
     held = {"loader": shared(numbered_loader(80, num_workers=1, persistent_workers=persistent))}
@@ -63,11 +65,15 @@ def test_a_forked_child_leaves_the_parents_loader_alone(action, persistent, capf
 
     def act():
         torch.set_num_threads(1)  # OpenMP hangs after a fork
+        sys.unraisablehook = sys.__unraisablehook__  # pytest's would print nothing
         gc.unfreeze()
         if action == "close":
             held["loader"].close()
         if action == "iterate":
             assert labels_of(held["loader"]) == expected
+        if action == "go on":
+            with pytest.raises(RuntimeError, match="parent process"):
+                list(held["batches"])
         held.clear()
         gc.collect()
 
