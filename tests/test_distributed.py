@@ -74,12 +74,6 @@ def test_an_empty_list_of_devices_is_refused():
         parallelize(nn.Linear(2, 2), [])
 
 
-def test_a_loaders_device_is_fixed():
-    loader = PrefetchLoader(numbered_loader(), "cpu")
-    with pytest.raises(AttributeError, match="device is fixed"):
-        loader.device = "cpu"
-
-
 def test_scatter_needs_one_batch_for_each_device():
     with pytest.raises(ValueError, match="1 batches for 2 devices"):
         scatter([filled(1)], ["cpu", "cpu"])

@@ -9,7 +9,7 @@ import prefetch
 from tests.support import run_python
 
 
-def test_names_load_at_their_first_use_and_draw_no_random_number():
+def test_names_load_at_their_first_use_with_no_heavy_library_and_draw_no_random_number():
     code = """
 import pickle, random, sys
 import prefetch
@@ -21,14 +21,18 @@ def states():
     return random.getstate(), pickle.dumps(numpy.random.get_state()), torch.get_rng_state().tolist()
 
 before = states()
+assert prefetch.PrefetchLoader and not torch.cuda.is_initialized()
 loader = pickle.loads(pickle.dumps(prefetch.PrefetchLoader([torch.ones(1)], "cpu")))
 assert len(list(loader)) == 1 and str(loader.stats)
 print([name for name in sys.modules if name.startswith(("prefetch.vision", "prefetch.integr"))])
+import prefetch.integrations
+heavy = "torchvision", "triton", "rich", "lightning", "accelerate", "transformers"
+print([name for name in heavy if name in sys.modules])
 from prefetch import *
 assert prefetch.distributed.scatter and prefetch.augment.RandomCrop
 assert states() == before
 """
-    assert run_python(code) == "[]\n"
+    assert run_python(code) == "[]\n[]\n"
 
 
 def test_editors_see_the_names_that_programs_get():

@@ -9,7 +9,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Sequenti
 from torchvision.transforms import v2
 
 from prefetch import PrefetchLoader
-from tests.support import Numbered, assert_same, labels_of, numbered_loader, run_python
+from tests.support import Numbered, assert_same, labels_of, numbered_loader
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
@@ -135,13 +135,3 @@ def test_bad_options_are_refused_at_construction(options, message):
 def test_missing_cuda_is_never_replaced_in_silence(device):
     with pytest.raises(ValueError, match="torch finds no cuda device"):
         PrefetchLoader([], device)
-
-
-def test_importing_is_light():
-    code = """
-import sys, torch, prefetch.integrations
-heavy = "torchvision", "triton", "rich", "lightning", "accelerate", "transformers"
-print([name for name in heavy if name in sys.modules])
-print(torch.cuda.is_initialized())
-"""
-    assert run_python(code).split() == ["[]", "False"]
