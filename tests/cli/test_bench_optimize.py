@@ -164,7 +164,9 @@ def test_the_headline():
 @pytest.mark.usefixtures("little_data")
 def test_generated_photos_are_encoded_like_imagenets():
     """Decoding time follows the pixels, the chroma layout and the bytes."""
-    for file in datasets.generated_jpegs().glob("*/*"):
+    files = list(datasets.generated_jpegs().glob("*/*"))
+    assert len(files) == datasets.JPEG_COUNT
+    for file in files:
         with Image.open(file) as image:
             assert image.size == (500, 375) and {layer[1:3] for layer in image.layer} == {(1, 1)}
         assert 100_000 < file.stat().st_size < 115_000

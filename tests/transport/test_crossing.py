@@ -99,7 +99,7 @@ def test_a_stack_that_is_not_sent_takes_no_room(shrink):
     loader = shared(DataLoader(Numbered(80, (3, 256, 256)), 4, num_workers=1, collate_fn=collate))
     for batch in loader:
         assert labels_of([batch]) and shared_bytes() - before <= 7 * batch[0].nbytes + 4096
-    assert had_room(loader)
+    assert loader.stats.batches == 20 and had_room(loader)
 
 
 def by_hand(images):
@@ -119,7 +119,7 @@ def test_a_stack_that_is_sent_is_written_once(join):
     loader = shared(numbered_loader(80, num_workers=1, collate_fn=collate))
     for number, (*batch, in_place) in enumerate(loader):
         assert labels_of([batch]) and in_place == (number > 0)  # the first shows that it is sent
-    assert shared_bytes() - before <= 7 * BATCH_BYTES + 4096
+    assert number == 19 and shared_bytes() - before <= 7 * BATCH_BYTES + 4096
 
 
 def interleaved(samples):
@@ -136,7 +136,7 @@ def test_stack_equals_torchs_and_can_keep_the_layout():
     images = interleaved(None)
     expected = (*[torch.stack(images)] * 2, torch.stack([images[0], images[1] / 2, *images]))
     assert_same(collate(None), expected)
-    for batch in collated(collate, 2):
+    for _, batch in zip(range(2), collated(collate, 2), strict=True):
         assert_same(batch, expected)
         assert batch[0].is_contiguous() and batch[1].stride() == (64 * 64 * 3, 1, 64 * 3, 3)
 
@@ -217,7 +217,8 @@ def test_subclasses_and_objects_that_pickle_themselves():
         return pending, tagged, torch.ones(2).as_subclass(Stateful), Reduces(torch.ones(20_000))
 
     images = torch.stack(interleaved(None))
-    for pending, tagged, stateful, reduced in collated(collate, 2):
+    for _, batch in zip(range(2), collated(collate, 2), strict=True):
+        pending, tagged, stateful, reduced = batch
         assert_same(pending, ("pending", images))
         assert_same(tagged, images.as_subclass(Tagged))
         assert tagged.tag == "kept" and stateful.tag == "from its state"
