@@ -5,7 +5,7 @@ import pickle
 import pytest
 import torch
 
-from tests.support import ROOT, run_python
+from tests.support import ROOT
 
 PIXELS = torch.arange(48, dtype=torch.uint8).view(4, 3, 2, 2)
 
@@ -46,11 +46,3 @@ def test_statistics():
 def test_augmentation(name):
     images = torch.rand(2, 3, 16, 16)
     assert not torch.equal(load(name)(images), images)
-
-
-def test_in_a_process_that_has_not_imported_the_package():
-    code = """
-import pickle
-print(pickle.loads(pickle.load(open("tests/releases/e3398d8.pkl", "rb"))["stats"]).batches)
-"""
-    assert run_python(code).split() == ["2"]

@@ -114,18 +114,19 @@ def test_each_loads_first_in_a_process_that_has_not_imported_the_package():
     code = """
 import os, pickle, sys, torch, torchvision, zipfile
 names = ["default used", "exact stats", "temporary stats", "cache figures", "normalize"]
-for path in sys.argv[1:]:
-    for name in names:
-        if not os.fork():
-            assert "prefetch" not in sys.modules
-            value = pickle.loads(zipfile.ZipFile(path).read(f"pickles/{name}"))
-            print(type(value).__name__.removeprefix("_Saved"), bool(str(value)), flush=True)
-            os._exit(0)
-        assert os.wait()[1] == 0
+pickles = [zipfile.ZipFile(path).read(f"pickles/{name}") for path in sys.argv[1:] for name in names]
+pickles.append(pickle.load(open("tests/releases/e3398d8.pkl", "rb"))["stats"])
+for pickled in pickles:
+    if not os.fork():
+        assert "prefetch" not in sys.modules
+        value = pickle.loads(pickled)
+        print(type(value).__name__.removeprefix("_Saved"), bool(str(value)), flush=True)
+        os._exit(0)
+    assert os.wait()[1] == 0
 """
     output = run_python(code, str(HERE / "607bfb9.zip"), str(HERE / "0cd72e8.zip"))
     kinds = ["PrefetchLoader", "Stats", "Stats", "CacheFigures", "Normalize"]
-    assert output.splitlines() == [f"{kind} True" for kind in kinds] * 2
+    assert output.splitlines() == [f"{kind} True" for kind in [*kinds, *kinds, "Stats"]]
 
 
 @pytest.mark.parametrize("name", cases.LOADERS)
