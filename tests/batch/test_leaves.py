@@ -4,7 +4,7 @@ import torch
 
 from prefetch import PrefetchLoader, to_cpu, to_device
 from prefetch.batch.leaves import dense_parts
-from tests.support import assert_same
+from tests.support import assert_same, made_by
 
 
 @pytest.mark.parametrize("size", [4, 200])
@@ -55,7 +55,7 @@ def test_sparse_and_jagged_under_a_slow_consumer(device, delay):
         return [dense, dense.to_sparse(), dense.to_sparse_csr(), jagged]
 
     seen = []
-    for moved in PrefetchLoader([batch(number) for number in range(1, 9)], device):
+    for moved in PrefetchLoader(made_by(lambda index: batch(index + 1), 8), device):
         assert [t.layout for t in moved] == [t.layout for t in batch(1)]
         assert {t.device for t in moved} == {device}
         delay(2)
