@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from prefetch.transfer.stream import SideStream
 from prefetch.vision import kernels
 from tests import dry_cuda, simulator
 
@@ -109,6 +110,14 @@ def accelerator(request):
 @pytest.fixture(params=["cpu", *ACCELERATORS])
 def device(request):
     return torch.device(request.param)
+
+
+@pytest.fixture
+def issued(monkeypatch):
+    """Counts the batches that have been sent."""
+    sent, hold = [], SideStream.hold
+    monkeypatch.setattr(SideStream, "hold", lambda *given: sent.append(1) or hold(*given))
+    return sent
 
 
 @pytest.fixture

@@ -39,7 +39,7 @@ class SpeculativeReader(Reader):
         """`repeat` makes the source give its last batch again."""
         super().__init__(*work)
         self._sharing, self._repeat, loader = sharing, repeat, sharing.loader
-        self._generators, self._datasets = Generators(loader), DatasetGenerators(loader)
+        self._generators, self._datasets = Generators(loader), DatasetGenerators(loader, ())
         self._device_module = device_module(sharing.device)
         self._watch: Watch | None = None
         self._states: dict[str, Any] = {}  # as last seen
@@ -55,12 +55,13 @@ class SpeculativeReader(Reader):
             # The first read tells nothing, as the sampler draws in it, and datasets open files.
             item = self._read()
             self._watch = Watch(sharing.loader.dataset, sharing.loader.collate_fn)
+            self._datasets = DatasetGenerators(sharing.loader, self._watch.rngs)
             self._changes()
             return item
         sharing.by_loop |= self._changes()
         item = self._read()
         sharing.by_source |= self._changes()
-        self._may_read_ahead = not self._watch.has_iterator
+        self._may_read_ahead = True
         return item
 
     def get_if_ready(self) -> Item | None:

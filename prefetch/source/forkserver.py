@@ -9,7 +9,6 @@ import json
 import os
 import site
 import sys
-import sysconfig
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.machinery import PathFinder
@@ -17,6 +16,8 @@ from multiprocessing import forkserver
 from pathlib import Path
 from types import ModuleType
 from typing import NamedTuple
+
+from prefetch.installed import is_installed
 
 PRELOAD_VARIABLE = "PREFETCH_PRELOAD"  # holds a `Preload`, as JSON
 
@@ -66,7 +67,7 @@ class _Server(forkserver.ForkServer):
     def __init__(self, users_preload: list[str]) -> None:
         super().__init__()
         self.set_forkserver_preload([*users_preload, "prefetch.source.preload"])
-        users_files = [file for file in top_level_files() if not _is_installed(file)]
+        users_files = [file for file in top_level_files() if not is_installed(file)]
         libraries = [
             name
             for name in _LIBRARIES
@@ -106,14 +107,6 @@ def _file_of(module: ModuleType | None) -> str | None:
         return None
     folders = spec.submodule_search_locations or ()
     return spec.origin if spec.has_location else next(iter(folders), None)
-
-
-def _is_installed(file: str) -> bool:
-    """Whether it is a library's. A name is no evidence, as a project may have its `datasets`."""
-    path = Path(file)
-    if path == _PACKAGE_FILE or {"site-packages", "dist-packages"} & set(path.parts):
-        return True
-    return any(path.is_relative_to(sysconfig.get_path(name)) for name in ("stdlib", "platstdlib"))
 
 
 def _would_import_another_copy() -> bool:

@@ -13,7 +13,6 @@ import numpy as np
 import torch
 
 from prefetch.source import traits
-from prefetch.source.prospects import reachable
 from prefetch.torch_private import mark_generator
 
 GLOBAL = ("torch", "python", "numpy")
@@ -53,13 +52,12 @@ class Generators:
 
 
 class DatasetGenerators:
-    """Gets and sets the states of the RNGs that a DataLoader's dataset and `collate_fn` keep."""
+    """Gets and sets the states of those of a dataset's `rngs` that `Generators` does not."""
 
-    def __init__(self, loader: Any) -> None:
-        roots = (loader.dataset, loader.collate_fn) if traits.is_dataloader(loader) else ()
+    def __init__(self, loader: Any, rngs: Iterable[Any]) -> None:
         shared = PYTHON_RNG, NUMPY_RNG, torch.default_generator, *traits.own_generators(loader)
-        found = (x for x in reachable(*roots) if type(x) in _STATES and x not in shared)
-        self._rngs = {f"dataset's {index}": rng for index, rng in enumerate(found)}
+        own = (rng for rng in rngs if rng not in shared)
+        self._rngs = {f"dataset's {index}": rng for index, rng in enumerate(own)}
 
     def get(self) -> RngStates:
         return {name: pickle.dumps(_STATES[type(rng)][0](rng)) for name, rng in self._rngs.items()}
@@ -88,6 +86,7 @@ _STATES: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
     ),
     torch.Generator: (torch_state, set_torch_state),
 }
+RNG_TYPES = frozenset(_STATES)
 
 
 def new_seed() -> int:

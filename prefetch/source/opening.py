@@ -14,7 +14,6 @@ from prefetch.source import copying, traits
 from prefetch.source.sampling import EmptyIterator, RecordingIterator, SamplerProxy
 from prefetch.source.worker_rngs import WorkerRngs, WorkerStates
 from prefetch.source.workers import Workers
-from prefetch.torch_private import has_unread_iterator
 from prefetch.transport.buffers import SharedBuffers, obstacle
 
 
@@ -180,9 +179,9 @@ class Source:
         loader, name = self.loader, type(self.loader).__name__
         if not traits.can_copy(loader):
             return f"a {name} does not iterate as torch's DataLoader does"
-        # New workers would draw other random numbers, unless none of its batches has been read.
-        may_start_anew = not self._extension.is_identity and has_unread_iterator(loader)
-        if self._has_own_workers() and not may_start_anew:
+        # New workers would draw other random numbers. Only an extension is worth that.
+        is_optional = self._extension.is_identity and type(loader) is not DataLoader
+        if is_optional and self._has_own_workers():
             return f"the {name} has started its workers already"
         return None
 
@@ -191,5 +190,7 @@ class Source:
             return False
         iterator = torch_private.persistent_iterator(self.loader)
         is_started = iterator is not None and not isinstance(iterator, copying.Bookmark)
-        is_reused = traits.is_persistent(self.loader) or has_unread_iterator(self.loader)
+        is_reused = traits.is_persistent(self.loader) or torch_private.has_unread_iterator(
+            self.loader
+        )
         return is_started and is_reused

@@ -30,10 +30,10 @@ def holds_images(dataset: Any, collate_fn: Any) -> bool:
 
     This is a guess, and so decides no value.
     """
-    return any(map(_is_about_images, reachable(dataset, collate_fn)))
+    return any(map(_is_about_images, _reachable(dataset, collate_fn)))
 
 
-def reachable(*roots: Any) -> Iterator[Any]:
+def _reachable(*roots: Any) -> Iterator[Any]:
     """The nearest of the objects that attributes and items lead to."""
     found = list(roots)
     seen = set(map(id, found))

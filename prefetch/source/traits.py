@@ -144,9 +144,14 @@ def _draws_throughout(sampler: Any) -> bool:
 
 
 def can_repeat_a_read(loader: Any) -> bool:
-    """Whether it loads by index in this process, and no sampler draws in mid-epoch."""
-    known = all(is_known_sampler(one) and not _draws_throughout(one) for one in samplers(loader))
-    return known and is_indexed(loader) and not has_workers(loader)
+    """Whether it loads by index in this process, and its samplers fix an epoch's order at once."""
+    is_fixed = all(is_known_sampler(one) and not _may_change(one) for one in samplers(loader))
+    return is_fixed and is_indexed(loader) and not has_workers(loader)
+
+
+def _may_change(sampler: Any) -> bool:
+    """Whether it draws in mid-epoch, or reads from a list that the loop may edit."""
+    return _draws_throughout(sampler) or type(sampler) is list or hasattr(sampler, "indices")
 
 
 def stacks_anew(loader: Any) -> bool:

@@ -2,20 +2,24 @@
 
 import gc
 import itertools
+import multiprocessing
 import random
 import time
 import weakref
-from types import SimpleNamespace
+from dataclasses import dataclass
+from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler
+from torchvision.transforms import v2
 
 from prefetch import PrefetchLoader, optimize
 from tests.engine.support import assert_as_plain
 from tests.resume import zoo
 from tests.support import eventually
+from tests.vision.datasets import Pictures
 
 DRAWS = {"torch": lambda: torch.rand(1).item(), "python": random.random, "numpy": np.random.randn}
 
@@ -151,16 +155,40 @@ def test_a_source_that_draws_on_the_device(accelerator):
     ("in_dataset", "in_loop"),
     [(DRAWS["torch"], random.random), (float, DRAWS["torch"]), (DRAWS["numpy"], float)],
 )
-def test_reading_ahead_goes_on_where_they_share_none(in_dataset, in_loop, accelerator):
-    loaded, counts = [], []
-    source = DataLoader(Drawing(in_dataset, 6), shuffle=True, collate_fn=loaded.append)
+def test_reading_ahead_goes_on_where_they_share_none(in_dataset, in_loop, accelerator, issued):
+    counts, source = [], DataLoader(Drawing(in_dataset, 6), shuffle=True)
     for _ in PrefetchLoader(source, accelerator):
         in_loop()
-        counts.append(len(loaded))
+        counts.append(len(issued))
     assert counts[1:] == [3, 4, 5, 6, 6]
 
 
-GAIN = 1
+def test_the_usual_image_pipeline_is_read_ahead(accelerator, issued):
+    steps = v2.RandomResizedCrop(8), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)
+    source = DataLoader(Pictures(v2.Compose(steps), length=6))
+    assert [len(issued) for _ in optimize(source, accelerator)][2:] == [4, 5, 6, 6]
+
+
+def test_an_rng_that_the_datasets_code_names_is_taken_back_too(accelerator):
+    def program(wrap):
+        rng = np.random.default_rng(0)
+        loader = wrap(DataLoader(Drawing(lambda: rng.random())))
+        seen = with_breaks(loader, [3, 3])
+        return seen + [(batch.tolist(), n > 3 and rng.random()) for n, batch in enumerate(loader)]
+
+    assert_as_plain(program, accelerator)
+
+
+GAIN, CONFIG = 1, ModuleType("config")
+
+
+def scaled(value):
+    return GAIN * value + CONFIG.shift
+
+
+@dataclass(slots=True)
+class Slotted:
+    value: int = 0
 
 
 class Editable(Dataset):
@@ -169,6 +197,7 @@ class Editable(Dataset):
     def __init__(self, step):
         self.offset, self.steps, self.options = 0, [step], SimpleNamespace(sizes={"side": 0})
         self.labels, self.array, self.tensor = [0] * 1000, np.zeros((1000, 2)), torch.zeros(1000)
+        self.slotted = Slotted()
 
     def __len__(self):
         return 6
@@ -176,7 +205,7 @@ class Editable(Dataset):
     def __getitem__(self, index):
         rows = self.labels[index] + self.array[index, 1] + self.tensor[index].item()
         value = index + self.offset + self.options.sizes["side"] + rows + random.random()
-        return [step(GAIN * value**self.power) for step in self.steps]
+        return [step(scaled(value**self.power) + self.slotted.value) for step in self.steps]
 
 
 EDITS = {
@@ -186,6 +215,10 @@ EDITS = {
     "list": lambda data, n: data.labels.__setitem__(slice(None), [n] * 1000),
     "array": lambda data, n: data.array.fill(n),
     "tensor": lambda data, n: data.tensor[n].add_(1),
+    "column": lambda data, n: data.array[:, 1].fill(n),
+    "tensor's memory": lambda data, n: data.tensor.numpy().fill(n),
+    "slot": lambda data, n: setattr(data.slotted, "value", n),
+    "module": lambda data, n: setattr(CONFIG, "shift", n),
     "class": lambda data, n: setattr(Editable, "power", n),
     "global": lambda data, n: globals().update(GAIN=n),
     "closure": lambda data, n: setattr(data.steps[0].__closure__[0], "cell_contents", n),
@@ -196,7 +229,7 @@ EDITS = {
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
 def test_the_next_batch_shows_what_the_step_wrote_to_the_dataset(edit, wrap, accelerator):
     def program(wrap):
-        globals()["GAIN"] = Editable.power = shift = 1
+        globals()["GAIN"] = Editable.power = CONFIG.shift = shift = 1
         dataset, seen = Editable(lambda value: value + shift), []
         for number, batch in enumerate(wrap(DataLoader(dataset)), 1):
             seen.append([part.item() for part in batch])
@@ -205,6 +238,35 @@ def test_the_next_batch_shows_what_the_step_wrote_to_the_dataset(edit, wrap, acc
         return seen
 
     assert_as_plain(program, accelerator, wrap)
+
+
+@pytest.mark.parametrize("hide", [multiprocessing.RawArray, lambda *_: np.zeros(1, "i,i")])
+def test_what_cannot_be_watched_is_not_read_ahead(hide, accelerator, issued):
+    (dataset := Drawing(float, 6)).hidden = hide("i", 1)
+    assert [len(issued) for _ in PrefetchLoader(DataLoader(dataset), accelerator)] == [*range(1, 7)]
+
+
+def test_watching_calls_no_code_of_the_datasets(accelerator):
+    class Noisy(list):
+        def __getitem__(self, index):
+            return torch.tensor(super().__getitem__(index)) + torch.rand(1)
+
+    def program(wrap):
+        return with_breaks(wrap(DataLoader(Noisy(range(99)), 16)), [None])
+
+    assert_as_plain(program, accelerator)
+
+
+@pytest.mark.parametrize("as_sampler", [lambda indices: indices, SubsetRandomSampler])
+def test_the_loop_may_edit_a_samplers_indices(as_sampler, accelerator):
+    def program(wrap):
+        indices, seen = list(range(6)), []
+        for batch in wrap(DataLoader(range(99), sampler=as_sampler(indices))):
+            seen.append(batch.item())
+            indices[:] = [index + 10 * (len(seen) == 3) for index in indices]
+        return seen
+
+    assert_as_plain(program, accelerator)
 
 
 def test_a_batch_size_that_changes_too_late_is_an_error(accelerator):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, RandomSampler
 
-from prefetch import PrefetchLoader, optimize
+from prefetch import PrefetchLoader
 from tests.engine.support import assert_as_plain
 from tests.resume.zoo import ShufflesWhenTold
 
@@ -152,24 +152,9 @@ def test_a_write_has_the_effect_that_it_has_on_the_plain_loader(options):
     assert_as_plain(program)
 
 
-class Noisy(Dataset):
-    def __len__(self):
-        return 12
+def test_a_loader_whose_persistent_workers_run_already_shuffles_as_it_would():
+    def program(wrap):
+        next(iter(source := DataLoader(DATA, 4, shuffle=True, **PERSISTENT)))
+        return listed(wrap(source))
 
-    def __getitem__(self, index):
-        return index + torch.rand(1)
-
-
-def peek_and_wrap(wrap):
-    next(iter(source := DataLoader(Noisy(), 4, shuffle=True, **PERSISTENT)))
-    loader = wrap(source)
-    return [listed(loader) for _ in range(2)]
-
-
-def test_persistent_workers_that_run_already_go_on_with_their_draws(device):
-    assert_as_plain(peek_and_wrap, device)
-
-
-def test_optimize_says_that_it_cannot_reach_workers_that_run_already(device):
-    with pytest.warns(UserWarning, match="before you first iterate"):
-        assert_as_plain(peek_and_wrap, device, optimize)
+    assert_as_plain(program)

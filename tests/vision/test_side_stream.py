@@ -12,7 +12,6 @@ from torch.utils.data import DataLoader, DistributedSampler, dataloader, default
 
 from prefetch import enable
 from prefetch.device import device_module
-from prefetch.transfer.stream import SideStream
 from prefetch.vision.attach import script, side_stream
 from tests.engine.test_ordering import slow_copies
 from tests.support import resources, settles_at, worker_pids
@@ -30,14 +29,6 @@ def photos(photo_root):
         return kind(folder(photo_root, training()), **options)
 
     return make
-
-
-@pytest.fixture
-def issued(monkeypatch):
-    """Counts the batches that have been sent."""
-    sent, hold = [], SideStream.hold
-    monkeypatch.setattr(SideStream, "hold", lambda *given: sent.append(1) or hold(*given))
-    return sent
 
 
 def training_run(make_loader):

@@ -1,6 +1,5 @@
 """The extension that `optimize` gives a `PrefetchLoader`."""
 
-import warnings
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -12,7 +11,7 @@ from torch.utils.data import DataLoader
 from prefetch.batch.tree import Tree
 from prefetch.extension import Extension, Unfinished
 from prefetch.normalize import Normalize
-from prefetch.source import copying, traits
+from prefetch.source import traits
 from prefetch.stats.figures import CacheFigures
 from prefetch.transfer.staging import Staged
 from prefetch.vision.advice import advise
@@ -94,15 +93,7 @@ class ImageExtension(Extension):
         return changes
 
     def start(self, loader: Any) -> Iterator[Any]:
-        if self._scope is not None:
-            return self._scope.call(iter, loader)
-        if traits.can_copy(loader) and not copying.is_private(loader):
-            warnings.warn(
-                f"{self.function} cannot speed up persistent workers that are running already, and "
-                "new ones would draw other crops. Wrap the loader before you first iterate.",
-                stacklevel=2,
-            )
-        return iter(loader)
+        return iter(loader) if self._scope is None else self._scope.call(iter, loader)
 
     def read(self, batches: Iterator[Any]) -> Any:
         try:

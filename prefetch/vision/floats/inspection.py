@@ -7,8 +7,6 @@ and handing the tensor's memory to native code. Both show in a function's byteco
 import builtins
 import dis
 import functools
-import sys
-import sysconfig
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -18,11 +16,12 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
+from prefetch.installed import is_programs
+
 _TRUSTED = ("torch", "torchvision", "prefetch")
 _CALLED = ("__call__", "forward")
 _SPECIAL = (*_CALLED, "__getitem__", "__getitems__", "__iter__", "__next__")
 _HOOKS = ("pin_memory", "__reduce__", "__reduce_ex__", "__getstate__", "__setstate__")
-_INSTALLED = sysconfig.get_path("stdlib"), "site-packages", "dist-packages", "<frozen"
 _DATA = frozenset((str, bytes, int, float, bool, type(None)))
 _MAX_OBJECTS = 5000
 _MAX_ITEMS = 64  # of a list or a dict: enough for a pipeline, and a million paths cost nothing
@@ -114,7 +113,7 @@ def _referred_to(function: FunctionType) -> Iterator[object]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # It is empty.
             yield cell.cell_contents
-    if _is_trusted(function) or _is_installed(function.__code__.co_filename):
+    if _is_trusted(function) or not is_programs(function):
         return
     yield from (function.__defaults__, function.__kwdefaults__)
     names = {name for code in _nested(function.__code__) for name in code.co_names}
@@ -140,11 +139,7 @@ def _methods(kind: type) -> Iterator[object]:
 
 @functools.lru_cache(maxsize=1024)
 def _is_programs(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
-    file = getattr(module, "__file__", None)
-    if kind.__module__.partition(".")[0] in _TRUSTED:
-        return False
-    return kind.__module__ == "__main__" or (file is not None and not _is_installed(file))
+    return kind.__module__.partition(".")[0] not in _TRUSTED and is_programs(kind)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -157,7 +152,3 @@ def has_own_hooks(kind: type) -> bool:
         if any(getattr(hook, "__module__", None) != "dataclasses" for hook in hooks):
             return True
     return False
-
-
-def _is_installed(file: str) -> bool:
-    return any(folder in file for folder in _INSTALLED)
