@@ -166,7 +166,7 @@ def test_reading_ahead_goes_on_where_they_share_none(in_dataset, in_loop, accele
 def test_the_usual_image_pipeline_is_read_ahead(accelerator, issued):
     steps = v2.RandomResizedCrop(8), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)
     source = DataLoader(Pictures(v2.Compose(steps), length=6))
-    assert [len(issued) for _ in optimize(source, accelerator)][2:] == [4, 5, 6, 6]
+    assert [len(issued) for _ in optimize(source, accelerator, threads=1)][2:] == [4, 5, 6, 6]
 
 
 def test_an_rng_that_the_datasets_code_names_is_taken_back_too(accelerator):

@@ -286,3 +286,13 @@ def test_a_batch_with_its_own_to_stays_on_the_cpu(photos, sim):
     with enable(device="sim"):
         images = next(iter(photos(collate_fn=collate)))["pixel_values"]
     assert type(images) is torch.Tensor and images.is_cpu
+
+
+def test_a_subclass_that_iterates_in_its_own_way_is_not_read_ahead(photos, sim):
+    class Own(DataLoader):
+        def __iter__(self):
+            yield from super().__iter__()
+
+    with enable(device="sim") as scope:
+        deque(photos(1, Own), 0)
+    assert "iterates in its own way" in script._describe(*scope.summaries)

@@ -3,6 +3,7 @@
 import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -91,6 +92,33 @@ def test_random_programs_give_torchs_values_and_strides(start, paths):
         plain = program(seed, STARTS[start], paths)
         with optimized():
             assert program(seed, STARTS[start], paths) == plain, seed
+
+
+FORMS = {
+    "floats": lambda image: image / 255,
+    "subclass": tv_tensors.Image,
+    "batch": lambda image: image[None],
+    "stack": lambda image: torch.stack([image, image]),
+}
+
+
+@pytest.mark.parametrize("form", FORMS.values(), ids=FORMS)
+def test_other_forms_of_an_image_give_torchs_result(form, paths):
+    def results():
+        steps = (
+            partial(F.resize_image, size=[31, 47], interpolation=RECORDED),
+            partial(F.pad_image, padding=[3]),
+        )
+        found = [step(form(decode_image(paths[0]))) for step in steps]
+        return [(type(x), x.numpy().strides[-3:], x.numpy().tobytes()) for x in found]
+
+    plain = results()
+    with tv_tensors.set_return_type("TVTensor"):
+        wrapped = results()
+    with optimized():
+        assert results() == plain
+        with tv_tensors.set_return_type("TVTensor"):
+            assert results() == wrapped
 
 
 @pytest.mark.parametrize("mode", TORCH_FILTERS)

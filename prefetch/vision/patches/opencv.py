@@ -141,7 +141,7 @@ def _reader_for(
 ) -> _OpenCvReader | None:
     """None unless the function is OpenCV's own, and the call has no option but `flags`."""
     flags = [*args, *kwargs.values()]
-    if len(flags) > 1 or set(kwargs) - {"flags"} or not all(type(flag) is int for flag in flags):
+    if set(kwargs) - {"flags"} or not all(type(flag) is int for flag in flags):
         return None
     if type(original) is not BuiltinFunctionType or _HAS_OWN_LIMITS:
         return None

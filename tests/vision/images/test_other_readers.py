@@ -5,6 +5,7 @@ import os
 import random
 import zlib
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -23,6 +24,7 @@ from torchvision.io import (
 from prefetch.vision import kernels
 from prefetch.vision.cache import origin
 from prefetch.vision.formats import jpeg
+from prefetch.vision.patches import opencv as opencv_patches
 from prefetch.vision.read import arrays
 from prefetch.vision.session import Session
 from tests.vision.formats.png_files import png
@@ -194,6 +196,48 @@ def test_opencv_still_refuses_a_window_that_is_too_small(write):
     plain = outcome(imread(), path := write(with_small_window()))
     with optimized():
         assert outcome(imread(), path) == plain
+
+
+def test_opencv_fills_a_given_array_and_refuses_an_unknown_option(write):
+    cv2, path = opencv(), write(FILES["420"])
+    plain = cv2.imread(path)
+    with optimized():
+        cv2.imread(path, 1)
+        with pytest.raises(cv2.error):
+            cv2.imread(path, flag=1)
+        for _ in range(2):
+            cv2.imread(path, target := np.zeros_like(plain))
+            assert np.array_equal(target, plain)
+
+
+def test_opencv_keeps_its_files_if_it_has_limits_of_its_own(write, monkeypatch):
+    monkeypatch.setattr(opencv_patches, "_HAS_OWN_LIMITS", True)
+    opencv()
+    with optimized() as report:
+        assert imread()(write(FILES["420"])) is not None
+    assert not decoders(report)
+
+
+def test_a_stand_in_for_imread_gets_the_real_path_and_no_other(write):
+    stand_in, path = Mock(wraps=opencv().imread), write(FILES["420"])
+    with optimized():
+        opencv_patches.imread(stand_in, path)
+    stand_in.assert_called_once_with(path)
+
+
+@pytest.mark.parametrize(
+    "result",
+    [np.zeros((4, 4, 3), np.uint16), np.zeros((4, 4, 3), "u1", "F"), np.zeros((4, 4, 1), "u1")],
+)
+def test_an_opencv_whose_arrays_have_another_form_keeps_its_files(result):
+    assert opencv_patches._OpenCvReader("", None, []).pixels_in(result) is None
+
+
+def test_torchvision_reads_through_the_programs_own_read_file(write, monkeypatch):
+    plain = decode_image(other := write(FILES["gray"], "other.jpg"))
+    monkeypatch.setattr("torchvision.io.image.read_file", lambda path: read_file(other))
+    with optimized():
+        assert torch.equal(decode_image(write(FILES["420"])), plain)
 
 
 def test_a_library_with_other_pixels_keeps_its_files():
