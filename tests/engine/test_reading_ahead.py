@@ -240,7 +240,13 @@ def test_the_next_batch_shows_what_the_step_wrote_to_the_dataset(edit, wrap, acc
     assert_as_plain(program, accelerator, wrap)
 
 
-@pytest.mark.parametrize("hide", [multiprocessing.RawArray, lambda *_: np.zeros(1, "i,i")])
+def many_lists(*_):
+    return [[[] for _ in range(50)] for _ in range(50)]
+
+
+@pytest.mark.parametrize(
+    "hide", [multiprocessing.RawArray, lambda *_: np.zeros(1, "i,i"), many_lists]
+)
 def test_what_cannot_be_watched_is_not_read_ahead(hide, accelerator, issued):
     (dataset := Drawing(float, 6)).hidden = hide("i", 1)
     assert [len(issued) for _ in PrefetchLoader(DataLoader(dataset), accelerator)] == [*range(1, 7)]

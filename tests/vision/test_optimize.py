@@ -17,8 +17,9 @@ from torch.utils.data import IterableDataset, default_collate
 from torchvision import transforms as v1
 from torchvision.transforms import v2
 
-from prefetch import PrefetchLoader, optimize
+from prefetch import PrefetchLoader, normalize_on_device, optimize
 from prefetch.vision import patching
+from prefetch.vision.context import active
 from prefetch.vision.floats.tensor import floats_of
 from prefetch.vision.patching import Route
 from prefetch.vision.session import Session
@@ -33,6 +34,7 @@ from tests.vision.datasets import (
     seeded_epoch,
     usual,
 )
+from tests.vision.images.support import opencv
 from tests.vision.pipelines import folder, training
 
 ENDINGS = {
@@ -401,3 +403,30 @@ def test_tiny_batches_load_unpatched_until_one_has_something_to_gain(side, steps
     assert loader.stats.paths["normalization"].startswith("off: batches this") == steps_aside
     assert_equal([batch.cpu() for batch in batches], expected[50:])
     assert [were_lazy[number] for number in (0, 50, 129)] == [True, not steps_aside, True]
+
+
+def under_timm(source, device):
+    from timm.data.loader import PrefetchLoader as TimmLoader
+
+    return optimize(TimmLoader(source, [0.5], [0.5], channels=1, device=torch.device(device)))
+
+
+@pytest.mark.parametrize(
+    ("wrap", "reads_a_file"),
+    [
+        (normalize_on_device, False),
+        (partial(optimize, skip_unreadable=1), False),
+        (under_timm, False),
+        (optimize, True),
+    ],
+)
+def test_tiny_batches_stay_patched_where_more_depends_on_that(wrap, reads_a_file, tmp_path):
+    def sample(dataset, index):
+        were_patched.append(active.session is not None)
+        gray = opencv().imread(path, 0) if reads_a_file else pixels(index)[..., 0]
+        return v1.ToTensor()(gray), index
+
+    were_patched, path = [], str(tmp_path / "tiny.bmp")
+    opencv().imwrite(path, pixels(0))
+    assert len(list(wrap(loader_of(Pictures(sample=sample, length=4 * 20)), "cpu"))) == 20
+    assert were_patched[-1]
