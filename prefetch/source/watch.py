@@ -3,12 +3,11 @@
 import dis
 import gc
 import logging
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache, partial
-from itertools import islice
+from itertools import chain
 from operator import is_
 from os import PathLike
 from types import CodeType, FunctionType, ModuleType
@@ -20,11 +19,11 @@ from torch import Tensor
 
 from prefetch.installed import is_programs
 from prefetch.source.generators import RNG_TYPES
-from prefetch.torch_private import without_torch_function, write_count
+from prefetch.torch_private import without_torch_function
 
-_MAX_OBJECTS = 2000
-_SAMPLED = 64  # entries of a larger container. To look at them all would cost more than a read
-_PRIME = 2**31 - 1  # a stride that reaches every column of an array, whatever its shape
+# Beyond these, looking would cost more than reading ahead gains.
+_MAX_OBJECTS, _MAX_ENTRIES, _MAX_BYTES = 2000, 200_000, 1 << 20
+_SHORT = 64  # entries, beyond which a list is compared as a whole
 _INERT = (str, bytes, int, float, type(None), Enum, np.generic, PathLike, logging.Logger)
 
 # What an object holds: objects to compare by identity, and one value to compare by equality.
@@ -36,7 +35,8 @@ class Watch:
 
     Attributes:
         rngs: The random generators that it has met.
-        is_blind: Whether it has met something that can change unseen, such as an iterator.
+        is_blind: Whether it has met something that can change unseen, such as an iterator, or that
+            is too large to look at for each batch.
     """
 
     def __init__(self, *roots: Any) -> None:
@@ -60,15 +60,14 @@ class Watch:
     def _explore(self, found: list[Any]) -> None:
         known = set(map(id, found))
         for value in found:  # breadth first, as the list grows
-            if len(found) > _MAX_OBJECTS:
-                raise TypeError("too many objects to watch")
             if type(value) in RNG_TYPES:
                 self.rngs.append(value)
             elif (look := _look_for(value)) is not None:
                 parts, _ = contents = look()
-                if type(value) is not tuple:
-                    self._looks.append(look)
-                    self._seen.append(contents)
+                if len(found) + len(parts) > _MAX_OBJECTS:
+                    raise TypeError("too many objects")
+                self._looks.append(look)
+                self._seen.append(contents)
                 new = {id(part): part for part in parts if not issubclass(type(part), _INERT)}
                 found += (part for key, part in new.items() if key not in known)
                 known |= new.keys()
@@ -87,16 +86,16 @@ def _look_for(value: Any) -> Callable[[], Contents] | None:
     if issubclass(kind, type | ModuleType):
         return partial(_members, value) if is_programs(value) else None
     if kind is FunctionType:
-        return partial(_variables, value, _global_names(value.__code__) * is_programs(value))
+        names = _global_names(value.__code__) if is_programs(value) else ()
+        return partial(_variables, value, names)
     if issubclass(kind, Tensor):
         return partial(_tensor_values, value)
     if issubclass(kind, np.ndarray):
         return partial(_array_values, np.asarray(value))
     if issubclass(kind, Iterator) or _has_memory(value):
         raise TypeError(f"a {kind.__name__} changes unseen")
-    for base in (list, tuple, dict, deque, set, frozenset):
-        if issubclass(kind, base) and base.__len__(value) > _SAMPLED:
-            return partial(_entries, base, value)
+    if kind in (list, tuple) and len(value) > _SHORT and _is_flat(value):
+        return partial(_differs_from, value[:], value)
     if is_programs(kind) or not hasattr(kind, "__get__") or kind.__module__ == "builtins":
         with suppress(TypeError):
             vars(value)  # Python makes this dict when it is first asked for, which is no write.
@@ -121,11 +120,8 @@ def _members(owner: Any) -> Contents:
 
 
 def _variables(function: FunctionType, names: tuple[str, ...]) -> Contents:
-    return [
-        *map(function.__globals__.get, names),
-        function.__closure__,
-        function.__defaults__,
-    ], None
+    named = map(function.__globals__.get, names)
+    return [*named, function.__closure__, function.__defaults__], None
 
 
 @lru_cache(maxsize=1024)
@@ -135,35 +131,32 @@ def _global_names(code: CodeType) -> tuple[str, ...]:
     return tuple(set(names).union(*inner))
 
 
-def _entries(base: Any, container: Any) -> Contents:
-    length = base.__len__(container)
-    if base in (list, tuple):
-        some = base.__getitem__(container, slice(None, None, length // _SAMPLED + 1))
-    else:
-        some = islice(
-            dict.values(container) if base is dict else base.__iter__(container), _SAMPLED
-        )
-    return [*some, getattr(container, "__dict__", None), type(container)], length
+def _is_flat(entries: Sequence[Any]) -> bool:
+    """Whether no entry can change in itself, as in a list of paths and labels."""
+    if len(entries) > _MAX_ENTRIES:
+        raise TypeError("too many entries")
+    kinds = set(map(type, entries))
+    if kinds == {tuple}:
+        kinds = set(map(type, chain.from_iterable(entries)))
+    return all(issubclass(kind, _INERT) for kind in kinds)
 
 
-@lru_cache(maxsize=256)
-def _positions(size: int) -> np.ndarray:
-    return np.arange(min(size, 4 * _SAMPLED)) * _PRIME % max(size, 1)
+def _differs_from(copy: Sequence[Any], entries: Sequence[Any]) -> Contents:
+    return (), copy != entries
 
 
 def _array_values(array: np.ndarray) -> Contents:
-    if not array.flags.writeable:  # such as a mapped file, whose pages would have to be read
+    if isinstance(array.base, np.memmap) and not array.flags.writeable:  # so it is a file
         return (), None
-    if array.dtype.kind in "TV":
-        raise TypeError("equal records and strings may have other bytes")
-    return (), array.flat[_positions(array.size)].tobytes()
+    if array.nbytes > _MAX_BYTES or array.dtype.kind in "OTV":
+        raise TypeError("its bytes are too many, or are not its values")
+    return (), array.tobytes()
 
 
 def _tensor_values(tensor: Tensor) -> Contents:
+    # Not by its version counter, which misses a write through `.data` or NumPy.
     with without_torch_function():
-        writes = tensor.is_inference() or write_count(tensor)
-        if not tensor.is_cpu:  # To read it would wait for the step.
-            return (), writes
-        # The counter misses a write through `.data` or NumPy.
-        some = tensor.detach().take(torch.from_numpy(_positions(tensor.numel())))
-        return (), (writes, some.view(torch.uint8).numpy().tobytes())
+        if not tensor.is_cpu or tensor.nbytes > _MAX_BYTES:
+            raise TypeError("to read it would take long, or wait for the step")
+        data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+        return (), np.from_dlpack(data).tobytes()  # `numpy()` would forbid resizing it

@@ -215,6 +215,8 @@ EDITS = {
     "list": lambda data, n: data.labels.__setitem__(slice(None), [n] * 1000),
     "array": lambda data, n: data.array.fill(n),
     "tensor": lambda data, n: data.tensor[n].add_(1),
+    "one label": lambda data, n: data.labels.__setitem__(n, n),
+    "one value": lambda data, n: data.array[n].fill(n),
     "column": lambda data, n: data.array[:, 1].fill(n),
     "tensor's memory": lambda data, n: data.tensor.numpy().fill(n),
     "slot": lambda data, n: setattr(data.slotted, "value", n),
@@ -240,15 +242,19 @@ def test_the_next_batch_shows_what_the_step_wrote_to_the_dataset(edit, wrap, acc
     assert_as_plain(program, accelerator, wrap)
 
 
-def many_lists(*_):
-    return [[[] for _ in range(50)] for _ in range(50)]
+UNWATCHED = {
+    "shared memory": lambda: multiprocessing.RawArray("i", 1),
+    "objects": lambda: np.array([[], None], object),
+    "many lists": lambda: [[] for _ in range(3000)],
+    "a long list": lambda: [0] * 300_000,
+    "a large array": lambda: np.zeros(1 << 18),
+    "a large tensor": lambda: torch.zeros(1 << 19),
+}
 
 
-@pytest.mark.parametrize(
-    "hide", [multiprocessing.RawArray, lambda *_: np.zeros(1, "i,i"), many_lists]
-)
-def test_what_cannot_be_watched_is_not_read_ahead(hide, accelerator, issued):
-    (dataset := Drawing(float, 6)).hidden = hide("i", 1)
+@pytest.mark.parametrize("make", UNWATCHED.values(), ids=UNWATCHED)
+def test_what_cannot_be_watched_is_not_read_ahead(make, accelerator, issued):
+    (dataset := Drawing(float, 6)).hidden = make()
     assert [len(issued) for _ in PrefetchLoader(DataLoader(dataset), accelerator)] == [*range(1, 7)]
 
 
