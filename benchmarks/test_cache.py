@@ -193,9 +193,8 @@ class Lookups(Dataset):
         started, process = time.perf_counter(), psutil.Process()
         origins = [Encoded(b"%d" % random.randrange(self.entries)) for _ in range(10_000)]
         before = time.thread_time()
-        assert all(
-            self.cache.read(self.cache.find(origin, "small")) is not None for origin in origins
-        )
+        for origin in origins:
+            assert self.cache.read(self.cache.find(origin, "small")) is not None
         return started, {
             "us a lookup": 1e6 * (time.thread_time() - before) / len(origins),
             "descriptors": process.num_fds(),

@@ -154,8 +154,8 @@ class ImageExtension(Extension):
 
     def _patches(self, session: Session) -> bool:
         """Whether to patch for the next batch. For tiny ones, that costs more than it saves."""
-        is_librarys = self._web is not None or self._step.timm_loader is not None
-        if session.has_gained or session.strict or session.skip_unreadable or is_librarys:
+        has_stages = self._web is not None or self._step.timm_loader is not None
+        if session.has_gained or session.strict or session.skip_unreadable or has_stages:
             session.has_gained, self._without_gain = False, 0
         self._without_gain += 1
         return self._without_gain <= _TRIED or not self._without_gain % _TRIED_EVERY

@@ -46,7 +46,7 @@ def forward_v2(original: Function, self: Any, *inputs: Any, by_chance: bool = Fa
     """Run a v2 step on one image without flattening it as a pytree, which is most of the cost."""
     if len(inputs) != 1 or not isinstance(image := inputs[0], _IMAGES):
         return original(self, *inputs)
-    current().has_gained = True
+    current().has_gained = True  # even for a tiny image
     self.check_inputs([image])
     if by_chance and _is_skipped(self.p):
         return image

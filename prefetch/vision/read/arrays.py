@@ -20,14 +20,7 @@ from prefetch.vision.cache.notes import Notes, notes_of
 from prefetch.vision.cache.policy import CachePolicy
 from prefetch.vision.context import note_off, timed, using
 from prefetch.vision.formats import jpeg
-from prefetch.vision.plan import (
-    CONVERSIONS,
-    FLIPS,
-    Flip,
-    Operations,
-    Pixels,
-    runner,
-)
+from prefetch.vision.plan import CONVERSIONS, FLIPS, Flip, Operations, Pixels, runner
 from prefetch.vision.report import Report
 
 Result = TypeVar("Result")
