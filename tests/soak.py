@@ -123,6 +123,9 @@ def soak(batches, epochs, device, seed=0, report=print):
     time.sleep(1)  # for the queues' threads to end
     # With every persistent worker. A buffer is mapped at its first use, so those are checked apart.
     running = resources() | {"arenas": math.inf}
+    # After a break, torch keeps up to three batches that came out of turn. Each takes a pipe if
+    # another loader forks meanwhile. The check after `close` allows none.
+    running["descriptors"] += 3 * 2
     while counts["batches"] < batches or counts["epochs"] < epochs:
         # Between two looks, every loader serves several epochs.
         for loader in rng.sample(loaders * 3, len(loaders) * 3):
