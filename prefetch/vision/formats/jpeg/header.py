@@ -37,7 +37,6 @@ _MAX_DC_SYMBOL = 15  # libjpeg's limit (jdhuff.c)
 _JFIF_SEGMENT, _JFIF = 0xE0, np.frombuffer(b"JFIF\0", np.uint8)
 _ADOBE_SEGMENT, _ADOBE = 0xEE, np.frombuffer(b"Adobe", np.uint8)
 _PROFILE_SEGMENT, _PROFILE = 0xE2, np.frombuffer(b"ICC_PROFILE\0", np.uint8)
-_RED = ord("R")  # libjpeg may take components named R, G and B for those colours (jdapimin.c)
 
 
 @inline
@@ -102,7 +101,8 @@ def _read_frame(segment: np.ndarray, fields: np.ndarray) -> bool:
         sampling = 0x11
     if components == 3:
         luma, blue, red = segment[6], segment[9], segment[12]
-        if luma == _RED or not luma < blue < red:
+        # This also keeps out R, G and B, which libjpeg may take for those colours (jdapimin.c).
+        if not luma < blue < red:
             return False
         if segment[10] != 0x11 or segment[13] != 0x11:
             return False
