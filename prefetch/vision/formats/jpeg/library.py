@@ -1,5 +1,7 @@
 """Checks and decodes a file with libjpeg-turbo, through simplejpeg. It can stop at any row."""
 
+import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,7 +10,14 @@ from PIL import Image, features
 from prefetch.vision.formats.decoder import Unsupported
 from prefetch.vision.formats.jpeg import standard
 from prefetch.vision.formats.jpeg.layout import MAX_SIDE
-from prefetch.vision.formats.jpeg.standard import END_OF_IMAGE, FIRST_RESTART, MARKER, STUFFING
+from prefetch.vision.formats.jpeg.standard import (
+    END_OF_IMAGE,
+    FIRST_RESTART,
+    FREQUENCIES,
+    MARKER,
+    MAX_CODE_LENGTH,
+    STUFFING,
+)
 from prefetch.vision.plan import Pixels
 
 try:
@@ -36,6 +45,9 @@ _SAMPLINGS = frozenset(
     map(bytes.fromhex, ("11", "22", "111111", "211111", "221111", "121111", "411111"))
 )
 _IS_PILLOWS_LIBRARY = features.check_feature("libjpeg_turbo")  # IJG's libjpeg gives other pixels
+_SEGMENT_OR_END = re.compile(rb"\xff[^\0\1\xd0-\xd8\xff]")  # The other codes have no content.
+_DC_SUM_BITS = 31  # libjpeg adds up DC differences in an `int` (jdphuff.c).
+_DEFAULT_DC_BITS, _MAX_DC_BITS = 11, 15  # of a difference: by the tables of annex K, and by any
 
 
 class Frame(NamedTuple):
@@ -69,13 +81,15 @@ def check(data: bytes) -> Frame:
         raise Unsupported("a damaged JPEG file")
     else:
         parsed = data
-    # At 1x1 pixels, libjpeg still checks all segments. Bad coefficients are only ever a warning.
+    # At 1x1 pixels, libjpeg still checks all segments. Most bad coefficients are only a warning.
     mode = frame.mode
     try:
         simplejpeg.decode_jpeg_header(parsed)  # refuses some oddities that Pillow lets pass
         Image.frombytes(mode, (1, 1), _with_size(parsed, frame, 1, 1), "jpeg", mode, "")
     except ValueError:
         raise Unsupported("a damaged JPEG file") from None
+    if not frame.has_one_scan and _may_overflow(data, frame):
+        raise Unsupported("a JPEG file so large that its coefficients may overflow")
     return frame
 
 
@@ -118,8 +132,8 @@ def _read_frame(segment: bytes, offset: int, is_sequential: bool) -> Frame:
     sampling = segment[7::3]
     if sampling not in _SAMPLINGS or segment[0] != 8:
         raise Unsupported("a JPEG file in CMYK or another rare layout")
-    if not 0 < min(width, height) <= max(width, height) <= MAX_SIDE:
-        raise Unsupported("a damaged JPEG file")
+    if not (0 < width <= MAX_SIDE and 0 < height <= MAX_SIDE):
+        raise Unsupported("a JPEG file of a size that libjpeg refuses")
     return Frame(width, height, len(sampling), offset + 1, is_sequential)
 
 
@@ -134,6 +148,27 @@ def _markers_to_end(data: bytes, start: int) -> bytes:
     if bytes((MARKER, STUFFING)) in codes:
         raise Unsupported("a damaged JPEG file")
     return codes.translate(None, _IN_SCANS)
+
+
+def _may_overflow(data: bytes, frame: Frame) -> bool:
+    """Whether a component's DC differences can add up to an error, as in a progressive scan."""
+    blocks = (frame.width + 31) * (frame.height + 15) // FREQUENCIES  # at most, in whole MCUs
+    if blocks << _MAX_DC_BITS < 1 << _DC_SUM_BITS:  # Up to 4 MP, the tables need not be found.
+        return False
+    return blocks << max((_DEFAULT_DC_BITS, *_dc_symbols(data))) >= 1 << _DC_SUM_BITS
+
+
+def _dc_symbols(data: bytes) -> Iterator[int]:
+    """Those of every Huffman table, in a file whose segments libjpeg has passed."""
+    end = 0
+    while (found := _SEGMENT_OR_END.search(data, end)) and found[0][1] != END_OF_IMAGE:
+        start = found.end() + 2
+        end = found.end() + int.from_bytes(data[found.end() : start])
+        while found[0][1] == standard.HUFFMAN_TABLES and start < end:
+            is_ac, symbols = data[start] >> 4, start + 1 + MAX_CODE_LENGTH
+            start = symbols + sum(data[start + 1 : symbols])
+            if not is_ac:
+                yield from data[symbols:start]
 
 
 def _with_size(data: bytes, frame: Frame, width: int, height: int) -> bytes:
