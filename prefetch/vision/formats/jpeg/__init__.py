@@ -9,6 +9,8 @@ format, read `layout.py`, and then the stages in order: `header.py`, `huffman.py
 
 from typing import TYPE_CHECKING
 
+from PIL import Image
+
 from prefetch.vision import kernels
 from prefetch.vision.context import note_off, note_on
 from prefetch.vision.formats.decoder import Fallback, Unsupported
@@ -42,6 +44,9 @@ class Jpeg:
             obstacle = read_header if isinstance(read_header, str) else "it is progressive or rare"
             raise Unsupported(f"the library decodes this JPEG file: {obstacle}")
         frame = file.layout if file else library.check(data)
+        limit = Image.MAX_IMAGE_PIXELS  # Up to twice that, Pillow only warns.
+        if limit is not None and frame.width * frame.height > 2 * limit:
+            raise Unsupported("a JPEG file of more than twice MAX_IMAGE_PIXELS")
         self.data, self._baseline, self._fallback = data, file, fallback
         self.size, self.mode = (frame.width, frame.height), "L" if frame.components == 1 else "RGB"
 
