@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from prefetch.vision.plan import Box, Pixels, Size
+from prefetch.vision.context import unpatched
+from prefetch.vision.plan import Box, Pixels, Size, reference
 
 # Decodes all of a file whose data has turned out to be irregular, in Pillow's place.
 Fallback = Callable[[], Pixels]
@@ -41,4 +42,8 @@ class Decoded:
         self.data, self._pixels, self.size, self.mode = data, pixels, size, mode
 
     def decode(self, box: Box, scale: int) -> tuple[Pixels, Box]:
-        return self._pixels, (0, 0, *self.size)
+        if scale == 1:
+            return self._pixels, (0, 0, *self.size)
+        with unpatched():  # A cache still asks, if the file passed `check` when it was stored.
+            reduced = reference.to_image(self._pixels).reduce(scale)
+        return reference.to_pixels(reduced), (0, 0, *reduced.size)
