@@ -95,10 +95,9 @@ class CachedFile:
         if (found := self.find(f"1/{scale}")) is not None:
             entry, notes = found
             if not notes.packed:
-                row = entry.nbytes // size[1]
-                if (rows := self._cache.read(entry, box[1] * row, box[3] * row)) is not None:
-                    return as_pixels(rows, size[1], self.mode), (0, box[1], size[0], box[3])
-            elif (pixels := self._unpack(entry, notes.packed, box)) is not None:
+                if (pixels := self._read_rows(entry, size, box)) is not None:
+                    return pixels, (0, box[1], size[0], box[3])
+            elif (pixels := self._unpack(entry, notes.packed, size, box)) is not None:
                 return pixels, box
         with timed("decoding"):
             if self._to_save.get(scale):
@@ -122,9 +121,20 @@ class CachedFile:
             return self._decoding.main_key
         return f"{self._key} {recipe}"
 
-    def _unpack(self, entry: Entry, header: bytes, box: Box) -> Pixels | None:
+    def _read_rows(self, entry: Entry, size: Size, box: Box) -> Pixels | None:
+        # Plans trust an image's size. The other modes go to Pillow, which counts the bytes itself.
+        expected = np.uint8, size[0] * size[1] * len(self.mode)
+        if self.mode in MODES and (entry.dtype, entry.nbytes) != expected:
+            return None
+        row = entry.nbytes // size[1]
+        rows = self._cache.read(entry, box[1] * row, box[3] * row)
+        return None if rows is None else as_pixels(rows, size[1], self.mode)
+
+    def _unpack(self, entry: Entry, header: bytes, size: Size, box: Box) -> Pixels | None:
+        if entry.shape != [entry.nbytes]:  # A body is a row of bytes.
+            return None
         packed = PackedJpeg.open(header, entry.nbytes)
-        if packed is None or (packed.size, packed.mode) != (self.size, self.mode):
+        if packed is None or (packed.size, packed.mode) != (size, self.mode):
             return None
         start, stop = packed.span(box)
         if (body := self._cache.read(entry, start, stop)) is None:
