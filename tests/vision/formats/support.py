@@ -1,8 +1,10 @@
 """Guard pages, mutations, and the comparison of a decoder with Pillow."""
 
 import ctypes
+import faulthandler
 import io
 import mmap
+import sys
 import warnings
 from collections import Counter
 from contextlib import contextmanager
@@ -67,6 +69,16 @@ def guard_pages(at_end=True):
 
     with mock.patch.object(Loop, "__call__", call):
         yield
+
+
+@contextmanager
+def deadline(seconds=30):
+    """End the process if a block hangs. pytest's timeout cannot interrupt a compiled loop."""
+    faulthandler.dump_traceback_later(seconds, exit=True, file=sys.__stderr__)
+    try:
+        yield
+    finally:
+        faulthandler.cancel_dump_traceback_later()
 
 
 def mutate(data, random, spans=(), tokens=()):

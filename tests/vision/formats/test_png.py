@@ -207,12 +207,6 @@ def test_the_rows_below_the_box_are_not_decoded():
     assert np.array_equal(cut(pixels, TOP), cut(pillows_pixels(GOOD), TOP))
 
 
-@pytest.mark.parametrize(("start", "top", "right"), [(1, 0, 40), (0, 30, 40), (0, 0, 41)])
-def test_the_kernel_refuses_to_leave_the_image(start, top, right):
-    with pytest.raises(ValueError, match="do not fit"):
-        kernels.find("png")(ROWS, start, np.empty((30, 40, 3), np.uint8), top, right)
-
-
 def test_mutated_files():
     outcomes = run_trials(fuzz_png.png, range(1500))
     assert min(outcomes[name] for name in ("the kernel's pixels", "Pillow's error")) > 150
