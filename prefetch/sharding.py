@@ -45,6 +45,12 @@ def check_type_test(caller: FrameType, wrapped: object) -> None:
             )
 
 
+def only_tests_iter(caller: FrameType) -> bool:
+    """Whether `caller` calls `iter()` only to see that it can, which it spares a DataLoader."""
+    is_lightning = "lightning" in caller.f_globals.get("__name__", "")
+    return is_lightning and caller.f_code.co_name == "_check_dataloader_iterable"
+
+
 def check_dataset_read(caller: FrameType) -> None:
     """Raise if `caller` reads the wrapper's dataset to build a DataLoader in its place."""
     if caller.f_globals.get("__name__") == "accelerate.data_loader":

@@ -356,6 +356,17 @@ def case_the_callback_serves_pytorch_lightning_too(folder):
     assert of_all_ranks(flat(model.ids)) == list(range(LENGTH))
 
 
+def case_a_prefetch_loader_without_the_callback_shuffles_as_the_plain_one(folder):
+    def ids_read(wrap):
+        torch.manual_seed(0)
+        model, source = Model(prefetched=wrap is not None), without_workers()
+        trainer = trainer_of(use_distributed_sampler=False)
+        trainer.fit(model, wrap(source, **STATISTICS) if wrap else source)
+        return model.ids
+
+    assert ids_read(PrefetchLoader) == ids_read(None)
+
+
 def case_a_prefetch_loader_is_refused_where_the_plain_one_would_be_sharded(folder):
     def ids_read(source, **options):
         model = Model(prefetched=True)
