@@ -1,10 +1,12 @@
-"""Tells the program's own code from that of installed libraries."""
+"""Tells whose code something is: the program's own, or which installed library's."""
 
 import sys
 import sysconfig
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 _OURS = Path(__file__).parent
 
@@ -17,6 +19,23 @@ def is_installed(file: str) -> bool:
         return True
     folders = _OURS, sysconfig.get_path("stdlib"), sysconfig.get_path("platstdlib")
     return any(path.is_relative_to(folder) for folder in folders)
+
+
+def package_of(code: Any) -> str:
+    """The top-level package that defines a function, a class or a module."""
+    if isinstance(code, FunctionType):  # By its globals, as `functools.wraps` copies `__module__`.
+        name = code.__globals__.get("__name__")
+    else:
+        name = code.__name__ if isinstance(code, ModuleType) else code.__module__
+    return str(name).partition(".")[0]
+
+
+def nested_code(code: CodeType) -> Iterator[CodeType]:
+    """A function's code, and that of the functions and comprehensions within it."""
+    yield code
+    for constant in code.co_consts:
+        if type(constant) is CodeType:
+            yield from nested_code(constant)
 
 
 def is_programs(code: type | ModuleType | FunctionType) -> bool:

@@ -9,7 +9,7 @@ from prefetch.device import device_module
 from prefetch.engine.reader import Item, Reader
 from prefetch.source import traits
 from prefetch.source.generators import DatasetGenerators, Generators
-from prefetch.source.watch import Watch
+from prefetch.source.watch import Watch, disk_writes
 
 _DEVICE, _DATA = "device", "data"
 
@@ -32,7 +32,9 @@ class SpeculativeReader(Reader):
 
     What a read has drawn is taken back until its batch is due. The batch is stale if the loop has
     meanwhile drawn from the same RNG, or written to the dataset. Reading ahead then stops for good,
-    as it does for a dataset that writes to itself, since such a read cannot be taken back.
+    as it does for a dataset that writes to itself, since such a read cannot be taken back. A file
+    that the loop writes may be one of the dataset's, but is mostly a checkpoint, so that stops it
+    only for the epoch.
     """
 
     def __init__(self, *work: Any, sharing: Sharing, repeat: Callable[[], None]) -> None:
@@ -46,10 +48,11 @@ class SpeculativeReader(Reader):
         self._taken_back: dict[str, Any] = {}  # the states after the read ahead
         self._batch_sizes: list[Any] = []  # at that read
         self._is_ahead = self._may_read_ahead = False
+        self._disk_writes = disk_writes()  # as that read ended. None ends reading ahead
 
     def get(self) -> Item:
         sharing = self._sharing
-        if self._is_ahead or sharing.forbids_reading_ahead:  # ahead, it only has to be finished
+        if self._is_ahead or self._has_stopped:  # ahead, it only has to be finished
             return self._read()
         if self._watch is None:
             # The first read tells nothing, as the sampler draws in it, and datasets open files.
@@ -65,7 +68,7 @@ class SpeculativeReader(Reader):
         return item
 
     def get_if_ready(self) -> Item | None:
-        if not self._may_read_ahead or self._sharing.forbids_reading_ahead:
+        if not self._may_read_ahead or self._has_stopped:
             return None
         before, self._batch_sizes = self._states, self._current_batch_sizes()
         item = super().get_if_ready()
@@ -73,6 +76,7 @@ class SpeculativeReader(Reader):
         self._sharing.by_source |= (changed := self._changes())
         self._taken_back = {name: self._states[name] for name in changed - {_DEVICE, _DATA}}
         self._set({name: before[name] for name in self._taken_back})
+        self._disk_writes = disk_writes()
         return item
 
     def deliver(self, item: Item) -> bool:
@@ -84,11 +88,17 @@ class SpeculativeReader(Reader):
                     "Pass depth=0, or change it between epochs."
                 )
             self._sharing.by_loop |= (changed := self._changes())
-            if not changed.isdisjoint({*taken_back, _DATA}):
+            if self._disk_writes != disk_writes():
+                self._disk_writes = None
+            if self._disk_writes is None or not changed.isdisjoint({*taken_back, _DATA}):
                 self._repeat()
                 return False
             self._set(taken_back)
         return super().deliver(item)
+
+    @property
+    def _has_stopped(self) -> bool:
+        return self._disk_writes is None or self._sharing.forbids_reading_ahead
 
     def _current_batch_sizes(self) -> list[Any]:
         return [getattr(one, "batch_size", None) for one in traits.samplers(self._sharing.loader)]

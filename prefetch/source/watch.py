@@ -3,6 +3,8 @@
 import dis
 import gc
 import logging
+import os
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
@@ -17,7 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from prefetch.installed import is_programs
+from prefetch.installed import is_programs, nested_code, package_of
 from prefetch.source.generators import RNG_TYPES
 from prefetch.torch_private import without_torch_function
 
@@ -25,13 +27,15 @@ from prefetch.torch_private import without_torch_function
 _MAX_OBJECTS, _MAX_ENTRIES, _MAX_BYTES = 2000, 200_000, 1 << 20
 _SHORT = 64  # entries, beyond which a list is compared as a whole
 _INERT = (str, bytes, int, float, type(None), Enum, np.generic, PathLike, logging.Logger)
+# Their code is taken to keep no settings. Any other library may be the program, installed.
+_TRUSTED = sys.stdlib_module_names | {"torch", "torchvision", "numpy", "PIL", "prefetch"}
 
 # What an object holds: objects to compare by identity, and one value to compare by equality.
 Contents = tuple[Sequence[Any], Any]
 
 
 class Watch:
-    """Looks at all that `roots` refer to, and at the variables that the program's code names.
+    """Looks at all that `roots` refer to, and at the variables that their code names.
 
     Attributes:
         rngs: The random generators that it has met.
@@ -45,7 +49,7 @@ class Watch:
         self._looks: list[Callable[[], Contents]] = []
         self._seen: list[Contents] = []
         try:
-            self._explore(list(roots))
+            self._explore([*roots, os.environ])
         except Exception:  # An object of the user's may raise anything.
             self.is_blind = True
 
@@ -73,20 +77,33 @@ class Watch:
                 known |= new.keys()
 
 
+def disk_writes() -> bytes | None:
+    """A value that changes as this thread writes a file to a disk, in Python or in native code.
+
+    Linux counts the pages that it has dirtied, so a terminal or a pipe adds nothing. None if the
+    system does not tell.
+    """
+    try:
+        with open("/proc/thread-self/io", "rb", buffering=0) as counters:
+            return counters.read().partition(b"write_bytes")[2]
+    except OSError:
+        return None
+
+
 def _is_same(one: Contents, other: Contents) -> bool:
     return one[1] == other[1] and len(one[0]) == len(other[0]) and all(map(is_, one[0], other[0]))
 
 
 def _look_for(value: Any) -> Callable[[], Contents] | None:
-    """None for a library's code. Raises TypeError if writes would not show.
+    """None for trusted code. Raises TypeError if writes would not show.
 
     A look calls no method of a subclass, which might draw or fail.
     """
     kind = type(value)
     if issubclass(kind, type | ModuleType):
-        return partial(_members, value) if is_programs(value) else None
+        return None if _is_trusted(value) else partial(_members, value)
     if kind is FunctionType:
-        names = _global_names(value.__code__) if is_programs(value) else ()
+        names = () if _is_trusted(value) else _global_names(value.__code__)
         return partial(_variables, value, names)
     if issubclass(kind, Tensor):
         return partial(_tensor_values, value)
@@ -103,6 +120,10 @@ def _look_for(value: Any) -> Callable[[], Contents] | None:
     return None  # a library's compiled function
 
 
+def _is_trusted(code: type | ModuleType | FunctionType) -> bool:
+    return package_of(code) in _TRUSTED and not is_programs(code)
+
+
 def _has_memory(value: Any) -> bool:
     with suppress(TypeError), memoryview(value) as memory:
         return not memory.readonly
@@ -110,7 +131,7 @@ def _has_memory(value: Any) -> bool:
 
 
 def _members(owner: Any) -> Contents:
-    """Those of one of the program's classes or modules."""
+    """Those of a class or a module."""
     own = [
         value
         for name, value in vars(owner).items()
@@ -121,14 +142,14 @@ def _members(owner: Any) -> Contents:
 
 def _variables(function: FunctionType, names: tuple[str, ...]) -> Contents:
     named = map(function.__globals__.get, names)
-    return [*named, function.__closure__, function.__defaults__], None
+    defaults = function.__defaults__, function.__kwdefaults__
+    return [*named, function.__closure__, *defaults, vars(function)], None
 
 
 @lru_cache(maxsize=1024)
 def _global_names(code: CodeType) -> tuple[str, ...]:
-    names = [step.argval for step in dis.get_instructions(code) if step.opname == "LOAD_GLOBAL"]
-    inner = (_global_names(constant) for constant in code.co_consts if type(constant) is CodeType)
-    return tuple(set(names).union(*inner))
+    steps = chain.from_iterable(map(dis.get_instructions, nested_code(code)))
+    return tuple({step.argval for step in steps if step.opname == "LOAD_GLOBAL"})
 
 
 def _is_flat(entries: Sequence[Any]) -> bool:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch.compiler import is_compiling
 
 from prefetch.forking import fork_safe_lock
+from prefetch.installed import package_of
 from prefetch.vision.context import active
 
 if TYPE_CHECKING:
@@ -101,14 +102,9 @@ class Stock:
 
 def _is_stock(value: Any, name: str, module: str) -> bool:
     value = getattr(value, "__func__", value)
-    if isinstance(value, FunctionType):  # By its globals, as `functools.wraps` copies `__module__`.
-        home = value.__globals__.get("__name__", "")
-    elif isinstance(value, type | BuiltinFunctionType):
-        home = value.__module__ or ""
-    else:
+    if not isinstance(value, FunctionType | type | BuiltinFunctionType):
         return False
-    libraries = module.partition(".")[0], "prefetch"
-    return home.partition(".")[0] in libraries and value.__name__ == name
+    return package_of(value) in (module.partition(".")[0], "prefetch") and value.__name__ == name
 
 
 class Route(NamedTuple):

@@ -3,7 +3,10 @@
 import gc
 import itertools
 import multiprocessing
+import os
 import random
+import runpy
+import subprocess
 import time
 import weakref
 from dataclasses import dataclass
@@ -182,8 +185,8 @@ def test_an_rng_that_the_datasets_code_names_is_taken_back_too(accelerator):
 GAIN, CONFIG = 1, ModuleType("config")
 
 
-def scaled(value):
-    return GAIN * value + CONFIG.shift
+def scaled(value, *, bias=0):
+    return GAIN * value + CONFIG.shift + bias + scaled.extra + int(os.environ["PREFETCH_TEST"])
 
 
 @dataclass(slots=True)
@@ -223,14 +226,21 @@ EDITS = {
     "module": lambda data, n: setattr(CONFIG, "shift", n),
     "class": lambda data, n: setattr(Editable, "power", n),
     "global": lambda data, n: globals().update(GAIN=n),
+    "keyword default": lambda data, n: scaled.__kwdefaults__.update(bias=n),
+    "function's attribute": lambda data, n: setattr(scaled, "extra", n),
+    "environment": lambda data, n: os.environ.update(PREFETCH_TEST=str(n)),
     "closure": lambda data, n: setattr(data.steps[0].__closure__[0], "cell_contents", n),
 }
 
 
 @pytest.mark.parametrize("wrap", [PrefetchLoader, optimize])
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
-def test_the_next_batch_shows_what_the_step_wrote_to_the_dataset(edit, wrap, accelerator):
+def test_the_next_batch_shows_what_the_step_wrote_to_the_dataset(
+    edit, wrap, accelerator, monkeypatch
+):
     def program(wrap):
+        monkeypatch.setenv("PREFETCH_TEST", "0")
+        scaled.extra = scaled.__kwdefaults__["bias"] = 0
         globals()["GAIN"] = Editable.power = CONFIG.shift = shift = 1
         dataset, seen = Editable(lambda value: value + shift), []
         for number, batch in enumerate(wrap(DataLoader(dataset)), 1):
@@ -240,6 +250,73 @@ def test_the_next_batch_shows_what_the_step_wrote_to_the_dataset(edit, wrap, acc
         return seen
 
     assert_as_plain(program, accelerator, wrap)
+
+
+def test_an_installed_projects_globals_are_watched_too(tmp_path, accelerator):
+    (folder := tmp_path / "site-packages").mkdir()
+    (folder / "project.py").write_text("GAIN = 1\ndef draw(): return GAIN")
+
+    def program(wrap):
+        draw, seen = runpy.run_path(str(folder / "project.py"))["draw"], []
+        for number, batch in enumerate(wrap(DataLoader(Drawing(draw)))):
+            seen.append(batch.tolist())
+            draw.__globals__["GAIN"] = number // 5
+        return seen
+
+    assert_as_plain(program, accelerator)
+
+
+@pytest.fixture
+def disk(tmp_path):
+    kind = subprocess.check_output(["stat", "--file-system", "--format=%T", tmp_path], text=True)
+    if kind.strip() == "tmpfs":
+        pytest.skip("the temporary folder is not on a disk")
+    return tmp_path
+
+
+class Files(Dataset):
+    def __init__(self, folder):
+        self.paths = [folder / f"{index}.pt" for index in range(6)]
+        for path in self.paths:
+            torch.save(torch.tensor(0), path)
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return torch.load(self.paths[index]) + random.random()
+
+
+@pytest.mark.parametrize("wrap", [PrefetchLoader, optimize])
+def test_the_next_batch_shows_the_file_that_the_step_wrote(wrap, disk, accelerator):
+    def program(wrap):
+        dataset, seen = Files(disk), []
+        for number, batch in enumerate(wrap(DataLoader(dataset)), 1):
+            seen.append(batch.item())
+            if number in (3, 5):
+                torch.save(torch.tensor(number), dataset.paths[number])  # in native code
+        return seen
+
+    assert_as_plain(program, accelerator, wrap)
+
+
+def test_a_checkpoint_stops_reading_ahead_for_its_epoch_and_a_pipe_does_not(
+    disk, accelerator, issued
+):
+    loader, counts = PrefetchLoader(DataLoader(Files(disk)), accelerator), []
+    receiver, sender = multiprocessing.Pipe()
+    with receiver, sender:
+        for _ in itertools.chain(loader, loader):
+            sender.send("progress")
+            counts.append(len(issued))
+            if len(counts) == 3:
+                torch.save({}, disk / "checkpoint")
+    assert counts == [1, 3, 4, 5, 6, 7, 8, 10, 11, 12, 13, 13]
+
+
+def test_nothing_is_read_ahead_where_writes_cannot_be_seen(accelerator, issued, monkeypatch):
+    monkeypatch.setattr("prefetch.engine.speculation.disk_writes", lambda: None)
+    assert [len(issued) for _ in PrefetchLoader(DataLoader(range(4)), accelerator)] == [1, 2, 3, 4]
 
 
 UNWATCHED = {

@@ -16,7 +16,7 @@ from typing import Any
 
 from torch.utils.data import Dataset
 
-from prefetch.installed import is_programs
+from prefetch.installed import is_programs, nested_code, package_of
 
 _TRUSTED = ("torch", "torchvision", "prefetch")
 _CALLED = ("__call__", "forward")
@@ -50,13 +50,9 @@ def _can_tell(value: object) -> bool:
         is_foreign = (value.__module__ or "torch").partition(".")[0] not in _TRUSTED
         # An extension's docstring has its signature.
         return "to_dlpack" in value.__name__ or (is_foreign and "Tensor" in (value.__doc__ or ""))
-    if type(value) is not FunctionType:
+    if type(value) is not FunctionType or package_of(value) in _TRUSTED:
         return False
-    return not _is_trusted(value) and any(map(_looks_inside, _nested(value.__code__)))
-
-
-def _is_trusted(function: FunctionType) -> bool:
-    return function.__globals__.get("__name__", "").partition(".")[0] in _TRUSTED
+    return any(map(_looks_inside, nested_code(value.__code__)))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -74,13 +70,6 @@ def _looks_inside(code: CodeType) -> bool:
         if takes_a_type and step.opname == "IS_OP" and not is_known:
             return True
     return False
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is CodeType:
-            yield from _nested(constant)
 
 
 def _may_hold_code(value: object) -> bool:
@@ -113,10 +102,10 @@ def _referred_to(function: FunctionType) -> Iterator[object]:
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # It is empty.
             yield cell.cell_contents
-    if _is_trusted(function) or not is_programs(function):
+    if package_of(function) in _TRUSTED or not is_programs(function):
         return
     yield from (function.__defaults__, function.__kwdefaults__)
-    names = {name for code in _nested(function.__code__) for name in code.co_names}
+    names = {name for code in nested_code(function.__code__) for name in code.co_names}
     namespaces = [function.__globals__]
     for namespace in namespaces:  # The list grows by the modules that the code names.
         for value in (namespace[name] for name in names & namespace.keys()):
@@ -139,7 +128,7 @@ def _methods(kind: type) -> Iterator[object]:
 
 @functools.lru_cache(maxsize=1024)
 def _is_programs(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] not in _TRUSTED and is_programs(kind)
+    return package_of(kind) not in _TRUSTED and is_programs(kind)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,6 +1,7 @@
 """Loads an image file that Pillow has opened: reads and checks it, and puts off the decoding."""
 
 import functools
+import inspect
 from itertools import repeat
 from typing import IO, Any, cast
 
@@ -12,6 +13,7 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
+from prefetch.installed import package_of
 from prefetch.vision import formats
 from prefetch.vision.cache import Origin, lookup, pillow_state
 from prefetch.vision.cache.entry import Entry
@@ -104,9 +106,8 @@ def _is_mapped(image: ImageFile.ImageFile) -> bool:
 @functools.lru_cache(maxsize=32)
 def _are_pillows(*functions: Any) -> bool:
     """Whether each is None, Pillow's own code, or our patch of that."""
-    # By their globals, as `functools.wraps` copies `__module__`.
-    homes = (getattr(f, "__globals__", {}).get("__name__", "") for f in filter(None, functions))
-    return all(home.partition(".")[0] in ("PIL", "prefetch") for home in homes)
+    homes = [package_of(f) if inspect.isfunction(f) else None for f in filter(None, functions)]
+    return all(home in ("PIL", "prefetch") for home in homes)
 
 
 class _PillowReader:
