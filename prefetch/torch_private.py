@@ -1,5 +1,6 @@
 """Every use of a private interface of torch and torchdata. Each has no public counterpart."""
 
+import queue
 import sys
 import threading
 import weakref
@@ -53,6 +54,31 @@ def shut_down_workers(iterator: Any) -> None:
 def index_queues(iterator: Any) -> Any:
     """The queues on which a DataLoader's iterator sends work to its workers, or None."""
     return getattr(iterator, "_index_queues", None)
+
+
+def worker_processes(iterator: Any) -> list[Any]:
+    return [] if getattr(iterator, "_shutdown", True) else list(getattr(iterator, "_workers", ()))
+
+
+def call_in_workers(iterator: Any, calls: list[Callable[[], None]]) -> None:
+    """Have each worker make its call after the tasks that it has. The iterator notices nothing."""
+    for tasks, call in zip(iterator._index_queues, calls, strict=False):
+        tasks.put(_Call(call))
+
+
+class _Call:
+    """A task that runs as it is unpickled, and then looks to the worker like an empty queue."""
+
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._call = call
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _call_and_pass, (self._call,)
+
+
+def _call_and_pass(call: Callable[[], None]) -> None:
+    call()
+    raise queue.Empty
 
 
 def tasks_outstanding(iterator: Any) -> int | None:

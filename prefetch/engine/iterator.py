@@ -20,7 +20,7 @@ from prefetch.source import copying, traits
 from prefetch.source.feeds import WorkerFeed
 from prefetch.source.generators import GLOBAL
 from prefetch.source.sampling import RecordingIterator
-from prefetch.source.worker_rngs import WorkerStates
+from prefetch.source.worker_state import WorkerStates
 from prefetch.source.workers import Workers
 from prefetch.stats.meter import DeviceMeter, Meter
 from prefetch.transfer.staging import Stager
@@ -126,9 +126,12 @@ class LoaderIterator:
         else:
             if saved is not None and saved.has_begun:
                 Resumption(source, progress, saved).leave()
-            elif saved.warm if saved else source.is_warm:
+            elif saved is not None and saved.warm:
                 warm_up(source, progress)
-                worker_rngs = saved.worker_rngs if saved else worker_rngs
+                worker_rngs = saved.worker_rngs
+            elif saved is None and source.is_warm and source.needs_warm_up:
+                worker_rngs = source.worker_rngs()  # of the workers that ours take over from
+                warm_up(source, progress, is_idle=True)
             workers, position = self._open_new_epoch(worker_rngs)
         get_state = progress.opened(position, workers)
         if source.bookmark is not None:

@@ -1,19 +1,21 @@
-"""Finds and restores the state in a sampler's attributes: RNGs, numbers and plain data."""
+"""Finds and restores the state in a sampler's or dataset's attributes: RNGs and plain data."""
 
 import copy
 import inspect
+import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
-from itertools import chain
+from itertools import chain, islice
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Sampler
+from torch.utils.data import DataLoader, IterableDataset, Sampler
 
+from prefetch.installed import is_programs
 from prefetch.resume import plain
 from prefetch.source import traits
 from prefetch.source.generators import NUMPY_RNG, PYTHON_RNG
@@ -25,6 +27,8 @@ _ARRAYS = (np.ndarray, torch.Tensor)
 _CONTAINERS = (list, tuple, dict, set, deque)
 _MOST_STEPS, _MOST_MEMBERS, _MOST_OBJECTS = 7, 4096, 20_000
 _LARGE_LENGTH, _LARGE_BYTES = 100_000, 8 << 20
+_NEAREST_OBJECTS = 2000  # of a dataset, as each new worker searches it
+_GLOBAL_RNGS = torch.default_generator, PYTHON_RNG, NUMPY_RNG
 
 
 def roots(loader: Any) -> dict[str, Any]:
@@ -46,8 +50,7 @@ class AttributeSearch:
         self.iterators: list[Path] = []  # whose position cannot be read
         starts = roots(loader)
         dataset = getattr(loader, "dataset", None)
-        global_rngs = torch.default_generator, PYTHON_RNG, NUMPY_RNG
-        skipped = (dataset, *_sample_arrays(dataset), *starts.values(), *global_rngs)
+        skipped = (dataset, *_sample_arrays(dataset), *starts.values(), *_GLOBAL_RNGS)
         self._seen = {id(value) for value in skipped}
         for name, root in starts.items():
             if name != "stream" and traits.is_stock_sampler(root):
@@ -82,6 +85,39 @@ class AttributeSearch:
                 self.iterators.append(path)
             is_part = isinstance(value, Sampler) or (is_samplers and _is_samplers_part(value))
             self._visit_members(value, path, is_part)
+
+
+def find_rngs(dataset: Any) -> Iterator[Path]:
+    """The paths to a dataset's own RNGs, which start at "dataset", or at "modules" for globals.
+
+    An `epoch` that a stream counts itself is one too, as it seeds the stream's shuffle.
+    """
+    counts_epochs = isinstance(dataset, IterableDataset) and not hasattr(dataset, "set_epoch")
+    found: list[tuple[Path, Any]] = [(("dataset",), dataset)]
+    seen = {id(dataset), *map(id, _GLOBAL_RNGS)}
+    for path, owner in islice(found, _NEAREST_OBJECTS):  # breadth first, as the list grows
+        with suppress(Exception):  # An object of the user's may raise anything.
+            for step, value in _steps_from(path, owner):
+                if counts_epochs and step[-1] == "epoch" and type(value) is int:
+                    yield step
+                elif id(value) not in seen and not _is_data(value):
+                    seen.add(id(value))
+                    if plain.is_portable_rng(value):
+                        yield step
+                    elif not isinstance(value, type | ModuleType | DataLoader):
+                        found.append((step, value))
+
+
+def _steps_from(path: Path, owner: Any) -> list[tuple[Path, Any]]:
+    """Its members, and the RNGs beside its class or function in a module of the program."""
+    steps = [((*path, key), value) for key, value in _members(owner)]
+    if inspect.ismethod(owner) or inspect.isbuiltin(owner):  # such as `rng.random`
+        steps.append(((*path, "__self__"), owner.__self__))
+    code = owner if inspect.isfunction(owner) else type(owner)
+    if is_programs(code) and (module := sys.modules.get(name := code.__module__)):
+        rngs = (item for item in vars(module).items() if plain.is_rng(item[1]))
+        steps += [(("modules", name, key), rng) for key, rng in rngs]
+    return steps
 
 
 def _sample_arrays(dataset: Any) -> list[Any]:

@@ -39,6 +39,14 @@ def is_rng(value: Any) -> bool:
     )
 
 
+def is_portable_rng(value: Any) -> bool:
+    """Whether it is an RNG that any process can read, and that `loads` can make again."""
+    if type(value) is torch.Generator:
+        return value.device.type == "cpu"
+    is_numpys = is_rng(value) and type(value) is not random.Random
+    return rng_state(value)["bit_generator"] in _BIT_GENERATORS if is_numpys else is_rng(value)
+
+
 def rng_state(rng: Any) -> Any:
     if isinstance(rng, torch.Generator):
         return torch_state(rng)

@@ -7,7 +7,7 @@ from typing import Any
 from prefetch.resume.fingerprints import Fingerprint
 from prefetch.resume.snapshots import Snapshot
 from prefetch.source.sampling import SamplerLog, SamplerProgress
-from prefetch.source.worker_rngs import WorkerStates
+from prefetch.source.worker_state import WorkerStates
 
 
 @dataclass(eq=False, slots=True)

@@ -13,7 +13,7 @@ from prefetch.resume.snapshots import Snapshot, Snapshots
 from prefetch.source import traits
 from prefetch.source.generators import GLOBAL, new_seed
 from prefetch.source.sampling import NEVER
-from prefetch.source.worker_rngs import WorkerStates
+from prefetch.source.worker_state import WorkerStates
 from prefetch.source.workers import Workers
 
 

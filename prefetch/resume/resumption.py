@@ -16,11 +16,11 @@ from prefetch.source.sampling import RecordingIterator, ReplayingIterator
 from prefetch.source.workers import Workers
 
 
-def warm_up(source: Source, progress: Progress) -> None:
+def warm_up(source: Source, progress: Progress, *, is_idle: bool = False) -> None:
     """Start persistent workers that the plain loader already has, and leave the RNGs unchanged."""
-    if source.needs_warm_up and not progress.is_stateful:
+    if source.needs_warm_up:
         before = progress.snapshots.take(whole=not source.can_skip)
-        source.warm_up()
+        source.warm_up(is_idle=is_idle)
         progress.snapshots.restore(before)
 
 

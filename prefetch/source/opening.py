@@ -1,7 +1,8 @@
 """Starting an epoch of the user's loader without changing that loader."""
 
 import os
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,9 +11,10 @@ from torch.utils.data import DataLoader, default_collate
 from prefetch import torch_private
 from prefetch.device import has_streams
 from prefetch.extension import Extension
-from prefetch.source import copying, traits
+from prefetch.source import copying, handover, traits
 from prefetch.source.sampling import EmptyIterator, RecordingIterator, SamplerProxy
-from prefetch.source.worker_rngs import WorkerRngs, WorkerStates
+from prefetch.source.worker_rngs import WorkerRngs
+from prefetch.source.worker_state import WorkerStates
 from prefetch.source.workers import Workers
 from prefetch.transport.buffers import SharedBuffers, obstacle
 
@@ -22,6 +24,8 @@ class Source:
 
     It owns the persistent workers and the shared buffers, until `close`.
     """
+
+    _persistent: Workers | None = None
 
     def __init__(
         self,
@@ -41,16 +45,25 @@ class Source:
         self._depth = depth
         self._normalizing = normalizing
         self._requested = shared_buffers
-        self._persistent: Workers | None = None
         self._shared: SharedBuffers | None = None
         self._check_shared()
 
-    def open(self, indices: RecordingIterator, worker_rngs: WorkerStates = ()) -> Workers:
+    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if is_finalizing() or self._persistent is None or copying.is_private(self.loader):
+            return
+        if (workers := self._reusable_workers()) and workers.is_private:
+            handover.leave(self.loader, workers.batches)
+
+    def open(
+        self, indices: RecordingIterator, worker_rngs: WorkerStates = (), *, is_idle: bool = False
+    ) -> Workers:
         """Call `iter()` on the loader. If its sampler can be proxied, `indices` reads that."""
         self._persistent = self._reusable_workers()
         workers = self._persistent or self._new_workers()
         if workers.sampler_proxy is not None:
             workers.sampler_proxy.next_iterator = indices
+        if is_idle and workers.rngs is not None:
+            workers.rngs.starts_idle = True
         workers.start_epoch(worker_rngs)
         if traits.is_persistent(workers.loader):
             self._persistent = workers
@@ -71,22 +84,28 @@ class Source:
     def is_warm(self) -> bool:
         """Whether the plain loader would reuse workers now, and so draw no seed for them."""
         is_started = self._reusable_workers() is not None or self._has_own_workers()
-        return is_started and traits.is_persistent(self.loader)
+        has_run = is_started or handover.has_states(self.loader)
+        return has_run and traits.is_persistent(self.loader)
 
     @property
     def needs_warm_up(self) -> bool:
-        """Whether `open` would start persistent workers."""
-        if not traits.is_persistent(self.loader) or self._reusable_workers():
+        """Whether `open` would start persistent workers, and an empty epoch may come first."""
+        loader = self.loader
+        if not traits.is_persistent(loader) or self._reusable_workers():
+            return False
+        if traits.is_stateful(loader) and not copying.starts_anew(loader):
             return False
         return not (self._has_own_workers() and self._why_not_copied())
 
-    def warm_up(self) -> None:
-        """Start persistent workers, as an earlier epoch would have."""
-        self.open(EmptyIterator())
+    def warm_up(self, *, is_idle: bool) -> None:
+        """Start persistent workers, as an earlier epoch would have. Idle ones read no stream."""
+        self.open(EmptyIterator(), is_idle=is_idle)
 
     def worker_rngs(self) -> WorkerStates:
         """The states in which persistent workers begin their next epoch. Nothing may be reading."""
         workers = self._reusable_workers()
+        if workers is None and self.is_warm and self.needs_warm_up:
+            return handover.states(self.loader)
         if workers is None or workers.rngs is None:
             return []
         workers.feed.drain()
@@ -100,6 +119,7 @@ class Source:
         setattr(self._wrapped, name, value)
         if resets_workers:  # how Lightning and others have persistent workers start anew
             self._persistent = None
+            handover.forget(self.loader)
 
     def stop_workers(self) -> None:
         if self._persistent is not None:
@@ -125,6 +145,7 @@ class Source:
         self._check_shared()
         if self._why_not_copied():
             return Workers(self.loader, self._extension)
+        handover.forget(self.loader)
         # Made anew each time, so that it follows what the user has assigned meanwhile.
         loader = copying.private_copy(self.loader)
         if traits.is_torchdata_loader(loader):

@@ -1,8 +1,8 @@
-"""The states of the workers' global RNGs, which a resumed run needs for its random augmentation."""
+"""The workers' states after each batch, which a resumed run needs for its random augmentation."""
 
-import marshal
 import math
-from collections.abc import Callable, Sequence
+import pickle
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,20 +10,13 @@ import torch
 from torch.utils.data import DataLoader
 
 from prefetch import torch_private
-from prefetch.source.generators import (
-    Generators,
-    RngStates,
-    numpy_state,
-    python_memory,
-    python_state,
-    torch_state,
-)
+from prefetch.resume.attributes import find_rngs
 from prefetch.source.sampling import Filler
+from prefetch.source.worker_state import WorkerState, WorkerStates, loads
 
-# One for each worker. None if it is still as the DataLoader has seeded it.
-WorkerStates = Sequence[RngStates | None]
-
-_SLOT_WORDS = 2048  # of 8 bytes: a tag, and up to 15 KB of states
+# A slot has a tag, the global RNGs, and room for each of the dataset's own.
+_GLOBALS_BYTES, _RNG_BYTES = 12 << 10, 6 << 10
+_SPARE_RNGS = 4  # that a worker may make, beyond those that the parent's dataset has
 _TASK_BITS = 40  # a tag is an epoch's number, and below it a count of tasks in that epoch
 
 
@@ -32,21 +25,27 @@ class WorkerRngs:
 
     Workers run ahead of the loop, so each has a ring of slots, and a last slot for the states that
     it must take on. The parent looks there only to save, so a batch costs it nothing.
+
+    Attributes:
+        starts_idle: Whether the workers load nothing in their first epoch. Set before they start.
     """
+
+    starts_idle = False
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._user_init_fn = loader.worker_init_fn
         self._epoch = 0  # the parent and each worker count for themselves
         # Its tasks ahead, the last one yielded, two before that, a spare, and the last slot.
         slots = (loader.prefetch_factor or 0) + 5
-        shape = loader.num_workers, slots, _SLOT_WORDS
+        self._most_rngs = len(list(find_rngs(loader.dataset))) + _SPARE_RNGS
+        shape = loader.num_workers, slots, (_GLOBALS_BYTES + self._most_rngs * _RNG_BYTES) // 8
         self._table = torch_private.shared_bytes(8 * math.prod(shape)).view(torch.int64).view(shape)
         self._table.numpy()[:, :, 0] = 0
 
     def __call__(self, worker: int) -> None:
         if self._user_init_fn is not None:
             self._user_init_fn(worker)
-        recorder = _Recorder(self._table.numpy()[worker])
+        recorder = _Recorder(self._table.numpy()[worker], self._most_rngs, self.starts_idle)
         torch_private.wrap_workers_fetch(recorder.begin_epoch, recorder.fetch)
 
     def begin_epoch(self, saved: WorkerStates) -> None:
@@ -54,7 +53,7 @@ class WorkerRngs:
         self._epoch += 1
         for slots, states in zip(self._table.numpy(), saved, strict=False):
             if states is not None:
-                _write(slots[-1], self._epoch << _TASK_BITS, states)
+                _write(slots[-1], self._epoch << _TASK_BITS, pickle.dumps(states))
 
     def by_batch(self, skipped: int) -> Callable[[int], WorkerStates]:
         """A getter of the states after a recent batch of this epoch, by its number.
@@ -83,42 +82,35 @@ class WorkerRngs:
         for slots, tag in zip(self._table.numpy(), tags, strict=True):
             noted = slots[:, 0].copy()
             noted[noted > tag] = 0
-            found.append(_read(slots[noted.argmax()]) if noted.any() else None)
+            found.append(loads(slots[noted.argmax(), 1:].tobytes()) if noted.any() else None)
         return found
 
 
 class _Recorder:
     """One worker's side of `WorkerRngs`."""
 
-    def __init__(self, slots: np.ndarray[Any, Any]) -> None:
+    def __init__(self, slots: np.ndarray[Any, Any], most_rngs: int, starts_idle: bool) -> None:
         *self._ring, self._saved = slots
+        self._state, self._starts_idle = WorkerState(most_rngs), starts_idle
         self._epoch = self._tag = self._written = 0
 
     def begin_epoch(self) -> None:
         self._epoch += 1
         self._tag = self._epoch << _TASK_BITS
         if self._saved[0] == self._tag:
-            Generators().set(_read(self._saved))
+            self._state.set(loads(self._saved[1:].tobytes()))
 
     def fetch(self, load: Callable[[Any], Any], indices: Any) -> Any:
+        if self._starts_idle and self._epoch == 1:
+            return None
         try:
             return None if indices is Filler else load(indices)
         finally:
             self._tag += 1
             self._written += 1
-            states = {"torch": torch_state(torch.default_generator), "numpy": numpy_state()}
-            slot = self._ring[self._written % len(self._ring)]
-            _write(slot, self._tag, states | {"python memory": python_memory()})
+            _write(self._ring[self._written % len(self._ring)], self._tag, self._state.dumps())
 
 
-def _write(slot: np.ndarray[Any, Any], tag: int, states: RngStates) -> None:
-    data = marshal.dumps(states)
+def _write(slot: np.ndarray[Any, Any], tag: int, data: bytes) -> None:
     slot.data.cast("B")[8 : 8 + len(data)] = data
     slot[0] = tag
-
-
-def _read(slot: np.ndarray[Any, Any]) -> RngStates:
-    states: RngStates = marshal.loads(slot[1:].tobytes())
-    if "python memory" in states:
-        states["python"] = python_state(states.pop("python memory"))
-    return states

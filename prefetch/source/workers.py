@@ -10,11 +10,12 @@ from typing import Any
 
 from prefetch import torch_private
 from prefetch.extension import Extension
-from prefetch.source import forkserver, traits
+from prefetch.source import forkserver, handover, traits
 from prefetch.source.backlog import IteratorFeed
 from prefetch.source.feeds import Feed, WorkerFeed
 from prefetch.source.sampling import SamplerProxy
-from prefetch.source.worker_rngs import WorkerRngs, WorkerStates
+from prefetch.source.worker_rngs import WorkerRngs
+from prefetch.source.worker_state import WorkerStates
 from prefetch.transport.buffers import SharedBuffers
 from prefetch.transport.collate import SharedCollate
 
@@ -49,6 +50,8 @@ class Workers:
     def start_epoch(self, saved_rngs: WorkerStates) -> None:
         if self.rngs is not None:
             self.rngs.begin_epoch(saved_rngs)
+        elif torch_private.worker_processes(self.batches):  # torchdata's, which note no states
+            handover.give(self.batches, saved_rngs)
         with forkserver.preloading() if self.is_private else nullcontext():
             previous, self.batches = self.batches, self.extension.start(self.loader)
         self.feed = self._new_feed()

@@ -150,11 +150,3 @@ def test_a_write_has_the_effect_that_it_has_on_the_plain_loader(options):
         return seen
 
     assert_as_plain(program)
-
-
-def test_a_loader_whose_persistent_workers_run_already_shuffles_as_it_would():
-    def program(wrap):
-        next(iter(source := DataLoader(DATA, 4, shuffle=True, **PERSISTENT)))
-        return listed(wrap(source))
-
-    assert_as_plain(program)

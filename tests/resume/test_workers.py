@@ -34,6 +34,16 @@ class Failing(Drawing):
         return draws(index) * (1 // index + 1)
 
 
+class WithOwnRngs(Drawing):
+    """As albumentations and MONAI are."""
+
+    def __init__(self):
+        self.steps = [random.Random(0), np.random.default_rng(0), np.random.RandomState(0)]
+
+    def __getitem__(self, index):
+        return draws(index) + sum(rng.random() for rng in self.steps)
+
+
 class Stream(IterableDataset):
     def __iter__(self):
         return map(draws, range(3 + get_worker_info().id))
@@ -57,7 +67,7 @@ def read(batches, limit=None):
 
 
 @pytest.mark.parametrize("persistent", [False, True])
-@pytest.mark.parametrize("kind", [Drawing, Failing, Stream])
+@pytest.mark.parametrize("kind", [Drawing, Failing, WithOwnRngs, Stream])
 def test_a_chain_of_resumes_gives_the_plain_runs_draws(kind, persistent):
     plain = build(kind, 0, persistent_workers=persistent).loader
     expected = [*read(plain), *read(plain), *read(plain)]
@@ -88,6 +98,23 @@ def test_workers_that_are_spawned_and_have_an_init_function():
     state, rest = loader.state_dict(), list(read(batches))
     resumed = build(Drawing, 1, multiprocessing_context="spawn", **options)
     resumed.load_state_dict(state)
+    assert list(read(resumed)) == rest
+
+
+def test_rngs_that_cannot_be_saved_or_have_no_room_are_left_out():
+    class OwnBits(np.random.PCG64):
+        pass
+
+    class Odd(Drawing):
+        def __getitem__(self, index):
+            self.odd = np.random.Generator(OwnBits(0))
+            self.many = [random.Random(seed) for seed in range(99)]
+            return draws(index)
+
+    batches = iter(loader := build(Odd, 0))
+    next(batches)
+    state, rest = loader.state_dict(), list(read(batches))
+    (resumed := build(Odd, 1)).load_state_dict(state)
     assert list(read(resumed)) == rest
 
 

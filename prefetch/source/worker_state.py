@@ -1,0 +1,65 @@
+"""What decides a worker's next draws: its global RNGs, its seed, and its dataset's own RNGs."""
+
+import pickle
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property
+from itertools import islice
+from typing import Any, cast
+
+import torch
+from torch.utils.data import get_worker_info
+
+from prefetch.resume import attributes, plain
+from prefetch.source.generators import (
+    Generators,
+    RngStates,
+    numpy_state,
+    python_memory,
+    python_state,
+    torch_state,
+)
+
+# One for each worker. None if it is still as the DataLoader has seeded it.
+WorkerStates = Sequence[RngStates | None]
+
+
+class WorkerState:
+    """Gets and sets the state of the worker that it is made in, with up to `most_rngs` own RNGs."""
+
+    def __init__(self, most_rngs: int | None = None) -> None:
+        self._worker = cast(Any, get_worker_info())
+        self._most_rngs = most_rngs
+        self._starts = {"dataset": self._worker.dataset, "modules": sys.modules}
+
+    def dumps(self) -> bytes:
+        own = {}
+        for path in self._paths:
+            with suppress(LookupError, AttributeError):
+                value = attributes.look_up(self._starts, path)
+                if plain.is_rng(value) or type(value) is int:
+                    own[path] = value
+        states = {"torch": torch_state(torch.default_generator), "numpy": numpy_state()}
+        return pickle.dumps(
+            states | {"python memory": python_memory(), "seed": self._worker.seed, "dataset": own}
+        )
+
+    def set(self, states: RngStates) -> None:
+        Generators().set(states)
+        object.__setattr__(self._worker, "seed", states.get("seed", self._worker.seed))  # frozen
+        for path, value in states.get("dataset", {}).items():
+            attributes.assign(self._starts, path, value)
+
+    @cached_property
+    def _paths(self) -> list[attributes.Path]:
+        """Found at the first `dumps`, as a dataset may make its RNGs with its first sample."""
+        return list(islice(attributes.find_rngs(self._worker.dataset), self._most_rngs))
+
+
+def loads(data: bytes) -> RngStates:
+    """The result of `WorkerState.dumps`, in the form that checkpoints have."""
+    states: RngStates = pickle.loads(data)
+    if "python memory" in states:
+        states["python"] = python_state(states.pop("python memory"))
+    return states
