@@ -1,34 +1,32 @@
-"""Finds and restores the state in a sampler's or dataset's attributes: RNGs and plain data."""
+"""Finds and restores the state in a sampler's attributes: RNGs, numbers and plain data."""
 
 import copy
 import inspect
-import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
-from itertools import chain, islice
+from itertools import chain
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, IterableDataset, Sampler
+from torch.utils.data import DataLoader, Sampler
 
-from prefetch.installed import is_programs
 from prefetch.resume import plain
 from prefetch.source import traits
 from prefetch.source.generators import NUMPY_RNG, PYTHON_RNG
 
 Path = tuple[Any, ...]
 
+GLOBAL_RNGS = torch.default_generator, PYTHON_RNG, NUMPY_RNG
+
 _SCALARS = (bool, int, float, str, bytes, type(None), np.generic)
 _ARRAYS = (np.ndarray, torch.Tensor)
 _CONTAINERS = (list, tuple, dict, set, deque)
 _MOST_STEPS, _MOST_MEMBERS, _MOST_OBJECTS = 7, 4096, 20_000
 _LARGE_LENGTH, _LARGE_BYTES = 100_000, 8 << 20
-_NEAREST_OBJECTS = 2000  # of a dataset, as each new worker searches it
-_GLOBAL_RNGS = torch.default_generator, PYTHON_RNG, NUMPY_RNG
 
 
 def roots(loader: Any) -> dict[str, Any]:
@@ -50,21 +48,21 @@ class AttributeSearch:
         self.iterators: list[Path] = []  # whose position cannot be read
         starts = roots(loader)
         dataset = getattr(loader, "dataset", None)
-        skipped = (dataset, *_sample_arrays(dataset), *starts.values(), *_GLOBAL_RNGS)
+        skipped = (dataset, *_sample_arrays(dataset), *starts.values(), *GLOBAL_RNGS)
         self._seen = {id(value) for value in skipped}
         for name, root in starts.items():
             if name != "stream" and traits.is_stock_sampler(root):
                 for key in ("seed", "initial_seed"):
                     if type(getattr(root, key, None)) is int:
                         self.values[name, key] = getattr(root, key)
-            elif name != "stream" and isinstance(root, Iterator) and not _members(root):
+            elif name != "stream" and isinstance(root, Iterator) and not members(root):
                 self.iterators.append((name,))
             elif not isinstance(root, _CONTAINERS):
                 self._visit_members(root, (name,), is_samplers=name != "stream")
 
     def _visit_members(self, owner: Any, path: Path, is_samplers: bool) -> None:
         if len(path) < _MOST_STEPS and len(self._seen) < _MOST_OBJECTS:
-            for key, value in _members(owner):
+            for key, value in members(owner):
                 # A dead weak proxy, or a container that one of the source's threads is changing.
                 with suppress(ReferenceError, RuntimeError):
                     self._visit(value, (*path, key), is_samplers)
@@ -74,50 +72,17 @@ class AttributeSearch:
             return
         if plain.is_rng(value):
             self.values[path] = value
-        elif _is_data(value):
+        elif is_data(value):
             if is_samplers:
                 self.values[path] = value
         elif inspect.ismethod(value) or inspect.isbuiltin(value):  # such as `rng.shuffle`
             self._visit(value.__self__, (*path, "__self__"), False)
         elif not isinstance(value, type | ModuleType | DataLoader | torch.nn.Module):
             self._seen.add(id(value))
-            if is_samplers and isinstance(value, Iterator) and not _members(value):
+            if is_samplers and isinstance(value, Iterator) and not members(value):
                 self.iterators.append(path)
             is_part = isinstance(value, Sampler) or (is_samplers and _is_samplers_part(value))
             self._visit_members(value, path, is_part)
-
-
-def find_rngs(dataset: Any) -> Iterator[Path]:
-    """The paths to a dataset's own RNGs, which start at "dataset", or at "modules" for globals.
-
-    An `epoch` that a stream counts itself is one too, as it seeds the stream's shuffle.
-    """
-    counts_epochs = isinstance(dataset, IterableDataset) and not hasattr(dataset, "set_epoch")
-    found: list[tuple[Path, Any]] = [(("dataset",), dataset)]
-    seen = {id(dataset), *map(id, _GLOBAL_RNGS)}
-    for path, owner in islice(found, _NEAREST_OBJECTS):  # breadth first, as the list grows
-        with suppress(Exception):  # An object of the user's may raise anything.
-            for step, value in _steps_from(path, owner):
-                if counts_epochs and step[-1] == "epoch" and type(value) is int:
-                    yield step
-                elif id(value) not in seen and not _is_data(value):
-                    seen.add(id(value))
-                    if plain.is_portable_rng(value):
-                        yield step
-                    elif not isinstance(value, type | ModuleType | DataLoader):
-                        found.append((step, value))
-
-
-def _steps_from(path: Path, owner: Any) -> list[tuple[Path, Any]]:
-    """Its members, and the RNGs beside its class or function in a module of the program."""
-    steps = [((*path, key), value) for key, value in _members(owner)]
-    if inspect.ismethod(owner) or inspect.isbuiltin(owner):  # such as `rng.random`
-        steps.append(((*path, "__self__"), owner.__self__))
-    code = owner if inspect.isfunction(owner) else type(owner)
-    if is_programs(code) and (module := sys.modules.get(name := code.__module__)):
-        rngs = (item for item in vars(module).items() if plain.is_rng(item[1]))
-        steps += [(("modules", name, key), rng) for key, rng in rngs]
-    return steps
 
 
 def _sample_arrays(dataset: Any) -> list[Any]:
@@ -131,16 +96,16 @@ def _sample_arrays(dataset: Any) -> list[Any]:
     return found
 
 
-def _members(owner: Any) -> list[tuple[Any, Any]]:
+def members(owner: Any) -> list[tuple[Any, Any]]:
     if isinstance(owner, _CONTAINERS):
         if len(owner) > _MOST_MEMBERS or isinstance(owner, set):
             return []
         items = owner.items() if isinstance(owner, dict) else enumerate(owner)
         return [(key, value) for key, value in items if isinstance(key, int | str | np.integer)]
     slots = [name for cls in type(owner).__mro__ for name in vars(cls).get("__slots__", ())]
-    members = [(name, getattr(owner, name)) for name in slots if hasattr(owner, name)]
-    members += getattr(owner, "__dict__", {}).items()
-    return [(name, value) for name, value in members if not name.startswith("__")]
+    found = [(name, getattr(owner, name)) for name in slots if hasattr(owner, name)]
+    found += getattr(owner, "__dict__", {}).items()
+    return [(name, value) for name, value in found if not name.startswith("__")]
 
 
 def _is_samplers_part(value: Any) -> bool:
@@ -149,14 +114,14 @@ def _is_samplers_part(value: Any) -> bool:
     return is_helper or is_dataclass(value) or isinstance(value, (SimpleNamespace, *_CONTAINERS))
 
 
-def _is_data(value: Any, depth: int = 4) -> bool:
+def is_data(value: Any, depth: int = 4) -> bool:
     """Whether the value is plain data. A long container is judged by its first member."""
     if not isinstance(value, _CONTAINERS):
         is_file = isinstance(value, np.memmap)  # a copy would read all of it
         return isinstance(value, (*_SCALARS, *_ARRAYS, range)) and not is_file
-    members = iter(value.values() if isinstance(value, dict) else value)
-    judged = [next(members)] if len(value) > 16 else members
-    return depth > 0 and all(_is_data(member, depth - 1) for member in judged)
+    entries = iter(value.values() if isinstance(value, dict) else value)
+    judged = [next(entries)] if len(value) > 16 else entries
+    return depth > 0 and all(is_data(member, depth - 1) for member in judged)
 
 
 def is_large(value: Any) -> bool:
@@ -182,10 +147,10 @@ def copied(value: Any) -> Any:
         return value.copy("K") if isinstance(value, np.ndarray) else value.detach().clone()
     if not isinstance(value, _CONTAINERS):
         return value
-    members = value.values() if isinstance(value, dict) else value
-    kinds = set(map(type, members))
+    entries = value.values() if isinstance(value, dict) else value
+    kinds = set(map(type, entries))
     if kinds == {tuple}:
-        kinds = set(map(type, chain.from_iterable(members)))
+        kinds = set(map(type, chain.from_iterable(entries)))
     if all(issubclass(kind, _SCALARS) for kind in kinds):
         return copy.copy(value)
     if type(value) is tuple:

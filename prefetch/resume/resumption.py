@@ -4,7 +4,7 @@ import warnings
 from functools import partial
 from typing import Any
 
-from prefetch.resume import compatibility, fingerprints
+from prefetch.resume import compatibility, dataset_rngs, fingerprints
 from prefetch.resume.position import Checkpoint, Position
 from prefetch.resume.progress import Progress
 from prefetch.resume.snapshots import Snapshot
@@ -72,6 +72,8 @@ class Resumption:
         if progress.is_stateful:
             source.open(RecordingIterator())  # uses up the state that it was given
             return
+        # As they are, since the loop may have seeded them for the new epoch.
+        self._now |= dataset_rngs.part_of(self._snapshots.take(whole=False))
         told, loader = progress.sampler_epochs(), source.loader
         carries_over = traits.has_custom_sampler(loader) or traits.own_generators(loader)
         keeps_workers = bool(saved.worker_rngs) and traits.is_persistent(loader)

@@ -5,7 +5,7 @@ import warnings
 from dataclasses import replace
 from typing import Any
 
-from prefetch.resume import compatibility, own_state
+from prefetch.resume import compatibility, dataset_rngs, own_state
 from prefetch.resume.fingerprints import fingerprint
 from prefetch.resume.position import Checkpoint, Position
 from prefetch.resume.progress import Progress
@@ -144,7 +144,7 @@ def load(progress: Progress, saved: Checkpoint) -> None:
     if saved.has_begun:
         saved.at_iter = whole
     rngs = {key: state for key, state in saved.now.items() if type(key) is str}
-    snapshots.restore(rngs if saved.has_begun else whole)
+    snapshots.restore(rngs | dataset_rngs.part_of(saved.now) if saved.has_begun else whole)
     progress.shuffling_rngs |= rngs.keys() & GLOBAL
     progress.next_epoch, progress.seed = saved.epoch, saved.seed
     progress.first_batch, progress.last_source_state = saved.first_batch, saved.source_state

@@ -4,13 +4,13 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from prefetch.resume import attributes, plain
+from prefetch.resume import attributes, dataset_rngs, plain
 from prefetch.resume.attributes import AttributeSearch, Path
 from prefetch.source import traits
 from prefetch.source.generators import Generators
 
-# RNG states by their names in `Generators`, and the samplers' attributes by their paths.
-# An attribute is bytes, or a `_Copy` until the snapshot is `serialized`.
+# RNG states by their names in `Generators`, and by their paths the samplers' attributes and the
+# RNGs of a dataset without workers. Those are bytes, or a `_Copy` until they are `serialized`.
 Snapshot = dict[Any, Any]
 
 _OWN_STATE = "state_dict()"  # the last step of the path to what a sampler itself saves
@@ -45,7 +45,6 @@ class Snapshots:
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
-        self._is_empty = traits.is_in_memory(loader)  # a list of batches has no shuffle
         self._as_built: Snapshot = {}
         self._rngs: set[Path] = set()
         self._as_built = self._attributes(whole=True)
@@ -69,6 +68,9 @@ class Snapshots:
     def restore(self, snapshot: Snapshot) -> None:
         starts = attributes.roots(self._loader)
         saved = {key: data for key, data in serialized(snapshot).items() if type(key) is tuple}
+        if rngs := dataset_rngs.part_of(saved):
+            dataset = getattr(self._loader, "dataset", None)
+            dataset_rngs.restore(dataset, {path: plain.loads(saved.pop(path)) for path in rngs})
         values = {path: data for path, data in saved.items() if path[-1] != _OWN_STATE}
         self._assign(starts, values)
         for path in sorted(saved.keys() - values.keys()):
@@ -117,7 +119,7 @@ class Snapshots:
 
     def _attributes(self, whole: bool, since: Snapshot | None = None) -> Snapshot:
         found: Snapshot = {}
-        for path, value in ({} if self._is_empty else AttributeSearch(self._loader).values).items():
+        for path, value in self._values().items():
             is_large = attributes.is_large(value)
             if is_large and not whole:
                 if since is None:
@@ -130,6 +132,16 @@ class Snapshots:
             with suppress(RecursionError):  # not plain after all
                 found[path] = self._capture(path, value, is_large)
         return found
+
+    def _values(self) -> dict[Path, Any]:
+        if traits.is_in_memory(loader := self._loader):  # a list of batches has no shuffle
+            return {}
+        values = AttributeSearch(loader).values
+        if traits.is_indexed(loader) and not (
+            traits.has_workers(loader) or traits.is_stateful(loader)
+        ):
+            values |= dataset_rngs.read(loader.dataset, dataset_rngs.find(loader.dataset))
+        return values
 
     def _capture(self, path: Path, value: Any, is_large: bool) -> _Copy | bytes | None:
         if not (is_large or attributes.is_container(value)):

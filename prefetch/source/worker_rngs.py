@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from prefetch import torch_private
-from prefetch.resume.attributes import find_rngs
+from prefetch.resume import dataset_rngs
 from prefetch.source.sampling import Filler
 from prefetch.source.worker_state import WorkerState, WorkerStates, loads
 
@@ -37,7 +37,7 @@ class WorkerRngs:
         self._epoch = 0  # the parent and each worker count for themselves
         # Its tasks ahead, the last one yielded, two before that, a spare, and the last slot.
         slots = (loader.prefetch_factor or 0) + 5
-        self._most_rngs = len(list(find_rngs(loader.dataset))) + _SPARE_RNGS
+        self._most_rngs = len(list(dataset_rngs.find(loader.dataset))) + _SPARE_RNGS
         shape = loader.num_workers, slots, (_GLOBALS_BYTES + self._most_rngs * _RNG_BYTES) // 8
         self._table = torch_private.shared_bytes(8 * math.prod(shape)).view(torch.int64).view(shape)
         self._table.numpy()[:, :, 0] = 0

@@ -1,9 +1,7 @@
 """What decides a worker's next draws: its global RNGs, its seed, and its dataset's own RNGs."""
 
 import pickle
-import sys
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from typing import Any, cast
@@ -11,7 +9,8 @@ from typing import Any, cast
 import torch
 from torch.utils.data import get_worker_info
 
-from prefetch.resume import attributes, plain
+from prefetch.resume import dataset_rngs
+from prefetch.resume.attributes import Path
 from prefetch.source.generators import (
     Generators,
     RngStates,
@@ -31,15 +30,9 @@ class WorkerState:
     def __init__(self, most_rngs: int | None = None) -> None:
         self._worker = cast(Any, get_worker_info())
         self._most_rngs = most_rngs
-        self._starts = {"dataset": self._worker.dataset, "modules": sys.modules}
 
     def dumps(self) -> bytes:
-        own = {}
-        for path in self._paths:
-            with suppress(LookupError, AttributeError):
-                value = attributes.look_up(self._starts, path)
-                if plain.is_rng(value) or type(value) is int:
-                    own[path] = value
+        own = dataset_rngs.read(self._worker.dataset, self._paths)
         states = {"torch": torch_state(torch.default_generator), "numpy": numpy_state()}
         return pickle.dumps(
             states | {"python memory": python_memory(), "seed": self._worker.seed, "dataset": own}
@@ -48,13 +41,12 @@ class WorkerState:
     def set(self, states: RngStates) -> None:
         Generators().set(states)
         object.__setattr__(self._worker, "seed", states.get("seed", self._worker.seed))  # frozen
-        for path, value in states.get("dataset", {}).items():
-            attributes.assign(self._starts, path, value)
+        dataset_rngs.restore(self._worker.dataset, states.get("dataset", {}))
 
     @cached_property
-    def _paths(self) -> list[attributes.Path]:
+    def _paths(self) -> list[Path]:
         """Found at the first `dumps`, as a dataset may make its RNGs with its first sample."""
-        return list(islice(attributes.find_rngs(self._worker.dataset), self._most_rngs))
+        return list(islice(dataset_rngs.find(self._worker.dataset), self._most_rngs))
 
 
 def loads(data: bytes) -> RngStates:

@@ -12,6 +12,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from prefetch import PrefetchLoader, optimize
+from prefetch.resume import dataset_rngs
 from tests.resume.test_programs import seed_all
 from tests.resume.test_resume import through_a_file
 
@@ -99,6 +100,47 @@ def test_workers_that_are_spawned_and_have_an_init_function():
     resumed = build(Drawing, 1, multiprocessing_context="spawn", **options)
     resumed.load_state_dict(state)
     assert list(read(resumed)) == rest
+
+
+RNG = random.Random()
+
+
+class WithoutWorkers(WithOwnRngs):
+    def __getitem__(self, index):
+        return torch.tensor([index, RNG.random(), *(rng.random() for rng in self.steps)])
+
+
+def test_a_datasets_own_rngs_go_on_without_workers_too(device):
+    def rebuilt(seed):
+        seed_all(seed), RNG.seed(seed)
+        return PrefetchLoader(DataLoader(WithoutWorkers(), shuffle=True), device)
+
+    plain = rebuilt(0).loader
+    expected, loader, seen = [*read(plain), *read(plain)], rebuilt(0), []
+    for limit in (1, 3, None, 4, None):
+        seen += read(loader, limit=limit)
+        state = through_a_file(loader.state_dict())
+        (loader := rebuilt(len(seen))).load_state_dict(state)
+    assert seen == expected
+
+
+def test_the_loop_may_seed_a_datasets_rng_for_the_epoch_after_the_saved_one():
+    def next_epoch(loader):
+        loader.set_epoch(1)
+        RNG.seed(1)
+        return list(read(loader))
+
+    list(read(loader := PrefetchLoader(DataLoader(WithoutWorkers()), "cpu"), limit=3))
+    (resumed := PrefetchLoader(DataLoader(WithoutWorkers()), "cpu")).load_state_dict(
+        loader.state_dict()
+    )
+    with pytest.warns(UserWarning, match="another epoch"):
+        assert next_epoch(resumed) == next_epoch(loader)
+
+
+def test_a_state_sets_no_variable_but_an_rng():
+    dataset_rngs.restore(None, {("modules", __name__, "RNG"): "text"})
+    assert isinstance(RNG, random.Random)
 
 
 def test_rngs_that_cannot_be_saved_or_have_no_room_are_left_out():
