@@ -48,7 +48,7 @@ class Extension:
     # Loading, in the order of the calls.
 
     def unwrap(self, loader: Any) -> Any:
-        """The loader to read in place of the user's. Called once, at construction."""
+        """The loader to read in place of the user's. Called at each construction."""
         return loader
 
     def changes(self, loader: DataLoader[Any]) -> dict[str, Any]:

@@ -124,16 +124,18 @@ class PrefetchLoader(Generic[Batch]):
         }
         normalize = Normalize(**normalization)
         normalizing = not normalize.is_identity
-        self._extension = extension = _extension or Extension()
+        extension = _extension or Extension()
         self._wrapped = loader
         source = Source(
             loader,
             device,
             depth=depth,
             shared_buffers=shared_buffers,
+            normalization=normalization,
             normalizing=normalizing or bool(extension.steps),
             extension=extension,
         )
+        self._extension = extension = source.kept.extension
         seed = None if seed is None else int(seed)
         fields = Fields(
             images,

@@ -62,7 +62,8 @@ def worker_processes(iterator: Any) -> list[Any]:
 
 def call_in_workers(iterator: Any, calls: list[Callable[[], None]]) -> None:
     """Have each worker make its call after the tasks that it has. The iterator notices nothing."""
-    for tasks, call in zip(iterator._index_queues, calls, strict=False):
+    queues = iterator._index_queues if worker_processes(iterator) else ()
+    for tasks, call in zip(queues, calls, strict=False):
         tasks.put(_Call(call))
 
 
@@ -110,27 +111,31 @@ def dataset_and_collate(iterator: Any) -> tuple[Any, Any]:
 
 
 class IteratorStandIn:
-    """Base for an object that takes the place of a DataLoader's kept iterator."""
+    """An object that takes the place of a DataLoader's kept iterator."""
+
+    def close(self) -> None:
+        """Stop the workers that it stands for, as scripts ask of the loader's own iterator."""
+
+    def _shutdown_workers(self) -> None:
+        self.close()
 
     def _reset(self, loader: Any) -> None:
         """Start new workers. The loader calls this to reuse persistent ones, and there are none."""
         loader._iterator = loader._get_iterator()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the loader has no iterator."""
+        return type(None), ()
 
-class Restartable:
+
+class Restartable(IteratorStandIn):
     """Base for an iterator that a DataLoader keeps, as it does one with persistent workers."""
 
     def restart(self) -> None:
         raise NotImplementedError
 
-    def close(self) -> None:
-        raise NotImplementedError
-
     def _reset(self, loader: Any) -> None:
         self.restart()
-
-    def _shutdown_workers(self) -> None:
-        self.close()
 
 
 def map_batches(iterator: Any, function: Callable[[Any], Any]) -> None:
@@ -288,6 +293,19 @@ def wrap_workers_fetch(
             return create(kind, dataset, *settings)
         begin_epoch()
         return SimpleNamespace(fetch=partial(fetch, create(kind, dataset, *settings).fetch))
+
+    kinds.create_fetcher = staticmethod(create_fetcher)
+
+
+def idle_in_first_epoch() -> None:
+    """Have this worker load nothing in its first epoch. Call it last in a `worker_init_fn`."""
+    kinds = vars(torch.utils.data)["_DatasetKind"]
+    create = kinds.create_fetcher
+
+    def create_fetcher(*arguments: Any) -> Any:
+        kinds.create_fetcher = staticmethod(create)
+        (fetcher := create(*arguments)).fetch = lambda indices: None
+        return fetcher
 
     kinds.create_fetcher = staticmethod(create_fetcher)
 

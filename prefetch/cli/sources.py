@@ -25,7 +25,7 @@ from prefetch.cli.errors import BadInput, describe
 from prefetch.device import device_module, has_streams, resolve_device
 from prefetch.limits import cores
 from prefetch.source import traits
-from prefetch.stats.fast_paths import data_loader_in
+from prefetch.source.traits import data_loader_in
 
 Batches = Generator[Any, None, None]
 

@@ -13,7 +13,6 @@ from prefetch.buffers import BufferPool
 from prefetch.device import rank_and_world_size
 from prefetch.engine.epoch import Epoch
 from prefetch.engine.randomness import SeededTransform
-from prefetch.engine.reader import Reader
 from prefetch.engine.speculation import Sharing
 from prefetch.extension import Step
 from prefetch.forking import protect_forked_children
@@ -61,11 +60,10 @@ class Engine:
             self.transform is not None,
         )
         self.stats = Stats(self.fast_paths)
-        self.unread_iterators: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.unread_iterators = self.source.kept.unread_iterators
         self.one_shot_epoch: Epoch | None = None
         self.resumes_strictly = True
-        self._epochs: weakref.WeakSet[Epoch] = weakref.WeakSet()
-        self._last_reader: Reader | None = None
+        self._epochs: weakref.WeakSet[Epoch] = self.source.kept.epochs
         self._checks_sharding = True
         protect_forked_children()
 
@@ -81,7 +79,7 @@ class Engine:
     def add_epoch(self, epoch: Epoch) -> None:
         """Track an epoch that has started, so that `close` and later epochs can stop it."""
         self._epochs.add(epoch)
-        self._last_reader = epoch.reader
+        self.source.kept.last_reader = epoch.reader
         self.one_shot_epoch = epoch if traits.is_one_shot(self.source.loader) else None
 
     def state_dict(self, *, without_last: int = 0) -> dict[str, Any]:
@@ -146,8 +144,8 @@ class Engine:
         self._wait_for_closed_reader()
 
     def _wait_for_closed_reader(self) -> None:
-        if self._last_reader is not None:
-            self._last_reader.join()
+        if self.source.kept.last_reader is not None:
+            self.source.kept.last_reader.join()
 
     def _warn_once_if_unsharded(self) -> None:
         is_due, self._checks_sharding = self._checks_sharding, False

@@ -142,7 +142,8 @@ class LoaderIterator:
     def _open_new_epoch(self, worker_rngs: WorkerStates) -> tuple[Workers, Position]:
         """Open the source at an epoch's beginning, and record what a checkpoint needs of that."""
         source, progress = self._engine.source, self._engine.progress
-        position, indices = progress.new_position(source.is_warm), RecordingIterator()
+        is_warm = source.is_warm and not source.needs_warm_up  # A loaded state may have had none.
+        position, indices = progress.new_position(is_warm), RecordingIterator()
         position.at_iter = progress.snapshots.take(whole=not progress.is_stateful)
         position.log = indices.log
         self._torchdata_state = copying.loaded_state(source.loader)  # which `iter()` consumes

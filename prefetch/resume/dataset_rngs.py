@@ -4,13 +4,13 @@ import inspect
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from itertools import islice
+from itertools import chain, islice
 from types import ModuleType
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from prefetch.installed import is_programs
+from prefetch.installed import is_programs, nested_code
 from prefetch.resume import attributes, plain
 from prefetch.resume.attributes import Path
 
@@ -41,15 +41,16 @@ def read(dataset: Any, paths: Iterable[Path]) -> dict[Path, Any]:
     values, starts = {}, _starts(dataset)
     for path in paths:
         with suppress(LookupError, AttributeError):
-            if _belongs_at(path, value := attributes.look_up(starts, path)):
+            value = attributes.look_up(starts, path)
+            if plain.is_rng(value) or (path[-1] == "epoch" and type(value) is int):
                 values[path] = value
     return values
 
 
 def restore(dataset: Any, values: Mapping[Path, Any]) -> None:
-    for path, value in values.items():
-        if _belongs_at(path, value):  # A loaded state may not set any other variable.
-            attributes.assign(_starts(dataset), path, value)
+    """Set those that it has. To add one could make it skip the setup of its first sample."""
+    for path in read(dataset, values):
+        attributes.assign(_starts(dataset), path, values[path])
 
 
 def part_of(snapshot: Mapping[Any, Any]) -> dict[Path, Any]:
@@ -61,17 +62,15 @@ def _starts(dataset: Any) -> dict[str, Any]:
     return dict(zip(_ROOTS, (dataset, sys.modules), strict=True))
 
 
-def _belongs_at(path: Path, value: Any) -> bool:
-    return plain.is_rng(value) or (path[-1] == "epoch" and type(value) is int)
-
-
 def _parts(path: Path, owner: Any) -> list[tuple[Path, Any]]:
-    """Its members, and the RNGs beside its class or function in a module of the program."""
+    """Its members, and the global RNGs and functions that its code names, if the program's."""
     parts = [((*path, key), value) for key, value in attributes.members(owner)]
     if inspect.ismethod(owner) or inspect.isbuiltin(owner):  # such as `rng.random`
         parts.append(((*path, "__self__"), owner.__self__))
-    code = owner if inspect.isfunction(owner) else type(owner)
-    if is_programs(code) and (module := sys.modules.get(name := code.__module__)):
-        rngs = (item for item in vars(module).items() if plain.is_rng(item[1]))
-        parts += [(("modules", name, key), rng) for key, rng in rngs]
+    methods = (vars(base).values() for base in type(owner).__mro__ if is_programs(base))
+    for function in filter(inspect.isfunction, chain([owner], *methods)):
+        names = function.__globals__ if is_programs(function) else {}
+        for name in (name for code in nested_code(function.__code__) for name in code.co_names):
+            if plain.is_rng(value := names.get(name)) or inspect.isfunction(value):
+                parts.append((("modules", names["__name__"], name), value))
     return parts

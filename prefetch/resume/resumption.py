@@ -31,7 +31,8 @@ class Resumption:
         self._source, self._progress, self._saved = source, progress, saved
         self._snapshots = progress.snapshots
         self._shared_rngs = progress.snapshots.rngs()  # the loop may have drawn since the load
-        self._now = saved.now | self._shared_rngs
+        self._datasets_rngs = dataset_rngs.part_of(progress.snapshots.take(whole=False))
+        self._now = saved.now | self._shared_rngs | self._datasets_rngs
 
     def resume(self, strict: bool) -> tuple[Workers, Position]:
         """Start the source after the saved batch."""
@@ -41,6 +42,9 @@ class Resumption:
         position.at_iter, position.at_first_read = saved.at_iter, saved.at_first_read
         if self._progress.is_stateful:
             return self._source.open(RecordingIterator()), position
+        for path, state in self._datasets_rngs.items():
+            if state == saved.at_iter.get(path):  # The loop has seeded it, as for each epoch.
+                self._now[path] = saved.now.get(path, state)
         try:
             if self._source.can_skip:
                 workers, indices = self._replay_sampler(skip=saved.batches)
@@ -53,7 +57,7 @@ class Resumption:
                 self._refuse(problem, strict)
         except BaseException:
             self._source.stop_workers()
-            self._snapshots.restore(self._shared_rngs)
+            self._snapshots.restore(self._shared_rngs | self._datasets_rngs)
             raise
         return workers, position
 
@@ -72,8 +76,6 @@ class Resumption:
         if progress.is_stateful:
             source.open(RecordingIterator())  # uses up the state that it was given
             return
-        # As they are, since the loop may have seeded them for the new epoch.
-        self._now |= dataset_rngs.part_of(self._snapshots.take(whole=False))
         told, loader = progress.sampler_epochs(), source.loader
         carries_over = traits.has_custom_sampler(loader) or traits.own_generators(loader)
         keeps_workers = bool(saved.worker_rngs) and traits.is_persistent(loader)

@@ -63,7 +63,7 @@ def loaded_state(loader: Any) -> Any:
 def starts_anew(loader: Any) -> bool:
     """Whether it is a `StatefulDataLoader` whose next epoch goes on from no position."""
     has_position = loaded_state(loader) is not None or torch_private.has_unread_iterator(loader)
-    return traits.is_torchdata_loader(loader) and traits.is_indexed(loader) and not has_position
+    return traits.is_torchdata_loader(loader) and not has_position
 
 
 def set_loaded_state(loader: Any, state: Any) -> None:

@@ -1,8 +1,7 @@
 """Starting an epoch of the user's loader without changing that loader."""
 
 import os
-import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -11,7 +10,8 @@ from torch.utils.data import DataLoader, default_collate
 from prefetch import torch_private
 from prefetch.device import has_streams
 from prefetch.extension import Extension
-from prefetch.source import copying, handover, traits
+from prefetch.source import copying, handover, persistence, traits
+from prefetch.source.persistence import Kept
 from prefetch.source.sampling import EmptyIterator, RecordingIterator, SamplerProxy
 from prefetch.source.worker_rngs import WorkerRngs
 from prefetch.source.worker_state import WorkerStates
@@ -22,10 +22,10 @@ from prefetch.transport.buffers import SharedBuffers, obstacle
 class Source:
     """Opens the wrapped loader for each epoch. The loop's thread calls it.
 
-    It owns the persistent workers and the shared buffers, until `close`.
+    Attributes:
+        kept: The persistent workers and the shared buffers, until `close`. Its extension is the one
+            that runs, and may be an earlier wrapper's.
     """
-
-    _persistent: Workers | None = None
 
     def __init__(
         self,
@@ -34,43 +34,45 @@ class Source:
         *,
         depth: int,
         shared_buffers: bool | None,
+        normalization: dict[str, Any],
         normalizing: bool,
         extension: Extension,
     ) -> None:
-        self.loader: Any = extension.unwrap(loader)
-        self._extension = extension
+        kind = type(extension), extension.function, extension.arguments
+        settings = repr((device, depth, shared_buffers, normalization, kind))
+        kept = persistence.kept_by(loader)
+        self.kept = kept if kept and kept.settings == settings else Kept(settings, extension)
+        self.loader: Any = self.kept.extension.unwrap(loader)
         self.bookmark: copying.Bookmark | None = None
+        self._extension = self.kept.extension
         self._wrapped = loader
         self._device = device
         self._depth = depth
         self._normalizing = normalizing
         self._requested = shared_buffers
-        self._shared: SharedBuffers | None = None
         self._check_shared()
-
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if is_finalizing() or self._persistent is None or copying.is_private(self.loader):
-            return
-        if (workers := self._reusable_workers()) and workers.is_private:
-            handover.leave(self.loader, workers.batches)
 
     def open(
         self, indices: RecordingIterator, worker_rngs: WorkerStates = (), *, is_idle: bool = False
     ) -> Workers:
         """Call `iter()` on the loader. If its sampler can be proxied, `indices` reads that."""
-        self._persistent = self._reusable_workers()
-        workers = self._persistent or self._new_workers()
+        self.kept.workers = self._reusable_workers()
+        workers = self.kept.workers or self._new_workers()
         if workers.sampler_proxy is not None:
             workers.sampler_proxy.next_iterator = indices
-        if is_idle and workers.rngs is not None:
-            workers.rngs.starts_idle = True
+        if is_idle and workers.is_private:
+            handover.start_idle(workers.loader)
         workers.start_epoch(worker_rngs)
         if traits.is_persistent(workers.loader):
-            self._persistent = workers
+            self.kept.workers = workers
         self.bookmark = None
         if workers.is_private and traits.is_torchdata_loader(self.loader):
             self.bookmark = copying.Bookmark()
             torch_private.set_persistent_iterator(self.loader, self.bookmark)
+        inner = traits.data_loader_in(self._wrapped)
+        runs_a_copy = workers.loader is not inner and workers.loader is not self._wrapped
+        if runs_a_copy and traits.is_persistent(inner):
+            persistence.keep(self._wrapped, self.kept)
         return workers
 
     @property
@@ -84,8 +86,7 @@ class Source:
     def is_warm(self) -> bool:
         """Whether the plain loader would reuse workers now, and so draw no seed for them."""
         is_started = self._reusable_workers() is not None or self._has_own_workers()
-        has_run = is_started or handover.has_states(self.loader)
-        return has_run and traits.is_persistent(self.loader)
+        return is_started and traits.is_persistent(self.loader)
 
     @property
     def needs_warm_up(self) -> bool:
@@ -104,8 +105,8 @@ class Source:
     def worker_rngs(self) -> WorkerStates:
         """The states in which persistent workers begin their next epoch. Nothing may be reading."""
         workers = self._reusable_workers()
-        if workers is None and self.is_warm and self.needs_warm_up:
-            return handover.states(self.loader)
+        if workers is None and self.needs_warm_up:
+            return handover.ask(persistence.own_iterator(self.loader))
         if workers is None or workers.rngs is None:
             return []
         workers.feed.drain()
@@ -118,34 +119,34 @@ class Source:
             raise AttributeError("A PrefetchLoader runs its own iterator. Assign None, or nothing.")
         setattr(self._wrapped, name, value)
         if resets_workers:  # how Lightning and others have persistent workers start anew
-            self._persistent = None
-            handover.forget(self.loader)
+            self.kept.workers = None
 
     def stop_workers(self) -> None:
-        if self._persistent is not None:
-            self._persistent.owns_workers = traits.is_stock(self._persistent.loader)
-        self._persistent = None
+        if self.kept.workers is not None:
+            self.kept.workers.owns_workers = traits.is_stock(self.kept.workers.loader)
+        self.kept.workers = None
 
     def close(self) -> None:
         self.stop_workers()
-        self._shared = None
+        self.kept.buffers = None
         self._extension.close()
+        persistence.release(self._wrapped, self.kept)
 
     def _reusable_workers(self) -> Workers | None:
-        loader, workers = self.loader, self._persistent
+        loader, workers = self.loader, self.kept.workers
         if workers is None or workers.process != os.getpid() or not traits.is_persistent(loader):
             return None
         if not workers.is_private:
             return workers
         # `load_state_dict` on the user's own object takes the bookmark away.
-        has_moved = self.bookmark and torch_private.persistent_iterator(loader) is not self.bookmark
+        is_torchdata_loader = traits.is_torchdata_loader(loader)
+        has_moved = is_torchdata_loader and persistence.kept_by(self._wrapped) is not self.kept
         return workers if loader.num_workers and not has_moved else None
 
     def _new_workers(self) -> Workers:
         self._check_shared()
         if self._why_not_copied():
             return Workers(self.loader, self._extension)
-        handover.forget(self.loader)
         # Made anew each time, so that it follows what the user has assigned meanwhile.
         loader = copying.private_copy(self.loader)
         if traits.is_torchdata_loader(loader):
@@ -169,8 +170,10 @@ class Source:
             has_streams(self._device) or self._normalizing
         )
         try:
-            self._shared = self._shared or SharedBuffers(self._device, self._depth)
-            workers.collate = self._shared.collate_for(workers.loader, keep_layout=keeps_layout)
+            self.kept.buffers = self.kept.buffers or SharedBuffers(self._device, self._depth)
+            workers.collate = self.kept.buffers.collate_for(
+                workers.loader, keep_layout=keeps_layout
+            )
         except OSError as error:
             self.why_not_shared: str | None = f"the system refuses their memory ({error})"
             if self._requested:
@@ -179,7 +182,7 @@ class Source:
                     "Raise the limit on address space (ulimit -v), or leave shared_buffers out."
                 ) from error
         else:
-            workers.shared, workers.keeps_layout = self._shared, keeps_layout
+            workers.shared, workers.keeps_layout = self.kept.buffers, keeps_layout
             vars(workers.loader).update(pin_memory=False, collate_fn=workers.collate)
 
     def _check_shared(self) -> None:
@@ -209,8 +212,7 @@ class Source:
     def _has_own_workers(self) -> bool:
         if not isinstance(self.loader, DataLoader):
             return False
-        iterator = torch_private.persistent_iterator(self.loader)
-        is_started = iterator is not None and not isinstance(iterator, copying.Bookmark)
+        is_started = persistence.own_iterator(self.loader) is not None
         is_reused = traits.is_persistent(self.loader) or torch_private.has_unread_iterator(
             self.loader
         )

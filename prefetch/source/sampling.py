@@ -164,6 +164,7 @@ class ReplayingIterator(RecordingIterator):
         if is_recorded and not saved.has_postponed:
             log.make_last_draw()
         self._then()
+        del self._then  # It refers to the loader, which holds persistent workers and so this.
 
 
 class SamplerProxy:

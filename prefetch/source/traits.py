@@ -71,6 +71,14 @@ def is_web_loader(loader: Any) -> bool:
     )
 
 
+def data_loader_in(loader: Any) -> DataLoader[Any] | None:
+    """The loader itself, or the one that it wraps as timm's and webdataset's loaders do."""
+    held = getattr(loader, "__dict__", {})
+    stages = held.get("pipeline")
+    candidates = [loader, held.get("loader"), *(stages if isinstance(stages, list) else ())]
+    return next((found for found in candidates if isinstance(found, DataLoader)), None)
+
+
 def is_in_memory(loader: Any) -> bool:
     """Whether it is a list, tuple or range, so that reading it runs none of the user's code."""
     return type(loader) in (list, tuple, range)

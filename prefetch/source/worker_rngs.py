@@ -3,6 +3,7 @@
 import math
 import pickle
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -25,12 +26,7 @@ class WorkerRngs:
 
     Workers run ahead of the loop, so each has a ring of slots, and a last slot for the states that
     it must take on. The parent looks there only to save, so a batch costs it nothing.
-
-    Attributes:
-        starts_idle: Whether the workers load nothing in their first epoch. Set before they start.
     """
-
-    starts_idle = False
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._user_init_fn = loader.worker_init_fn
@@ -45,7 +41,7 @@ class WorkerRngs:
     def __call__(self, worker: int) -> None:
         if self._user_init_fn is not None:
             self._user_init_fn(worker)
-        recorder = _Recorder(self._table.numpy()[worker], self._most_rngs, self.starts_idle)
+        recorder = _Recorder(self._table.numpy()[worker], self._most_rngs)
         torch_private.wrap_workers_fetch(recorder.begin_epoch, recorder.fetch)
 
     def begin_epoch(self, saved: WorkerStates) -> None:
@@ -53,7 +49,9 @@ class WorkerRngs:
         self._epoch += 1
         for slots, states in zip(self._table.numpy(), saved, strict=False):
             if states is not None:
-                _write(slots[-1], self._epoch << _TASK_BITS, pickle.dumps(states))
+                own = dict(islice(states.get("dataset", {}).items(), self._most_rngs))
+                data = pickle.dumps(states | {"dataset": own})
+                _write(slots[-1], self._epoch << _TASK_BITS, data)
 
     def by_batch(self, skipped: int) -> Callable[[int], WorkerStates]:
         """A getter of the states after a recent batch of this epoch, by its number.
@@ -89,9 +87,9 @@ class WorkerRngs:
 class _Recorder:
     """One worker's side of `WorkerRngs`."""
 
-    def __init__(self, slots: np.ndarray[Any, Any], most_rngs: int, starts_idle: bool) -> None:
+    def __init__(self, slots: np.ndarray[Any, Any], most_rngs: int) -> None:
         *self._ring, self._saved = slots
-        self._state, self._starts_idle = WorkerState(most_rngs), starts_idle
+        self._state = WorkerState(most_rngs)
         self._epoch = self._tag = self._written = 0
 
     def begin_epoch(self) -> None:
@@ -101,8 +99,6 @@ class _Recorder:
             self._state.set(loads(self._saved[1:].tobytes()))
 
     def fetch(self, load: Callable[[Any], Any], indices: Any) -> Any:
-        if self._starts_idle and self._epoch == 1:
-            return None
         try:
             return None if indices is Filler else load(indices)
         finally:

@@ -2,7 +2,6 @@
 
 import pickle
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import islice
 from typing import Any, cast
 
@@ -10,7 +9,6 @@ import torch
 from torch.utils.data import get_worker_info
 
 from prefetch.resume import dataset_rngs
-from prefetch.resume.attributes import Path
 from prefetch.source.generators import (
     Generators,
     RngStates,
@@ -29,7 +27,7 @@ class WorkerState:
 
     def __init__(self, most_rngs: int | None = None) -> None:
         self._worker = cast(Any, get_worker_info())
-        self._most_rngs = most_rngs
+        self._paths = list(islice(dataset_rngs.find(self._worker.dataset), most_rngs))
 
     def dumps(self) -> bytes:
         own = dataset_rngs.read(self._worker.dataset, self._paths)
@@ -42,11 +40,6 @@ class WorkerState:
         Generators().set(states)
         object.__setattr__(self._worker, "seed", states.get("seed", self._worker.seed))  # frozen
         dataset_rngs.restore(self._worker.dataset, states.get("dataset", {}))
-
-    @cached_property
-    def _paths(self) -> list[Path]:
-        """Found at the first `dumps`, as a dataset may make its RNGs with its first sample."""
-        return list(islice(dataset_rngs.find(self._worker.dataset), self._most_rngs))
 
 
 def loads(data: bytes) -> RngStates:

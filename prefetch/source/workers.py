@@ -50,8 +50,8 @@ class Workers:
     def start_epoch(self, saved_rngs: WorkerStates) -> None:
         if self.rngs is not None:
             self.rngs.begin_epoch(saved_rngs)
-        elif torch_private.worker_processes(self.batches):  # torchdata's, which note no states
-            handover.give(self.batches, saved_rngs)
+        # For torchdata's workers, which have no slots, and for the RNGs that did not fit in one.
+        handover.give(self.batches, saved_rngs)
         with forkserver.preloading() if self.is_private else nullcontext():
             previous, self.batches = self.batches, self.extension.start(self.loader)
         self.feed = self._new_feed()

@@ -5,7 +5,6 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from prefetch.device import has_streams
 from prefetch.extension import Extension
@@ -43,7 +42,7 @@ class FastPaths:
         why_not_shared: str | None,
         shared: SharedBuffers | None,
     ) -> None:
-        inner = data_loader_in(loader)
+        inner = traits.data_loader_in(loader)
         self.workers = None if inner is None else inner.num_workers
         self.is_persistent, self.is_indexed = traits.is_persistent(inner), traits.is_indexed(inner)
         with suppress(TypeError):  # a list has no weak references
@@ -78,14 +77,6 @@ class FastPaths:
             "shared_buffers": str(self._shared) if self._shared else _state(self._why_not_shared),
             "normalization": normalization,
         } | self.extension.paths()
-
-
-def data_loader_in(loader: Any) -> DataLoader[Any] | None:
-    """The loader itself, or the one that it wraps as timm's and webdataset's loaders do."""
-    held = getattr(loader, "__dict__", {})
-    stages = held.get("pipeline")
-    candidates = [loader, held.get("loader"), *(stages if isinstance(stages, list) else ())]
-    return next((found for found in candidates if isinstance(found, DataLoader)), None)
 
 
 def _state(why_not: str | None) -> str:

@@ -181,7 +181,7 @@ def test_a_hundred_abandoned_threads_end(device, baseline):
 
 
 @pytest.mark.parametrize("how", ["close", "collect", "collect a cycle"])
-def test_persistent_workers_last_as_long_as_the_loader(how, baseline):
+def test_persistent_workers_last_until_close_or_as_long_as_their_dataloader(how, baseline):
     class Trainer:
         def transform(self, batch):
             return batch
@@ -193,18 +193,18 @@ def test_persistent_workers_last_as_long_as_the_loader(how, baseline):
     workers = worker_pids()
     assert len(workers) > baseline["children"]
     assert len(list(loader)) == 6 and worker_pids() == workers
-    assert source._iterator is None
     if how == "close":
         with loader:
             batches = iter(loader)
             next(batches)
         with pytest.raises(RuntimeError, match="its loader was closed"):
             next(batches)
+        assert source._iterator is None
     elif how == "collect":
-        del loader
+        del loader, source
     else:
         trainer.loader = loader
-        del loader, trainer
+        del loader, source, trainer
         gc.collect()
     assert settles_at(baseline)
 

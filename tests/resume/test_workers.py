@@ -139,24 +139,47 @@ def test_the_loop_may_seed_a_datasets_rng_for_the_epoch_after_the_saved_one():
 
 
 def test_a_state_sets_no_variable_but_an_rng():
-    dataset_rngs.restore(None, {("modules", __name__, "RNG"): "text"})
-    assert isinstance(RNG, random.Random)
+    dataset_rngs.restore(None, {("modules", __name__, "draws"): RNG})
+    assert callable(draws)
+
+
+def test_two_loaders_that_share_an_rng_resume_side_by_side():
+    def pair():
+        return [PrefetchLoader(DataLoader(WithoutWorkers()), "cpu") for _ in range(2)]
+
+    next(batches := zip(*map(read, loaders := pair()), strict=True))
+    states, rest = [loader.state_dict() for loader in loaders], list(batches)
+    for loader, state in zip(resumed := pair(), states, strict=True):
+        loader.load_state_dict(state)
+    assert list(zip(*map(read, resumed), strict=True)) == rest
+
+
+def test_a_loop_that_seeds_the_datasets_rng_for_each_epoch():
+    RNG.seed(0)
+    next(batches := read(loader := PrefetchLoader(DataLoader(WithoutWorkers()), "cpu")))
+    state, rest = loader.state_dict(), list(batches)
+    (resumed := PrefetchLoader(DataLoader(WithoutWorkers()), "cpu")).load_state_dict(state)
+    RNG.seed(0)
+    assert list(read(resumed)) == rest
+
+
+def test_a_global_rng_that_the_dataset_does_not_name_is_left_alone():
+    assert [path[0] for path in dataset_rngs.find(WithOwnRngs())] == ["dataset"] * 3
 
 
 def test_rngs_that_cannot_be_saved_or_have_no_room_are_left_out():
     class OwnBits(np.random.PCG64):
         pass
 
-    class Odd(Drawing):
-        def __getitem__(self, index):
-            self.odd = np.random.Generator(OwnBits(0))
-            self.many = [random.Random(seed) for seed in range(99)]
-            return draws(index)
+    def add_rngs(_):
+        dataset = get_worker_info().dataset
+        dataset.odd = np.random.Generator(OwnBits(0))
+        dataset.many = [random.Random(seed) for seed in range(99)]
 
-    batches = iter(loader := build(Odd, 0))
+    batches = iter(loader := build(Drawing, 0, worker_init_fn=add_rngs))
     next(batches)
     state, rest = loader.state_dict(), list(read(batches))
-    (resumed := build(Odd, 1)).load_state_dict(state)
+    (resumed := build(Drawing, 1, worker_init_fn=add_rngs)).load_state_dict(state)
     assert list(read(resumed)) == rest
 
 

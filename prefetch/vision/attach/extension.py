@@ -1,5 +1,6 @@
 """The extension that `optimize` gives a `PrefetchLoader`."""
 
+import weakref
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -58,10 +59,12 @@ class ImageExtension(Extension):
 
     def unwrap(self, loader: Any) -> Any:
         if traits.is_timm_loader(loader):
-            self._step.timm_loader, self.is_one_ahead = loader, True
+            # Weakly, as the DataLoader inside holds this object if its workers persist.
+            self._step.timm_loader, self.is_one_ahead = weakref.proxy(loader), True
             loader = loader.loader
         elif traits.is_web_loader(loader):
-            self._web = loaders.WebPipeline(loader, self)
+            if self._web is None:
+                self._web = loaders.WebPipeline(loader, self)
             return self._web if self._web.has_stages else loader.pipeline[0]
         if not traits.can_copy(loader):
             self._scope, self._name = (
@@ -108,6 +111,8 @@ class ImageExtension(Extension):
 
     def close(self) -> None:
         self._attachment.close()
+        if self._web is not None:
+            self._web.close()
 
     def paths(self) -> dict[str, str]:
         return {name: str(state) for name, state in self._states().items()}

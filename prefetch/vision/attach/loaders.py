@@ -2,7 +2,6 @@
 
 import copy
 import importlib
-import sys
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,12 +14,11 @@ from torch.utils.data import DataLoader
 from prefetch.device import device_module, has_streams
 from prefetch.extension import Extension
 from prefetch.normalize.lookup import Lookup
-from prefetch.source import forkserver, handover
+from prefetch.source import forkserver, handover, persistence
 from prefetch.source.copying import private_copy
 from prefetch.source.generators import Generators
-from prefetch.source.worker_rngs import WorkerRngs
 from prefetch.source.worker_state import WorkerStates
-from prefetch.torch_private import persistent_iterator, write_count
+from prefetch.torch_private import write_count
 from prefetch.transport.stacking import stack
 from prefetch.vision.floats.collate import unpack_images
 
@@ -104,14 +102,13 @@ class WebPipeline:
     """
 
     def __init__(self, pipeline: Any, extension: Extension) -> None:
-        self._pipeline = pipeline
+        self._pipeline: Any = weakref.proxy(pipeline)  # whose DataLoader may hold this object
         self._extension = weakref.proxy(extension)  # which holds this object
         self.has_stages = _has_stages(pipeline)
         self._persistent: DataLoader[Any] | None = None
 
-    def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not is_finalizing() and self._persistent is not None:
-            handover.leave(self._pipeline.pipeline[0], persistent_iterator(self._persistent))
+    def close(self) -> None:
+        self._persistent = None
 
     def check_stages(self) -> bool:
         if _has_stages(self._pipeline) and not self.has_stages:
@@ -135,9 +132,8 @@ class WebPipeline:
             loader = private_copy(user_loader)
             vars(loader).update(self._extension.changes(loader))
             self._persistent = loader if loader.persistent_workers else None
-            if states := handover.states(user_loader):
+            if states := handover.ask(persistence.own_iterator(user_loader)):
                 _take_over(loader, states)
-            handover.forget(user_loader)
         private = copy.copy(self._pipeline)
         private.pipeline = [partial(_start, loader), partial(map, unpack_images), *stages]
         return iter(private)
@@ -145,12 +141,9 @@ class WebPipeline:
 
 def _take_over(loader: DataLoader[Any], states: WorkerStates) -> None:
     """Start persistent workers, unnoticed by the loop, that begin their next epoch in `states`."""
-    loader.worker_init_fn = rngs = WorkerRngs(loader)
-    rngs.starts_idle, generators = True, Generators(loader)
-    before = generators.get()
-    rngs.begin_epoch(())
-    _start(loader)
-    rngs.begin_epoch(states)
+    before = (generators := Generators(loader)).get()
+    handover.start_idle(loader)
+    handover.give(_start(loader), states)
     generators.set(before)
 
 

@@ -1,0 +1,288 @@
+"""Persistent workers go on from the DataLoader to a wrapper, and from one wrapper to the next."""
+
+import copy
+import gc
+import itertools
+import multiprocessing
+import os
+import pickle
+import random
+import signal
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torchvision.transforms import v2
+
+from prefetch import PrefetchLoader, optimize
+from tests.engine.support import assert_as_plain
+from tests.source.test_copying import stateful
+from tests.support import eventually
+from tests.vision.datasets import Pictures
+from tests.vision.test_loaders import web_loader
+
+RNG = np.random.default_rng(0)
+
+
+def helper():
+    return RNG.random()
+
+
+class Step:
+    def __init__(self):
+        self.draw = random.Random(0).random
+
+    def __call__(self, values):
+        return [*values, self.draw()]
+
+
+class Drawing(Dataset):
+    """Draws from each kind of RNG that a worker has."""
+
+    def __init__(self):
+        self.transform, self.rng = v2.Compose([Step()]), np.random.RandomState(0)
+
+    def __len__(self):
+        return 9
+
+    def __getitem__(self, index):
+        shared = torch.rand(1).item(), random.gauss(0, 1), np.random.randn()
+        own = helper(), self.rng.randn(), get_worker_info().seed % 1000
+        return torch.tensor(self.transform([index, *shared, *own]))
+
+
+class Stream(IterableDataset):
+    epoch = 0
+
+    def __iter__(self):
+        self.epoch += 1
+        for _ in range(3):
+            yield torch.tensor([self.epoch, random.random()])
+
+
+def persistent(dataset=None, kind=DataLoader, **options):
+    dataset = Drawing() if dataset is None else dataset
+    options = {"num_workers": 2, "shuffle": isinstance(dataset, Drawing)} | options
+    return kind(dataset, persistent_workers=True, **options)
+
+
+def read(loader, limit=None):
+    return [batch.tolist() for batch in itertools.islice(loader, limit)]
+
+
+class Subclass(DataLoader):
+    pass
+
+
+SOURCES = {
+    "indexed": persistent,
+    "stream": lambda: persistent(Stream(), num_workers=1),
+    "subclass": lambda: persistent(kind=Subclass),
+    "torchdata": lambda: persistent(kind=stateful()),
+    "torchdata's stream": lambda: persistent(Stream(), stateful(), num_workers=1),
+    "webdataset": lambda: persistent(Stream(), web_loader, num_workers=1).map(torch.neg),
+}
+
+
+@pytest.mark.parametrize("wrap", [PrefetchLoader, optimize])
+@pytest.mark.parametrize("make", SOURCES.values(), ids=SOURCES)
+def test_a_look_at_the_loader_and_then_a_new_wrapper_for_each_epoch(make, wrap):
+    def program(wrap):
+        seen = read(source := make(), 1)
+        return seen + [read(wrap(source), limit) for limit in (None, 2, None)], random.random()
+
+    assert_as_plain(program, wrap=wrap)
+
+
+def test_spawned_workers():
+    def program(wrap):
+        options = {"collate_fn": torch.rand, "multiprocessing_context": "spawn"}
+        source = persistent([1, 2, 3], num_workers=1, **options)
+        return read(source, 1) + read(wrap(source))
+
+    assert_as_plain(program)
+
+
+def test_the_loaders_own_workers_go_on_undisturbed():
+    def program(wrap):
+        batches = iter(source := persistent())
+        seen = read(batches, 1)
+        if (loader := wrap(source)) is not source:
+            loader.state_dict()  # which asks those workers
+        return seen + read(batches)
+
+    assert_as_plain(program)
+
+
+@pytest.mark.parametrize("batches", [0, 1])
+def test_a_resume_goes_on_from_the_states_that_were_taken_over(batches):
+    read(source := persistent(), 1)
+    loader = PrefetchLoader(source, "cpu")
+    epoch = itertools.chain(loader)  # which calls `iter()` at its first `next()`
+    read(epoch, batches)
+    state, rest = loader.state_dict(), read(epoch)
+    (resumed := PrefetchLoader(persistent(), "cpu")).load_state_dict(state)
+    assert read(resumed) == rest
+
+
+def test_other_settings_start_workers_that_repeat_no_draw():
+    read(source := persistent(num_workers=1, shuffle=False), 1)
+    epochs = [read(PrefetchLoader(source, "cpu", depth=depth)) for depth in (1, 2, 3)]
+    assert len({batch[0][1] for epoch in epochs for batch in epoch}) == 27
+
+
+class Lazy(Dataset):
+    """Sets itself up with its first sample, and then counts."""
+
+    rng = None
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        if self.rng is None:
+            self.rng, self.counter = random.Random(get_worker_info().seed), itertools.count()
+        return torch.tensor([os.getpid(), next(self.counter), self.rng.randrange(99)])
+
+
+@pytest.mark.parametrize("wrap", [PrefetchLoader, optimize])
+def test_a_new_wrapper_has_the_very_workers_of_the_last(wrap, device):
+    source, seen = persistent(Lazy(), num_workers=1), []
+    for _ in range(3):
+        batches = iter(wrap(source, device, transform=lambda batch: batch))  # the last is alive
+        seen += [row for (row,) in read(batches)]
+    assert [row[:2] for row in seen] == [[seen[0][0], count] for count in range(12)]
+
+
+def test_a_new_wrapper_ends_the_epoch_of_the_last():
+    next(batches := iter(PrefetchLoader(source := persistent(), "cpu")))
+    assert len(read(PrefetchLoader(source, "cpu"))) == 9
+    with pytest.raises(RuntimeError, match="a newer one has restarted"):
+        next(batches)
+
+
+def test_taking_over_skips_no_setup_of_a_datasets():
+    read(source := persistent(Lazy()), 1)
+    assert len(read(PrefetchLoader(source, "cpu"))) == 4
+
+
+def test_taking_over_from_workers_with_more_rngs_than_there_is_room_for():
+    def add_rngs(_):
+        get_worker_info().dataset.many = [random.Random(seed) for seed in range(99)]
+
+    def program(wrap):
+        read(source := persistent(worker_init_fn=add_rngs), 1)
+        return read(wrap(source))
+
+    assert_as_plain(program)
+
+
+def shut_down(loader):
+    loader._iterator._shutdown_workers()
+    loader._iterator = None
+
+
+@pytest.mark.parametrize("on_wrapper", [False, True])
+def test_a_reset_starts_workers_with_a_new_seed(on_wrapper):
+    def program(wrap):
+        before = set(multiprocessing.active_children())
+        seen = read(loader := wrap(source := persistent()))
+        shut_down(loader if on_wrapper else source)  # as Lightning and scripts do
+        assert set(multiprocessing.active_children()) <= before
+        return seen + read(wrap(source))
+
+    assert_as_plain(program)
+
+
+@pytest.mark.parametrize("name", ["stream", "webdataset"])
+def test_after_close_there_are_no_workers_and_a_seed_repeats_the_run(name):
+    def run():
+        torch.manual_seed(0)
+        with optimize(source, "cpu") as loader:
+            seen = read(loader)
+        assert set(multiprocessing.active_children()) <= before
+        return seen
+
+    before, source = set(multiprocessing.active_children()), SOURCES[name]()
+    assert run() == run()
+
+
+def timms_loader():
+    create = pytest.importorskip("timm.data").create_loader
+    return create(Pictures(None, length=4), 8, 2, num_workers=1, device=torch.device("cpu"))
+
+
+def resumed(source):
+    read(loader := optimize(source, "cpu"), 1)
+    loader.load_state_dict(loader.state_dict())
+    return loader
+
+
+@pytest.mark.parametrize("name", [*SOURCES, "timm", "resumed"])
+def test_the_workers_go_with_the_dataloader_without_a_collection(name):
+    before = set(multiprocessing.active_children())
+    source = (SOURCES | {"timm": timms_loader, "resumed": persistent})[name]()
+    gc.disable()
+    try:
+        assert list(resumed(source) if name == "resumed" else optimize(source, "cpu"))
+        assert set(multiprocessing.active_children()) - before
+        del source
+        assert eventually(lambda: set(multiprocessing.active_children()) <= before)
+    finally:
+        gc.enable()
+
+
+def test_the_dataloader_still_iterates_and_copies():
+    expected = read(PrefetchLoader(source := persistent([1, 2, 3]), "cpu"))
+    for same in (pickle.loads(pickle.dumps(source)), copy.deepcopy(source), source):
+        assert read(same) == expected
+
+
+def test_a_copy_of_the_dataloader_with_another_dataset_gets_its_own_workers():
+    read(PrefetchLoader(source := persistent([1, 2]), "cpu"))
+    vars(other := copy.copy(source))["dataset"] = [3, 4]
+    assert read(PrefetchLoader(other, "cpu")) == [[3], [4]]
+
+
+def test_a_state_from_before_the_first_epoch_starts_cold():
+    state = PrefetchLoader(persistent(), "cpu").state_dict()
+    read(source := persistent(), 1)
+    (loader := PrefetchLoader(source, "cpu")).load_state_dict(state)
+    next(batches := iter(loader))
+    state, rest = loader.state_dict(), read(batches)
+    (loader := PrefetchLoader(persistent(), "cpu")).load_state_dict(state)
+    assert read(loader) == rest
+
+
+def test_taking_over_reads_nothing_from_a_stream():
+    class Counter(IterableDataset):
+        count = multiprocessing.Value("i")
+
+        def __iter__(self):
+            for _ in range(3):
+                self.count.value += 1
+                yield torch.tensor(self.count.value)
+
+    source = persistent(Counter(), num_workers=1)
+    assert read(source) + read(PrefetchLoader(source, "cpu")) == [[n] for n in range(1, 7)]
+
+
+def test_a_forked_child_leaves_its_parents_workers_alone():
+    def in_child():
+        assert len(read(PrefetchLoader(source, "cpu"))) == 9
+
+    source = persistent()
+    for loader in (source, PrefetchLoader(source, "cpu")):
+        read(loader, 1)
+        (child := multiprocessing.get_context("fork").Process(target=in_child)).start()
+        child.join()
+        assert child.exitcode == 0 and len(read(loader)) == 9
+
+
+def test_dead_workers_are_not_waited_for():
+    before = set(multiprocessing.active_children())
+    read(source := persistent(num_workers=1))
+    (worker,) = set(multiprocessing.active_children()) - before
+    os.kill(worker.pid, signal.SIGINT)
+    assert len(read(PrefetchLoader(source, "cpu"))) == 9
