@@ -95,6 +95,13 @@ def test_a_stamp_vouches_only_for_a_file_with_a_version(head_of):
     assert not os.path.exists(found.path)
 
 
+def test_a_new_entry_has_its_files_stamp():
+    cache, origin = open_cache(True, None), Encoded(b"")
+    origin.version = b"1"
+    cache.save(origin, "key", np.zeros(1))
+    assert cache.peek(origin.name, "key").is_of(origin)
+
+
 def test_an_array_with_more_axes_than_the_header_has_is_not_stored():
     assert entry.can_hold(np.zeros((1,) * 4)) and not entry.can_hold(np.zeros((1,) * 5))
 
@@ -187,3 +194,63 @@ def test_a_file_is_read_at_once_if_its_entries_may_not_serve(
     file.origin = EncodedFile(path)
     file.read_unless_served()
     assert (file.origin._data is not None) == (is_read and (is_packed or not lacks_kernel))
+
+
+def test_a_file_that_holds_a_descriptor_is_read_at_once(policy, tmp_path):
+    (path := tmp_path / "a.jpg").write_bytes(DATA)
+    file = hit(policy, origin=EncodedFile(path))
+    file.origin = EncodedFile(path)
+    file.origin.preload(1)
+    file.read_unless_served()
+    assert not file.origin.is_open
+
+
+def test_the_bytes_of_a_mode_that_plans_lack_are_one_channel(policy):
+    rows = np.ones((64, 2 * 96), np.uint8)
+    pixels, _ = hit(policy, rows, NOTES._replace(mode="I;16")).decode(BOX, 1)
+    np.testing.assert_array_equal(pixels, rows[None], strict=True)
+
+
+def miss(policy, can_reduce=True):
+    decoding = Decoding(formats.check, "key", can_reduce)
+    return CachedFile(Encoded(DATA), decoding, policy, "key", Notes(SIZE, "RGB", True, b"opened"))
+
+
+def test_a_file_whose_reader_cannot_reduce_is_no_draft(policy):
+    policy.is_draft = True
+    assert miss(policy).is_draft and not miss(policy, can_reduce=False).is_draft
+
+
+@pytest.mark.parametrize(
+    ("is_draft", "scales", "main", "further"),
+    [(False, (1, 2), WHOLE, "1/2"), (False, (2, 1), WHOLE, None), (True, (2, 1), "1/2", WHOLE)],
+)
+def test_which_scale_gets_the_main_entry(policy, is_draft, scales, main, further):
+    policy.is_draft = is_draft
+    policy.prefers_packed = lambda *_: True
+    file = miss(policy)
+    for scale in scales:
+        file.keep(scale)
+        assert file.decode((0, 0, 9, 9), scale)[0].shape == (3, 64 // scale, 96 // scale)
+    stored = notes_of(policy.cache.find(file.origin, "key"))
+    assert stored == file.notes and (stored.recipe, stored.opened) == (main, b"opened")
+    if further:
+        stored = notes_of(policy.cache.find(file.origin, f"key {further}"))
+        assert (stored.recipe, stored.opened) == (further, b"")
+
+
+@pytest.mark.parametrize("prefers_packed", [False, True])
+@pytest.mark.parametrize(("is_kept", "has_room"), [(False, True), (True, False)])
+def test_only_the_box_is_decoded_of_what_is_not_stored(policy, prefers_packed, is_kept, has_room):
+    policy.prefers_packed, policy.cache.has_room = lambda *_: prefers_packed, lambda *_: has_room
+    file = miss(policy)
+    if is_kept:
+        file.keep(1)
+    assert file.decode((0, 0, 9, 9), 1)[1] == (0, 0, 9, 9)
+    assert policy.cache.find(file.origin, "key") is None
+
+
+def test_a_miss_has_no_entry_to_compare_with(policy):
+    file = miss(policy)
+    policy.cache.save(file.origin, "key 1/2", ROWS[::2, ::2], NOTES.pack())
+    assert file.find("1/2") is None and file.data == DATA

@@ -78,6 +78,15 @@ def test_the_scale_of_a_draft(name):
 
 
 @pytest.mark.parametrize(
+    ("size", "side", "scales"),
+    [((800, 400), 60, (2, 4)), ((800, 400), 300, (1, 1)), ((8000, 100), 60, (1, 1))],
+)
+def test_the_scales_of_other_crops_leave_the_shorter_side_enough(size, side, scales):
+    operations = Crop((0, 0, 90, 90)), resize(side, side)
+    assert EncodedImage(Recorder(size), is_draft=True).draft(operations)[1] == scales
+
+
+@pytest.mark.parametrize(
     ("decoder", "is_draft"),
     [(Recorder(), False), (Recorder(can_reduce=False), True), (Recorder((63, 400)), True)],
     ids=["exact", "a decoder that cannot", "too narrow"],

@@ -217,6 +217,16 @@ def test_a_header_that_the_kernel_takes(name):
     assert library.check(data)[:2] == (24, 40)  # It stands in for the kernel.
 
 
+def test_a_component_whose_dc_and_ac_slots_differ_is_skipped_by_its_own_table():
+    def swapped(code, content):
+        is_ac = code == DHT and content[0] >> 4
+        return code, bytes([content[0] ^ 1]) + content[1:] if is_ac else content
+
+    file = File([swapped(*each) for each in COLOUR.segments], COLOUR.rest)
+    data, box = bytes(file.setting(SOS, 2, 0x01, 2, 0x10, 3, 0x10)), (20, 36, 24, 40)
+    assert_same_within(box, kernels.find("jpeg")(data).decode(box), pillows_pixels(GOOD))
+
+
 def one_row(*intervals, blocks=8):
     """A gray file with a row of blocks for the bits of each restart interval.
 
@@ -324,6 +334,10 @@ def test_other_large_files_are_not_taken_for_such():
     assert library.check(with_rising_dc(2000, 2000)).width == 2000
     with pytest.raises(formats.Unsupported, match="overflow"):  # by the default tables
         library.check(bytes(sized(PROGRESSIVE, 9000, 9000, SOF2)))
+
+
+def test_the_search_for_dc_tables_ends_with_the_file():
+    assert list(library._dc_symbols(with_rising_dc(64, 8).removesuffix(END))) == [0, 15]
 
 
 CODING, LAYOUT, SIZE, DAMAGED = "of a rare coding", "rare layout", "of a size", "^a damaged"

@@ -191,6 +191,7 @@ def outcome(function, box):
         return OSError
 
 
+@pytest.mark.timeout(20)
 @pytest.mark.parametrize("name", BADLY_WRITTEN)
 def test_a_bad_stream_gives_what_pillow_gave_at_the_time_of_the_check(name, monkeypatch):
     deflated, box = BADLY_WRITTEN[name]

@@ -93,6 +93,7 @@ def test_a_file_that_the_kernel_takes(data, monkeypatch):
     assert report.paths == {("decode", True, "isal"): 1}
 
 
+@pytest.mark.timeout(20)
 @pytest.mark.parametrize(
     "deflated",
     [STREAM[:-4], STREAM[:-4] + bytes(4), zlib.compress(ROWS.tobytes() + b"\0")],
