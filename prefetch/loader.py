@@ -53,7 +53,7 @@ class PrefetchLoader(Generic[Batch]):
     """Yields the batches of `loader` on `device`, preparing each while the one before is used.
 
     Args:
-        loader: A DataLoader, or any iterable of batches. It is not modified.
+        loader: A DataLoader, or any iterable of batches. Its settings are not changed.
         device: Where batches go. None is `get_device()`.
         mean, std, max_value, channel_dim, dtype, channels_last: Make a `Normalize` for the images.
         images: The field or fields to normalize, such as `"image"`, `0` or `"views.*"`.

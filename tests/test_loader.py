@@ -73,11 +73,14 @@ def test_an_unsized_source_has_no_length_but_is_true(source):
     assert not PrefetchLoader([], "cpu")
 
 
-def test_the_users_loader_is_not_modified():
-    source = numbered_loader(num_workers=1, persistent_workers=True)
-    before = dict(vars(source))
-    list(PrefetchLoader(source, "cpu"))
-    assert vars(source) == before
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_users_loader_changes_only_as_by_its_own_epoch(persistent):
+    def changes(wrap):
+        before = dict(vars(source := numbered_loader(num_workers=1, persistent_workers=persistent)))
+        list(wrap(source))
+        return [name for name, value in vars(source).items() if before.get(name) is not value]
+
+    assert changes(lambda source: PrefetchLoader(source, "cpu")) == changes(iter)
 
 
 @pytest.mark.parametrize(

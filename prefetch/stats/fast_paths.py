@@ -2,6 +2,7 @@
 
 import weakref
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,8 +11,11 @@ from prefetch.device import has_streams
 from prefetch.extension import Extension
 from prefetch.normalize import Normalize
 from prefetch.source import prospects, traits
+from prefetch.stats.figures import CacheFigures
 from prefetch.transport.arena import Status
 from prefetch.transport.buffers import SharedBuffers
+
+_COUNTS = "hits", "misses", "packed"
 
 
 class FastPaths:
@@ -22,6 +26,7 @@ class FastPaths:
 
     is_persistent = is_indexed = has_transform = False
     depth: int | None = None
+    _cache_before: CacheFigures | None = None
     _loader: "weakref.ref[Any] | None" = None
 
     def __init__(
@@ -34,6 +39,7 @@ class FastPaths:
         self._why_no_thread: str | None = "not started"
         self._why_not_shared: str | None = "not started"
         self._shared: Status | None = None
+        self._cache_before = extension.cache_figures()  # an earlier wrapper's, of the same workers
 
     def update(
         self,
@@ -65,6 +71,13 @@ class FastPaths:
         loader = self._loader and self._loader()
         is_optimized = self.extension.speeds_up_images
         return not is_optimized and loader is not None and prospects.could_help(loader)
+
+    def cache_figures(self) -> CacheFigures | None:
+        now, before = self.extension.cache_figures(), self._cache_before
+        if now is None or before is None:
+            return now
+        counts = {name: getattr(now, name) - getattr(before, name) for name in _COUNTS}
+        return replace(now, **counts)
 
     def as_dict(self) -> dict[str, str]:
         no_streams = None if has_streams(self.device) else f"{self.device.type} has none"

@@ -49,7 +49,7 @@ def describe(epoch: int | None, figures: Figures, paths: FastPaths) -> str:
             rows["most to gain"] = f"over {_MOST_GAIN}x, as the loop does little but wait"
         rows["try next"] = advise(figures, paths)
     rows |= {name.replace("_", " "): state for name, state in paths.as_dict().items()}
-    if (cache := paths.extension.cache_figures()) is not None:
+    if (cache := paths.cache_figures()) is not None:
         rows["cache use"] = str(cache)
     if files := paths.extension.unreadable_files():
         more = ", ..." if len(files) > _FILES_SHOWN else ""

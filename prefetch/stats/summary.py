@@ -84,7 +84,7 @@ class Stats:
     @property
     def cache(self) -> CacheFigures | None:
         """The hits, size and budget of `optimize`'s cache, or None without one."""
-        return self._paths.extension.cache_figures()
+        return self._paths.cache_figures()
 
     @property
     def unreadable_files(self) -> list[str]:
