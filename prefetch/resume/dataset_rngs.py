@@ -15,11 +15,16 @@ from prefetch.resume import attributes, plain
 from prefetch.resume.attributes import Path
 
 _ROOTS = "dataset", "modules"  # at which a path starts. The names are in the saved format
-_NEAREST_OBJECTS = 2000  # as each new worker searches
+# Each new worker searches, and then notes what it has found after each batch.
+_NEAREST_OBJECTS, _FIRST_MEMBERS, _MOST_RNGS = 1000, 100, 100
 
 
-def find(dataset: Any) -> Iterator[Path]:
+def find(dataset: Any) -> list[Path]:
     """The paths to its RNGs. An `epoch` that a stream counts itself is one: it seeds shuffles."""
+    return [] if type(dataset) in (list, tuple) else list(islice(_search(dataset), _MOST_RNGS))
+
+
+def _search(dataset: Any) -> Iterator[Path]:
     counts_epochs = isinstance(dataset, IterableDataset) and not hasattr(dataset, "set_epoch")
     found: list[tuple[Path, Any]] = [(("dataset",), dataset)]
     seen = {id(dataset), *map(id, attributes.GLOBAL_RNGS)}
@@ -64,7 +69,7 @@ def _starts(dataset: Any) -> dict[str, Any]:
 
 def _parts(path: Path, owner: Any) -> list[tuple[Path, Any]]:
     """Its members, and the global RNGs and functions that its code names, if the program's."""
-    parts = [((*path, key), value) for key, value in attributes.members(owner)]
+    parts = [((*path, key), value) for key, value in attributes.members(owner)[:_FIRST_MEMBERS]]
     if inspect.ismethod(owner) or inspect.isbuiltin(owner):  # such as `rng.random`
         parts.append(((*path, "__self__"), owner.__self__))
     methods = (vars(base).values() for base in type(owner).__mro__ if is_programs(base))

@@ -137,9 +137,8 @@ class Snapshots:
         if traits.is_in_memory(loader := self._loader):  # a list of batches has no shuffle
             return {}
         values = AttributeSearch(loader).values
-        if traits.is_indexed(loader) and not (
-            traits.has_workers(loader) or traits.is_stateful(loader)
-        ):
+        loads_here = traits.is_indexed(loader) and not traits.has_workers(loader)
+        if loads_here and not traits.is_stateful(loader):
             values |= dataset_rngs.read(loader.dataset, dataset_rngs.find(loader.dataset))
         return values
 

@@ -47,8 +47,7 @@ class Generators:
         if "python" in states:
             PYTHON_RNG.setstate(states["python"])
         if states.get("numpy"):
-            kind, key, position, has_gauss, gauss = states["numpy"]
-            NUMPY_RNG.set_state((kind, np.frombuffer(key, np.uint32), position, has_gauss, gauss))
+            set_numpy_state(NUMPY_RNG, states["numpy"])
 
 
 class DatasetGenerators:
@@ -109,8 +108,8 @@ def hashed(data: bytes) -> int:
 PythonMemory = tuple[bytes, float | None]  # the generator's C fields, and its spare Gaussian
 
 
-def python_memory() -> PythonMemory:
-    return _fields_of(PYTHON_RNG, _PYTHON_CORE), vars(PYTHON_RNG)["gauss_next"]
+def python_memory(rng: random.Random = PYTHON_RNG) -> PythonMemory:
+    return _fields_of(rng, _PYTHON_CORE), vars(rng)["gauss_next"]
 
 
 @lru_cache(maxsize=1)
@@ -122,19 +121,24 @@ def python_state(memory: PythonMemory) -> tuple[Any, ...]:
     return rng.getstate()
 
 
-def numpy_state() -> tuple[Any, ...]:
-    """NumPy's global state, with its key as bytes. Empty if its generator has been replaced."""
-    generator = vars(np.random)["get_bit_generator"]()  # public, but missing from the type stubs
+def numpy_state(rng: np.random.RandomState = NUMPY_RNG) -> tuple[Any, ...]:
+    """Its state, with the key as bytes. Empty if its generator has been replaced."""
+    generator = rng._bit_generator  # Only the global one has a public getter.
     if type(generator) is not np.random.MT19937:
         return ()
     key, position = _MT19937.unpack(ctypes.string_at(generator.ctypes.state_address, _MT19937.size))
-    return "MT19937", key, position, *_spare_gaussian(_fields_of(NUMPY_RNG, np.random.RandomState))
+    return "MT19937", key, position, *_spare_gaussian(rng, _fields_of(rng, np.random.RandomState))
 
 
-@lru_cache(maxsize=1)
-def _spare_gaussian(fields: bytes) -> tuple[Any, ...]:
-    """Whether NumPy has one, and its value. They lie somewhere in `fields`."""
-    state: Any = NUMPY_RNG.get_state()
+def set_numpy_state(rng: np.random.RandomState, state: tuple[Any, ...]) -> None:
+    kind, key, position, has_gauss, gauss = state
+    rng.set_state((kind, np.frombuffer(key, np.uint32), position, has_gauss, gauss))
+
+
+@lru_cache(maxsize=128)
+def _spare_gaussian(rng: np.random.RandomState, fields: bytes) -> tuple[Any, ...]:
+    """Whether it has one, and its value. They lie somewhere in `fields`."""
+    state: Any = rng.get_state()
     return tuple(state[3:])
 
 

@@ -1,6 +1,7 @@
 """Carries the random state of a DataLoader's running workers over to a wrapper's new ones."""
 
 import multiprocessing
+import pickle
 import tempfile
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from prefetch import torch_private
 from prefetch.source.generators import RngStates
-from prefetch.source.worker_state import WorkerState, WorkerStates, loads
+from prefetch.source.worker_state import WorkerState, WorkerStates
 
 
 def ask(iterator: Any) -> WorkerStates:
@@ -33,7 +34,7 @@ def ask(iterator: Any) -> WorkerStates:
             if not are_running():
                 return []
             time.sleep(0.001)
-        return [loads(path.read_bytes()) for path in answers]
+        return [pickle.loads(path.read_bytes()) for path in answers]
 
 
 def start_idle(loader: DataLoader[Any]) -> None:

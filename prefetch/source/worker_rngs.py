@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 from prefetch import torch_private
 from prefetch.resume import dataset_rngs
 from prefetch.source.sampling import Filler
-from prefetch.source.worker_state import WorkerState, WorkerStates, loads
+from prefetch.source.worker_state import WorkerState, WorkerStates
 
 # A slot has a tag, the global RNGs, and room for each of the dataset's own.
 _GLOBALS_BYTES, _RNG_BYTES = 12 << 10, 6 << 10
@@ -33,7 +33,7 @@ class WorkerRngs:
         self._epoch = 0  # the parent and each worker count for themselves
         # Its tasks ahead, the last one yielded, two before that, a spare, and the last slot.
         slots = (loader.prefetch_factor or 0) + 5
-        self._most_rngs = len(list(dataset_rngs.find(loader.dataset))) + _SPARE_RNGS
+        self._most_rngs = len(dataset_rngs.find(loader.dataset)) + _SPARE_RNGS
         shape = loader.num_workers, slots, (_GLOBALS_BYTES + self._most_rngs * _RNG_BYTES) // 8
         self._table = torch_private.shared_bytes(8 * math.prod(shape)).view(torch.int64).view(shape)
         self._table.numpy()[:, :, 0] = 0
@@ -80,7 +80,7 @@ class WorkerRngs:
         for slots, tag in zip(self._table.numpy(), tags, strict=True):
             noted = slots[:, 0].copy()
             noted[noted > tag] = 0
-            found.append(loads(slots[noted.argmax(), 1:].tobytes()) if noted.any() else None)
+            found.append(pickle.loads(slots[noted.argmax(), 1:].tobytes()) if noted.any() else None)
         return found
 
 
@@ -96,7 +96,7 @@ class _Recorder:
         self._epoch += 1
         self._tag = self._epoch << _TASK_BITS
         if self._saved[0] == self._tag:
-            self._state.set(loads(self._saved[1:].tobytes()))
+            self._state.set(pickle.loads(self._saved[1:].tobytes()))
 
     def fetch(self, load: Callable[[Any], Any], indices: Any) -> Any:
         try:

@@ -1,20 +1,23 @@
 """What decides a worker's next draws: its global RNGs, its seed, and its dataset's own RNGs."""
 
 import pickle
+import random
 from collections.abc import Sequence
-from itertools import islice
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
 from prefetch.resume import dataset_rngs
 from prefetch.source.generators import (
     Generators,
+    PythonMemory,
     RngStates,
     numpy_state,
     python_memory,
     python_state,
+    set_numpy_state,
     torch_state,
 )
 
@@ -27,14 +30,18 @@ class WorkerState:
 
     def __init__(self, most_rngs: int | None = None) -> None:
         self._worker = cast(Any, get_worker_info())
-        self._paths = list(islice(dataset_rngs.find(self._worker.dataset), most_rngs))
+        self._paths = dataset_rngs.find(self._worker.dataset)[:most_rngs]
 
     def dumps(self) -> bytes:
+        """A pickle of the states. It is quick enough for each batch."""
+        states = {
+            "torch": torch_state(torch.default_generator),
+            "numpy": numpy_state(),
+            "python": _Loaded(python_state, python_memory()),
+            "seed": self._worker.seed,
+        }
         own = dataset_rngs.read(self._worker.dataset, self._paths)
-        states = {"torch": torch_state(torch.default_generator), "numpy": numpy_state()}
-        return pickle.dumps(
-            states | {"python memory": python_memory(), "seed": self._worker.seed, "dataset": own}
-        )
+        return pickle.dumps(states | {"dataset": {path: _quick(rng) for path, rng in own.items()}})
 
     def set(self, states: RngStates) -> None:
         Generators().set(states)
@@ -42,9 +49,37 @@ class WorkerState:
         dataset_rngs.restore(self._worker.dataset, states.get("dataset", {}))
 
 
-def loads(data: bytes) -> RngStates:
-    """The result of `WorkerState.dumps`, in the form that checkpoints have."""
-    states: RngStates = pickle.loads(data)
-    if "python memory" in states:
-        states["python"] = python_state(states.pop("python memory"))
-    return states
+class _Loaded:
+    """Is unpickled as the result of a call, which leaves that work to the rare reader."""
+
+    def __init__(self, function: Any, *arguments: Any) -> None:
+        self._call = function, arguments
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call
+
+
+def _quick(rng: Any) -> Any:
+    """The RNG, or what is quicker to pickle, and is unpickled as that."""
+    if type(rng) is random.Random:
+        return _Loaded(_python_rng, python_memory(rng))
+    if type(rng) is np.random.Generator:
+        return _Loaded(_generator, type(rng.bit_generator), rng.bit_generator.state)
+    if type(rng) is np.random.RandomState and (state := numpy_state(rng)):
+        return _Loaded(_numpy_rng, state)
+    return rng
+
+
+def _python_rng(memory: PythonMemory) -> random.Random:
+    (rng := random.Random(0)).setstate(python_state(memory))
+    return rng
+
+
+def _numpy_rng(state: tuple[Any, ...]) -> np.random.RandomState:
+    set_numpy_state(rng := np.random.RandomState(0), state)
+    return rng
+
+
+def _generator(kind: type[np.random.BitGenerator], state: Any) -> np.random.Generator:
+    (bits := kind(0)).state = state
+    return np.random.Generator(bits)

@@ -42,7 +42,8 @@ class WithOwnRngs(Drawing):
         self.steps = [random.Random(0), np.random.default_rng(0), np.random.RandomState(0)]
 
     def __getitem__(self, index):
-        return draws(index) + sum(rng.random() for rng in self.steps)
+        python, *numpys = self.steps  # Gaussians come in pairs, and one is kept
+        return draws(index) + python.gauss(0, 1) + sum(rng.normal() for rng in numpys)
 
 
 class Stream(IterableDataset):
@@ -174,7 +175,7 @@ def test_rngs_that_cannot_be_saved_or_have_no_room_are_left_out():
     def add_rngs(_):
         dataset = get_worker_info().dataset
         dataset.odd = np.random.Generator(OwnBits(0))
-        dataset.many = [random.Random(seed) for seed in range(99)]
+        dataset.many = [random.Random(seed) for seed in range(50)]
 
     batches = iter(loader := build(Drawing, 0, worker_init_fn=add_rngs))
     next(batches)

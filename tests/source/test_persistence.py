@@ -143,7 +143,7 @@ class Lazy(Dataset):
     def __getitem__(self, index):
         if self.rng is None:
             self.rng, self.counter = random.Random(get_worker_info().seed), itertools.count()
-        return torch.tensor([os.getpid(), next(self.counter), self.rng.randrange(99)])
+        return torch.tensor([os.getpid(), next(self.counter), self.rng.randrange(50)])
 
 
 @pytest.mark.parametrize("wrap", [PrefetchLoader, optimize])
@@ -169,7 +169,7 @@ def test_taking_over_skips_no_setup_of_a_datasets():
 
 def test_taking_over_from_workers_with_more_rngs_than_there_is_room_for():
     def add_rngs(_):
-        get_worker_info().dataset.many = [random.Random(seed) for seed in range(99)]
+        get_worker_info().dataset.many = [random.Random(seed) for seed in range(50)]
 
     def program(wrap):
         read(source := persistent(worker_init_fn=add_rngs), 1)
