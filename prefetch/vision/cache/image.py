@@ -4,6 +4,8 @@ from dataclasses import replace
 from functools import partial
 from typing import cast
 
+import numpy as np
+
 from prefetch.forking import cached_property
 from prefetch.vision.cache.file import CachedFile
 from prefetch.vision.formats import Decoder
@@ -70,9 +72,7 @@ class CachedImage:
             scale, _, steps = self._encoded.draft(steps)
         recipe = f"{before} {resize.size} {resize.filter} 1/{scale}"
         if recipe not in self._resized and (policy.has_fixed_resize or file.notes.window):
-            entry, notes = file.find(recipe) or (None, None)
-            if entry and notes and notes.window and (found := policy.cache.read(entry)) is not None:
-                self._resized[recipe] = found, notes.window
+            self._read_resized(recipe, before)
         if recipe in self._resized and (part := _cut(*self._resized[recipe], resize)) is not None:
             return part
         window = policy.window_to_cache(resize, self.size)
@@ -88,6 +88,18 @@ class CachedImage:
         else:
             policy.unconfirmed.append(save)
         return _cut(pixels, window, resize)
+
+    def _read_resized(self, recipe: str, before: Operations) -> None:
+        entry, notes = self._file.find(recipe) or (None, None)
+        if entry is None or notes is None or notes.window is None:
+            return
+        mode, (left, top, right, bottom) = self.mode, notes.window
+        for operation in before:
+            mode = operation.mode or mode
+        expected = np.uint8, [len(mode), bottom - top, right - left]  # Plans trust these.
+        is_sound = (entry.dtype, entry.shape) == expected
+        if is_sound and (pixels := self._policy.cache.read(entry)) is not None:
+            self._resized[recipe] = pixels, notes.window
 
     def _save_resized(self, recipe: str, scale: int, *, was_centred: bool) -> None:
         if self._policy.has_fixed_resize and self._policy.is_centred == was_centred:

@@ -138,6 +138,19 @@ def test_a_cache_of_another_format_is_left_alone(folder, kept, monkeypatch):
     assert all(path.read_bytes() == content for path, content in theirs.items())
 
 
+@pytest.mark.parametrize("spoil", [lambda a: a[:1], lambda a: a[:, 1:], lambda a: a.astype("i2")])
+def test_a_resized_entry_that_is_not_its_window_is_a_miss(folder, kept, spoil, monkeypatch):
+    def save_spoilt(self, origin, recipe, array, *rest):
+        save(self, origin, recipe, spoil(array), *rest)
+
+    save = cache.Cache.save
+    with Pair(ImageFolder(folder, validation()), kept) as pair:
+        with monkeypatch.context() as patch:
+            patch.setattr(cache.Cache, "save", save_spoilt)
+            pair.misses()
+        assert [pair.misses(), pair.misses()] == [COUNT, 0]
+
+
 @pytest.mark.parametrize("change", ["images", "resize", "paths"])
 def test_entries_out_of_date_do_not_fill_a_kept_cache_for_good(folder, kept, change):
     def run(size):
