@@ -7,7 +7,6 @@ from typing import Any
 from prefetch import torch_private
 from prefetch.extension import Extension
 from prefetch.source import traits
-from prefetch.source.copying import Bookmark
 from prefetch.source.workers import Workers
 from prefetch.transport.buffers import SharedBuffers
 
@@ -65,7 +64,7 @@ def release(wrapped: Any, kept: Kept) -> None:
 def own_iterator(loader: Any) -> Any:
     """The one that a DataLoader has started itself, unless a wrapper has taken over from it."""
     iterator = _iterator_of(loader)
-    return None if isinstance(iterator, Bookmark) or hasattr(iterator, _KEPT) else iterator
+    return None if hasattr(iterator, _KEPT) else iterator
 
 
 def _iterator_of(wrapped: Any) -> Any:

@@ -8,6 +8,7 @@ import os
 import pickle
 import random
 import signal
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_in
 from torchvision.transforms import v2
 
 from prefetch import PrefetchLoader, optimize
+from prefetch.source import handover
 from tests.engine.support import assert_as_plain
 from tests.source.test_copying import stateful
 from tests.support import eventually
@@ -90,7 +92,7 @@ SOURCES = {
 def test_a_look_at_the_loader_and_then_a_new_wrapper_for_each_epoch(make, wrap):
     def program(wrap):
         seen = read(source := make(), 1)
-        return seen + [read(wrap(source), limit) for limit in (None, 2, None)], random.random()
+        return seen + [read(wrap(source), limit) for limit in (None, 2, None)], torch.rand(1).item()
 
     assert_as_plain(program, wrap=wrap)
 
@@ -126,10 +128,13 @@ def test_a_resume_goes_on_from_the_states_that_were_taken_over(batches):
     assert read(resumed) == rest
 
 
-def test_other_settings_start_workers_that_repeat_no_draw():
+def test_only_one_wrapper_takes_over_so_no_draw_is_repeated():
     read(source := persistent(num_workers=1, shuffle=False), 1)
-    epochs = [read(PrefetchLoader(source, "cpu", depth=depth)) for depth in (1, 2, 3)]
-    assert len({batch[0][1] for epoch in epochs for batch in epoch}) == 27
+    with PrefetchLoader(source, "cpu") as closed:
+        batches = read(closed)
+    for depth in (1, 2):
+        batches += read(PrefetchLoader(source, "cpu", depth=depth))
+    assert len({batch[0][1] for batch in batches}) == 27
 
 
 class Lazy(Dataset):
@@ -153,6 +158,72 @@ def test_a_new_wrapper_has_the_very_workers_of_the_last(wrap, device):
         batches = iter(wrap(source, device, transform=lambda batch: batch))  # the last is alive
         seen += [row for (row,) in read(batches)]
     assert [row[:2] for row in seen] == [[seen[0][0], count] for count in range(12)]
+
+
+def first_process(loader):
+    return read(loader, 1)[0][0][0]
+
+
+OTHER_SETTINGS = {"depth": 3}, {"shared_buffers": False}, {"channels_last": True}, {"threads": 1}
+
+
+@pytest.mark.parametrize("options", OTHER_SETTINGS, ids=str)
+def test_other_settings_get_other_workers(options):
+    source = persistent(
+        Lazy(), num_workers=1, collate_fn=lambda rows: (rows[0], torch.ones(1, 3, 8, 8))
+    )
+    first, second = (next(iter(optimize(source, "cpu", **each)))[0][0] for each in ({}, options))
+    assert first != second
+
+
+def test_another_device_gets_other_workers(accelerator):
+    source = persistent(Lazy(), num_workers=1)
+    assert first_process(optimize(source, "cpu")) != first_process(optimize(source, accelerator))
+
+
+def test_closing_a_wrapper_leaves_the_workers_of_a_newer_one():
+    read(older := PrefetchLoader(source := persistent(Lazy(), num_workers=1), "cpu"))
+    process = first_process(optimize(source, "cpu"))
+    older.close()
+    assert first_process(optimize(source, "cpu")) == process
+
+
+def test_a_wrapper_that_reads_the_loaders_own_workers_leaves_them_to_be_taken_over():
+    def program(wrap):
+        read(source := persistent(kind=Subclass), 1)
+        is_plain = wrap(source) is source
+        return read(source if is_plain else PrefetchLoader(source, "cpu")) + read(wrap(source))
+
+    assert_as_plain(program, wrap=optimize)
+
+
+def test_an_epoch_that_torchdata_has_begun_for_its_state_is_the_one_that_runs():
+    def program(wrap):
+        (source := persistent(range(9), stateful(), shuffle=True)).state_dict()
+        return read(wrap(source))
+
+    assert_as_plain(program, wrap=optimize)
+
+
+def test_a_stream_that_is_told_its_epoch_keeps_that():
+    class Told(IterableDataset):
+        epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            yield self.epoch
+
+    read(source := persistent(Told(), num_workers=1))
+    (loader := PrefetchLoader(source, "cpu")).set_epoch(5)
+    assert read(loader) == [[5]]
+
+
+def test_an_unread_iterator_of_the_last_wrapper_starts_anew():
+    read(first := PrefetchLoader(source := persistent(), "cpu"))
+    unread = iter(first)
+    assert len(read(PrefetchLoader(source, "cpu"))) == len(read(unread)) == 9
 
 
 def test_a_new_wrapper_ends_the_epoch_of_the_last():
@@ -255,7 +326,8 @@ def test_a_state_from_before_the_first_epoch_starts_cold():
     assert read(loader) == rest
 
 
-def test_taking_over_reads_nothing_from_a_stream():
+@pytest.mark.parametrize("kind", [DataLoader, lambda *a, **k: web_loader(*a, **k).map(abs)])
+def test_taking_over_reads_nothing_from_a_stream(kind):
     class Counter(IterableDataset):
         count = multiprocessing.Value("i")
 
@@ -264,8 +336,8 @@ def test_taking_over_reads_nothing_from_a_stream():
                 self.count.value += 1
                 yield torch.tensor(self.count.value)
 
-    source = persistent(Counter(), num_workers=1)
-    assert read(source) + read(PrefetchLoader(source, "cpu")) == [[n] for n in range(1, 7)]
+    source = persistent(Counter(), kind, num_workers=1)
+    assert read(source) + read(optimize(source, "cpu")) == [[n] for n in range(1, 7)]
 
 
 def test_a_forked_child_leaves_its_parents_workers_alone():
@@ -278,6 +350,21 @@ def test_a_forked_child_leaves_its_parents_workers_alone():
         (child := multiprocessing.get_context("fork").Process(target=in_child)).start()
         child.join()
         assert child.exitcode == 0 and len(read(loader)) == 9
+
+
+def test_an_interrupt_of_the_asking_leaves_the_workers_alive(monkeypatch):
+    def wait_for_the_interrupt(samples):
+        if samples != [0]:
+            interrupted.wait()
+        return torch.tensor(samples)
+
+    interrupted = multiprocessing.Event()
+    read(source := persistent(range(3), num_workers=1, collate_fn=wait_for_the_interrupt), 1)
+    monkeypatch.setattr(handover, "time", Mock(sleep=Mock(side_effect=KeyboardInterrupt)))
+    with pytest.raises(KeyboardInterrupt):
+        iter(PrefetchLoader(source, "cpu"))
+    interrupted.set()
+    assert read(source) == [[0], [1], [2]]
 
 
 def test_dead_workers_are_not_waited_for():
