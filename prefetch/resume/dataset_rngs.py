@@ -20,12 +20,12 @@ _NEAREST_OBJECTS, _FIRST_MEMBERS, _MOST_RNGS = 1000, 100, 100
 
 
 def find(dataset: Any) -> list[Path]:
-    """The paths to its RNGs. An `epoch` that a stream counts itself is one: it seeds shuffles."""
+    """The paths to its RNGs. A stream's `epoch` counts as one, as it may seed the shuffle."""
     return [] if type(dataset) in (list, tuple) else list(islice(_search(dataset), _MOST_RNGS))
 
 
 def _search(dataset: Any) -> Iterator[Path]:
-    counts_epochs = isinstance(dataset, IterableDataset) and not hasattr(dataset, "set_epoch")
+    counts_epochs = isinstance(dataset, IterableDataset)
     found: list[tuple[Path, Any]] = [(("dataset",), dataset)]
     seen = {id(dataset), *map(id, attributes.GLOBAL_RNGS)}
     for owners_path, owner in islice(found, _NEAREST_OBJECTS):  # breadth first, as the list grows

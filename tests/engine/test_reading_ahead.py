@@ -252,12 +252,15 @@ def test_the_next_batch_shows_what_the_step_wrote_to_the_dataset(
     assert_as_plain(program, accelerator, wrap)
 
 
-def test_an_installed_projects_globals_are_watched_too(tmp_path, accelerator):
-    (folder := tmp_path / "site-packages").mkdir()
+@pytest.mark.parametrize(("place", "name"), [("site-packages", "project"), ("src", "code")])
+def test_a_projects_globals_are_watched_whatever_its_place_and_name(
+    place, name, tmp_path, accelerator
+):
+    (folder := tmp_path / place).mkdir()
     (folder / "project.py").write_text("GAIN = 1\ndef draw(): return GAIN")
 
     def program(wrap):
-        draw, seen = runpy.run_path(str(folder / "project.py"))["draw"], []
+        draw, seen = runpy.run_path(str(folder / "project.py"), run_name=name)["draw"], []
         for number, batch in enumerate(wrap(DataLoader(Drawing(draw)))):
             seen.append(batch.tolist())
             draw.__globals__["GAIN"] = number // 5

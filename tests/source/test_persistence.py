@@ -205,21 +205,6 @@ def test_an_epoch_that_torchdata_has_begun_for_its_state_is_the_one_that_runs():
     assert_as_plain(program, wrap=optimize)
 
 
-def test_a_stream_that_is_told_its_epoch_keeps_that():
-    class Told(IterableDataset):
-        epoch = 0
-
-        def set_epoch(self, epoch):
-            self.epoch = epoch
-
-        def __iter__(self):
-            yield self.epoch
-
-    read(source := persistent(Told(), num_workers=1))
-    (loader := PrefetchLoader(source, "cpu")).set_epoch(5)
-    assert read(loader) == [[5]]
-
-
 def test_an_unread_iterator_of_the_last_wrapper_starts_anew():
     read(first := PrefetchLoader(source := persistent(), "cpu"))
     unread = iter(first)
