@@ -152,7 +152,7 @@ def test_a_resized_entry_that_is_not_its_window_is_a_miss(folder, kept, spoil, m
 
 
 @pytest.mark.parametrize("change", ["images", "resize", "paths"])
-def test_entries_out_of_date_do_not_fill_a_kept_cache_for_good(folder, kept, change):
+def test_entries_out_of_date_do_not_fill_a_kept_cache_for_good(folder, kept, change, request):
     def run(size):
         gc.collect()
         time.sleep(TICK)
@@ -160,6 +160,7 @@ def test_entries_out_of_date_do_not_fill_a_kept_cache_for_good(folder, kept, cha
             return pair.misses()
 
     run(20)
+    request.getfixturevalue("settled")  # The next run renews stamps, which must not count as use.
     if change == "images":
         write_images(folder, seed=50)
     if change == "paths":
