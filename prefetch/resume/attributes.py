@@ -14,13 +14,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Sampler
 
-from prefetch.resume import plain
 from prefetch.source import traits
-from prefetch.source.generators import NUMPY_RNG, PYTHON_RNG
+from prefetch.source.generators import GLOBAL_RNGS, is_rng, rng_state, set_rng_state
 
 Path = tuple[Any, ...]
-
-GLOBAL_RNGS = torch.default_generator, PYTHON_RNG, NUMPY_RNG
 
 _SCALARS = (bool, int, float, str, bytes, type(None), np.generic)
 _ARRAYS = (np.ndarray, torch.Tensor)
@@ -70,7 +67,7 @@ class AttributeSearch:
     def _visit(self, value: Any, path: Path, is_samplers: bool) -> None:
         if id(value) in self._seen:
             return
-        if plain.is_rng(value):
+        if is_rng(value):
             self.values[path] = value
         elif is_data(value):
             if is_samplers:
@@ -203,8 +200,8 @@ def assign(starts: dict[str, Any], path: Path, value: Any) -> None:
 def _copy_into(target: Any, value: Any) -> bool:
     if type(target) is not type(value):
         return False
-    if plain.is_rng(target):
-        plain.set_rng_state(target, plain.rng_state(value))
+    if is_rng(target):
+        set_rng_state(target, rng_state(value))
     elif isinstance(target, _ARRAYS) and (target.shape, target.dtype) == (value.shape, value.dtype):
         target[...] = value
     elif isinstance(target, list | deque):

@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from prefetch.installed import is_programs, nested_code
 from prefetch.resume import attributes, plain
 from prefetch.resume.attributes import Path
+from prefetch.source.generators import GLOBAL_RNGS, is_rng
 
 _ROOTS = "dataset", "modules"  # at which a path starts. The names are in the saved format
 # Each new worker searches, and then notes what it has found after each batch.
@@ -27,7 +28,7 @@ def find(dataset: Any) -> list[Path]:
 def _search(dataset: Any) -> Iterator[Path]:
     counts_epochs = isinstance(dataset, IterableDataset)
     found: list[tuple[Path, Any]] = [(("dataset",), dataset)]
-    seen = {id(dataset), *map(id, attributes.GLOBAL_RNGS)}
+    seen = {id(dataset), *map(id, GLOBAL_RNGS)}
     for owners_path, owner in islice(found, _NEAREST_OBJECTS):  # breadth first, as the list grows
         with suppress(Exception):  # An object of the user's may raise anything.
             for path, value in _parts(owners_path, owner):
@@ -47,7 +48,7 @@ def read(dataset: Any, paths: Iterable[Path]) -> dict[Path, Any]:
     for path in paths:
         with suppress(LookupError, AttributeError):
             value = attributes.look_up(starts, path)
-            if plain.is_rng(value) or (path[-1] == "epoch" and type(value) is int):
+            if is_rng(value) or (path[-1] == "epoch" and type(value) is int):
                 values[path] = value
     return values
 
@@ -76,6 +77,6 @@ def _parts(path: Path, owner: Any) -> list[tuple[Path, Any]]:
     for function in filter(inspect.isfunction, chain([owner], *methods)):
         names = function.__globals__ if is_programs(function) else {}
         for name in (name for code in nested_code(function.__code__) for name in code.co_names):
-            if plain.is_rng(value := names.get(name)) or inspect.isfunction(value):
+            if is_rng(value := names.get(name)) or inspect.isfunction(value):
                 parts.append((("modules", names["__name__"], name), value))
     return parts

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from prefetch.source.generators import set_torch_state, torch_state
+from prefetch.source.generators import is_rng, rng_state, set_rng_state
 
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 _CLASSES = (bool, int, float, complex, str, bytes, list, tuple, set, dict, range, slice)
@@ -30,40 +30,12 @@ def loads(data: bytes) -> Any:
     return _Unpickler(io.BytesIO(data)).load()
 
 
-def is_rng(value: Any) -> bool:
-    return type(value) in (
-        torch.Generator,
-        np.random.Generator,
-        np.random.RandomState,
-        random.Random,
-    )
-
-
 def is_portable_rng(value: Any) -> bool:
     """Whether it is an RNG that any process can read, and that `loads` can make again."""
     if type(value) is torch.Generator:
         return value.device.type == "cpu"
     is_numpys = is_rng(value) and type(value) is not random.Random
     return rng_state(value)["bit_generator"] in _BIT_GENERATORS if is_numpys else is_rng(value)
-
-
-def rng_state(rng: Any) -> Any:
-    if isinstance(rng, torch.Generator):
-        return torch_state(rng)
-    if isinstance(rng, np.random.Generator):
-        return rng.bit_generator.state
-    return rng.getstate() if isinstance(rng, random.Random) else rng.get_state(legacy=False)
-
-
-def set_rng_state(rng: Any, state: Any) -> None:
-    if isinstance(rng, torch.Generator):
-        set_torch_state(rng, state)
-    elif isinstance(rng, np.random.Generator):
-        rng.bit_generator.state = state
-    elif isinstance(rng, random.Random):
-        rng.setstate(state)
-    else:
-        rng.set_state(state)
 
 
 class _Pickler(pickle.Pickler):

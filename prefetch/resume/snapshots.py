@@ -7,7 +7,7 @@ from typing import Any
 from prefetch.resume import attributes, dataset_rngs, plain
 from prefetch.resume.attributes import AttributeSearch, Path
 from prefetch.source import traits
-from prefetch.source.generators import Generators
+from prefetch.source.generators import Generators, is_rng
 
 # RNG states by their names in `Generators`, and by their paths the samplers' attributes and the
 # RNGs of a dataset without workers. Those are bytes, or a `_Copy` until they are `serialized`.
@@ -127,7 +127,7 @@ class Snapshots:
                 earlier = since.get(path, self._as_built.get(path))
                 if type(earlier) is _Copy and earlier.equals(value):
                     continue
-            if plain.is_rng(value):
+            if is_rng(value):
                 self._rngs.add(path)
             with suppress(RecursionError):  # not plain after all
                 found[path] = self._capture(path, value, is_large)

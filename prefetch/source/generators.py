@@ -5,7 +5,7 @@ import hashlib
 import pickle
 import random
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import Any
 
@@ -22,7 +22,9 @@ RngStates = dict[str, Any]
 
 PYTHON_RNG: random.Random = vars(random)["random"].__self__
 NUMPY_RNG: np.random.RandomState = vars(np.random)["rand"].__self__
+GLOBAL_RNGS = torch.default_generator, PYTHON_RNG, NUMPY_RNG
 
+_RNG_TYPES = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 _MT19937 = struct.Struct(f"{624 * 4}si")  # NumPy's key and position
 _PYTHON_CORE = random.Random.__mro__[1]  # the class in C, whose fields are only numbers
 
@@ -54,17 +56,17 @@ class DatasetGenerators:
     """Gets and sets the states of those of a dataset's `rngs` that `Generators` does not."""
 
     def __init__(self, loader: Any, rngs: Iterable[Any]) -> None:
-        shared = PYTHON_RNG, NUMPY_RNG, torch.default_generator, *traits.own_generators(loader)
+        shared = *GLOBAL_RNGS, *traits.own_generators(loader)
         own = (rng for rng in rngs if rng not in shared)
         self._rngs = {f"dataset's {index}": rng for index, rng in enumerate(own)}
 
     def get(self) -> RngStates:
-        return {name: pickle.dumps(_STATES[type(rng)][0](rng)) for name, rng in self._rngs.items()}
+        return {name: pickle.dumps(rng_state(rng)) for name, rng in self._rngs.items()}
 
     def set(self, states: Mapping[str, Any]) -> None:
         for name, rng in self._rngs.items():
             if name in states:
-                _STATES[type(rng)][1](rng, pickle.loads(states[name]))
+                set_rng_state(rng, pickle.loads(states[name]))
 
 
 def torch_state(generator: torch.Generator) -> bytes:
@@ -75,17 +77,28 @@ def set_torch_state(generator: torch.Generator, state: bytes) -> None:
     generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
-# How to get and to set each kind of RNG's state.
-_STATES: dict[type, tuple[Callable[[Any], Any], Callable[[Any, Any], Any]]] = {
-    random.Random: (random.Random.getstate, random.Random.setstate),
-    np.random.RandomState: (np.random.RandomState.get_state, np.random.RandomState.set_state),
-    np.random.Generator: (
-        lambda rng: rng.bit_generator.state,
-        lambda rng, state: setattr(rng.bit_generator, "state", state),
-    ),
-    torch.Generator: (torch_state, set_torch_state),
-}
-RNG_TYPES = frozenset(_STATES)
+def is_rng(value: Any) -> bool:
+    """Whether `rng_state` and `set_rng_state` take it."""
+    return type(value) in _RNG_TYPES
+
+
+def rng_state(rng: Any) -> Any:
+    if isinstance(rng, torch.Generator):
+        return torch_state(rng)
+    if isinstance(rng, np.random.Generator):
+        return rng.bit_generator.state
+    return rng.getstate() if isinstance(rng, random.Random) else rng.get_state(legacy=False)
+
+
+def set_rng_state(rng: Any, state: Any) -> None:
+    if isinstance(rng, torch.Generator):
+        set_torch_state(rng, state)
+    elif isinstance(rng, np.random.Generator):
+        rng.bit_generator.state = state
+    elif isinstance(rng, random.Random):
+        rng.setstate(state)
+    else:
+        rng.set_state(state)
 
 
 def new_seed() -> int:

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from prefetch.installed import is_programs, nested_code, package_of
-from prefetch.source.generators import RNG_TYPES
+from prefetch.source.generators import is_rng
 from prefetch.torch_private import without_torch_function
 
 # Beyond these, looking would cost more than reading ahead gains.
@@ -64,7 +64,7 @@ class Watch:
     def _explore(self, found: list[Any]) -> None:
         known = set(map(id, found))
         for value in found:  # breadth first, as the list grows
-            if type(value) in RNG_TYPES:
+            if is_rng(value):
                 self.rngs.append(value)
             elif (look := _look_for(value)) is not None:
                 parts, _ = contents = look()
