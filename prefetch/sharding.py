@@ -46,7 +46,7 @@ def check_type_test(caller: FrameType, wrapped: object) -> None:
 
 
 def only_tests_iter(caller: FrameType) -> bool:
-    """Whether `caller` calls `iter()` only to see that it can, which it spares a DataLoader."""
+    """Whether `caller` is Lightning's check that a loader is iterable, which DataLoaders skip."""
     is_lightning = "lightning" in caller.f_globals.get("__name__", "")
     return is_lightning and caller.f_code.co_name == "_check_dataloader_iterable"
 

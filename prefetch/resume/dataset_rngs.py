@@ -54,7 +54,7 @@ def read(dataset: Any, paths: Iterable[Path]) -> dict[Path, Any]:
 
 
 def restore(dataset: Any, values: Mapping[Path, Any]) -> None:
-    """Set those that it has. To add one could make it skip the setup of its first sample."""
+    """Set the RNGs that exist. Adding one could skip a lazy setup, as in `if self.rng is None`."""
     for path in read(dataset, values):
         attributes.assign(_starts(dataset), path, values[path])
 
@@ -69,7 +69,7 @@ def _starts(dataset: Any) -> dict[str, Any]:
 
 
 def _parts(path: Path, owner: Any) -> list[tuple[Path, Any]]:
-    """Its members, and the global RNGs and functions that its code names, if the program's."""
+    """The owner's members, and the global RNGs and functions that its own code refers to."""
     parts = [((*path, key), value) for key, value in attributes.members(owner)[:_FIRST_MEMBERS]]
     if inspect.ismethod(owner) or inspect.isbuiltin(owner):  # such as `rng.random`
         parts.append(((*path, "__self__"), owner.__self__))

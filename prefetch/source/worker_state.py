@@ -50,7 +50,7 @@ class WorkerState:
 
 
 class _Loaded:
-    """Is unpickled as the result of a call, which leaves that work to the rare reader."""
+    """Unpickles as `function(*arguments)`, so that the call is made only at a save."""
 
     def __init__(self, function: Any, *arguments: Any) -> None:
         self._call = function, arguments
@@ -60,7 +60,7 @@ class _Loaded:
 
 
 def _quick(rng: Any) -> Any:
-    """The RNG, or what is quicker to pickle, and is unpickled as that."""
+    """A stand-in that pickles faster than the RNG, and unpickles as a copy of it."""
     if type(rng) is random.Random:
         return _Loaded(_python_rng, python_memory(rng))
     if type(rng) is np.random.Generator:

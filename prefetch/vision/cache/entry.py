@@ -64,7 +64,8 @@ class Entry(NamedTuple):
         if origin.version:
             with suppress(OSError), io.FileIO(self.path, "r+") as file:
                 file.write(_stamp_of(origin, self.digest))
-                os.utime(self.path, ns=(self.last_used, self.last_used))  # Only a read is a use.
+                # Pruning goes by this time, and must not take the write for a use.
+                os.utime(self.path, ns=(self.last_used, self.last_used))
 
     def read(self, start: int = 0, stop: int | None = None) -> np.ndarray | None:
         """A new array, valid from byte `start` to `stop`. None if that part is damaged or gone."""
