@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, Subset
 from benchmarks.photos import TOLERANCES, WORKERS, epoch, photo_folder
 from benchmarks.pipelines import PIPELINES
 from prefetch import optimize
-from prefetch.vision.cache.origin import SETTLED_NS
+from prefetch.file_versions import SETTLED_NS
 
 ROUNDS = 5
 COLUMNS = {

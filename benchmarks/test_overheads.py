@@ -19,7 +19,7 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks.photos import TO_FLOATS, photo_folder, spread
 from prefetch import optimize
-from prefetch.vision.cache.origin import SETTLED_NS
+from prefetch.file_versions import SETTLED_NS
 
 ALLOWED_MB = 128  # beyond 1.25 times the plain worker's peak
 

@@ -23,8 +23,8 @@ from torchvision.datasets import ImageFolder
 
 from benchmarks.photos import BATCH, TRAINING, VALIDATION, epoch, photo_folder, source, spread
 from prefetch import optimize
+from prefetch.file_versions import SETTLED_NS
 from prefetch.vision import kernels
-from prefetch.vision.cache.origin import SETTLED_NS
 from prefetch.vision.cache.policy import CachePolicy
 from prefetch.vision.read.access import FileAccess
 from prefetch.vision.read.ahead import ReadAhead

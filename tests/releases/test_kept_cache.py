@@ -66,7 +66,7 @@ def test_it_serves_the_plain_loaders_batches(folder, archive_name, reader):
 @pytest.mark.parametrize("archive_name", ["0cd72e8_cache"])
 @pytest.mark.parametrize("reader", ["training", "validation"])
 def test_its_hits_soon_open_no_file(folder, reader, monkeypatch):
-    monkeypatch.setattr(origin, "SETTLED_NS", -1)
+    monkeypatch.setattr("prefetch.file_versions.SETTLED_NS", -1)
     loader = optimize(cases.reading(reader, folder), "cpu", cache=folder / "cache")
     list(loader)
     monkeypatch.setattr(origin.EncodedFile, "_read", lambda _: pytest.fail("read the file"))

@@ -16,7 +16,6 @@ from torchvision import tv_tensors
 from torchvision.transforms import v2
 
 from prefetch import optimize, to_cpu
-from prefetch.vision.cache import origin
 from tests.vision.chains import random_tensor_chain
 from tests.vision.images.support import odd_files
 
@@ -203,7 +202,7 @@ def results(loader):
 
 
 def test_random_programs(tmp_path, monkeypatch):
-    monkeypatch.setattr(origin, "SETTLED_NS", -1)
+    monkeypatch.setattr("prefetch.file_versions.SETTLED_NS", -1)
     monkeypatch.setattr("prefetch.vision.formats.png._MIN_BYTES", 0)
     files = odd_files()
     names = [*files, *["420", "444", "gray", "progressive", "exif-6", "png"] * 8]

@@ -1,18 +1,15 @@
 """What an entry was decoded from, and how to tell that it has not changed since."""
 
-import ctypes
 import io
 import os
 import stat
-import sys
 import threading
-import time
 from contextlib import suppress
-from operator import attrgetter
 from typing import TYPE_CHECKING
 
 from xxhash import xxh3_128_digest
 
+from prefetch.file_versions import current_status, identity_of, version_of
 from prefetch.forking import cached_property
 
 if TYPE_CHECKING:
@@ -20,16 +17,8 @@ if TYPE_CHECKING:
 
 FilePath = str | bytes | os.PathLike
 
-# Timestamps tick as slowly as every 2 s, so a younger file can change again and keep its times.
-SETTLED_NS = 3 * 10**9
-# Windows has no change time, and a copy restores the modification time.
-_HAS_CHANGE_TIME = os.name == "posix"
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 _PRELOAD_CHUNK = 1 << 20
-_statx = getattr(ctypes.CDLL(None), "statx", None) if sys.platform == "linux" else None
-_STATX_OUTPUT = ctypes.create_string_buffer(256)  # which is never read
-_AT_FDCWD, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS = -100, 0x2000, 0x7FF
-_identity_of = attrgetter("st_dev", "st_ino", "st_size", "st_mtime_ns", "st_ctime_ns")
 
 
 def name_of(path: FilePath) -> bytes:
@@ -94,21 +83,19 @@ class EncodedFile(Origin):
         if not self.name.startswith(b"/"):  # Dropping a ".." after a link would name another file.
             self.name, self._path = name_of(path), os.path.join(os.getcwdb(), self._path)
         if opened is None:
-            status = _current_status(self._path)
+            status = current_status(self._path)
         else:
             self._file, self.is_open, status = opened, True, os.fstat(opened.fileno())
         if not stat.S_ISREG(status.st_mode):
             raise OSError(f"{path!r} is not a regular file")
         self.size, self.changed = status.st_size, status.st_ctime_ns
         self._lock = threading.Lock()  # one thread must not close it while another reads
-        self._identity = identity = _identity_of(status)
-        if _HAS_CHANGE_TIME and self.changed and time.time_ns() - max(identity[3:]) > SETTLED_NS:
-            self.version = b"%d %d %d %d %d" % identity
+        self._identity, self.version = identity_of(status), version_of(status)
 
     def is_unchanged(self, path_or_descriptor: FilePath | int) -> bool:
         """Whether the path or descriptor leads to this version of the file."""
         with suppress(OSError):
-            return _identity_of(os.stat(path_or_descriptor)) == self._identity
+            return identity_of(os.stat(path_or_descriptor)) == self._identity
         return False
 
     def preload(self, nbytes: int) -> None:
@@ -162,10 +149,3 @@ class _OwnFile(io.FileIO):
     """Closes without a warning when it is dropped, as one that was read ahead in vain is."""
 
     __del__ = io.FileIO.close
-
-
-def _current_status(path: bytes) -> os.stat_result:
-    """`os.stat`, after a refresh. NFS and FUSE would otherwise answer from memory for a while."""
-    if _statx is not None:
-        _statx(_AT_FDCWD, path, _AT_STATX_FORCE_SYNC, _STATX_BASIC_STATS, _STATX_OUTPUT)
-    return os.stat(path)

@@ -17,7 +17,7 @@ def kept(tmp_path):
 @pytest.fixture
 def settled(monkeypatch):
     """Files count as old at once, so that their timestamps are trusted."""
-    monkeypatch.setattr("prefetch.vision.cache.origin.SETTLED_NS", 0)
+    monkeypatch.setattr("prefetch.file_versions.SETTLED_NS", 0)
 
 
 @pytest.fixture

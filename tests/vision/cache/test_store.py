@@ -110,7 +110,7 @@ def test_an_old_file_is_not_read_and_a_young_one_is(tmp_path, monkeypatch):
     cache = open_cache(True, None)
     cache.save(EncodedFile(tmp_path / "a"), "rgb", np.zeros(3))
     assert [is_read(), is_read()] == [True, True]
-    monkeypatch.setattr("prefetch.vision.cache.origin.SETTLED_NS", 0)
+    monkeypatch.setattr("prefetch.file_versions.SETTLED_NS", 0)
     assert [is_read(), is_read()] == [True, False]
     time.sleep(TICK)
     (tmp_path / "a").touch()
@@ -121,7 +121,7 @@ def test_a_change_within_one_tick_of_the_clock_is_noticed(tmp_path, monkeypatch)
     path, cache = tmp_path / "a", open_cache(True, None)
     path.write_bytes(b"one")
     first = path.stat()
-    monkeypatch.setattr("prefetch.vision.cache.origin._current_status", lambda _: first)
+    monkeypatch.setattr("prefetch.vision.cache.origin.current_status", lambda _: first)
     cache.save(EncodedFile(path), "rgb", np.zeros(3))
     assert load(cache, EncodedFile(path), "rgb") is not None
     path.write_bytes(b"two")

@@ -14,7 +14,6 @@ from torchvision.transforms import functional as v1
 from torchvision.transforms.v2 import functional as v2
 
 from prefetch import optimize
-from prefetch.vision.cache import origin
 from prefetch.vision.formats.png import Png
 from tests.vision.formats.png_files import chunks_of, file_of, png
 from tests.vision.formats.test_png import BADLY_WRITTEN, SIZE, STREAM
@@ -196,7 +195,7 @@ def epoch(loader):
 @pytest.mark.parametrize("mask_to_tensor", [np.array, v1.pil_to_tensor, v1.to_tensor])
 @pytest.mark.parametrize("cache", [False, True])
 def test_a_segmentation_loader(tmp_path, monkeypatch, mask_to_tensor, cache):
-    monkeypatch.setattr(origin, "SETTLED_NS", -1)
+    monkeypatch.setattr("prefetch.file_versions.SETTLED_NS", -1)
     decode, bottoms = Png.decode, []
 
     def record(self, box, scale):

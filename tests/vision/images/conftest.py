@@ -2,7 +2,7 @@ import math
 
 import pytest
 
-from prefetch.vision.cache import open_cache, origin
+from prefetch.vision.cache import open_cache
 
 
 @pytest.fixture
@@ -21,7 +21,7 @@ def any_cache(request):
 @pytest.fixture
 def settled(monkeypatch):
     """Files count as old at once, so that a cache hit reads nothing of them."""
-    monkeypatch.setattr(origin, "SETTLED_NS", -1)
+    monkeypatch.setattr("prefetch.file_versions.SETTLED_NS", -1)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from PIL import Image, ImageOps
 from torchvision.datasets.folder import pil_loader
 from torchvision.transforms import v2
 
-from prefetch.vision.cache import EncodedFile, origin, pillow_state
+from prefetch.vision.cache import EncodedFile, pillow_state
 from prefetch.vision.session import Session
 from tests.vision.images.support import encode, exif, odd_files, optimized, photo
 
@@ -88,7 +88,7 @@ def test_a_hit_opens_with_pillows_attributes(name, write, cache):
 
 
 def test_asking_for_the_size_alone_costs_one_lookup_and_keeps_no_header(write, cache, monkeypatch):
-    monkeypatch.setattr(origin, "SETTLED_NS", 10**12)
+    monkeypatch.setattr("prefetch.file_versions.SETTLED_NS", 10**12)
     path = write(encode(photo(90, 70)))
     monkeypatch.setattr(cache, "peek", lookup := Mock(wraps=cache.peek))
     monkeypatch.setattr(pillow_state, "opened_state", lambda _: pytest.fail("kept the header"))
@@ -128,7 +128,7 @@ def test_a_hit_has_the_header_of_the_file_that_was_loaded(meanwhile, write, cach
 @pytest.mark.parametrize("has_settled", [False, True])
 def test_a_png_is_decoded_once(write, any_cache, monkeypatch, has_settled):
     """It makes the calls that imageio does."""
-    monkeypatch.setattr(origin, "SETTLED_NS", -1 if has_settled else 10**12)
+    monkeypatch.setattr("prefetch.file_versions.SETTLED_NS", -1 if has_settled else 10**12)
     path = write(FILES["png"])
     monkeypatch.setattr(Image.core, "zip_decoder", decoders := Mock(wraps=Image.core.zip_decoder))
     for expected in (1, 1 if any_cache else 2):

@@ -164,7 +164,7 @@ def test_usual_files_get_our_decoders(name, kind, write):
 
 @pytest.mark.parametrize("name", USUAL)
 def test_they_get_the_packed_cache(name, write, cache, monkeypatch):
-    monkeypatch.setattr(origin, "SETTLED_NS", -1)
+    monkeypatch.setattr("prefetch.file_versions.SETTLED_NS", -1)
     data = encode(photo(400, 300, grain=2), exif=exif(3 if "decode_" in name else 6))
     plain = outcome(READERS[name], path := write(data))
     for hits in (0, 1):
@@ -255,7 +255,7 @@ def test_a_library_with_other_pixels_keeps_its_files():
 
 
 def test_a_tensor_that_hits_outlasts_its_file_and_its_entry(write, cache, monkeypatch):
-    monkeypatch.setattr(origin, "SETTLED_NS", -1)
+    monkeypatch.setattr("prefetch.file_versions.SETTLED_NS", -1)
     plain = decode_image(path := write(FILES["420"]))
     with optimized(cache=cache):
         decode_image(path).sum()
@@ -340,7 +340,7 @@ def test_pillows_tiff_hits(kind, write, cache, monkeypatch):
             image.fp is None,
         )
 
-    monkeypatch.setattr(origin, "SETTLED_NS", -1)
+    monkeypatch.setattr("prefetch.file_versions.SETTLED_NS", -1)
     path = write(encode(TIFFS[kind][0], "TIFF", **TIFFS[kind][1]), "image.tif")
     plain = facts()
     for hits in (0, kind not in ("mapped", "turned", "pages")):

@@ -45,7 +45,7 @@ def slow(monkeypatch):
     """Every read counts as slow, and every file as old."""
     monkeypatch.setattr(ahead, "SLOW_SECONDS", -1)
     monkeypatch.setattr(ahead, "_sleeps", lambda: 0)
-    monkeypatch.setattr(origin, "SETTLED_NS", -1)
+    monkeypatch.setattr("prefetch.file_versions.SETTLED_NS", -1)
 
 
 @pytest.fixture
