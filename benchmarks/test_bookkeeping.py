@@ -83,7 +83,7 @@ def test_noting_the_workers_rngs(race, batch_size, monkeypatch):
         return loader
 
     with started() as ours:
-        monkeypatch.setattr("prefetch.torch_private.wrap_workers_fetch", lambda *hooks: None)
+        monkeypatch.setattr("prefetch.torch_private.wrap_workers_fetch", lambda *hooks: int)
         with started() as without:
             seconds = race(partial(epoch, ours), without=partial(epoch, without), rounds=11)
     name = f"Noting the workers' RNGs, batch {batch_size}: x the time"

@@ -31,12 +31,14 @@ class Extension:
         keeps_arrays: Whether NumPy's arrays stay arrays, unless an option asks for work on them.
         is_one_ahead: Whether the user's loader works on batch N+1 before it yields N. To keep the
             order of the random draws, the engine then waits for N+1 too.
+        private_loader: A DataLoader with persistent workers that it runs itself, until `close`.
         function, arguments: The public function that makes such a loader, and its arguments beyond
             the loader's own options. A pickle holds these in place of the extension.
     """
 
     steps: Sequence[Step] = ()
     speeds_up_images = keeps_arrays = is_one_ahead = False
+    private_loader: DataLoader[Any] | None = None
     function: str = "PrefetchLoader"
     arguments: Mapping[str, Any] = {}
 

@@ -1,10 +1,12 @@
 """Every use of a private interface of torch and torchdata. Each has no public counterpart."""
 
+import multiprocessing
+import os
 import queue
 import sys
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from types import SimpleNamespace
@@ -24,6 +26,8 @@ FETCHES = (
 # Every call of a compiled function begins here. Should it go, such a call raises for a lazy tensor.
 COMPILED_CALL = "torch._dynamo.eval_frame", "_callback_from_stance"
 NEW_ITERATOR = "_get_iterator"  # the method by which a DataLoader starts
+# The attribute in which an iterator keeps its scope's state. None says that it is left alone.
+SCOPE_STATE = "_prefetch"
 
 
 def collate_table() -> dict[Any, Any]:
@@ -56,30 +60,79 @@ def index_queues(iterator: Any) -> Any:
     return getattr(iterator, "_index_queues", None)
 
 
-def worker_processes(iterator: Any) -> list[Any]:
-    return [] if getattr(iterator, "_shutdown", True) else list(getattr(iterator, "_workers", ()))
+def running_workers(iterator: Any) -> list[Any]:
+    """The iterator's worker processes. Empty if one has ended, or if they are a parent's."""
+    workers = [] if getattr(iterator, "_shutdown", True) else getattr(iterator, "_workers", [])
+    return workers if set(workers) <= set(multiprocessing.active_children()) else []
 
 
-def call_in_workers(iterator: Any, calls: list[Callable[[], None]]) -> None:
+def has_parents_workers(iterator: Any) -> bool:
+    return any(worker._parent_pid != os.getpid() for worker in getattr(iterator, "_workers", ()))
+
+
+def settings_of(iterator: Any) -> dict[str, Any]:
+    """Those that a DataLoader had as its workers started, and that may have been assigned since."""
+    names = "collate_fn", "num_workers", "prefetch_factor"
+    return {name: getattr(iterator, f"_{name}") for name in names}
+
+
+def move_iterator(old: Any, loader: Any, collate_fn: Any, previous: object) -> None:
+    """Make a running iterator that of `loader`, and keep `previous` until it is restarted.
+
+    It becomes a new object, or whoever holds the old one would get batches meant for another.
+    """
+    from torch.utils.data._utils import signal_handling
+
+    signals, kind = vars(signal_handling), type(old)
+    new: Any = object.__new__(kind)
+    own, reference = vars(new), weakref.ref(new)
+    own.update(vars(old), _index_sampler=loader._index_sampler, _collate_fn=collate_fn)
+    held = [previous, dict(vars(old))]
+
+    def restart(loader: Any) -> None:
+        kind._reset(reference(), loader)
+        held.clear()
+
+    own["_reset"] = restart
+    own.pop("_next_data", None)  # from `map_batches`
+    if SCOPE_STATE in own:
+        own[SCOPE_STATE] = None
+    vars(old).clear()
+    old.__class__ = _MovedIterator
+    signals["_remove_worker_pids"](id(old))
+    signals["_set_worker_pids"](id(new), tuple(worker.pid for worker in new._workers))
+    set_persistent_iterator(loader, new)
+    if new._pin_memory and not loader.pin_memory:  # Its thread would copy each batch once more.
+        new._pin_memory_thread_done_event.set()
+        new._worker_result_queue.put((None, None))
+        new._pin_memory_thread.join()
+        new._pin_memory, new._data_queue = False, new._worker_result_queue
+
+
+def restart_iterator(loader: Any) -> None:
+    loader._iterator._reset(loader)
+
+
+def call_in_workers(iterator: Any, calls: Sequence[Callable[[], None]]) -> None:
     """Have each worker make its call after the tasks that it has. The iterator notices nothing."""
-    queues = iterator._index_queues if worker_processes(iterator) else ()
+    queues = iterator._index_queues if running_workers(iterator) else ()
     for tasks, call in zip(queues, calls, strict=False):
-        tasks.put(_Call(call))
+        tasks.put(Call(_call_and_pass, call))
 
 
-class _Call:
-    """A task that runs as it is unpickled, and then looks to the worker like an empty queue."""
+class Call:
+    """Unpickles as `function(*arguments)`."""
 
-    def __init__(self, call: Callable[[], None]) -> None:
-        self._call = call
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self._call = function, arguments
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _call_and_pass, (self._call,)
+        return self._call
 
 
 def _call_and_pass(call: Callable[[], None]) -> None:
     call()
-    raise queue.Empty
+    raise queue.Empty  # so that the worker takes it for no task
 
 
 def tasks_outstanding(iterator: Any) -> int | None:
@@ -113,35 +166,50 @@ def dataset_and_collate(iterator: Any) -> tuple[Any, Any]:
 class IteratorStandIn:
     """An object that takes the place of a DataLoader's kept iterator."""
 
+    @property
+    def runner(self) -> Any:
+        """The DataLoader that has the workers that it stands for, if any."""
+
     def close(self) -> None:
-        """Stop the workers that it stands for, as scripts ask of the loader's own iterator."""
+        """Stop those workers, as scripts ask of the loader's own iterator."""
+
+    def restart(self, loader: Any) -> None:
+        """Start an epoch. The loader calls this to reuse persistent workers."""
+        loader._iterator = loader._get_iterator()
 
     def _shutdown_workers(self) -> None:
         self.close()
 
     def _reset(self, loader: Any) -> None:
-        """Start new workers. The loader calls this to reuse persistent ones, and there are none."""
-        loader._iterator = loader._get_iterator()
+        self.restart(loader)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of the loader has no iterator."""
         return type(None), ()
 
 
-class Restartable(IteratorStandIn):
-    """Base for an iterator that a DataLoader keeps, as it does one with persistent workers."""
+class _MovedIterator(IteratorStandIn):
+    def __iter__(self) -> Any:
+        return self
 
-    def restart(self) -> None:
-        raise NotImplementedError
-
-    def _reset(self, loader: Any) -> None:
-        self.restart()
+    def __next__(self) -> Any:
+        raise RuntimeError(
+            "This iterator cannot go on: a newer one has taken its persistent workers. Give each "
+            "of the two its own DataLoader."
+        )
 
 
 def map_batches(iterator: Any, function: Callable[[Any], Any]) -> None:
     """Pass each batch of a DataLoader's iterator through `function`, whoever asks for it."""
     next_data, reference = type(iterator)._next_data, weakref.ref(iterator)
     vars(iterator)["_next_data"] = lambda: function(next_data(reference()))
+
+
+def has_held_unread_iterator(loader: Any) -> bool:
+    """Whether its kept iterator has yielded nothing yet, and something else refers to that too."""
+    is_held = sys.getrefcount(persistent_iterator(loader)) > 2  # the loader's, and the argument
+    iterator = persistent_iterator(loader)
+    return iterator is not None and is_held and not getattr(iterator, "_num_yielded", 0)
 
 
 def has_unread_iterator(loader: Any) -> bool:
@@ -278,36 +346,74 @@ def constant_when_compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     return function
 
 
-def wrap_workers_fetch(
-    begin_epoch: Callable[[], None], fetch: Callable[[Callable[[Any], Any], Any], Any]
-) -> None:
-    """Have this worker call `begin_epoch` before each epoch, and `fetch(load, indices)` for a task.
+Fetch = Callable[[Callable[[Any], Any], Any], Any]  # called as `fetch(load, indices)` for a batch
 
-    Call it from a `worker_init_fn`.
+
+def wrap_fetch(iterator: Any, fetch: Fetch) -> None:
+    """Have an iterator without workers load its batches through `fetch`."""
+    if (fetcher := vars(iterator).get("_dataset_fetcher")) is not None:
+        iterator._dataset_fetcher = _wrapped(fetcher, fetch)
+
+
+def wrap_workers_fetch(begin_epoch: Callable[[], None], fetch: Fetch) -> Callable[[], None]:
+    """Have this worker call `begin_epoch` before each epoch, and load through `fetch`.
+
+    Returns a function that undoes it.
     """
-    kinds, worker = vars(torch.utils.data)["_DatasetKind"], torch.utils.data.get_worker_info()
-    create = kinds.create_fetcher
 
-    def create_fetcher(kind: int, dataset: Any, *settings: Any) -> Any:
-        if worker is None or dataset is not worker.dataset:  # a DataLoader inside the dataset
-            return create(kind, dataset, *settings)
+    def create_fetcher(create: Callable[[Any], Any], collate_fn: Any) -> Any:
         begin_epoch()
-        return SimpleNamespace(fetch=partial(fetch, create(kind, dataset, *settings).fetch))
+        return _wrapped(create(collate_fn), fetch)
+
+    return _hook_fetchers(create_fetcher)
+
+
+def replace_workers_collate(collate_fn: Any) -> Callable[[], None]:
+    """Have this worker collate by it from its next epoch on. Returns a function that undoes it."""
+    return _hook_fetchers(lambda create, _: create(collate_fn))
+
+
+def workers_collate() -> Any:
+    """The `collate_fn` that this worker has started with. Only its loop has that."""
+    frame: Any = sys._getframe()
+    while frame.f_code.co_name != "_worker_loop":
+        frame = frame.f_back
+    collate_fn = (variables := frame.f_locals)["collate_fn"]
+    if type(variables) is dict:  # a copy, which would keep the others alive
+        variables.clear()
+    return collate_fn
+
+
+def _wrapped(fetcher: Any, fetch: Fetch) -> Any:
+    def load(indices: Any) -> Any:
+        return fetcher.fetch(indices)  # looked up now, as `vision` may have patched it since
+
+    return SimpleNamespace(dataset=fetcher.dataset, fetch=partial(fetch, load))
+
+
+def _hook_fetchers(hook: Callable[[Callable[[Any], Any], Any], Any]) -> Callable[[], None]:
+    kinds, worker = vars(torch.utils.data)["_DatasetKind"], torch.utils.data.get_worker_info()
+    original = kinds.create_fetcher
+
+    def create_fetcher(kind: int, dataset: Any, is_batched: bool, collate: Any, drop: bool) -> Any:
+        def create(collate_fn: Any) -> Any:
+            return original(kind, dataset, is_batched, collate_fn, drop)
+
+        is_workers = worker is not None and dataset is worker.dataset  # and no DataLoader's in it
+        return hook(create, collate) if is_workers else create(collate)
 
     kinds.create_fetcher = staticmethod(create_fetcher)
+    return partial(setattr, kinds, "create_fetcher", staticmethod(original))
 
 
-def idle_in_first_epoch() -> None:
-    """Have this worker load nothing in its first epoch. Call it last in a `worker_init_fn`."""
-    kinds = vars(torch.utils.data)["_DatasetKind"]
-    create = kinds.create_fetcher
+def is_at_epochs_end(state: Any) -> bool:
+    """Whether this is a state that a `StatefulDataLoader` has saved after its last batch."""
+    return bool(state and state.get("_iterator_finished"))
 
-    def create_fetcher(*arguments: Any) -> Any:
-        kinds.create_fetcher = staticmethod(create)
-        (fetcher := create(*arguments)).fetch = lambda indices: None
-        return fetcher
 
-    kinds.create_fetcher = staticmethod(create_fetcher)
+def torchdatas_replays(state: Any) -> int:
+    """How many batches a `StatefulDataLoader` loads again as it resumes from this state."""
+    return int(state.get("_steps_since_snapshot", 0))
 
 
 def mark_generator(generator: torch.Generator) -> None:

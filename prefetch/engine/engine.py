@@ -20,6 +20,7 @@ from prefetch.resume import compatibility, format, saving
 from prefetch.resume.progress import Progress
 from prefetch.source import traits
 from prefetch.source.opening import Source
+from prefetch.source.persistence import RESTARTED
 from prefetch.stats.fast_paths import FastPaths
 from prefetch.stats.summary import Stats
 from prefetch.transfer.stream import COPIES_IN_FLIGHT
@@ -72,9 +73,9 @@ class Engine:
         self._warn_once_if_unsharded()
         independent = traits.has_independent_iterators(self.source.loader)
         if independent is False:
-            self._stop_reading("a newer one has restarted the source, which serves one at a time")
+            self._stop_reading(RESTARTED)
         elif independent is None and all(epoch.is_closed for epoch in self._epochs):
-            self._wait_for_closed_reader()
+            self.source.kept.wait_for_closed_reader()
 
     def add_epoch(self, epoch: Epoch) -> None:
         """Track an epoch that has started, so that `close` and later epochs can stop it."""
@@ -84,8 +85,8 @@ class Engine:
 
     def state_dict(self, *, without_last: int = 0) -> dict[str, Any]:
         """The position after the last batch yielded, or `without_last` batches before that."""
-        if self.progress.current is None and self.source.is_warm:  # its workers are asked
-            self._wait_for_closed_reader()
+        if self.progress.current is None and self.source.is_warm:  # its workers are drained
+            self.source.kept.wait_for_closed_reader()
         saved = saving.save(self.progress, self.source, without_last=without_last)
         return format.encode(saved, rank_and_world_size()[0])
 
@@ -133,19 +134,12 @@ class Engine:
         self.source.loader.load_state_dict(state)
 
     def _close_iterators(self, because: str) -> None:
-        for epoch in list(self._epochs):
-            epoch.close(because)
-        for iterator in list(self.unread_iterators):
-            iterator.release_source()
+        self.source.kept.close_iterators(because)
         self.one_shot_epoch = None
 
     def _stop_reading(self, because: str) -> None:
         self._close_iterators(because)
-        self._wait_for_closed_reader()
-
-    def _wait_for_closed_reader(self) -> None:
-        if self.source.kept.last_reader is not None:
-            self.source.kept.last_reader.join()
+        self.source.kept.wait_for_closed_reader()
 
     def _warn_once_if_unsharded(self) -> None:
         is_due, self._checks_sharding = self._checks_sharding, False

@@ -55,6 +55,7 @@ class LoaderIterator:
         self._after_iter: Snapshot | None = None  # None for a resumed epoch
         self._sampler_epochs: list[int | None] = []
         self._torchdata_state: Any = None
+        self._is_resumed = False
 
     def open(self) -> Self:
         """Start the source. That consumes the same RNG values as plain `iter()`."""
@@ -104,6 +105,11 @@ class LoaderIterator:
     def __bool__(self) -> bool:
         return True
 
+    @property
+    def is_unread(self) -> bool:
+        """Whether it has opened the source, and has yet to read from it."""
+        return self._opened is not None
+
     def release_source(self) -> None:
         """Let go of workers that have not been read from. `start` would open the source anew."""
         if self._opened is not None:
@@ -119,7 +125,9 @@ class LoaderIterator:
         """Call `iter()` on the source: where a loaded state left it, or for a new epoch."""
         engine = self._engine
         source, progress = engine.source, engine.progress
-        saved = progress.pending
+        if (saved := progress.pending) is not None:
+            source.stop_any_workers()  # which have drawn what the saved run's had not
+            self._is_resumed = True
         if saved is not None and progress.will_resume():
             workers, position = Resumption(source, progress, saved).resume(engine.resumes_strictly)
             self._after_iter = None
@@ -129,9 +137,6 @@ class LoaderIterator:
             elif saved is not None and saved.warm:
                 warm_up(source, progress)
                 worker_rngs = saved.worker_rngs
-            elif saved is None and source.is_warm and source.needs_warm_up:
-                worker_rngs = source.worker_rngs()  # of the workers that ours take over from
-                warm_up(source, progress, is_idle=True)
             workers, position = self._open_new_epoch(worker_rngs)
         get_state = progress.opened(position, workers)
         if source.bookmark is not None:
@@ -142,12 +147,13 @@ class LoaderIterator:
     def _open_new_epoch(self, worker_rngs: WorkerStates) -> tuple[Workers, Position]:
         """Open the source at an epoch's beginning, and record what a checkpoint needs of that."""
         source, progress = self._engine.source, self._engine.progress
-        is_warm = source.is_warm and not source.needs_warm_up  # A loaded state may have had none.
-        position, indices = progress.new_position(is_warm), RecordingIterator()
+        position, indices = progress.new_position(source.is_warm), RecordingIterator()
         position.at_iter = progress.snapshots.take(whole=not progress.is_stateful)
         position.log = indices.log
+        if position.warm and not (source.runs_a_copy or progress.is_stateful):
+            position.note_worker_states(worker_rngs or source.worker_rngs())
         self._torchdata_state = copying.loaded_state(source.loader)  # which `iter()` consumes
-        workers = source.open(indices, worker_rngs)
+        workers = source.open(indices, worker_rngs, is_resumed=self._is_resumed)
         if indices.log.last_draw_due <= 0:
             indices.log.make_last_draw()
         position.has_sampler_proxy = workers.sampler_proxy is not None
@@ -250,8 +256,8 @@ def _make_reader(
     # draw, or read what the step is about to change.
     looks_ahead = engine.depth > 0 and has_streams(device) and not _is_one_ahead(engine, workers)
     if looks_ahead and workers.sampler_proxy is not None and traits.can_repeat_a_read(loader):
-        repeat = workers.sampler_proxy.next_iterator.repeat
-        return SpeculativeReader(*parts, sharing=engine.sharing, repeat=repeat), reason
+        indices = workers.sampler_proxy.next_iterator
+        return SpeculativeReader(*parts, sharing=engine.sharing, indices=indices), reason
     runs_no_code = traits.is_in_memory(loader) or isinstance(workers.feed, WorkerFeed)
     return Reader(*parts, reads_ahead=runs_no_code), reason
 

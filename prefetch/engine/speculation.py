@@ -1,15 +1,15 @@
 """Reading ahead of a DataLoader without workers, whose dataset may share state with the loop."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from prefetch.device import device_module
 from prefetch.engine.reader import Item, Reader
-from prefetch.source import traits
+from prefetch.source import folder, traits
 from prefetch.source.generators import DatasetGenerators, Generators
-from prefetch.source.watch import Watch, disk_writes
+from prefetch.source.sampling import RecordingIterator
+from prefetch.source.watch import Watch
 
 _DEVICE, _DATA = "device", "data"
 
@@ -33,14 +33,12 @@ class SpeculativeReader(Reader):
     What a read has drawn is taken back until its batch is due. The batch is stale if the loop has
     meanwhile drawn from the same RNG, or written to the dataset. Reading ahead then stops for good,
     as it does for a dataset that writes to itself, since such a read cannot be taken back. A file
-    that the loop writes may be one of the dataset's, but is mostly a checkpoint, so that stops it
-    only for the epoch.
+    of the batch that may have changed makes it stale too, and stops it only for the epoch.
     """
 
-    def __init__(self, *work: Any, sharing: Sharing, repeat: Callable[[], None]) -> None:
-        """`repeat` makes the source give its last batch again."""
+    def __init__(self, *work: Any, sharing: Sharing, indices: RecordingIterator) -> None:
         super().__init__(*work)
-        self._sharing, self._repeat, loader = sharing, repeat, sharing.loader
+        self._sharing, self._indices, loader = sharing, indices, sharing.loader
         self._generators, self._datasets = Generators(loader), DatasetGenerators(loader, ())
         self._device_module = device_module(sharing.device)
         self._watch: Watch | None = None
@@ -48,7 +46,8 @@ class SpeculativeReader(Reader):
         self._taken_back: dict[str, Any] = {}  # the states after the read ahead
         self._batch_sizes: list[Any] = []  # at that read
         self._is_ahead = self._may_read_ahead = False
-        self._disk_writes = disk_writes()  # as that read ended. None ends reading ahead
+        self._paths: list[Any] = []  # of that read's files
+        self._versions: list[bytes] | None = []  # of those, as it ended. None ends reading ahead
 
     def get(self) -> Item:
         sharing = self._sharing
@@ -76,7 +75,7 @@ class SpeculativeReader(Reader):
         self._sharing.by_source |= (changed := self._changes())
         self._taken_back = {name: self._states[name] for name in changed - {_DEVICE, _DATA}}
         self._set({name: before[name] for name in self._taken_back})
-        self._disk_writes = disk_writes()
+        self._note_files()
         return item
 
     def deliver(self, item: Item) -> bool:
@@ -88,17 +87,26 @@ class SpeculativeReader(Reader):
                     "Pass depth=0, or change it between epochs."
                 )
             self._sharing.by_loop |= (changed := self._changes())
-            if self._disk_writes != disk_writes():
-                self._disk_writes = None
-            if self._disk_writes is None or not changed.isdisjoint({*taken_back, _DATA}):
-                self._repeat()
+            if self._versions and self._versions != folder.versions(self._paths):
+                self._versions = None
+            if self._versions is None or not changed.isdisjoint({*taken_back, _DATA}):
+                self._indices.repeat()
                 return False
             self._set(taken_back)
         return super().deliver(item)
 
     @property
     def _has_stopped(self) -> bool:
-        return self._disk_writes is None or self._sharing.forbids_reading_ahead
+        return self._versions is None or self._sharing.forbids_reading_ahead
+
+    def _note_files(self) -> None:
+        if self._watch is not None and (known := self._watch.folder) is not None:
+            entry, is_batched = self._indices.last, self._sharing.loader.batch_sampler is not None
+            try:
+                self._paths = known.paths(entry if is_batched else [entry])
+            except (LookupError, TypeError):  # The read has failed of it too.
+                self._paths = []
+            self._versions = folder.versions(self._paths)
 
     def _current_batch_sizes(self) -> list[Any]:
         return [getattr(one, "batch_size", None) for one in traits.samplers(self._sharing.loader)]

@@ -6,8 +6,16 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
+from functools import partial
 from itertools import chain
-from types import ModuleType, SimpleNamespace
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    FunctionType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+)
 from typing import Any
 
 import numpy as np
@@ -24,6 +32,13 @@ _ARRAYS = (np.ndarray, torch.Tensor)
 _CONTAINERS = (list, tuple, dict, set, deque)
 _MOST_STEPS, _MOST_MEMBERS, _MOST_OBJECTS = 7, 4096, 20_000
 _LARGE_LENGTH, _LARGE_BYTES = 100_000, 8 << 20
+_HIDDEN_MEMBERS: dict[type, tuple[str, ...]] = {
+    MethodType: ("__self__",),
+    BuiltinFunctionType: ("__self__",),  # such as `rng.random`
+    FunctionType: ("__closure__", "__defaults__", "__kwdefaults__"),
+    CellType: ("cell_contents",),
+    partial: ("func", "args", "keywords"),
+}
 
 
 def roots(loader: Any) -> dict[str, Any]:
@@ -105,6 +120,11 @@ def members(owner: Any) -> list[tuple[Any, Any]]:
     return [(name, value) for name, value in found if not name.startswith("__")]
 
 
+def hidden_members(owner: Any) -> tuple[str, ...]:
+    """The names of what a function, or a part of one, holds outside its `__dict__`."""
+    return _HIDDEN_MEMBERS.get(type(owner), ())
+
+
 def _is_samplers_part(value: Any) -> bool:
     """Whether the object is a helper of a sampler, whose data is then sampler state too."""
     is_helper = isinstance(value, Iterable) and not hasattr(value, "__getitem__")
@@ -177,7 +197,7 @@ def look_up(starts: dict[str, Any], path: Path) -> Any:
     for key in path[1:]:
         if isinstance(value, _CONTAINERS):
             value = value[key]  # type: ignore[index]
-        elif key.startswith("__") and key != "__self__":
+        elif key.startswith("__") and key not in hidden_members(value):
             raise AttributeError(key)
         else:
             value = getattr(value, key)

@@ -46,6 +46,14 @@ def check(checkpoint: Checkpoint, loader: Any, strict: bool, version: int) -> No
                 f"This state is of another loader: its {name} was {saved[name]}, and here it "
                 f"is {value}. Build the loader as it was, or {remedy}."
             )
+    if checkpoint.lacks_rngs:
+        problem = (
+            "The dataset holds more RNGs than a state has room for, so some would repeat their "
+            "draws. Have them share one, or derive each from the epoch and the sample's index."
+        )
+        if strict:
+            raise ValueError(f"{problem} To go on regardless, pass strict=False.")
+        warnings.warn(problem, stacklevel=4)
     if not checkpoint.batches:
         return
     if getattr(loader, "in_order", True) is False and not traits.is_stateful(loader):

@@ -30,6 +30,10 @@ class Position:
     successor: tuple[int, int] | None = None  # `set_epoch` named another epoch, at this batch
     record: Any = None  # makes `source_state`, on the thread that reads
 
+    def note_worker_states(self, states: WorkerStates) -> None:
+        """Keep those of the epoch's start, from which a stream is read again."""
+        self.worker_rngs = lambda batches: states
+
     def worker_states(self, batches: int) -> WorkerStates:
         return self.worker_rngs(batches) if self.worker_rngs else []
 
@@ -49,6 +53,7 @@ class Checkpoint:
     source_state: Any = None
     first_batch: Fingerprint | None = None
     worker_rngs: WorkerStates = ()
+    lacks_rngs: bool = False  # as the dataset has too many
     # The rest is for an epoch that has begun.
     has_begun: bool = False
     batches: int = 0

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from prefetch import torch_private
 from prefetch.resume import own_state
 from prefetch.resume.fingerprints import Fingerprint, FingerprintRecorder
 from prefetch.resume.position import Checkpoint, Position
@@ -13,7 +14,6 @@ from prefetch.resume.snapshots import Snapshot, Snapshots
 from prefetch.source import traits
 from prefetch.source.generators import GLOBAL, new_seed
 from prefetch.source.sampling import NEVER
-from prefetch.source.worker_state import WorkerStates
 from prefetch.source.workers import Workers
 
 
@@ -97,11 +97,13 @@ class Progress:
             position.source_state = position.record.latest
         elif not (position.has_sampler_proxy or traits.is_in_memory(self.loader)):
             position.record = FingerprintRecorder(position.batches, position.source_state or ())
+        if (dataset_rngs := self.snapshots.dataset_rngs).awaited:
+            torch_private.wrap_fetch(workers.batches, dataset_rngs.fetch)
         if workers.rngs is not None:
-            if position.has_sampler_proxy:
+            if traits.is_indexed(self.loader):
                 position.worker_rngs = workers.rngs.by_batch(skipped=position.batches)
-            else:  # a stream is read again from its start
-                position.worker_rngs = partial(_constant, workers.rngs.by_batch(0)(0))
+            else:
+                position.note_worker_states(workers.rngs.by_batch(0)(0))
         return partial(getattr, position, "source_state")
 
     def begin(self, position: Position, after_iter: Snapshot | None) -> None:
@@ -156,10 +158,6 @@ class Progress:
             self.shuffling_rngs = by_iter | _consumed(before, self.snapshots.rngs())
             if self.first_batch is None and position.source_state:
                 self.first_batch = position.source_state[0][1]
-
-
-def _constant(states: WorkerStates, batches: int) -> WorkerStates:
-    return states
 
 
 def _consumed(before: Snapshot, after: Snapshot) -> set[str]:

@@ -4,6 +4,7 @@ import warnings
 from functools import partial
 from typing import Any
 
+from prefetch import torch_private
 from prefetch.resume import compatibility, dataset_rngs, fingerprints
 from prefetch.resume.position import Checkpoint, Position
 from prefetch.resume.progress import Progress
@@ -13,14 +14,15 @@ from prefetch.source.feeds import stands_for_a_batch
 from prefetch.source.generators import GLOBAL
 from prefetch.source.opening import Source
 from prefetch.source.sampling import RecordingIterator, ReplayingIterator
+from prefetch.source.worker_rngs import tasks_by_worker
 from prefetch.source.workers import Workers
 
 
-def warm_up(source: Source, progress: Progress, *, is_idle: bool = False) -> None:
+def warm_up(source: Source, progress: Progress) -> None:
     """Start persistent workers that the plain loader already has, and leave the RNGs unchanged."""
     if source.needs_warm_up:
         before = progress.snapshots.take(whole=not source.can_skip)
-        source.warm_up(is_idle=is_idle)
+        source.warm_up()
         progress.snapshots.restore(before)
 
 
@@ -41,7 +43,7 @@ class Resumption:
         position.epoch_seed = saved.epoch_seed
         position.at_iter, position.at_first_read = saved.at_iter, saved.at_first_read
         if self._progress.is_stateful:
-            return self._source.open(RecordingIterator()), position
+            return self._open_from_own_state(), position
         for path, state in self._datasets_rngs.items():
             if state == saved.at_iter.get(path):  # The loop has seeded it, as for each epoch.
                 self._now[path] = saved.now.get(path, state)
@@ -53,6 +55,7 @@ class Resumption:
             else:
                 workers, problem = self._replay_stream()
                 position.source_state = saved.source_state
+                position.note_worker_states(saved.worker_rngs)
             if problem:
                 self._refuse(problem, strict)
         except BaseException:
@@ -74,14 +77,18 @@ class Resumption:
                 stacklevel=5,
             )
         if progress.is_stateful:
-            source.open(RecordingIterator())  # uses up the state that it was given
+            self._open_from_own_state()  # uses up the state that it was given
             return
         told, loader = progress.sampler_epochs(), source.loader
         carries_over = traits.has_custom_sampler(loader) or traits.own_generators(loader)
-        keeps_workers = bool(saved.worker_rngs) and traits.is_persistent(loader)
+        keeps_workers = bool(saved.worker_rngs) and source.is_persistent
         if saved.drawn and source.can_skip and (carries_over or keeps_workers):
             progress.set_source_epochs(saved.sampler_epochs)
             self._end_sampler(keeps_workers)
+        elif keeps_workers:  # for the effect on their RNGs of what they have read
+            progress.set_source_epochs(saved.sampler_epochs)
+            _read(self._open_as_saved(RecordingIterator()), saved.batches, set())
+            self._snapshots.restore(self._now)
         else:
             self._snapshots.restore(self._now)
         progress.set_source_epochs(told)
@@ -101,6 +108,18 @@ class Resumption:
                 self._snapshots.restore(self._now)
             else:
                 indices.log.make_last_draw()
+
+    def _open_from_own_state(self) -> Workers:
+        """Open a source that has been given its own state, which lacks the dataset's RNGs."""
+        saved, states = self._saved, self._saved.worker_rngs
+        if states:
+            first = saved.batches - torch_private.torchdatas_replays(saved.source_state)
+            counts = tasks_by_worker(first, saved.batches, len(states))
+            states = [one and one | {"replays": n} for one, n in zip(states, counts, strict=True)]
+        before = self._snapshots.beside_own_state()
+        workers = self._source.open(RecordingIterator(), states)
+        self._snapshots.restore(before)  # as it has drawn a seed that it does not use
+        return workers
 
     def _open_as_saved(self, indices: RecordingIterator) -> Workers:
         """Open the source with the RNGs and sampler attributes of the saved epoch's start."""

@@ -29,6 +29,8 @@ def save(progress: Progress, source: Source, *, without_last: int) -> Checkpoint
     else:
         saved = _between_epochs(progress, pending.warm if pending else source.is_warm)
         saved.worker_rngs = pending.worker_rngs if pending else source.worker_rngs()
+    in_workers = (states and states.get("is_partial") for states in saved.worker_rngs)
+    saved.lacks_rngs = any(in_workers) or progress.snapshots.dataset_rngs.are_too_many
     return _trimmed(saved, progress)
 
 
@@ -66,7 +68,8 @@ def _between_epochs(progress: Progress, is_warm: bool) -> Checkpoint:
     loader, position = progress.loader, progress.new_position(is_warm)
     if progress.is_stateful and not own_state.is_unstarted(loader):
         state = progress.pending.source_state if progress.pending else loader.state_dict()
-        return replace(_blank(progress, position, {}), source_state=state)
+        now = progress.snapshots.beside_own_state()
+        return replace(_blank(progress, position, now), source_state=state)
     saved = _blank(progress, position, progress.snapshots.take(whole=True))
     saved.unreadable = progress.snapshots.unreadable() if progress.has_run else []
     saved.source_state = own_state.as_saved_by(loader, {}) if progress.is_stateful else None
@@ -77,8 +80,10 @@ def _in_an_epoch(progress: Progress, position: Position, without_last: int) -> C
     loader, log = progress.loader, position.log
     is_locked = log.lock.acquire(timeout=_SAMPLER_PATIENCE_SECONDS)
     try:
-        snapshots, since = progress.snapshots, position.at_iter
-        now = {} if progress.is_stateful else snapshots.take(whole=False, since=since)
+        if progress.is_stateful:
+            now = progress.snapshots.beside_own_state()
+        else:
+            now = progress.snapshots.take(whole=False, since=position.at_iter)
         drawn = tuple(log.summary()) if position.has_sampler_proxy else None
     finally:
         if is_locked:
@@ -105,11 +110,13 @@ def _in_an_epoch(progress: Progress, position: Position, without_last: int) -> C
 
 
 def _trimmed(saved: Checkpoint, progress: Progress) -> Checkpoint:
-    """Drop the attributes that never changed, and the global RNGs that no shuffle uses."""
+    """Drop the attributes that never changed, and the global RNGs that the source does not use."""
     snapshots = [*map(serialized, (saved.now, saved.at_iter, saved.at_first_read))]
     kept = progress.snapshots.worth_saving(*snapshots) | progress.shuffling_rngs
-    if traits.has_custom_sampler(progress.loader):  # which may draw at any time
+    if traits.has_custom_sampler(loader := progress.loader):  # which may draw at any time
         kept |= set(GLOBAL)
+    elif not (traits.has_workers(loader) or traits.is_in_memory(loader)):  # and so may a dataset
+        kept |= progress.snapshots.rngs_drawn_from()
     if progress.needs_seeds and saved.seed is None:
         kept.add("torch")
     now, at_iter, at_first_read = (
@@ -128,6 +135,7 @@ def load(progress: Progress, saved: Checkpoint) -> None:
     An epoch that has begun stays pending, until the next iterator replays it.
     """
     snapshots = progress.snapshots
+    snapshots.dataset_rngs.awaited.clear()
     progress.set_source_epochs(saved.sampler_epochs)
     if progress.is_stateful and saved.source_state is not None:
         progress.loader.load_state_dict(copy.deepcopy(saved.source_state))

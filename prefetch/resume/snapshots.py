@@ -6,6 +6,7 @@ from typing import Any
 
 from prefetch.resume import attributes, dataset_rngs, plain
 from prefetch.resume.attributes import AttributeSearch, Path
+from prefetch.resume.dataset_rngs import DatasetRngs
 from prefetch.source import traits
 from prefetch.source.generators import Generators, is_rng
 
@@ -45,9 +46,11 @@ class Snapshots:
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
+        self.dataset_rngs = DatasetRngs(loader)
         self._as_built: Snapshot = {}
         self._rngs: set[Path] = set()
         self._as_built = self._attributes(whole=True)
+        self._rngs_as_built = Generators().get()
 
     @property
     def _initial(self) -> Snapshot:
@@ -56,6 +59,19 @@ class Snapshots:
     def rngs(self) -> Snapshot:
         """A snapshot of only the global RNGs and `generator=`, which the loop may share."""
         return Generators(self._loader).get()
+
+    def rngs_drawn_from(self) -> set[str]:
+        """The names of the global RNGs that have changed since construction."""
+        now = Generators().get()
+        return {name for name, state in self._rngs_as_built.items() if now[name] != state}
+
+    def beside_own_state(self) -> Snapshot:
+        """A snapshot of the RNGs that a `StatefulDataLoader` draws from, and does not save."""
+        if not traits.is_torchdata_loader(self._loader):
+            return {}
+        own = self.dataset_rngs.get() if traits.loads_here(self._loader) else {}
+        self._rngs |= own.keys()
+        return {path: _dumps(rng) for path, rng in own.items()} | Generators().get()
 
     def take(self, *, whole: bool, since: Snapshot | None = None) -> Snapshot:
         """A snapshot. A `whole` one has the samplers' `state_dict()`, and all their large data.
@@ -68,9 +84,9 @@ class Snapshots:
     def restore(self, snapshot: Snapshot) -> None:
         starts = attributes.roots(self._loader)
         saved = {key: data for key, data in serialized(snapshot).items() if type(key) is tuple}
-        if rngs := dataset_rngs.part_of(saved):
-            dataset = getattr(self._loader, "dataset", None)
-            dataset_rngs.restore(dataset, {path: plain.loads(saved.pop(path)) for path in rngs})
+        rngs = {path: plain.loads(saved.pop(path)) for path in dataset_rngs.part_of(saved)}
+        if rngs and traits.loads_here(self._loader):
+            self.dataset_rngs.set(rngs)
         values = {path: data for path, data in saved.items() if path[-1] != _OWN_STATE}
         self._assign(starts, values)
         for path in sorted(saved.keys() - values.keys()):
@@ -137,10 +153,7 @@ class Snapshots:
         if traits.is_in_memory(loader := self._loader):  # a list of batches has no shuffle
             return {}
         values = AttributeSearch(loader).values
-        loads_here = traits.is_indexed(loader) and not traits.has_workers(loader)
-        if loads_here and not traits.is_stateful(loader):
-            values |= dataset_rngs.read(loader.dataset, dataset_rngs.find(loader.dataset))
-        return values
+        return values | self.dataset_rngs.get() if traits.loads_here(loader) else values
 
     def _capture(self, path: Path, value: Any, is_large: bool) -> _Copy | bytes | None:
         if not (is_large or attributes.is_container(value)):

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader
 
 from prefetch import torch_private
 from prefetch.source import traits
+from prefetch.source.persistence import StandIn
 
 
 def private_copy(loader: DataLoader[Any]) -> DataLoader[Any]:
@@ -39,7 +40,7 @@ _READ_BY_TORCH = (
 _CHECK = "check_worker_number_rationality"
 
 
-class Bookmark(torch_private.IteratorStandIn):
+class Bookmark(StandIn):
     """Stands in for the iterator of a `StatefulDataLoader` while a private copy runs.
 
     The user's own object then answers `state_dict()` for the last batch yielded.

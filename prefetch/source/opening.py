@@ -1,22 +1,33 @@
 """Starting an epoch of the user's loader without changing that loader."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import default_collate
 
 from prefetch import torch_private
 from prefetch.device import has_streams
 from prefetch.extension import Extension
-from prefetch.source import copying, handover, persistence, traits
+from prefetch.source import copying, forkserver, handover, persistence, traits
 from prefetch.source.persistence import Kept
 from prefetch.source.sampling import EmptyIterator, RecordingIterator, SamplerProxy
 from prefetch.source.worker_rngs import WorkerRngs
 from prefetch.source.worker_state import WorkerStates
 from prefetch.source.workers import Workers
 from prefetch.transport.buffers import SharedBuffers, obstacle
+
+
+@dataclass
+class _StockIteration:
+    """Iterates over a DataLoader as torch does, whatever its class."""
+
+    loader: Any
+
+    def __iter__(self) -> Iterator[Any]:
+        return traits.stock_class(self.loader).__iter__(self.loader)
 
 
 class Source:
@@ -46,6 +57,7 @@ class Source:
         self.bookmark: copying.Bookmark | None = None
         self._extension = self.kept.extension
         self._wrapped = loader
+        self._data_loader: Any = traits.data_loader_in(loader)
         self._device = device
         self._depth = depth
         self._normalizing = normalizing
@@ -53,26 +65,34 @@ class Source:
         self._check_shared()
 
     def open(
-        self, indices: RecordingIterator, worker_rngs: WorkerStates = (), *, is_idle: bool = False
+        self,
+        indices: RecordingIterator,
+        worker_rngs: WorkerStates = (),
+        *,
+        is_resumed: bool = False,
     ) -> Workers:
         """Call `iter()` on the loader. If its sampler can be proxied, `indices` reads that."""
         self.kept.workers = self._reusable_workers()
         workers = self.kept.workers or self._new_workers()
+        if is_resumed and torch_private.is_at_epochs_end(copying.loaded_state(workers.loader)):
+            # Torchdata starts the saved epoch once more, with a seed that it must not draw.
+            with torch.random.fork_rng(devices=[]), forkserver.preloading():
+                workers.loader.state_dict()
         if workers.sampler_proxy is not None:
             workers.sampler_proxy.next_iterator = indices
-        if is_idle and workers.is_private:
-            handover.start_idle(workers.loader)
+        if workers.rngs is None and self.is_persistent:
+            handover.give(persistence.iterator_behind(self._data_loader), worker_rngs)
         workers.start_epoch(worker_rngs)
         if traits.is_persistent(workers.loader):
             self.kept.workers = workers
         self.bookmark = None
         if workers.is_private and traits.is_torchdata_loader(self.loader):
             self.bookmark = copying.Bookmark()
+        is_users = workers.loader is self._data_loader or workers.loader is self._wrapped
+        if self.is_persistent and not is_users:
+            persistence.keep(self._wrapped, self.kept, self.bookmark)
+        elif self.bookmark is not None:
             torch_private.set_persistent_iterator(self.loader, self.bookmark)
-        inner = traits.data_loader_in(self._wrapped)
-        runs_a_copy = workers.loader is not inner and workers.loader is not self._wrapped
-        if runs_a_copy and traits.is_persistent(inner):
-            persistence.keep(self._wrapped, self.kept)
         return workers
 
     @property
@@ -80,35 +100,49 @@ class Source:
         """Whether the next `open` proxies the sampler, and so can skip samples unloaded."""
         if workers := self._reusable_workers():
             return workers.sampler_proxy is not None
-        return self._can_proxy_sampler() and not self._why_not_copied()
+        return self._can_proxy_sampler() and self.runs_a_copy
+
+    @property
+    def runs_a_copy(self) -> bool:
+        """Whether a private copy of the DataLoader runs, and not the user's own object."""
+        return not self._why_not_copied()
+
+    @property
+    def is_persistent(self) -> bool:
+        """Whether it is a DataLoader with persistent workers, or is known to hold one."""
+        return traits.is_persistent(self._data_loader)
 
     @property
     def is_warm(self) -> bool:
         """Whether the plain loader would reuse workers now, and so draw no seed for them."""
-        is_started = self._reusable_workers() is not None or self._has_own_workers()
-        return is_started and traits.is_persistent(self.loader)
+        if not self.is_persistent:
+            return False
+        if not self.runs_a_copy:
+            return persistence.iterator_behind(self._data_loader) is not None
+        return (
+            bool(self._reusable_workers()) or persistence.running_iterator(self.loader) is not None
+        )
 
     @property
     def needs_warm_up(self) -> bool:
         """Whether `open` would start persistent workers, and an empty epoch may come first."""
-        loader = self.loader
-        if not traits.is_persistent(loader) or self._reusable_workers():
+        if not self.is_persistent or self.is_warm:
             return False
-        if traits.is_stateful(loader) and not copying.starts_anew(loader):
-            return False
-        return not (self._has_own_workers() and self._why_not_copied())
+        return not traits.is_stateful(self.loader) or copying.starts_anew(self.loader)
 
-    def warm_up(self, *, is_idle: bool) -> None:
-        """Start persistent workers, as an earlier epoch would have. Idle ones read no stream."""
-        self.open(EmptyIterator(), is_idle=is_idle)
+    def warm_up(self) -> None:
+        """Start persistent workers, as an earlier epoch would have."""
+        if self.runs_a_copy:
+            self.open(EmptyIterator())
+        else:  # Its own `__iter__` may start them only with its first batch.
+            self._extension.start(_StockIteration(self._data_loader))
 
     def worker_rngs(self) -> WorkerStates:
         """The states in which persistent workers begin their next epoch. Nothing may be reading."""
-        workers = self._reusable_workers()
-        if workers is None and self.needs_warm_up:
-            return handover.ask(persistence.own_iterator(self.loader))
-        if workers is None or workers.rngs is None:
+        if not self.is_warm:
             return []
+        if (workers := self._reusable_workers()) is None or workers.rngs is None:
+            return handover.ask(persistence.iterator_behind(self._data_loader))
         workers.feed.drain()
         return workers.rngs.latest()
 
@@ -125,6 +159,11 @@ class Source:
         if self.kept.workers is not None:
             self.kept.workers.owns_workers = traits.is_stock(self.kept.workers.loader)
         self.kept.workers = None
+
+    def stop_any_workers(self) -> None:
+        """Stop those that the DataLoader or another wrapper has started, too."""
+        if self.runs_a_copy:
+            persistence.stop_workers(self.loader)
 
     def close(self) -> None:
         self.stop_workers()
@@ -145,12 +184,15 @@ class Source:
 
     def _new_workers(self) -> Workers:
         self._check_shared()
-        if self._why_not_copied():
+        if not self.runs_a_copy:
             return Workers(self.loader, self._extension)
         # Made anew each time, so that it follows what the user has assigned meanwhile.
         loader = copying.private_copy(self.loader)
         if traits.is_torchdata_loader(loader):
             copying.move_state(self.loader, loader)
+        if (running := persistence.running_iterator(self.loader)) is not None:
+            handover.match(loader, running)
+        is_default_collate = loader.collate_fn is default_collate
         settings = vars(loader)  # a DataLoader refuses assignment to some of these
         settings.update(self._extension.changes(loader))
         workers = Workers(loader, self._extension, is_private=True)
@@ -158,17 +200,17 @@ class Source:
             name = "sampler" if loader.batch_sampler is None else "batch_sampler"
             lead = loader.num_workers * (loader.prefetch_factor or 0)
             settings[name] = workers.sampler_proxy = SamplerProxy(settings[name], lead)
-        if loader.num_workers and not traits.is_stateful(loader):
+        if loader.num_workers and (traits.is_indexed(loader) or not traits.is_stateful(loader)):
             settings["worker_init_fn"] = workers.rngs = WorkerRngs(loader)
         if not self.why_not_shared:
-            self._share_buffers(workers)
+            self._share_buffers(workers, is_default_collate)
+        if running is not None:
+            persistence.move(self.loader, to=loader)
         return workers
 
-    def _share_buffers(self, workers: Workers) -> None:
+    def _share_buffers(self, workers: Workers, is_default_collate: bool) -> None:
         # Reordering is cheap on a device, and free where normalization writes a new tensor.
-        keeps_layout = self.loader.collate_fn is default_collate and (
-            has_streams(self._device) or self._normalizing
-        )
+        keeps_layout = is_default_collate and (has_streams(self._device) or self._normalizing)
         try:
             self.kept.buffers = self.kept.buffers or SharedBuffers(self._device, self._depth)
             workers.collate = self.kept.buffers.collate_for(
@@ -203,17 +245,7 @@ class Source:
         loader, name = self.loader, type(self.loader).__name__
         if not traits.can_copy(loader):
             return f"a {name} does not iterate as torch's DataLoader does"
-        # New workers would draw other random numbers. Only an extension is worth that.
-        is_optional = self._extension.is_identity and type(loader) is not DataLoader
-        if is_optional and self._has_own_workers():
+        # Its `state_dict()` has started the next epoch. Only an extension is worth repeating that.
+        if self._extension.is_identity and torch_private.has_unread_iterator(loader):
             return f"the {name} has started its workers already"
         return None
-
-    def _has_own_workers(self) -> bool:
-        if not isinstance(self.loader, DataLoader):
-            return False
-        is_started = persistence.own_iterator(self.loader) is not None
-        is_reused = traits.is_persistent(self.loader) or torch_private.has_unread_iterator(
-            self.loader
-        )
-        return is_started and is_reused

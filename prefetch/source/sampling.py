@@ -68,7 +68,7 @@ class RecordingIterator:
         self.log = SamplerLog()
         self._entries: Iterator[Any] = iter(())
         self._ahead: deque[Any] = deque()  # recorded already
-        self._last: Any = None
+        self.last: Any = None
 
     def start(self, sampler: Any, lead: int) -> Iterator[Any]:
         """Call `iter()` on the sampler, which the DataLoader reads `lead` entries ahead."""
@@ -79,12 +79,12 @@ class RecordingIterator:
         return self
 
     def __next__(self) -> Any:
-        self._last = self._ahead.popleft() if self._ahead else self._draw()
-        return self._last
+        self.last = self._ahead.popleft() if self._ahead else self._draw()
+        return self.last
 
     def repeat(self) -> None:
         """Yield the last entry once more."""
-        self._ahead.appendleft(self._last)
+        self._ahead.appendleft(self.last)
 
     def _draw(self) -> Any:
         log = self.log

@@ -15,6 +15,7 @@ from torch.utils.data import (
     default_collate,
 )
 
+from prefetch.installed import package_of
 from prefetch.torch_private import iterates_as
 
 
@@ -97,6 +98,11 @@ def has_workers(loader: Any) -> bool:
     return isinstance(loader, DataLoader) and loader.num_workers > 0
 
 
+def loads_here(loader: Any) -> bool:
+    """Whether it is a DataLoader that loads samples by their indices, without workers."""
+    return is_indexed(loader) and not has_workers(loader)
+
+
 def is_persistent(loader: Any) -> bool:
     return getattr(loader, "persistent_workers", False) is True
 
@@ -154,12 +160,19 @@ def _draws_throughout(sampler: Any) -> bool:
 def can_repeat_a_read(loader: Any) -> bool:
     """Whether it loads by index in this process, and its samplers fix an epoch's order at once."""
     is_fixed = all(is_known_sampler(one) and not _may_change(one) for one in samplers(loader))
-    return is_fixed and is_indexed(loader) and not has_workers(loader)
+    return is_fixed and loads_here(loader)
 
 
 def _may_change(sampler: Any) -> bool:
     """Whether it draws in mid-epoch, or reads from a list that the loop may edit."""
     return _draws_throughout(sampler) or type(sampler) is list or hasattr(sampler, "indices")
+
+
+def users_collate(collate_fn: Any) -> Any:
+    """The user's own, without our wrappers round it."""
+    while package_of(type(collate_fn)) == "prefetch" and hasattr(collate_fn, "__wrapped__"):
+        collate_fn = collate_fn.__wrapped__
+    return collate_fn
 
 
 def stacks_anew(loader: Any) -> bool:

@@ -3,53 +3,54 @@
 import dis
 import gc
 import logging
-import os
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from enum import Enum
 from functools import lru_cache, partial
 from itertools import chain
 from operator import is_
-from os import PathLike
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from prefetch.installed import is_programs, nested_code, package_of
+from prefetch.installed import is_programs, nested_code
+from prefetch.source.folder import Folder
 from prefetch.source.generators import is_rng
+from prefetch.source.purity import is_library
 from prefetch.torch_private import without_torch_function
 
 # Beyond these, looking would cost more than reading ahead gains.
 _MAX_OBJECTS, _MAX_ENTRIES, _MAX_BYTES = 2000, 200_000, 1 << 20
 _SHORT = 64  # entries, beyond which a list is compared as a whole
-_INERT = (str, bytes, int, float, type(None), Enum, np.generic, PathLike, logging.Logger)
-# Their code is taken to keep no settings. Any other library may be the program, installed.
-_TRUSTED = sys.stdlib_module_names | {"torch", "torchvision", "numpy", "PIL", "prefetch"}
+_INERT = (str, bytes, int, float, type(None), np.generic, logging.Logger)
 
 # What an object holds: objects to compare by identity, and one value to compare by equality.
 Contents = tuple[Sequence[Any], Any]
 
 
 class Watch:
-    """Looks at all that `roots` refer to, and at the variables that their code names.
+    """Looks at all that a dataset and a `collate_fn` refer to, and at the variables that they name.
 
     Attributes:
+        folder: The dataset, if it is one whose files are known. No other may read any.
         rngs: The random generators that it has met.
-        is_blind: Whether it has met something that can change unseen, such as an iterator, or that
-            is too large to look at for each batch.
+        is_blind: Whether it has met something that can change unseen, such as an iterator or a
+            file, or that is too large to look at for each batch.
     """
 
-    def __init__(self, *roots: Any) -> None:
+    def __init__(self, dataset: Any, collate_fn: Any) -> None:
         self.rngs: list[Any] = []
+        self.folder: Folder | None = None
         self.is_blind = False
         self._looks: list[Callable[[], Contents]] = []
         self._seen: list[Contents] = []
         try:
-            self._explore([*roots, os.environ])
+            self.folder = Folder.of(dataset)
+            for known in self.folder.datasets if self.folder else ():
+                self._add(partial(_attributes, known))
+            self._explore([*(self.folder.inputs if self.folder else [dataset]), collate_fn])
         except Exception:  # An object of the user's may raise anything.
             self.is_blind = True
 
@@ -61,33 +62,23 @@ class Watch:
             return True
         return self.is_blind or not all(map(_is_same, before, self._seen))
 
+    def _add(self, look: Callable[[], Contents]) -> Sequence[Any]:
+        self._seen.append(look())
+        self._looks.append(look)
+        return self._seen[-1][0]
+
     def _explore(self, found: list[Any]) -> None:
         known = set(map(id, found))
         for value in found:  # breadth first, as the list grows
             if is_rng(value):
                 self.rngs.append(value)
             elif (look := _look_for(value)) is not None:
-                parts, _ = contents = look()
+                parts = self._add(look)
                 if len(found) + len(parts) > _MAX_OBJECTS:
                     raise TypeError("too many objects")
-                self._looks.append(look)
-                self._seen.append(contents)
                 new = {id(part): part for part in parts if not issubclass(type(part), _INERT)}
                 found += (part for key, part in new.items() if key not in known)
                 known |= new.keys()
-
-
-def disk_writes() -> bytes | None:
-    """A value that changes as this thread writes a file to a disk, in Python or in native code.
-
-    Linux counts the pages that it has dirtied, so a terminal or a pipe adds nothing. None if the
-    system does not tell.
-    """
-    try:
-        with open("/proc/thread-self/io", "rb", buffering=0) as counters:
-            return counters.read().partition(b"write_bytes")[2]
-    except OSError:
-        return None
 
 
 def _is_same(one: Contents, other: Contents) -> bool:
@@ -95,16 +86,22 @@ def _is_same(one: Contents, other: Contents) -> bool:
 
 
 def _look_for(value: Any) -> Callable[[], Contents] | None:
-    """None for trusted code. Raises TypeError if writes would not show.
+    """None for a library's code. Raises TypeError if changes would not show.
 
     A look calls no method of a subclass, which might draw or fail.
     """
     kind = type(value)
     if issubclass(kind, type | ModuleType):
-        return None if _is_trusted(value) else partial(_members, value)
+        return None if is_library(value) else partial(_members, value)
     if kind is FunctionType:
-        names = () if _is_trusted(value) else _global_names(value.__code__)
+        names = () if is_library(value) else _global_names(value.__code__)
         return partial(_variables, value, names)
+    if kind.__module__.startswith("_cython"):  # a function, as NumPy has them
+        is_library(value)
+        return None
+    is_library(value if kind is BuiltinFunctionType else kind)
+    if issubclass(kind, Tensor | np.ndarray) and is_programs(kind):
+        raise TypeError("its methods are not looked at")
     if issubclass(kind, Tensor):
         return partial(_tensor_values, value)
     if issubclass(kind, np.ndarray):
@@ -113,15 +110,9 @@ def _look_for(value: Any) -> Callable[[], Contents] | None:
         raise TypeError(f"a {kind.__name__} changes unseen")
     if kind in (list, tuple) and len(value) > _SHORT and _is_flat(value):
         return partial(_differs_from, value[:], value)
-    if is_programs(kind) or not hasattr(kind, "__get__") or kind.__module__ == "builtins":
-        with suppress(TypeError):
-            vars(value)  # Python makes this dict when it is first asked for, which is no write.
-        return lambda: (gc.get_referents(value), None)
-    return None  # a library's compiled function
-
-
-def _is_trusted(code: type | ModuleType | FunctionType) -> bool:
-    return package_of(code) in _TRUSTED and not is_programs(code)
+    with suppress(TypeError):
+        vars(value)  # Python makes this dict when it is first asked for, which is no write.
+    return lambda: (gc.get_referents(value), None)
 
 
 def _has_memory(value: Any) -> bool:
@@ -130,12 +121,16 @@ def _has_memory(value: Any) -> bool:
     return False
 
 
+def _attributes(owner: Any) -> Contents:
+    return list(vars(owner).values()), None
+
+
 def _members(owner: Any) -> Contents:
     """Those of a class or a module."""
     own = [
         value
         for name, value in vars(owner).items()
-        if type(value) is FunctionType or not name.startswith(("__", "_abc_"))
+        if callable(value) or not name.startswith(("__", "_abc_"))
     ]
     return [*own, *getattr(owner, "__bases__", ())], None
 
@@ -167,8 +162,6 @@ def _differs_from(copy: Sequence[Any], entries: Sequence[Any]) -> Contents:
 
 
 def _array_values(array: np.ndarray) -> Contents:
-    if isinstance(array.base, np.memmap) and not array.flags.writeable:  # so it is a file
-        return (), None
     if array.nbytes > _MAX_BYTES or array.dtype.kind in "OTV":
         raise TypeError("its bytes are too many, or are not its values")
     return (), array.tobytes()

@@ -3,110 +3,139 @@
 import math
 import pickle
 from collections.abc import Callable
-from itertools import islice
-from typing import Any
+from functools import partial
+from itertools import chain, repeat
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
 from prefetch import torch_private
-from prefetch.resume import dataset_rngs
+from prefetch.resume.dataset_rngs import DatasetRngs
+from prefetch.source import handover
+from prefetch.source.generators import RngStates
 from prefetch.source.sampling import Filler
-from prefetch.source.worker_state import WorkerState, WorkerStates
+from prefetch.source.worker_state import WorkerStates, this_worker
 
-# A slot has a tag, the global RNGs, and room for each of the dataset's own.
-_GLOBALS_BYTES, _RNG_BYTES = 12 << 10, 6 << 10
-_SPARE_RNGS = 4  # that a worker may make, beyond those that the parent's dataset has
+# A slot has room for the global RNGs, for each of the dataset's own, and for some that it may make.
+_GLOBALS_BYTES, _RNG_BYTES, _SPARE_BYTES = 12 << 10, 6 << 10, 64 << 10
+_SERIAL, _TAG, _DATA = range(3)  # the words of a slot. The serial is 0 until it is first written
 _TASK_BITS = 40  # a tag is an epoch's number, and below it a count of tasks in that epoch
 
 
 class WorkerRngs:
     """The `worker_init_fn` that has each worker note its RNGs after each task, in shared memory.
 
-    Workers run ahead of the loop, so each has a ring of slots, and a last slot for the states that
-    it must take on. The parent looks there only to save, so a batch costs it nothing.
+    Workers run ahead of the loop, so each has a ring of slots. The parent looks there only to save,
+    so a batch costs it nothing.
     """
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._user_init_fn = loader.worker_init_fn
-        self._epoch = 0  # the parent and each worker count for themselves
-        # Its tasks ahead, the last one yielded, two before that, a spare, and the last slot.
-        slots = (loader.prefetch_factor or 0) + 5
-        self._most_rngs = len(dataset_rngs.find(loader.dataset)) + _SPARE_RNGS
-        shape = loader.num_workers, slots, (_GLOBALS_BYTES + self._most_rngs * _RNG_BYTES) // 8
+        self._epoch = 0
+        self._saved: WorkerStates = [None] * loader.num_workers
+        # Its tasks ahead, the last one yielded, two before that, and a spare.
+        slots = (loader.prefetch_factor or 0) + 4
+        room = _GLOBALS_BYTES + len(DatasetRngs(loader).get()) * _RNG_BYTES + _SPARE_BYTES
+        shape = loader.num_workers, slots, room // 8
         self._table = torch_private.shared_bytes(8 * math.prod(shape)).view(torch.int64).view(shape)
-        self._table.numpy()[:, :, 0] = 0
+        self._table.numpy()[:, :, _SERIAL] = 0
 
     def __call__(self, worker: int) -> None:
         if self._user_init_fn is not None:
             self._user_init_fn(worker)
-        recorder = _Recorder(self._table.numpy()[worker], self._most_rngs)
-        torch_private.wrap_workers_fetch(recorder.begin_epoch, recorder.fetch)
+        recorder = _Recorder.current = _Recorder(self._table.numpy()[worker])
+        handover.at_next_move(torch_private.wrap_workers_fetch(recorder.rewind, recorder.fetch))
+        _begin_epoch(self._epoch, self._saved[worker])
 
-    def begin_epoch(self, saved: WorkerStates) -> None:
-        """Call before each `iter()`. The workers take on the `saved` states as they begin."""
+    def begin_epoch(self, running: Any, saved: WorkerStates) -> None:
+        """Call before each `iter()`. Those of the iterator `running`, or new ones, get `saved`."""
         self._epoch += 1
-        for slots, states in zip(self._table.numpy(), saved, strict=False):
-            if states is not None:
-                own = dict(islice(states.get("dataset", {}).items(), self._most_rngs))
-                data = pickle.dumps(states | {"dataset": own})
-                _write(slots[-1], self._epoch << _TASK_BITS, data)
+        self._saved = [one for _, one in zip(self._saved, chain(saved, repeat(None)), strict=False)]
+        calls = [partial(_begin_epoch, self._epoch, states) for states in self._saved]
+        torch_private.call_in_workers(running, calls)
 
     def by_batch(self, skipped: int) -> Callable[[int], WorkerStates]:
         """A getter of the states after a recent batch of this epoch, by its number.
 
-        Batches go to the workers in turn. `Filler`s stand for the `skipped` ones of the last round.
+        Batches go to the workers in turn. The first `skipped` ones were loaded before a resume.
         """
-        start, workers = self._epoch << _TASK_BITS, len(self._table)
+        start, saved = self._epoch << _TASK_BITS, self._saved
 
         def states_after(batches: int) -> WorkerStates:
-            tasks = max(batches - skipped + skipped % workers, 0)
-            counts = (len(range(worker, tasks, workers)) for worker in range(workers))
-            return self._states_at([start + count for count in counts])
+            counts = tasks_by_worker(skipped, batches, len(saved))
+            return [
+                self._noted(worker, start + count) if count or not states else states
+                for worker, (count, states) in enumerate(zip(counts, saved, strict=True))
+            ]
 
         return states_after
 
     def latest(self) -> WorkerStates:
-        return self._states_at([((self._epoch + 1) << _TASK_BITS) - 1] * len(self._table))
+        end = ((self._epoch + 1) << _TASK_BITS) - 1
+        return [self._noted(worker, end) for worker in range(len(self._table))]
 
     def unshare(self) -> None:
         """Keep the states, and give up the shared memory and its descriptor."""
         self._table = torch.from_numpy(self._table.numpy().copy())
 
-    def _states_at(self, tags: list[int]) -> WorkerStates:
-        """For each worker, the last states that it has noted up to its tag."""
-        found = []
-        for slots, tag in zip(self._table.numpy(), tags, strict=True):
-            noted = slots[:, 0].copy()
-            noted[noted > tag] = 0
-            found.append(pickle.loads(slots[noted.argmax(), 1:].tobytes()) if noted.any() else None)
-        return found
+    def _noted(self, worker: int, tag: int) -> RngStates | None:
+        """The last states that a worker has noted up to this tag."""
+        slots = self._table.numpy()[worker]
+        serials = slots[:, _SERIAL].copy()
+        serials[slots[:, _TAG] > tag] = 0
+        return pickle.loads(slots[serials.argmax(), _DATA:].tobytes()) if serials.any() else None
+
+
+def tasks_by_worker(start: int, stop: int, workers: int) -> list[int]:
+    """How many of an epoch's batches from `start` to `stop` each worker loads."""
+    return [len(range(start + (one - start) % workers, stop, workers)) for one in range(workers)]
+
+
+def _begin_epoch(epoch: int, states: RngStates | None) -> None:
+    _Recorder.current.begin_epoch(epoch, states)
 
 
 class _Recorder:
     """One worker's side of `WorkerRngs`."""
 
-    def __init__(self, slots: np.ndarray[Any, Any], most_rngs: int) -> None:
-        *self._ring, self._saved = slots
-        self._state = WorkerState(most_rngs)
-        self._epoch = self._tag = self._written = 0
+    current: ClassVar["_Recorder"]
 
-    def begin_epoch(self) -> None:
-        self._epoch += 1
-        self._tag = self._epoch << _TASK_BITS
-        if self._saved[0] == self._tag:
-            self._state.set(pickle.loads(self._saved[1:].tobytes()))
+    def __init__(self, ring: np.ndarray[Any, Any]) -> None:
+        self._ring, self._worker = list(ring), this_worker()
+        self._room = ring[0, _DATA:].nbytes
+        self._start = self._tag = self._serial = self._replays = 0
+        self._saved: RngStates = {}
+
+    def begin_epoch(self, epoch: int, states: RngStates | None) -> None:
+        """Take on `states`. If they name a number of `replays`, do so after that many tasks."""
+        self._saved = states or {}
+        self._start, self._replays = epoch << _TASK_BITS, self._saved.get("replays", 0)
+        self._worker.set(self._saved)
+        self.rewind()
+
+    def rewind(self) -> None:
+        """Count tasks from the epoch's start. Torchdata may start one epoch twice."""
+        self._tag = self._start
+        self._note()
 
     def fetch(self, load: Callable[[Any], Any], indices: Any) -> Any:
+        if indices is Filler:
+            return None
         try:
-            return None if indices is Filler else load(indices)
+            return self._worker.dataset_rngs.fetch(load, indices)
         finally:
-            self._tag += 1
-            self._written += 1
-            _write(self._ring[self._written % len(self._ring)], self._tag, self._state.dumps())
+            if self._replays:
+                self._replays -= 1
+                self._worker.set(self._saved)
+            else:
+                self._tag += 1
+                self._note()
 
-
-def _write(slot: np.ndarray[Any, Any], tag: int, data: bytes) -> None:
-    slot.data.cast("B")[8 : 8 + len(data)] = data
-    slot[0] = tag
+    def _note(self) -> None:
+        self._serial += 1
+        slot, data = self._ring[self._serial % len(self._ring)], self._worker.dumps(self._room)
+        slot[_SERIAL] = 0
+        slot[_DATA:].data.cast("B")[: len(data)] = data
+        slot[_TAG], slot[_SERIAL] = self._tag, self._serial

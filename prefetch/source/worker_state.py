@@ -2,14 +2,18 @@
 
 import pickle
 import random
+import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, cast
 
 import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from prefetch.resume import dataset_rngs
+from prefetch import torch_private
+from prefetch.resume.dataset_rngs import DatasetRngs
+from prefetch.source import traits
 from prefetch.source.generators import (
     Generators,
     PythonMemory,
@@ -20,53 +24,53 @@ from prefetch.source.generators import (
     set_numpy_state,
     torch_state,
 )
+from prefetch.torch_private import Call
 
 # One for each worker. None if it is still as the DataLoader has seeded it.
 WorkerStates = Sequence[RngStates | None]
 
 
 class WorkerState:
-    """Gets and sets the state of the worker that it is made in, with up to `most_rngs` own RNGs."""
+    """Gets and sets the state of the worker that it is made in."""
 
-    def __init__(self, most_rngs: int | None = None) -> None:
-        self._worker = cast(Any, get_worker_info())
-        self._paths = dataset_rngs.find(self._worker.dataset)[:most_rngs]
+    def __init__(self) -> None:
+        self.info = cast(Any, get_worker_info())
+        self.dataset = self.info.dataset
+        self.collate_fn = traits.users_collate(torch_private.workers_collate())
+        self.dataset_rngs = DatasetRngs(self)
 
-    def dumps(self) -> bytes:
-        """A pickle of the states. It is quick enough for each batch."""
+    def dumps(self, room: int = sys.maxsize) -> bytes:
+        """A pickle of the states, of at most `room` bytes. It is quick enough for each batch."""
+        own = self.dataset_rngs.get(is_quick=True)
         states = {
             "torch": torch_state(torch.default_generator),
             "numpy": numpy_state(),
-            "python": _Loaded(python_state, python_memory()),
-            "seed": self._worker.seed,
+            "python": Call(python_state, python_memory()),
+            "seed": self.info.seed,
+            "dataset": {path: _quick(rng) for path, rng in own.items()},
+            "is_partial": self.dataset_rngs.are_too_many,
         }
-        own = dataset_rngs.read(self._worker.dataset, self._paths)
-        return pickle.dumps(states | {"dataset": {path: _quick(rng) for path, rng in own.items()}})
+        if len(data := pickle.dumps(states)) <= room:
+            return data
+        return pickle.dumps(states | {"dataset": {}, "is_partial": True})
 
     def set(self, states: RngStates) -> None:
         Generators().set(states)
-        object.__setattr__(self._worker, "seed", states.get("seed", self._worker.seed))  # frozen
-        dataset_rngs.restore(self._worker.dataset, states.get("dataset", {}))
+        object.__setattr__(self.info, "seed", states.get("seed", self.info.seed))  # it is frozen
+        self.dataset_rngs.set(states.get("dataset", {}))
 
 
-class _Loaded:
-    """Unpickles as `function(*arguments)`, so that the call is made only at a save."""
-
-    def __init__(self, function: Any, *arguments: Any) -> None:
-        self._call = function, arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self._call
+this_worker = cache(WorkerState)  # A worker has no children that could inherit it.
 
 
 def _quick(rng: Any) -> Any:
     """A stand-in that pickles faster than the RNG, and unpickles as a copy of it."""
     if type(rng) is random.Random:
-        return _Loaded(_python_rng, python_memory(rng))
+        return Call(_python_rng, python_memory(rng))
     if type(rng) is np.random.Generator:
-        return _Loaded(_generator, type(rng.bit_generator), rng.bit_generator.state)
+        return Call(_generator, type(rng.bit_generator), rng.bit_generator.state)
     if type(rng) is np.random.RandomState and (state := numpy_state(rng)):
-        return _Loaded(_numpy_rng, state)
+        return Call(_numpy_rng, state)
     return rng
 
 

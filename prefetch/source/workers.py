@@ -10,7 +10,7 @@ from typing import Any
 
 from prefetch import torch_private
 from prefetch.extension import Extension
-from prefetch.source import forkserver, handover, traits
+from prefetch.source import forkserver, traits
 from prefetch.source.backlog import IteratorFeed
 from prefetch.source.feeds import Feed, WorkerFeed
 from prefetch.source.sampling import SamplerProxy
@@ -20,7 +20,7 @@ from prefetch.transport.buffers import SharedBuffers
 from prefetch.transport.collate import SharedCollate
 
 # In a forked child, the parent's iterators. Freeing one would tell the parent's workers to stop.
-_inherited: list[Any] = []
+inherited: list[Any] = []
 
 
 class Workers:
@@ -49,9 +49,7 @@ class Workers:
 
     def start_epoch(self, saved_rngs: WorkerStates) -> None:
         if self.rngs is not None:
-            self.rngs.begin_epoch(saved_rngs)
-        # For torchdata's workers, which have no slots, and for the RNGs that did not fit in one.
-        handover.give(self.batches, saved_rngs)
+            self.rngs.begin_epoch(torch_private.persistent_iterator(self.loader), saved_rngs)
         with forkserver.preloading() if self.is_private else nullcontext():
             previous, self.batches = self.batches, self.extension.start(self.loader)
         self.feed = self._new_feed()
@@ -79,7 +77,7 @@ class Workers:
         if is_finalizing():  # modules may be gone, and multiprocessing has ended the workers
             return
         if os.getpid() != self.process:
-            _inherited.append((self.loader, self.batches))
+            inherited.append((self.loader, self.batches))
             return
         self.feed.close()
         if self.owns_workers:

@@ -17,7 +17,7 @@ from prefetch.transport.writer import Writer
 class SharedCollate:
     """Collates into the slots of one set of workers, each of which calls its own copy."""
 
-    collate: Callable[[Any], Any]
+    __wrapped__: Callable[[Any], Any]
     lease: SlotLease
     keep_layout: bool  # stack samples as they lie in memory; the parent makes them contiguous
     copy_small_fields: bool  # the parent copies them out, as the user gets the slot's memory
@@ -28,11 +28,11 @@ class SharedCollate:
 
     def __call__(self, samples: Any) -> Any:
         if get_worker_info() is None:
-            return self.collate(samples)
+            return self.__wrapped__(samples)
         writer, stacker = self._worker
         writer.begin()
         try:
-            batch = stacker.collate(self.collate, samples)
+            batch = stacker.collate(self.__wrapped__, samples)
             message = Message(batch, self.lease.name, writer, stacker, self.copy_small_fields)
             stacker.note_what_was_sent()
             return message
@@ -49,5 +49,5 @@ class SharedCollate:
         # A loader that starts more workers than it said has no slots for the rest.
         slots = self.lease.slots[worker.id] if worker.id < len(self.lease.slots) else []
         writer = Writer(self.lease.file, slots, self.lease.per_worker)
-        sends_all = self.keep_layout or self.collate is default_collate
+        sends_all = self.keep_layout or self.__wrapped__ is default_collate
         return writer, Stacker(writer, keep_layout=self.keep_layout, sends_all=sends_all)

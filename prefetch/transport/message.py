@@ -51,6 +51,10 @@ class Message:
     def __reduce__(self) -> tuple[Any, ...]:
         return _receive, self._contents
 
+    def discard(self) -> None:
+        """Free its slot, in place of sending it. The worker must not have collated since."""
+        self._writer.abandon()
+
     def _place_region(self, region: Region) -> Place:
         _, nbytes, source, has_gaps = region
         is_large = nbytes > SMALL_BYTES

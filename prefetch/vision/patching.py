@@ -227,7 +227,7 @@ class _Libraries(Patches):
         self._lists: dict[int, tuple[Sequence[Patch], int, list[Replacement]]] = {}
 
     def install(self, patches: Sequence[Patch]) -> None:
-        """Apply the patches, until a matching `release`. A worker never calls that."""
+        """Apply the patches, until a matching `release`."""
         with self.lock:
             self._wanted = patches
             self.apply(self._replacements(patches))

@@ -6,23 +6,31 @@ import multiprocessing
 import os
 import random
 import runpy
-import subprocess
+import sqlite3
+import sys
 import time
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass
+from enum import Enum
+from functools import cache, partial
+from pathlib import Path
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler
+from PIL import Image
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler
+from torchvision.datasets import ImageFolder
+from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 from prefetch import PrefetchLoader, optimize
 from tests.engine.support import assert_as_plain
 from tests.resume import zoo
 from tests.support import eventually
-from tests.vision.datasets import Pictures
+from tests.vision.datasets import Pictures, picture
 
 DRAWS = {"torch": lambda: torch.rand(1).item(), "python": random.random, "numpy": np.random.randn}
 
@@ -186,7 +194,7 @@ GAIN, CONFIG = 1, ModuleType("config")
 
 
 def scaled(value, *, bias=0):
-    return GAIN * value + CONFIG.shift + bias + scaled.extra + int(os.environ["PREFETCH_TEST"])
+    return GAIN * value + CONFIG.shift + bias + scaled.extra
 
 
 @dataclass(slots=True)
@@ -228,18 +236,14 @@ EDITS = {
     "global": lambda data, n: globals().update(GAIN=n),
     "keyword default": lambda data, n: scaled.__kwdefaults__.update(bias=n),
     "function's attribute": lambda data, n: setattr(scaled, "extra", n),
-    "environment": lambda data, n: os.environ.update(PREFETCH_TEST=str(n)),
     "closure": lambda data, n: setattr(data.steps[0].__closure__[0], "cell_contents", n),
 }
 
 
 @pytest.mark.parametrize("wrap", [PrefetchLoader, optimize])
 @pytest.mark.parametrize("edit", EDITS.values(), ids=EDITS)
-def test_the_next_batch_shows_what_the_step_wrote_to_the_dataset(
-    edit, wrap, accelerator, monkeypatch
-):
+def test_the_next_batch_shows_what_the_step_wrote_to_the_dataset(edit, wrap, accelerator):
     def program(wrap):
-        monkeypatch.setenv("PREFETCH_TEST", "0")
         scaled.extra = scaled.__kwdefaults__["bias"] = 0
         globals()["GAIN"] = Editable.power = CONFIG.shift = shift = 1
         dataset, seen = Editable(lambda value: value + shift), []
@@ -250,6 +254,11 @@ def test_the_next_batch_shows_what_the_step_wrote_to_the_dataset(
         return seen
 
     assert_as_plain(program, accelerator, wrap)
+
+
+def test_the_dataset_of_those_edits_is_read_ahead(accelerator, issued):
+    scaled.extra = CONFIG.shift = 0
+    assert issued_by_step(DataLoader(Editable(abs)), accelerator, issued) == [1, 3, 4, 5, 6, 6]
 
 
 @pytest.mark.parametrize(("place", "name"), [("site-packages", "project"), ("src", "code")])
@@ -270,56 +279,201 @@ def test_a_projects_globals_are_watched_whatever_its_place_and_name(
 
 
 @pytest.fixture
-def disk(tmp_path):
-    kind = subprocess.check_output(["stat", "--file-system", "--format=%T", tmp_path], text=True)
-    if kind.strip() == "tmpfs":
-        pytest.skip("the temporary folder is not on a disk")
-    return tmp_path
+def photos(tmp_path, monkeypatch):
+    """Makes six files anew, which count as old at once."""
+
+    def make(**options):
+        (tmp_path / "all").mkdir(exist_ok=True)
+        for index in range(6):
+            picture(index).save(tmp_path / "all" / f"{index}.png")
+        return ImageFolder(tmp_path, v2.ToImage(), **options)
+
+    monkeypatch.setattr("prefetch.file_versions.SETTLED_NS", -1)
+    monkeypatch.setattr("prefetch.source.folder._REMOTE_SECONDS", 60)
+    return make
 
 
-class Files(Dataset):
-    def __init__(self, folder):
-        self.paths = [folder / f"{index}.pt" for index in range(6)]
-        for path in self.paths:
-            torch.save(torch.tensor(0), path)
-
-    def __len__(self):
-        return 6
-
-    def __getitem__(self, index):
-        return torch.load(self.paths[index]) + random.random()
+def issued_by_step(source, device, issued):
+    return [len(issued) for _ in PrefetchLoader(source, device)]
 
 
-@pytest.mark.parametrize("wrap", [PrefetchLoader, optimize])
-def test_the_next_batch_shows_the_file_that_the_step_wrote(wrap, disk, accelerator):
+FOLDERS = {
+    "whole": lambda photos: DataLoader(photos()),
+    "subset": lambda photos: DataLoader(Subset(Subset(photos(), [*range(6)][::-1]), range(6))),
+    "unbatched": lambda photos: DataLoader(photos(loader=decode_image), None),
+}
+
+
+@pytest.mark.parametrize("wrap", [PrefetchLoader, partial(optimize, threads=1, cache=True)])
+@pytest.mark.parametrize("make", FOLDERS.values(), ids=FOLDERS)
+def test_a_folder_of_images_is_read_ahead_whatever_else_the_step_writes(
+    make, wrap, photos, tmp_path, accelerator, issued
+):
+    seen = []
+    for _ in wrap(make(photos), accelerator):
+        seen.append(len(issued))
+        torch.save({}, tmp_path / "checkpoint")
+    assert seen == [1, 3, 4, 5, 6, 6]
+
+
+def replace_by_rename(path):
+    picture(9).save(new := path.with_suffix(".new"), "PNG")
+    return partial(new.rename, path)
+
+
+CHANGES = {
+    "write": lambda path: partial(picture(9, side=20).save, path),
+    "rename": replace_by_rename,
+    "removal": lambda path: path.unlink,
+    "another process": lambda path: partial(os.system, f"cp {path.with_name('0.png')} {path}"),
+}
+
+
+@pytest.mark.parametrize("wrap", [PrefetchLoader, partial(optimize, cache=True)])
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("make", FOLDERS.values(), ids=FOLDERS)
+def test_the_next_batch_shows_what_became_of_its_file(
+    make, change, wrap, photos, tmp_path, accelerator
+):
     def program(wrap):
-        dataset, seen = Files(disk), []
-        for number, batch in enumerate(wrap(DataLoader(dataset)), 1):
-            seen.append(batch.item())
-            if number in (3, 5):
-                torch.save(torch.tensor(number), dataset.paths[number])  # in native code
-        return seen
+        batches = iter(wrap(make(photos)))
+        act = change(tmp_path / "all" / ("1.png" if make is FOLDERS["subset"] else "4.png"))
+        time.sleep(0.02)  # for the file system's clock
+        seen = [next(batches)[0].tolist() for _ in range(4)]
+        act()
+        with suppress(FileNotFoundError, RuntimeError):
+            seen.append(next(batches)[0].tolist())
+        return [*seen, next(batches)[0].tolist()]
 
     assert_as_plain(program, accelerator, wrap)
 
 
-def test_a_checkpoint_stops_reading_ahead_for_its_epoch_and_a_pipe_does_not(
-    disk, accelerator, issued
+@pytest.mark.parametrize("setting", ["file_versions.SETTLED_NS", "source.folder._REMOTE_SECONDS"])
+def test_new_or_remote_files_stop_reading_ahead_for_an_epoch(
+    setting, photos, accelerator, issued, monkeypatch
 ):
-    loader, counts = PrefetchLoader(DataLoader(Files(disk)), accelerator), []
-    receiver, sender = multiprocessing.Pipe()
-    with receiver, sender:
-        for _ in itertools.chain(loader, loader):
-            sender.send("progress")
-            counts.append(len(issued))
-            if len(counts) == 3:
-                torch.save({}, disk / "checkpoint")
-    assert counts == [1, 3, 4, 5, 6, 7, 8, 10, 11, 12, 13, 13]
+    loader = PrefetchLoader(DataLoader(photos()), accelerator)
+    with monkeypatch.context() as patch:
+        patch.setattr(f"prefetch.{setting}", 10**12 if "SETTLED" in setting else 0)
+        assert [len(issued) for _ in loader] == [1, 3, 4, 5, 6, 7]  # the third is loaded twice
+    assert [len(issued) - 7 for _ in loader] == [1, 3, 4, 5, 6, 6]
 
 
-def test_nothing_is_read_ahead_where_writes_cannot_be_seen(accelerator, issued, monkeypatch):
-    monkeypatch.setattr("prefetch.engine.speculation.disk_writes", lambda: None)
-    assert [len(issued) for _ in PrefetchLoader(DataLoader(range(4)), accelerator)] == [1, 2, 3, 4]
+def test_a_folder_shows_what_the_step_did_to_it(photos, accelerator):
+    def program(wrap):
+        seen, subset = [], Subset(folder := photos(), list(range(6)))
+        edits = [
+            lambda: setattr(folder, "transform", v2.Compose([v2.ToImage(), v2.CenterCrop(4)])),
+            lambda: folder.transform.transforms.append(v2.CenterCrop(2)),
+            lambda: setattr(folder, "target_transform", bool),
+            folder.samples.reverse,
+            subset.indices.reverse,
+        ]
+        for edit in edits:
+            for number, (image, label) in enumerate(wrap(DataLoader(subset))):
+                seen += [image.tolist(), label.dtype, number == 2 and edit()]
+        return seen
+
+    assert_as_plain(program, accelerator)
+
+
+def test_an_index_beyond_a_folder_fails_in_its_turn(photos, accelerator):
+    batches = iter(PrefetchLoader(DataLoader(Subset(photos(), [0, 1, 2, 9, 3])), accelerator))
+    assert len(list(itertools.islice(batches, 3))) == 3
+    with pytest.raises(IndexError):
+        next(batches)
+
+
+def imports():
+    import shelve
+
+    return shelve
+
+
+class ArrayThatReads(np.ndarray):
+    def __call__(self):
+        return os.path.exists("flag")
+
+
+class Mode(Enum):
+    ONE = 1
+
+    def __call__(self):
+        return os.path.exists("flag")
+
+
+class StaticCall:
+    __call__ = staticmethod(lambda: os.path.exists("flag"))
+
+
+def counts_seldom():
+    count = 0
+
+    def step(image):
+        nonlocal count
+        count = count + 1 if image is None else count
+
+    return step
+
+
+def stores(image, seen={}):  # noqa: B006
+    seen[0] = image
+
+
+def scales_in_place(image):
+    image *= 2
+
+
+IMPURE = {
+    "a counter": lambda _: counts_seldom(),
+    "a store": lambda _: stores,
+    "an operator in place": lambda _: scales_in_place,
+    "a method in place": lambda _: lambda image: image.mul_(2),
+    "a list that grows": lambda _: lambda seen: seen.append(1),
+    "a cached function": lambda _: cache(lambda: os.path.exists("flag")),
+    "an operator of torch's": lambda _: torch.ops.image.read_file,
+    "open": lambda _: lambda: open("notes").read(),  # noqa: SIM115
+    "open itself": lambda _: open,
+    "torch.load": lambda _: lambda: torch.load("labels"),
+    "torch.load itself": lambda _: torch.load,
+    "np.fromfile itself": lambda _: np.fromfile,
+    "Image.open": lambda _: partial(Image.open, "mask"),
+    "torchvision.io": lambda _: decode_image,
+    "a file's presence": lambda _: lambda: os.path.exists("flag"),
+    "a path": lambda _: Path("flag"),
+    "the environment": lambda _: os.environ,
+    "a database": lambda _: sqlite3.connect(":memory:"),
+    "a mapped file": lambda photos: np.memmap(photos().samples[0][0], mode="r"),
+    "an import": lambda _: imports,
+    "an array's method": lambda _: np.zeros(1).view(ArrayThatReads),
+    "an enum's method": lambda _: Mode.ONE,
+    "a static method": lambda _: StaticCall(),
+    "another library": lambda _: pytest.approx,
+    "a folder, as for mixup": lambda photos: photos(),
+}
+
+
+@pytest.mark.parametrize("make", IMPURE.values(), ids=IMPURE)
+def test_impure_code_is_not_read_ahead(make, photos, accelerator, issued):
+    (folder := photos()).transform.part = make(photos)
+    assert issued_by_step(DataLoader(folder), accelerator, issued) == [*range(1, 7)]
+
+
+def test_a_folder_with_code_of_the_programs_is_not_read_ahead(photos, accelerator, issued):
+    class Own(ImageFolder):
+        pass
+
+    with_reader, subclass = photos(loader=lambda path: Image.open(path)), photos()
+    subclass.__class__ = Own
+    for first, folder in ((1, with_reader), (7, subclass)):
+        assert issued_by_step(DataLoader(folder), accelerator, issued) == [*range(first, first + 6)]
+
+
+def test_compiled_code_of_the_programs_is_not_read_ahead(accelerator, issued, monkeypatch):
+    (module := ModuleType("native")).__file__ = "/project/native.so"
+    monkeypatch.setitem(sys.modules, "native", module)
+    (dataset := Drawing(float, 6)).part = module
+    assert issued_by_step(DataLoader(dataset), accelerator, issued) == [*range(1, 7)]
 
 
 UNWATCHED = {
@@ -413,6 +567,12 @@ def test_a_break_loses_nothing_of_a_source_that_keeps_its_position(make, acceler
         return [int(n) for each in (loader, source, loader) for n in itertools.islice(each, 3)]
 
     assert_as_plain(program, accelerator)
+
+
+def test_a_librarys_writes_to_the_dataset_stop_reading_ahead(accelerator, issued):
+    step = v2.Normalize([1], [2], inplace=True)
+    source = DataLoader(Pictures(step, read=torch.ones(6, 1, 2, 2).__getitem__, length=6))
+    assert issued_by_step(source, accelerator, issued) == [*range(1, 7)]
 
 
 def test_a_stream_that_seldom_draws_does_so_in_its_turn(accelerator):

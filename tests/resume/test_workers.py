@@ -12,7 +12,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from prefetch import PrefetchLoader, optimize
-from prefetch.resume import dataset_rngs
+from prefetch.resume.dataset_rngs import DatasetRngs
 from tests.resume.test_programs import seed_all
 from tests.resume.test_resume import through_a_file
 
@@ -81,15 +81,16 @@ def test_a_chain_of_resumes_gives_the_plain_runs_draws(kind, persistent):
     assert seen == expected
 
 
+@pytest.mark.parametrize("kind", [Drawing, Stream])
 @pytest.mark.parametrize("is_abandoned_first", [False, True])
-def test_a_resume_after_an_epoch_that_was_cut_short(is_abandoned_first):
-    batches = iter(loader := build(Drawing, 0, persistent_workers=True))
+def test_a_resume_after_an_epoch_that_was_cut_short(is_abandoned_first, kind):
+    batches = iter(loader := build(kind, 0, persistent_workers=True))
     next(batches)
     if is_abandoned_first:
         del batches
     loader.set_epoch(1)
     state, rest = loader.state_dict(), list(read(loader))
-    (resumed := build(Drawing, 1, persistent_workers=True)).load_state_dict(state)
+    (resumed := build(kind, 1, persistent_workers=True)).load_state_dict(state)
     assert list(read(resumed)) == rest
 
 
@@ -140,7 +141,7 @@ def test_the_loop_may_seed_a_datasets_rng_for_the_epoch_after_the_saved_one():
 
 
 def test_a_state_sets_no_variable_but_an_rng():
-    dataset_rngs.restore(None, {("modules", __name__, "draws"): RNG})
+    DatasetRngs(DataLoader([])).set({("modules", __name__, "draws"): RNG})
     assert callable(draws)
 
 
@@ -165,17 +166,16 @@ def test_a_loop_that_seeds_the_datasets_rng_for_each_epoch():
 
 
 def test_a_global_rng_that_the_dataset_does_not_name_is_left_alone():
-    assert [path[0] for path in dataset_rngs.find(WithOwnRngs())] == ["dataset"] * 3
+    assert [path[0] for path in DatasetRngs(DataLoader(WithOwnRngs())).get()] == ["dataset"] * 3
 
 
-def test_rngs_that_cannot_be_saved_or_have_no_room_are_left_out():
+def test_an_rng_that_cannot_be_saved_is_left_out():
     class OwnBits(np.random.PCG64):
         pass
 
     def add_rngs(_):
         dataset = get_worker_info().dataset
         dataset.odd = np.random.Generator(OwnBits(0))
-        dataset.many = [random.Random(seed) for seed in range(50)]
 
     batches = iter(loader := build(Drawing, 0, worker_init_fn=add_rngs))
     next(batches)

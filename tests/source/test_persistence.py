@@ -8,15 +8,18 @@ import os
 import pickle
 import random
 import signal
+import threading
+from contextlib import nullcontext
 from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 from torchvision.transforms import v2
 
-from prefetch import PrefetchLoader, optimize
+from prefetch import PrefetchLoader, enable, optimize
 from prefetch.source import handover
 from tests.engine.support import assert_as_plain
 from tests.source.test_copying import stateful
@@ -128,15 +131,6 @@ def test_a_resume_goes_on_from_the_states_that_were_taken_over(batches):
     assert read(resumed) == rest
 
 
-def test_only_one_wrapper_takes_over_so_no_draw_is_repeated():
-    read(source := persistent(num_workers=1, shuffle=False), 1)
-    with PrefetchLoader(source, "cpu") as closed:
-        batches = read(closed)
-    for depth in (1, 2):
-        batches += read(PrefetchLoader(source, "cpu", depth=depth))
-    assert len({batch[0][1] for batch in batches}) == 27
-
-
 class Lazy(Dataset):
     """Sets itself up with its first sample, and then counts."""
 
@@ -168,17 +162,123 @@ OTHER_SETTINGS = {"depth": 3}, {"shared_buffers": False}, {"channels_last": True
 
 
 @pytest.mark.parametrize("options", OTHER_SETTINGS, ids=str)
-def test_other_settings_get_other_workers(options):
-    source = persistent(
-        Lazy(), num_workers=1, collate_fn=lambda rows: (rows[0], torch.ones(1, 3, 8, 8))
-    )
-    first, second = (next(iter(optimize(source, "cpu", **each)))[0][0] for each in ({}, options))
-    assert first != second
+def test_the_same_workers_serve_the_loader_and_wrappers_with_other_settings(options, device):
+    def collate(rows):  # which has no pickle
+        return rows[0], torch.ones(1, 3, 8, 8)
+
+    source = persistent(Lazy(), num_workers=1, collate_fn=collate)
+    first, second = optimize(source, "cpu"), optimize(source, device, **options)
+    seen = [row.tolist() for each in (source, first, second, source, first) for row, _ in each]
+    assert [row[:2] for row in seen] == [[seen[0][0], count] for count in range(20)]
 
 
-def test_another_device_gets_other_workers(accelerator):
-    source = persistent(Lazy(), num_workers=1)
-    assert first_process(optimize(source, "cpu")) != first_process(optimize(source, accelerator))
+@pytest.mark.parametrize("make", SOURCES.values(), ids=SOURCES)
+def test_the_loader_and_its_wrappers_take_turns(make):
+    def program(wrap):
+        loader = wrap(source := make())
+        other = source if loader is source else PrefetchLoader(source, "cpu", depth=1)
+        turns = (loader, 1), (source, 2), (other, None), (loader, 2), (other, 1), (source, None)
+        return [read(*turn) for turn in turns], torch.rand(1).item()
+
+    assert_as_plain(program, wrap=optimize)
+
+
+def pictures(**options):
+    steps = v2.RandomResizedCrop(32), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)
+    return persistent(Pictures(v2.Compose(steps), length=12), batch_size=2, **options)
+
+
+def images(loader, limit=None):
+    return [batch[0].tolist() for batch in itertools.islice(loader, limit)]
+
+
+@pytest.mark.parametrize("pin_memory", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_workers_that_were_running_get_every_fast_path_and_lose_them_again(pin_memory, device):
+    def program(wrap):
+        seen = images(source := pictures(pin_memory=pin_memory), 1)
+        seen += images(loader := wrap(source), 3)
+        if loader is not source:
+            paths = loader.stats.paths
+            assert {paths[name][:2] for name in ("normalization", "shared_buffers")} == {"on"}
+            assert not [t for t in threading.enumerate() if "pin_memory" in t.name]
+        return seen + images(source) + images(loader)
+
+    assert_as_plain(program, device, optimize)
+
+
+def test_workers_that_go_back_to_the_loader_have_no_patch_left():
+    def collate(samples):
+        return torch.tensor([hasattr(Image.open, "__wrapped__"), threading.active_count()])
+
+    source = pictures(collate_fn=collate, num_workers=1)
+    read(source)
+    plain, ours = read(source)[-1], read(optimize(source, "cpu", threads=2))[-1]
+    assert ours[0] and read(source)[-1] == plain
+
+
+@pytest.mark.parametrize("has_device", [False, True])
+def test_workers_that_started_under_enable(has_device, device):
+    def program(wrap):
+        is_plain = wrap(source := pictures()) is source
+        with nullcontext() if is_plain else enable(device=device if has_device else None):
+            seen = images(source, 1) + images(wrap(source), 2)
+        return seen + images(source)
+
+    assert_as_plain(program, device, optimize)
+
+
+def test_running_workers_see_no_later_change_as_without_us():
+    def program(wrap):
+        seen = read(source := persistent([1, 2, 3]), 1)
+        source.dataset[0], source.collate_fn, source.num_workers = 9, len, 1
+        return seen + read(wrap(source))
+
+    assert_as_plain(program)
+
+
+def test_the_loaders_own_iterator_cannot_go_on_after_a_wrappers():
+    next(batches := iter(source := persistent()))
+    read(PrefetchLoader(source, "cpu"), 1)
+    with pytest.raises(RuntimeError, match="its own DataLoader"):
+        list(batches)
+
+
+@pytest.mark.parametrize("other", [lambda source: source, lambda source: optimize(source, "cpu")])
+def test_a_wrappers_iterator_cannot_go_on_after_anothers(other):
+    next(batches := iter(PrefetchLoader(source := persistent(), "cpu")))
+    assert len(read(other(source))) == 9
+    with pytest.raises(RuntimeError, match="a newer one has restarted"):
+        next(batches)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0), (1, 2), (2, 1)], ids=str)
+def test_two_that_are_read_side_by_side_have_workers_of_their_own(order):
+    def seeded(loader):
+        torch.manual_seed(0)
+        return iter(loader)
+
+    source = persistent(shuffle=False)
+    loaders = source, optimize(source, "cpu"), PrefetchLoader(source, "cpu")
+    twin = persistent(shuffle=False)
+    for _ in range(3):
+        pairs = zip(*(seeded(loaders[number]) for number in order), seeded(twin), strict=True)
+        assert [len({str(batch.tolist()) for batch in pair}) for pair in pairs] == [1] * 9
+
+
+def test_an_iterator_that_was_dropped_unread_has_started_the_workers():
+    def program(wrap):
+        iter(source := persistent())
+        return read(wrap(source))
+
+    assert_as_plain(program)
+
+
+def test_a_look_between_loading_a_state_and_its_epoch_changes_nothing():
+    next(batches := iter(loader := PrefetchLoader(persistent(), "cpu")))
+    state, rest = loader.state_dict(), read(batches)
+    (resumed := PrefetchLoader(source := persistent(), "cpu")).load_state_dict(state)
+    read(source, 1)
+    assert read(resumed) == rest
 
 
 def test_closing_a_wrapper_leaves_the_workers_of_a_newer_one():
@@ -186,15 +286,6 @@ def test_closing_a_wrapper_leaves_the_workers_of_a_newer_one():
     process = first_process(optimize(source, "cpu"))
     older.close()
     assert first_process(optimize(source, "cpu")) == process
-
-
-def test_a_wrapper_that_reads_the_loaders_own_workers_leaves_them_to_be_taken_over():
-    def program(wrap):
-        read(source := persistent(kind=Subclass), 1)
-        is_plain = wrap(source) is source
-        return read(source if is_plain else PrefetchLoader(source, "cpu")) + read(wrap(source))
-
-    assert_as_plain(program, wrap=optimize)
 
 
 def test_an_epoch_that_torchdata_has_begun_for_its_state_is_the_one_that_runs():
@@ -218,14 +309,10 @@ def test_a_new_wrapper_ends_the_epoch_of_the_last():
         next(batches)
 
 
-def test_taking_over_skips_no_setup_of_a_datasets():
-    read(source := persistent(Lazy()), 1)
-    assert len(read(PrefetchLoader(source, "cpu"))) == 4
-
-
-def test_taking_over_from_workers_with_more_rngs_than_there_is_room_for():
+def test_taking_over_runs_no_init_function_again():
     def add_rngs(_):
         get_worker_info().dataset.many = [random.Random(seed) for seed in range(50)]
+        random.seed(0)
 
     def program(wrap):
         read(source := persistent(worker_init_fn=add_rngs), 1)
@@ -347,7 +434,7 @@ def test_an_interrupt_of_the_asking_leaves_the_workers_alive(monkeypatch):
     read(source := persistent(range(3), num_workers=1, collate_fn=wait_for_the_interrupt), 1)
     monkeypatch.setattr(handover, "time", Mock(sleep=Mock(side_effect=KeyboardInterrupt)))
     with pytest.raises(KeyboardInterrupt):
-        iter(PrefetchLoader(source, "cpu"))
+        PrefetchLoader(source, "cpu").state_dict()
     interrupted.set()
     assert read(source) == [[0], [1], [2]]
 
@@ -357,4 +444,6 @@ def test_dead_workers_are_not_waited_for():
     read(source := persistent(num_workers=1))
     (worker,) = set(multiprocessing.active_children()) - before
     os.kill(worker.pid, signal.SIGINT)
+    assert PrefetchLoader(source, "cpu").state_dict()  # while it is ending
+    worker.join()
     assert len(read(PrefetchLoader(source, "cpu"))) == 9

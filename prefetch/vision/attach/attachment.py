@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+from prefetch.source import handover
 from prefetch.vision import kernels, patches
 from prefetch.vision.attach.collate import ImageCollate, Receiver
 from prefetch.vision.cache import Cache, open_cache
@@ -45,6 +46,12 @@ class WorkerInit:
             self.user_init_fn(worker)
         use_in_process(self.session)
         libraries.install(patches_for(self.session))
+        handover.at_next_move(self._undo)
+
+    def _undo(self) -> None:
+        use_in_process(None)
+        libraries.release()
+        self.session.close()
 
 
 class Attachment:

@@ -111,8 +111,7 @@ class ImageExtension(Extension):
 
     def close(self) -> None:
         self._attachment.close()
-        if self._web is not None:
-            self._web.close()
+        self.private_loader = None
 
     def paths(self) -> dict[str, str]:
         return {name: str(state) for name, state in self._states().items()}

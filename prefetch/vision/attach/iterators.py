@@ -13,11 +13,9 @@ from typing import Any, Protocol
 from torch.utils.data import DataLoader, get_worker_info
 
 from prefetch import torch_private
+from prefetch.torch_private import SCOPE_STATE
 from prefetch.vision.context import active
 from prefetch.vision.patching import Function, Patches, Replacement
-
-# The attribute in which an iterator keeps its scope's state. None says that it is left alone.
-STATE = "_prefetch"
 
 
 class Listener(Protocol):
@@ -95,7 +93,7 @@ class _Hooks(Patches):
             def initialize(settings: Any) -> None:
                 original(iterator, settings, *arguments, **options)
 
-            vars(iterator).setdefault(STATE, None)
+            vars(iterator).setdefault(SCOPE_STATE, None)
             if (scope := self._scope()) is None:
                 return initialize(loader)
             scope.start(iterator, loader, initialize)
@@ -105,7 +103,7 @@ class _Hooks(Patches):
     def _next_hook(self, original: Function) -> Function:
         @functools.wraps(original)
         def next_batch(iterator: Any) -> Any:
-            is_left_alone = vars(iterator).get(STATE, True) is None
+            is_left_alone = vars(iterator).get(SCOPE_STATE, True) is None
             if is_left_alone or (scope := self._scope()) is None:
                 return original(iterator)
             return scope.next_batch(iterator, functools.partial(original, iterator))

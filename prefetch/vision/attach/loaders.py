@@ -4,6 +4,7 @@ import copy
 import importlib
 import weakref
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,29 +17,29 @@ from prefetch.extension import Extension
 from prefetch.normalize.lookup import Lookup
 from prefetch.source import forkserver, handover, persistence
 from prefetch.source.copying import private_copy
-from prefetch.source.generators import Generators
-from prefetch.source.worker_state import WorkerStates
 from prefetch.torch_private import write_count
 from prefetch.transport.stacking import stack
 from prefetch.vision.floats.collate import unpack_images
 
 
 def faster_timm_collate(collate: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    return _fast_collate if collate is _timms_fast_collate() else collate
+    is_timms = collate is importlib.import_module("timm.data.loader").fast_collate
+    return _FastCollate(collate) if is_timms else collate
 
 
-def _timms_fast_collate() -> Any:
-    return importlib.import_module("timm.data.loader").fast_collate
-
-
-def _fast_collate(samples: Any) -> Any:
+@dataclass
+class _FastCollate:
     """Copies each image as it lies in memory, and into the shared buffer. timm's reorders it."""
-    images = [sample[0] for sample in samples]
-    if not all(_is_like(image, images[0]) for image in images):
-        return _timms_fast_collate()(samples)
-    nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
-    _, targets = _timms_fast_collate()([(nothing, sample[1]) for sample in samples])
-    return stack(images, keep_layout=True), targets
+
+    __wrapped__: Callable[[Any], Any]
+
+    def __call__(self, samples: Any) -> Any:
+        images = [sample[0] for sample in samples]
+        if not all(_is_like(image, images[0]) for image in images):
+            return self.__wrapped__(samples)
+        nothing = torch.empty(0, dtype=torch.uint8, device="cpu")
+        _, targets = self.__wrapped__([(nothing, sample[1]) for sample in samples])
+        return stack(images, keep_layout=True), targets
 
 
 def _is_like(image: Any, first: Any) -> bool:
@@ -103,12 +104,8 @@ class WebPipeline:
 
     def __init__(self, pipeline: Any, extension: Extension) -> None:
         self._pipeline: Any = weakref.proxy(pipeline)  # whose DataLoader may hold this object
-        self._extension = weakref.proxy(extension)  # which holds this object
+        self._extension: Any = weakref.proxy(extension)  # which holds this object
         self.has_stages = _has_stages(pipeline)
-        self._persistent: DataLoader[Any] | None = None
-
-    def close(self) -> None:
-        self._persistent = None
 
     def check_stages(self) -> bool:
         if _has_stages(self._pipeline) and not self.has_stages:
@@ -127,24 +124,21 @@ class WebPipeline:
 
     def __iter__(self) -> Iterator[Any]:
         user_loader, *stages = self._pipeline.pipeline
-        loader = self._persistent
-        if loader is None:
-            loader = private_copy(user_loader)
-            vars(loader).update(self._extension.changes(loader))
-            self._persistent = loader if loader.persistent_workers else None
-            if states := handover.ask(persistence.own_iterator(user_loader)):
-                _take_over(loader, states)
+        if (loader := self._extension.private_loader) is None:
+            loader = self._copy_of(user_loader)
         private = copy.copy(self._pipeline)
         private.pipeline = [partial(_start, loader), partial(map, unpack_images), *stages]
         return iter(private)
 
-
-def _take_over(loader: DataLoader[Any], states: WorkerStates) -> None:
-    """Start persistent workers, unnoticed by the loop, that begin their next epoch in `states`."""
-    before = (generators := Generators(loader)).get()
-    handover.start_idle(loader)
-    handover.give(_start(loader), states)
-    generators.set(before)
+    def _copy_of(self, user_loader: DataLoader[Any]) -> DataLoader[Any]:
+        loader = private_copy(user_loader)
+        if (running := persistence.running_iterator(user_loader)) is not None:
+            handover.match(loader, running)
+        vars(loader).update(self._extension.changes(loader))
+        if running is not None:
+            persistence.move(user_loader, to=loader)
+        self._extension.private_loader = loader if loader.persistent_workers else None
+        return loader
 
 
 def _start(loader: DataLoader[Any]) -> Iterator[Any]:

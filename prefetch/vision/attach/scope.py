@@ -22,13 +22,14 @@ from prefetch.device import CPU, DeviceLike, resolve_device
 from prefetch.forking import finalize_in_this_process, protect_forked_children
 from prefetch.source import copying, forkserver, traits
 from prefetch.source.prospects import holds_images
+from prefetch.torch_private import SCOPE_STATE
 from prefetch.transport import file
 from prefetch.transport.buffers import SharedBuffers
 from prefetch.transport.collate import SharedCollate
 from prefetch.vision.attach import side_stream
 from prefetch.vision.attach.attachment import Attachment
 from prefetch.vision.attach.collate import ImageCollate, Receiver
-from prefetch.vision.attach.iterators import STATE, hooks
+from prefetch.vision.attach.iterators import hooks
 from prefetch.vision.options import AUTO, Options
 from prefetch.vision.read.unreadable import spare_indices
 from prefetch.vision.session import Session
@@ -201,7 +202,7 @@ class Scope:
             summary.side_stream = f"{device}, without reading ahead, as {why_not}"
             mover = side_stream.MoveImages(device, summary.attachment.totals)
             torch_private.map_batches(iterator, mover)
-        vars(iterator)[STATE] = state
+        vars(iterator)[SCOPE_STATE] = state
         with hooks.on_this_thread(None), forkserver.preloading():
             initialize(view)
         summary.waiting += perf_counter() - began
@@ -223,7 +224,7 @@ class Scope:
         return iterator
 
     def next_batch(self, iterator: Any, read: Callable[[], Any]) -> Any:
-        state = vars(iterator).get(STATE)
+        state = vars(iterator).get(SCOPE_STATE)
         if state is None or state.scope is not self:
             self._check_foreign(iterator, state)
             return read()
@@ -296,7 +297,7 @@ class Scope:
     def _check_foreign(self, iterator: Any, state: IteratorState | None) -> None:
         """Warn of an image loader that has started outside this scope, and lacks its options."""
         if state is None:
-            vars(iterator)[STATE] = None
+            vars(iterator)[SCOPE_STATE] = None
             dataset, collate_fn = torch_private.dataset_and_collate(iterator)
             is_ours = isinstance(collate_fn, ImageCollate | SharedCollate)
             misses_out = not is_ours and holds_images(dataset, collate_fn)

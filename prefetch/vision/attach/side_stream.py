@@ -137,7 +137,7 @@ class _Batches:
         return remainder.joined(floats)
 
 
-class DeviceIterator(torch_private.Restartable):
+class DeviceIterator(torch_private.IteratorStandIn):
     """Takes the place of a DataLoader's own iterator, and reads ahead.
 
     `changes` attaches to the loader that runs, and `wait` wraps each wait of the script.
@@ -156,7 +156,11 @@ class DeviceIterator(torch_private.Restartable):
         self._batches = _Batches(source, device, 2, _Source(totals, device, changes))
         self._wait = wait
 
-    def restart(self) -> None:
+    @property
+    def runner(self) -> Any:
+        return self._batches.loader.loader
+
+    def restart(self, loader: Any) -> None:
         self._batches.restart()
 
     def close(self) -> None:

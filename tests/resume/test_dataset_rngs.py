@@ -1,0 +1,270 @@
+"""A resumed run gets the draws of a dataset's own RNGs, wherever and whenever it makes them."""
+
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from prefetch import PrefetchLoader, optimize
+from prefetch.resume import dataset_rngs
+from tests.resume.test_programs import seed_all
+from tests.resume.test_resume import through_a_file
+from tests.resume.test_workers import read
+from tests.source.test_copying import stateful
+from tests.vision.test_loaders import web_loader
+
+GLOBAL_RNG = None
+
+
+class Seven(Dataset):
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        return torch.tensor([index, self.draw(index), random.random(), torch.rand(1).item()])
+
+
+class Eager(Seven):
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def draw(self, index):
+        return self.rng.random()
+
+
+class WithItsFirstSample(Seven):
+    rng = None
+
+    def draw(self, index):
+        if self.rng is None:
+            self.rng, self.table = np.random.default_rng(random.getrandbits(9)), list(range(7))
+        return self.rng.random() + self.table[index]
+
+
+class Failing(WithItsFirstSample):
+    def draw(self, index):
+        return super().draw(index) / (1 // (index % 2) + 1)
+
+
+class ForEachShard(Seven):
+    def __init__(self):
+        self.rngs, self.count = {}, random.Random(0)
+
+    def draw(self, index):
+        rng = self.rngs.setdefault(index // 2, np.random.RandomState(index // 2))
+        return rng.rand() + self.count.random()
+
+
+class ForEachSample(Seven):
+    def draw(self, index):
+        self.rng = random.Random(index)
+        return self.rng.random()
+
+
+class InASlot(Seven):
+    class Step:
+        __slots__ = ("rng",)
+
+    def __init__(self):
+        self.step = self.Step()
+
+    def draw(self, index):
+        self.step.rng = getattr(self.step, "rng", None) or torch.Generator()
+        return torch.rand(1, generator=self.step.rng).item()
+
+
+class InAGlobal(Seven):
+    def __init__(self):
+        globals()["GLOBAL_RNG"] = None
+
+    def draw(self, index):
+        global GLOBAL_RNG
+        GLOBAL_RNG = GLOBAL_RNG or random.Random(0)
+        return GLOBAL_RNG.random()
+
+
+class InItsClass(Eager):
+    def __init__(self):
+        InItsClass.rng = random.Random(0)
+
+
+class InFunctions(Seven):
+    def __init__(self):
+        first, second, third = map(random.Random, range(3))
+
+        def draw(given, index, default=second):
+            return first.random() + default.random() + given.random()
+
+        self.draw = partial(draw, third)
+
+
+class Seldom(Seven):
+    def draw(self, index):
+        return np.random.rand() if index == 3 else 0
+
+
+class NoisyCollate:
+    """Makes its RNG with its first batch, as transformers' collators do."""
+
+    rng = None
+
+    def __call__(self, samples):
+        self.rng = self.rng or random.Random(0)
+        return torch.stack(samples) + self.rng.random()
+
+
+WORKERS = {
+    "no workers": {},
+    "workers": {"num_workers": 2},
+    "persistent": {"num_workers": 2, "persistent_workers": True},
+}
+by_workers = pytest.mark.parametrize("workers", WORKERS.values(), ids=WORKERS)
+
+
+def assert_resumes(make, wrap=PrefetchLoader, device="cpu"):
+    def build(seed):
+        seed_all(seed)
+        np.random.seed(0)  # Until something has drawn from it, it is the program's to seed.
+        return wrap(make(), device)
+
+    plain = build(0).loader
+    expected, loader, seen = [*read(plain), *read(plain), *read(plain)], build(0), []
+    for limit in (1, 3, None, 0, 1, 5, None, None):  # None ends an epoch, of 7 batches
+        seen += read(loader, limit=limit) if limit != 0 else ()
+        state = through_a_file(loader.state_dict())
+        (loader := build(len(seen))).load_state_dict(state)
+    assert seen == expected
+
+
+@by_workers
+@pytest.mark.parametrize("kind", [WithItsFirstSample, ForEachShard])
+def test_rngs_that_are_made_late(kind, workers, device):
+    assert_resumes(lambda: DataLoader(kind(), shuffle=True, **workers), optimize, device)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    "kind", [Failing, ForEachSample, InASlot, InAGlobal, InItsClass, InFunctions, Seldom]
+)
+def test_rngs_in_other_places(kind, workers):
+    assert_resumes(lambda: DataLoader(kind(), num_workers=workers))
+
+
+@by_workers
+def test_a_collate_functions_rng(workers):
+    assert_resumes(lambda: DataLoader(Eager(), collate_fn=NoisyCollate(), **workers))
+
+
+@by_workers
+@pytest.mark.parametrize("steps", [1, 3])
+def test_torchdatas_loader(steps, workers):
+    options = {"shuffle": True, "snapshot_every_n_steps": steps} | workers
+    assert_resumes(lambda: stateful()(WithItsFirstSample(), **options))
+
+
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+@pytest.mark.parametrize("is_made_anew", [False, True])
+def test_a_stream_that_makes_its_rng_as_it_begins(is_made_anew, workers):
+    class Stream(IterableDataset):
+        rng = None
+
+        def __iter__(self):
+            if is_made_anew or self.rng is None:
+                self.rng = random.Random(random.random())
+            for index in range(7):
+                yield torch.tensor([index, self.rng.random()])
+
+    assert_resumes(lambda: DataLoader(Stream(), **workers))
+
+
+class OwnIteration(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
+class Holder:
+    def __init__(self, *arguments, **options):
+        self.loader = DataLoader(*arguments, **options)
+
+    def __iter__(self):
+        return iter(self.loader)
+
+
+@pytest.mark.parametrize("wrap", [PrefetchLoader, optimize])
+@pytest.mark.parametrize(
+    "kind", [OwnIteration, Holder, lambda *a, **k: web_loader(*a, **k).map(abs)]
+)
+def test_persistent_workers_inside_another_loader(kind, wrap):
+    assert_resumes(lambda: kind(WithItsFirstSample(), shuffle=True, **WORKERS["persistent"]), wrap)
+
+
+def test_a_batch_that_is_loaded_twice_keeps_no_buffer():
+    class Large(ForEachShard):
+        def __getitem__(self, index):
+            return super().__getitem__(index).repeat(10_000)
+
+    def build():
+        options = {"num_workers": 1, "prefetch_factor": 1, "persistent_workers": True}
+        return PrefetchLoader(DataLoader(Large(), **options), "cpu", depth=0)
+
+    list(read(loader := build()))
+    (resumed := build()).load_state_dict(loader.state_dict())
+    assert list(read(resumed)) == list(read(loader))
+    assert resumed.stats.paths["shared_buffers"] == "on"
+
+
+def test_a_state_that_is_loaded_later_forgets_the_rngs_of_an_earlier_one():
+    def build():
+        return PrefetchLoader(DataLoader(ForEachShard()), "cpu")
+
+    first = (loader := build()).state_dict()
+    expected = [row[0][:2] for row in read(loader)]
+    (resumed := build()).load_state_dict(loader.state_dict())
+    resumed.load_state_dict(first)
+    assert [row[0][:2] for row in read(resumed)] == expected
+
+
+def test_a_worker_searches_again_only_when_an_object_has_appeared(monkeypatch):
+    rngs, searches = dataset_rngs.DatasetRngs(DataLoader(dataset := ForEachShard())), []
+    search = dataset_rngs._Search
+    monkeypatch.setattr(dataset_rngs, "_Search", lambda at: searches.append(1) or search(at))
+    dataset.cache = dict.fromkeys(range(999))
+    for index in range(4):
+        dataset.draw(index)
+        dataset.last, dataset.cache[-index] = index or None, [index]
+        assert len(rngs.get(is_quick=True)) == 2 + index // 2
+    assert len(searches) == 2
+
+
+class Many(Eager):
+    def __init__(self, count, is_late):
+        super().__init__()
+        self.count, self.many = count, None if is_late else list(map(random.Random, range(count)))
+
+    def draw(self, index):
+        self.many = self.many or list(map(random.Random, range(self.count)))
+        return self.many[-1].random()
+
+
+@pytest.mark.parametrize(("count", "is_late"), [(99, False), (24, True)])
+def test_many_rngs(count, is_late):
+    assert_resumes(lambda: DataLoader(Many(count, is_late), num_workers=1))
+
+
+@pytest.mark.parametrize(("count", "is_late", "workers"), [(5000, 0, 0), (100, 0, 1), (50, 1, 1)])
+def test_a_state_without_room_for_all_rngs_is_refused(count, is_late, workers):
+    def build():
+        return PrefetchLoader(DataLoader(Many(count, is_late), num_workers=workers), "cpu")
+
+    next(batches := iter(loader := build()))
+    state, rest, resumed = loader.state_dict(), list(read(batches)), build()
+    for _ in range(2):  # the second time, as saved before its epoch has gone on
+        with pytest.raises(ValueError, match=r"more RNGs.*strict=False"):
+            resumed.load_state_dict(state)
+        with pytest.warns(UserWarning, match="more RNGs"):
+            resumed.load_state_dict(state, strict=False)
+        state = resumed.state_dict()
+    assert [row[0][2:] for row in read(resumed)] == [row[0][2:] for row in rest]
