@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from operator import length_hint
 from types import SimpleNamespace
 from typing import Any
 
@@ -203,6 +204,11 @@ def map_batches(iterator: Any, function: Callable[[Any], Any]) -> None:
     """Pass each batch of a DataLoader's iterator through `function`, whoever asks for it."""
     next_data, reference = type(iterator)._next_data, weakref.ref(iterator)
     vars(iterator)["_next_data"] = lambda: function(next_data(reference()))
+
+
+def has_batches_left(iterator: Any) -> bool:
+    """Whether a DataLoader's iterator has yet to reach its length, or has none."""
+    return bool(iterator._num_yielded < length_hint(iterator, sys.maxsize))
 
 
 def has_held_unread_iterator(loader: Any) -> bool:

@@ -13,6 +13,7 @@ from prefetch.distributed import all_gather_object
 from prefetch.engine.iterator import LoaderIterator
 from prefetch.integrations.support import check_unwrapped, for_one_loader, options_by_stage, require
 from prefetch.loader import PrefetchLoader
+from prefetch.resume.compatibility import IncompleteState
 from prefetch.stats.summary import Stats
 
 __all__ = ["PrefetchCallback", "setup_dataloader"]
@@ -224,6 +225,9 @@ class _TrainingLoader(_TrainersLoader):
         try:
             super().load_state_dict(state_dict, strict=strict)
             self._is_resumed = self._is_just_loaded = True
+        except IncompleteState as error:  # to start afresh would be even less exact
+            error.add_note("For a Trainer, that is PrefetchCallback(strict_resume=False).")
+            raise
         except ValueError as error:
             # Resuming with another batch size or number of devices works without us, too.
             warnings.warn(f"The training loader starts its epoch afresh. {error}", stacklevel=2)

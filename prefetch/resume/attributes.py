@@ -8,10 +8,12 @@ from contextlib import suppress
 from dataclasses import is_dataclass
 from functools import partial
 from itertools import chain
+from operator import length_hint
 from types import (
     BuiltinFunctionType,
     CellType,
     FunctionType,
+    GeneratorType,
     MethodType,
     ModuleType,
     SimpleNamespace,
@@ -22,6 +24,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Sampler
 
+from prefetch import torch_private
 from prefetch.source import traits
 from prefetch.source.generators import GLOBAL_RNGS, is_rng, rng_state, set_rng_state
 
@@ -67,7 +70,7 @@ class AttributeSearch:
                 for key in ("seed", "initial_seed"):
                     if type(getattr(root, key, None)) is int:
                         self.values[name, key] = getattr(root, key)
-            elif name != "stream" and isinstance(root, Iterator) and not members(root):
+            elif name != "stream" and has_hidden_position(root):
                 self.iterators.append((name,))
             elif not isinstance(root, _CONTAINERS):
                 self._visit_members(root, (name,), is_samplers=name != "stream")
@@ -91,7 +94,7 @@ class AttributeSearch:
             self._visit(value.__self__, (*path, "__self__"), False)
         elif not isinstance(value, type | ModuleType | DataLoader | torch.nn.Module):
             self._seen.add(id(value))
-            if is_samplers and isinstance(value, Iterator) and not members(value):
+            if is_samplers and has_hidden_position(value):
                 self.iterators.append(path)
             is_part = isinstance(value, Sampler) or (is_samplers and _is_samplers_part(value))
             self._visit_members(value, path, is_part)
@@ -118,6 +121,15 @@ def members(owner: Any) -> list[tuple[Any, Any]]:
     found = [(name, getattr(owner, name)) for name in slots if hasattr(owner, name)]
     found += getattr(owner, "__dict__", {}).items()
     return [(name, value) for name, value in found if not name.startswith("__")]
+
+
+def has_hidden_position(value: Any) -> bool:
+    """Whether it is an iterator that has not ended, and whose attributes do not say where it is."""
+    if isinstance(value, GeneratorType):
+        return inspect.getgeneratorstate(value) != inspect.GEN_CLOSED
+    if isinstance(value, torch_private.iterator_base()):
+        return torch_private.has_batches_left(value)
+    return isinstance(value, Iterator) and not members(value) and length_hint(value, 1) > 0
 
 
 def hidden_members(owner: Any) -> tuple[str, ...]:

@@ -1,7 +1,7 @@
 """Checks that a saved state comes from a loader that was built like this one."""
 
 import warnings
-from collections.abc import Sized
+from collections.abc import Iterator, Sized
 from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler
@@ -11,6 +11,10 @@ from prefetch.resume.position import Checkpoint
 from prefetch.source import traits
 
 _PERSISTENCE = "persistent_workers"
+
+
+class IncompleteState(ValueError):
+    """The state fits its loader, and lacks something that an exact resume needs."""
 
 
 def describe(loader: Any) -> dict[str, Any]:
@@ -46,29 +50,36 @@ def check(checkpoint: Checkpoint, loader: Any, strict: bool, version: int) -> No
                 f"This state is of another loader: its {name} was {saved[name]}, and here it "
                 f"is {value}. Build the loader as it was, or {remedy}."
             )
-    if checkpoint.lacks_rngs:
-        problem = (
-            "The dataset holds more RNGs than a state has room for, so some would repeat their "
-            "draws. Have them share one, or derive each from the epoch and the sample's index."
-        )
-        if strict:
-            raise ValueError(f"{problem} To go on regardless, pass strict=False.")
-        warnings.warn(problem, stacklevel=4)
-    if not checkpoint.batches:
-        return
-    if getattr(loader, "in_order", True) is False and not traits.is_stateful(loader):
+    is_unordered = getattr(loader, "in_order", True) is False and not traits.is_stateful(loader)
+    if checkpoint.batches and is_unordered:
         raise ValueError(
             "With in_order=False, a count of batches does not say which were delivered. "
             "Use in_order=True, or a state saved between epochs."
         )
-    if name := _sampler_that_torchdata_leaves_out(loader):
-        problem = (
+    for gap in _gaps(checkpoint, loader):
+        if strict and version > 2:  # older states load as they always have
+            raise IncompleteState(f"{gap} To go on regardless, pass strict=False.")
+        warnings.warn(gap, stacklevel=4)
+
+
+def _gaps(checkpoint: Checkpoint, loader: Any) -> Iterator[str]:
+    """What an exact resume needs, and the state lacks."""
+    if checkpoint.lacks_rngs:
+        yield (
+            "The dataset holds more RNGs than a state has room for, so some would repeat their "
+            "draws. Have them share one, or derive each from the epoch and the sample's index."
+        )
+    if checkpoint.unreadable:
+        yield (
+            f"The position of {', '.join(checkpoint.unreadable)} cannot be saved, so the coming "
+            "epochs may repeat the first ones. Keep that state in plain data, or give its owner "
+            "state_dict and load_state_dict."
+        )
+    if checkpoint.batches and (name := _sampler_that_torchdata_leaves_out(loader)):
+        yield (
             f"A StatefulDataLoader saves only a count for a {name}, so if that shuffles, samples "
             "may repeat or be lost. Give it state_dict methods, or use a plain DataLoader."
         )
-        if strict and version > 2:  # older states load as they always have
-            raise ValueError(f"{problem} To go on regardless, pass strict=False.")
-        warnings.warn(problem, stacklevel=4)
 
 
 def _sampler_that_torchdata_leaves_out(loader: Any) -> str:

@@ -1,7 +1,6 @@
 """Converts a loader's `Progress` to a `Checkpoint`, and back."""
 
 import copy
-import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -139,13 +138,6 @@ def load(progress: Progress, saved: Checkpoint) -> None:
     progress.set_source_epochs(saved.sampler_epochs)
     if progress.is_stateful and saved.source_state is not None:
         progress.loader.load_state_dict(copy.deepcopy(saved.source_state))
-    elif saved.unreadable:
-        warnings.warn(
-            f"The position of {', '.join(saved.unreadable)} cannot be saved, so the coming epochs "
-            "may repeat the first ones' order. Keep the sampler's state in plain data, or give it "
-            "state_dict and load_state_dict.",
-            stacklevel=4,
-        )
     whole = saved.at_iter if saved.has_begun else saved.now
     if whole:
         whole = snapshots.completed(whole, saved.initial_orders, resets=progress.has_run)

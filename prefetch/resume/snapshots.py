@@ -2,8 +2,10 @@
 
 from contextlib import suppress
 from functools import cached_property
+from io import IOBase
 from typing import Any
 
+from prefetch import torch_private
 from prefetch.resume import attributes, dataset_rngs, plain
 from prefetch.resume.attributes import AttributeSearch, Path
 from prefetch.resume.dataset_rngs import DatasetRngs
@@ -99,12 +101,22 @@ class Snapshots:
         Generators(self._loader).set(snapshot)
 
     def unreadable(self) -> list[str]:
-        """The attributes whose state no snapshot holds, unless their sampler saves it."""
-        starts = attributes.roots(self._loader)
+        """The iterators whose position no snapshot holds, unless their owner saves it."""
+        starts = attributes.roots(loader := self._loader)
+        found = [(starts[root], *steps) for root, *steps in AttributeSearch(loader).iterators]
+        # Workers read copies of a stream. A file that one keeps open is mostly rewound.
+        owners = [loader] if traits.has_workers(loader) else [loader, starts.get("stream")]
+        found += (
+            (owner, name)
+            for owner in {id(owner): owner for owner in owners}.values()
+            for name, value in getattr(owner, "__dict__", {}).items()
+            if value is not torch_private.persistent_iterator(owner)
+            if attributes.has_hidden_position(value) and not isinstance(value, IOBase)
+        )
         return [
-            ".".join([type(starts[root]).__name__, *map(str, steps)])
-            for root, *steps in AttributeSearch(self._loader).iterators
-            if not traits.is_stateful(starts[root])
+            ".".join([type(owner).__name__, *map(str, steps)])
+            for owner, *steps in found
+            if not traits.is_stateful(owner)
         ]
 
     def worth_saving(self, *snapshots: Snapshot) -> set[Any]:

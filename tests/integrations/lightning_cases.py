@@ -185,6 +185,14 @@ def case_trainer_raises_if_its_sampler_does_not_repeat_unless_told_to_go_on(fold
         run(PrefetchCallback(**STATISTICS), ckpt_path=folder / "step3")
 
 
+def case_trainer_refuses_a_position_that_lacks_rngs(folder):
+    (samples := Samples(LENGTH)).rngs = [torch.Generator() for _ in range(101)]
+    source, callback = loader_of(samples, num_workers=0), PrefetchCallback(**STATISTICS)
+    trainer_of(callback, max_epochs=1).fit(Model(prefetched=True, saves_in=folder), source)
+    with pytest.raises(ValueError, match="strict_resume=False"):
+        trainer_of(callback).fit(Model(prefetched=True), source, ckpt_path=folder / "step3")
+
+
 def assert_resumes(folder, make_loader, names, counts_steps=False, **options):
     """In a process that is seeded otherwise, and with a transform that draws."""
     task = {"prefetched": True, "counts_steps": counts_steps}

@@ -1,6 +1,7 @@
 """A resume is exact, or it says that it cannot be."""
 
 import contextlib
+import io
 import itertools
 import os
 import pickle
@@ -151,11 +152,68 @@ def test_a_list_in_another_order_is_noticed():
             list(loader)
 
 
-def test_between_epochs_a_position_that_cannot_be_saved_is_warned_of():
-    loader = PrefetchLoader(DataLoader(DATA, sampler=zoo.Hidden()), "cpu")
-    list(loader)
-    with pytest.warns(UserWarning, match=r"Hidden\.seeds cannot be saved"):
+class Endless(torch.utils.data.IterableDataset):
+    """Each epoch goes on where the last one stopped."""
+
+    def __init__(self, numbers):
+        self.numbers = numbers
+
+    def __iter__(self):
+        return itertools.islice(self.numbers, 2)
+
+
+class Rewinding(Endless):
+    def __iter__(self):
+        self.rest = iter(self.numbers)
+        return self.rest
+
+
+def multi_epochs():
+    return pytest.importorskip("timm.data.loader").MultiEpochsDataLoader(DATA, 4, shuffle=True)
+
+
+HIDDEN_POSITIONS = {
+    "Hidden.seeds": lambda: DataLoader(DATA, sampler=zoo.Hidden()),
+    "Endless.numbers": lambda: Endless(itertools.count()),
+    "Endless.numbers of a dataset": lambda: DataLoader(Endless(number for number in range(9))),
+    "Endless.numbers over a DataLoader": lambda: Endless(iter(DataLoader(DATA))),
+    "MultiEpochsDataLoader.iterator": multi_epochs,
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN_POSITIONS)
+def test_between_epochs_a_position_that_cannot_be_saved_is_refused(name):
+    list(loader := PrefetchLoader(HIDDEN_POSITIONS[name](), "cpu"))
+    with pytest.raises(ValueError, match=rf"of {name.split()[0]} cannot be saved.*strict=False"):
         loader.load_state_dict(loader.state_dict())
+    with pytest.warns(UserWarning, match="cannot be saved"):
+        loader.load_state_dict(loader.state_dict(), strict=False)
+
+
+class Generating:
+    def __iter__(self):
+        yield from range(3)
+
+
+class WithAFile(Rewinding):
+    def __init__(self):
+        self.numbers, self.file = range(3), io.BytesIO(b"unread")
+
+
+NO_POSITION = {
+    "list": lambda: Rewinding([1, 2]),
+    "generator": lambda: Rewinding(Generating()),
+    "DataLoader": lambda: Rewinding(DataLoader(DATA)),
+    "file": WithAFile,
+    "in workers": lambda: DataLoader(Endless(itertools.count()), num_workers=1),
+}
+
+
+@pytest.mark.parametrize("make", NO_POSITION.values(), ids=NO_POSITION)
+def test_an_iterator_that_no_later_epoch_reads_is_no_obstacle(make):
+    expected = list(loader := PrefetchLoader(make(), "cpu"))
+    (again := PrefetchLoader(make(), "cpu")).load_state_dict(loader.state_dict())
+    assert list(again) == expected
 
 
 def test_a_sampler_that_torchdata_leaves_out_is_refused_unless_told_to_go_on():
