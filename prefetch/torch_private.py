@@ -5,6 +5,7 @@ import os
 import queue
 import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -63,7 +64,8 @@ def index_queues(iterator: Any) -> Any:
 
 def running_workers(iterator: Any) -> list[Any]:
     """The iterator's worker processes. Empty if one has ended, or if they are a parent's."""
-    workers = [] if getattr(iterator, "_shutdown", True) else getattr(iterator, "_workers", [])
+    is_running = is_complete_iterator(type(iterator)) and not getattr(iterator, "_shutdown", True)
+    workers = iterator._workers if is_running else []
     return workers if set(workers) <= set(multiprocessing.active_children()) else []
 
 
@@ -190,6 +192,8 @@ class IteratorStandIn:
 
 
 class _MovedIterator(IteratorStandIn):
+    """What `move_iterator` leaves of the old object."""
+
     def __iter__(self) -> Any:
         return self
 
@@ -381,13 +385,13 @@ def replace_workers_collate(collate_fn: Any) -> Callable[[], None]:
 
 def workers_collate() -> Any:
     """The `collate_fn` that this worker has started with. Only its loop has that."""
-    frame: Any = sys._getframe()
-    while frame.f_code.co_name != "_worker_loop":
-        frame = frame.f_back
-    collate_fn = (variables := frame.f_locals)["collate_fn"]
-    if type(variables) is dict:  # a copy, which would keep the others alive
-        variables.clear()
-    return collate_fn
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if {"collate_fn", "index_queue"} <= set(frame.f_code.co_varnames):
+            collate_fn = (variables := frame.f_locals)["collate_fn"]
+            if type(variables) is dict:  # a copy, which would keep the others alive
+                variables.clear()
+            return collate_fn
+    return None
 
 
 def _wrapped(fetcher: Any, fetch: Fetch) -> Any:

@@ -57,7 +57,6 @@ class Source:
         self.bookmark: copying.Bookmark | None = None
         self._extension = self.kept.extension
         self._wrapped = loader
-        self._data_loader: Any = traits.data_loader_in(loader)
         self._device = device
         self._depth = depth
         self._normalizing = normalizing
@@ -170,6 +169,10 @@ class Source:
         self.kept.buffers = None
         self._extension.close()
         persistence.release(self._wrapped, self.kept)
+
+    @property
+    def _data_loader(self) -> Any:
+        return traits.data_loader_in(self._wrapped)
 
     def _reusable_workers(self) -> Workers | None:
         loader, workers = self.loader, self.kept.workers
