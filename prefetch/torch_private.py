@@ -106,10 +106,20 @@ def move_iterator(old: Any, loader: Any, collate_fn: Any, previous: object) -> N
     signals["_set_worker_pids"](id(new), tuple(worker.pid for worker in new._workers))
     set_persistent_iterator(loader, new)
     if new._pin_memory and not loader.pin_memory:  # Its thread would copy each batch once more.
-        new._pin_memory_thread_done_event.set()
-        new._worker_result_queue.put((None, None))
-        new._pin_memory_thread.join()
-        new._pin_memory, new._data_queue = False, new._worker_result_queue
+        _stop_pinning(new)
+    elif new._pin_memory:
+        getattr(new, "_register_persistent_workers_atexit", lambda: None)()
+
+
+def _stop_pinning(iterator: Any) -> None:
+    results = iterator._worker_result_queue
+    iterator._pin_memory_thread_done_event.set()
+    results.put((None, None))  # which wakes the thread
+    iterator._pin_memory_thread.join()
+    iterator._pin_memory, iterator._data_queue = False, results
+    results.put(("end", None))
+    while iterator._get_data()[0] != "end":  # A batch may have woken it first.
+        pass
 
 
 def restart_iterator(loader: Any) -> None:
@@ -365,21 +375,13 @@ def wrap_fetch(iterator: Any, fetch: Fetch) -> None:
         iterator._dataset_fetcher = _wrapped(fetcher, fetch)
 
 
-def wrap_workers_fetch(begin_epoch: Callable[[], None], fetch: Fetch) -> Callable[[], None]:
-    """Have this worker call `begin_epoch` before each epoch, and load through `fetch`.
-
-    Returns a function that undoes it.
-    """
-
-    def create_fetcher(create: Callable[[Any], Any], collate_fn: Any) -> Any:
-        begin_epoch()
-        return _wrapped(create(collate_fn), fetch)
-
-    return _hook_fetchers(create_fetcher)
+def wrap_workers_fetch(fetch: Fetch) -> Callable[[], None]:
+    """Have this worker load through it from its next epoch on. Returns a function to undo that."""
+    return _hook_fetchers(lambda create, collate_fn: _wrapped(create(collate_fn), fetch))
 
 
 def replace_workers_collate(collate_fn: Any) -> Callable[[], None]:
-    """Have this worker collate by it from its next epoch on. Returns a function that undoes it."""
+    """Have this worker collate by it from its next epoch on. Returns a function to undo that."""
     return _hook_fetchers(lambda create, _: create(collate_fn))
 
 

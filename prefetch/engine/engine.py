@@ -85,8 +85,6 @@ class Engine:
 
     def state_dict(self, *, without_last: int = 0) -> dict[str, Any]:
         """The position after the last batch yielded, or `without_last` batches before that."""
-        if self.progress.current is None and self.source.is_warm:  # its workers are drained
-            self.source.kept.wait_for_closed_reader()
         saved = saving.save(self.progress, self.source, without_last=without_last)
         return format.encode(saved, rank_and_world_size()[0])
 

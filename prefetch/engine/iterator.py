@@ -1,5 +1,6 @@
 """What `iter(loader)` returns, and how its epoch starts."""
 
+import weakref
 from collections.abc import Callable
 from functools import partial
 from time import perf_counter
@@ -126,7 +127,7 @@ class LoaderIterator:
         engine = self._engine
         source, progress = engine.source, engine.progress
         if (saved := progress.pending) is not None:
-            source.stop_any_workers()  # which have drawn what the saved run's had not
+            source.forget_workers()  # which have drawn what the saved run's had not
             self._is_resumed = True
         if saved is not None and progress.will_resume():
             workers, position = Resumption(source, progress, saved).resume(engine.resumes_strictly)
@@ -134,6 +135,7 @@ class LoaderIterator:
         else:
             if saved is not None and saved.has_begun:
                 Resumption(source, progress, saved).leave()
+                worker_rngs = saved.later_worker_rngs
             elif saved is not None and saved.warm:
                 warm_up(source, progress)
                 worker_rngs = saved.worker_rngs
@@ -141,7 +143,7 @@ class LoaderIterator:
         get_state = progress.opened(position, workers)
         if source.bookmark is not None:
             source.bookmark.get_state = get_state
-        self._opened = workers, position
+        self._opened, source.kept.last_position = (workers, position), weakref.ref(position)
         engine.unread_iterators.add(self)
 
     def _open_new_epoch(self, worker_rngs: WorkerStates) -> tuple[Workers, Position]:

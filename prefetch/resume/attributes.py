@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
+from enum import Enum
 from functools import partial
 from itertools import chain
 from operator import length_hint
@@ -116,7 +117,8 @@ def members(owner: Any) -> list[tuple[Any, Any]]:
         if len(owner) > _MOST_MEMBERS or isinstance(owner, set):
             return []
         items = owner.items() if isinstance(owner, dict) else enumerate(owner)
-        return [(key, value) for key, value in items if isinstance(key, int | str | np.integer)]
+        keyed = ((key, value) for key, value in items if isinstance(key, int | str | np.integer))
+        return [(key.value if isinstance(key, Enum) else key, value) for key, value in keyed]
     slots = [name for cls in type(owner).__mro__ for name in vars(cls).get("__slots__", ())]
     found = [(name, getattr(owner, name)) for name in slots if hasattr(owner, name)]
     found += getattr(owner, "__dict__", {}).items()

@@ -4,6 +4,7 @@ import gc
 import inspect
 import pickle
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -11,7 +12,7 @@ from itertools import chain, filterfalse, islice
 from types import FunctionType, ModuleType
 from typing import Any
 
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 from prefetch.installed import is_programs, nested_code
 from prefetch.resume import attributes, plain
@@ -19,10 +20,11 @@ from prefetch.resume.attributes import Path
 from prefetch.source.generators import GLOBAL_RNGS, Generators, is_rng
 from prefetch.transport.message import Message
 
-MOST_RNGS = 100  # as a worker notes them all after each batch
+_MOST_RNGS = 300  # as a worker notes them all after each batch
 
 _ROOTS = "dataset", "collate_fn", "modules"  # at which a path starts. They are in the saved format
-_NEAREST_OBJECTS, _FIRST_MEMBERS, _WATCHED_OBJECTS = 1000, 128, 100
+_NEAREST_OBJECTS, _FIRST_MEMBERS, _WATCHED_OBJECTS = 2000, 320, 100
+_FEW = 16  # members of a container. More are likely the records of samples
 _SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
 
 
@@ -33,13 +35,14 @@ class DatasetRngs:
 
     Attributes:
         awaited: The states of those that the dataset has yet to make, as with its first sample.
+        is_mid_epoch: Whether the saved run has loaded a batch of this epoch here, and this has not.
         are_too_many: Whether `get` has left some out.
     """
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
         self.awaited: dict[Path, Any] = {}
-        self.are_too_many = False
+        self.is_mid_epoch = self.are_too_many = False
         self._search: _Search | None = None
 
     def get(self, *, is_quick: bool = False) -> dict[Path, Any]:
@@ -48,8 +51,8 @@ class DatasetRngs:
         if not is_quick or search is None or search.is_outdated():
             search = _Search(self._starts())
         self._search = search if is_quick else None
-        self.are_too_many = len(search.paths) > MOST_RNGS
-        return self.awaited | self._read(search.paths[:MOST_RNGS])
+        self.are_too_many = len(search.paths) > _MOST_RNGS
+        return self.awaited | self._read(search.paths[:_MOST_RNGS])
 
     def set(self, values: Mapping[Path, Any]) -> None:
         """Set those that exist. Adding one could skip a lazy setup, as in `if self.rng is None`."""
@@ -62,23 +65,45 @@ class DatasetRngs:
                 self.awaited[path] = value
 
     def fetch(self, load: Callable[[Any], Any], indices: Any) -> Any:
-        """Load a batch. If that makes an awaited RNG, set it, and load the batch once more."""
-        while self.awaited:
-            shared, own = Generators().get(), pickle.dumps(self.get(is_quick=True))
+        """Load a batch. If that sets up RNGs as the saved run had done, set them, and load again.
+
+        A dataset may make an RNG once, or seed it whenever it notices a new epoch. It shows the
+        latter by noting the epoch, and the saved run has then done so only if `is_mid_epoch`.
+        """
+        is_mid_epoch, self.is_mid_epoch = self.is_mid_epoch, False
+        while self.awaited or is_mid_epoch:
+            for path in self._read(self.awaited):  # These have been seeded for a later epoch.
+                del self.awaited[path]
+            rngs = self.get(is_quick=True)
+            shared, own, epochs = Generators().get(), pickle.dumps(rngs), self._epochs(rngs)
             try:
                 batch = load(indices)
             except Exception:
-                if not self._read(self.awaited):
+                if not self._must_repeat(rngs, epochs, is_mid_epoch):
                     raise
             else:
-                if not self._read(self.awaited):
+                if not self._must_repeat(rngs, epochs, is_mid_epoch):
                     return batch
                 if type(batch) is Message:
                     batch.discard()
                 del batch
+            is_mid_epoch = False
+            self.set(pickle.loads(own))
             Generators().set(shared)
-            self.set(pickle.loads(own) | self.awaited)
         return load(indices)
+
+    def _must_repeat(self, rngs: Iterable[Path], epochs: object, is_mid_epoch: bool) -> bool:
+        return bool(self._read(self.awaited)) if self._epochs(rngs) == epochs else is_mid_epoch
+
+    def _epochs(self, rngs: Iterable[Path]) -> dict[Path, int]:
+        """The numbers that the dataset and the owners of these RNGs call epochs."""
+        found, starts = {}, self._starts()
+        for path in {("dataset",), *(path[:-1] for path in rngs)}:
+            with suppress(LookupError, AttributeError, ValueError):
+                for name, value in _first_members(attributes.look_up(starts, path)):
+                    if "epoch" in str(name).lower() and type(value) is int:
+                        found[*path, name] = value
+        return found
 
     def _read(self, paths: Iterable[Path]) -> dict[Path, Any]:
         values, starts = {}, self._starts()
@@ -104,7 +129,7 @@ class _Search:
 
     def __init__(self, starts: dict[str, Any]) -> None:
         self._places: dict[int, Callable[[], Iterable[Any]]] = {}
-        self.paths = list(islice(self._find(starts), MOST_RNGS + 1))
+        self.paths = list(islice(self._find(starts), _MOST_RNGS + 1))
         self._kinds = self._current_kinds()
 
     def is_outdated(self) -> bool:
@@ -117,13 +142,17 @@ class _Search:
     def _find(self, starts: dict[str, Any]) -> Iterator[Path]:
         dataset = starts["dataset"]
         counts_epochs = isinstance(dataset, IterableDataset)
-        found: list[tuple[Path, Any]] = [(("collate_fn",), starts["collate_fn"])]
+        nearest: deque[tuple[Path, Any]] = deque([(("collate_fn",), starts["collate_fn"])])
+        records: deque[tuple[Path, Any]] = deque()  # which must not use up the search
         if type(dataset) not in (list, tuple):
-            found.insert(0, (("dataset",), dataset))
-        seen = {id(dataset), *map(id, GLOBAL_RNGS)}
-        for owners_path, owner in islice(found, _NEAREST_OBJECTS):  # breadth first, as it grows
+            nearest.appendleft((("dataset",), dataset))
+        seen, budget = {id(dataset), *map(id, GLOBAL_RNGS)}, _NEAREST_OBJECTS
+        while budget > 0 and (nearest or records):
+            budget -= 1
+            owners_path, owner = (nearest or records).popleft()
             with suppress(Exception):  # An object of the user's may raise anything.
                 self._watch(owner)
+                is_long = attributes.is_container(owner) and len(owner) > _FEW
                 for path, value in self._parts(owners_path, owner):
                     if counts_epochs and path[-1] == "epoch" and type(value) is int:
                         yield path
@@ -135,7 +164,8 @@ class _Search:
                         if plain.is_portable_rng(value):
                             yield path
                         elif not isinstance(value, type | ModuleType | DataLoader):
-                            found.append((path, value))
+                            is_code = callable(value) or isinstance(value, Dataset)
+                            (nearest if is_code or not is_long else records).append((path, value))
 
     def _parts(self, path: Path, owner: Any) -> Iterator[tuple[Path, Any]]:
         """The owner's members, and the RNGs and functions that its class and its code name."""

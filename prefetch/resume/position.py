@@ -10,7 +10,7 @@ from prefetch.source.sampling import SamplerLog, SamplerProgress
 from prefetch.source.worker_state import WorkerStates
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Position:
     """Progress within one epoch. The reading thread writes `log`, and the loop's all else."""
 
@@ -63,6 +63,7 @@ class Checkpoint:
     drawn: tuple[Any, ...] | None = None  # the fields of `SamplerProgress`
     was_open: bool = False
     next_epoch: int | None = None
+    later_worker_rngs: WorkerStates = ()  # if others have read from the workers since it was left
 
     @property
     def sampler_progress(self) -> SamplerProgress:

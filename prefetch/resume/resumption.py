@@ -15,6 +15,7 @@ from prefetch.source.generators import GLOBAL
 from prefetch.source.opening import Source
 from prefetch.source.sampling import RecordingIterator, ReplayingIterator
 from prefetch.source.worker_rngs import tasks_by_worker
+from prefetch.source.worker_state import WorkerStates
 from prefetch.source.workers import Workers
 
 
@@ -82,6 +83,7 @@ class Resumption:
         told, loader = progress.sampler_epochs(), source.loader
         carries_over = traits.has_custom_sampler(loader) or traits.own_generators(loader)
         keeps_workers = bool(saved.worker_rngs) and source.is_persistent
+        keeps_workers &= not saved.later_worker_rngs  # which the next epoch begins with
         if saved.drawn and source.can_skip and (carries_over or keeps_workers):
             progress.set_source_epochs(saved.sampler_epochs)
             self._end_sampler(keeps_workers)
@@ -111,22 +113,32 @@ class Resumption:
 
     def _open_from_own_state(self) -> Workers:
         """Open a source that has been given its own state, which lacks the dataset's RNGs."""
-        saved, states = self._saved, self._saved.worker_rngs
-        if states:
-            first = saved.batches - torch_private.torchdatas_replays(saved.source_state)
-            counts = tasks_by_worker(first, saved.batches, len(states))
-            states = [one and one | {"replays": n} for one, n in zip(states, counts, strict=True)]
         before = self._snapshots.beside_own_state()
-        workers = self._source.open(RecordingIterator(), states)
+        workers = self._source.open(RecordingIterator(), self._worker_states())
         self._snapshots.restore(before)  # as it has drawn a seed that it does not use
         return workers
+
+    def _worker_states(self) -> WorkerStates:
+        """The saved ones, and for a dataset with indices where in the epoch each worker was."""
+        saved, states = self._saved, self._saved.worker_rngs
+        if not (states and traits.is_indexed(self._source.loader) and self._source.runs_a_copy):
+            return states
+        first = saved.batches
+        if self._progress.is_stateful:
+            first -= torch_private.torchdatas_replays(saved.source_state)
+        loaded = tasks_by_worker(0, saved.batches, len(states))
+        replays = tasks_by_worker(first, saved.batches, len(states))
+        return [
+            one and one | {"is_mid_epoch": loaded[worker] > 0, "replays": replays[worker]}
+            for worker, one in enumerate(states)
+        ]
 
     def _open_as_saved(self, indices: RecordingIterator) -> Workers:
         """Open the source with the RNGs and sampler attributes of the saved epoch's start."""
         if self._saved.warm:
             warm_up(self._source, self._progress)
         self._snapshots.restore(self._saved.at_iter)
-        return self._source.open(indices, self._saved.worker_rngs)
+        return self._source.open(indices, self._worker_states())
 
     def _replay_sampler(self, skip: int, is_read: bool = True) -> tuple[Workers, ReplayingIterator]:
         """Open the source, with its sampler replayed and its first `skip` batches left out."""

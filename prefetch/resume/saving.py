@@ -25,6 +25,9 @@ def save(progress: Progress, source: Source, *, without_last: int) -> Checkpoint
             saved.next_epoch = progress.next_epoch
     elif position is not None:
         saved = _in_an_epoch(progress, position, min(without_last, position.batches))
+        if not position.is_open and source.has_moved_on(position):
+            later = saved.later_worker_rngs = source.worker_rngs()
+            saved.worker_rngs = [a or b for a, b in zip(saved.worker_rngs, later, strict=False)]
     else:
         saved = _between_epochs(progress, pending.warm if pending else source.is_warm)
         saved.worker_rngs = pending.worker_rngs if pending else source.worker_rngs()

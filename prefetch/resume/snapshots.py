@@ -13,7 +13,7 @@ from prefetch.source import traits
 from prefetch.source.generators import Generators, is_rng
 
 # RNG states by their names in `Generators`, and by their paths the samplers' attributes and the
-# RNGs of a dataset without workers. Those are bytes, or a `_Copy` until they are `serialized`.
+# dataset's RNGs in this process. Those are bytes, or a `_Copy` until they are `serialized`.
 Snapshot = dict[Any, Any]
 
 _OWN_STATE = "state_dict()"  # the last step of the path to what a sampler itself saves
@@ -71,7 +71,7 @@ class Snapshots:
         """A snapshot of the RNGs that a `StatefulDataLoader` draws from, and does not save."""
         if not traits.is_torchdata_loader(self._loader):
             return {}
-        own = self.dataset_rngs.get() if traits.loads_here(self._loader) else {}
+        own = self.dataset_rngs.get() if traits.is_indexed(self._loader) else {}
         self._rngs |= own.keys()
         return {path: _dumps(rng) for path, rng in own.items()} | Generators().get()
 
@@ -87,7 +87,7 @@ class Snapshots:
         starts = attributes.roots(self._loader)
         saved = {key: data for key, data in serialized(snapshot).items() if type(key) is tuple}
         rngs = {path: plain.loads(saved.pop(path)) for path in dataset_rngs.part_of(saved)}
-        if rngs and traits.loads_here(self._loader):
+        if rngs and traits.is_indexed(self._loader):
             self.dataset_rngs.set(rngs)
         values = {path: data for path, data in saved.items() if path[-1] != _OWN_STATE}
         self._assign(starts, values)
@@ -165,7 +165,7 @@ class Snapshots:
         if traits.is_in_memory(loader := self._loader):  # a list of batches has no shuffle
             return {}
         values = AttributeSearch(loader).values
-        return values | self.dataset_rngs.get() if traits.loads_here(loader) else values
+        return values | self.dataset_rngs.get() if traits.is_indexed(loader) else values
 
     def _capture(self, path: Path, value: Any, is_large: bool) -> _Copy | bytes | None:
         if not (is_large or attributes.is_container(value)):

@@ -1,6 +1,7 @@
 """Starting an epoch of the user's loader without changing that loader."""
 
 import os
+import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -137,13 +138,21 @@ class Source:
             self._extension.start(_StockIteration(self._data_loader))
 
     def worker_rngs(self) -> WorkerStates:
-        """The states in which persistent workers begin their next epoch. Nothing may be reading."""
+        """The states in which persistent workers begin their next epoch."""
         if not self.is_warm:
             return []
-        if (workers := self._reusable_workers()) is None or workers.rngs is None:
+        workers = self._reusable_workers()
+        if workers is None or workers.rngs is None or self.kept.is_in_use:
             return handover.ask(persistence.iterator_behind(self._data_loader))
+        # Their notes outlast them, as when Ctrl-C has ended them before a last checkpoint.
+        self.kept.wait_for_closed_reader()
         workers.feed.drain()
         return workers.rngs.latest()
+
+    def has_moved_on(self, position: object) -> bool:
+        """Whether the persistent workers have begun another's epoch since that of `position`."""
+        is_last = self.kept.workers is not None and self.kept.last_position == weakref.ref(position)
+        return self.runs_a_copy and self.is_warm and not is_last
 
     def set_attribute(self, name: str, value: Any) -> None:
         """Assign to the user's loader. As in torch, only workers that start later see it."""
@@ -159,10 +168,11 @@ class Source:
             self.kept.workers.owns_workers = traits.is_stock(self.kept.workers.loader)
         self.kept.workers = None
 
-    def stop_any_workers(self) -> None:
-        """Stop those that the DataLoader or another wrapper has started, too."""
+    def forget_workers(self) -> None:
+        """Have `open` start new ones, even if the DataLoader or another wrapper has some."""
         if self.runs_a_copy:
-            persistence.stop_workers(self.loader)
+            self.stop_workers()
+            persistence.drop_workers(self.loader)
 
     def close(self) -> None:
         self.stop_workers()

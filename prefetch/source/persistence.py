@@ -32,7 +32,16 @@ class Kept:
     epochs: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
     unread_iterators: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
     last_reader: Any = None
+    last_position: weakref.ref[Any] | None = None
     wrapped: weakref.ref[Any] | None = None
+
+    @property
+    def has_unread_iterator(self) -> bool:
+        return any(iterator.is_unread for iterator in self.unread_iterators)
+
+    @property
+    def is_in_use(self) -> bool:
+        return self.has_unread_iterator or not all(epoch.is_closed for epoch in self.epochs)
 
     def close_iterators(self, because: str) -> None:
         for epoch in list(self.epochs):
@@ -118,12 +127,9 @@ def move(loader: DataLoader[Any], *, to: DataLoader[Any]) -> None:
         stand_in.close()
 
 
-def stop_workers(loader: DataLoader[Any]) -> None:
-    """Stop the loader's running workers, whoever has started them."""
-    if (running := running_iterator(loader)) is not None:
-        _stop_reading(_chain(loader)[:-1])
-        torch_private.shut_down_workers(torch_private.persistent_iterator(loader))
-        torch_private.shut_down_workers(running)
+def drop_workers(loader: DataLoader[Any]) -> None:
+    """Leave the loader's running workers to whoever else holds them."""
+    if running_iterator(loader) is not None:
         _replace_iterator(loader, None)
 
 
@@ -139,7 +145,7 @@ def _is_spoken_for(loader: Any) -> bool:
     if not isinstance(torch_private.persistent_iterator(loader), StandIn):
         return torch_private.has_held_unread_iterator(loader)
     kept = torch_private.persistent_iterator(loader).kept
-    return kept is not None and any(iterator.is_unread for iterator in kept.unread_iterators)
+    return kept is not None and kept.has_unread_iterator
 
 
 def _chain(loader: Any) -> list[Any]:

@@ -98,11 +98,6 @@ def has_workers(loader: Any) -> bool:
     return isinstance(loader, DataLoader) and loader.num_workers > 0
 
 
-def loads_here(loader: Any) -> bool:
-    """Whether it is a DataLoader that loads samples by their indices, without workers."""
-    return is_indexed(loader) and not has_workers(loader)
-
-
 def is_persistent(loader: Any) -> bool:
     return getattr(loader, "persistent_workers", False) is True
 
@@ -160,7 +155,7 @@ def _draws_throughout(sampler: Any) -> bool:
 def can_repeat_a_read(loader: Any) -> bool:
     """Whether it loads by index in this process, and its samplers fix an epoch's order at once."""
     is_fixed = all(is_known_sampler(one) and not _may_change(one) for one in samplers(loader))
-    return is_fixed and loads_here(loader)
+    return is_fixed and is_indexed(loader) and not has_workers(loader)
 
 
 def _may_change(sampler: Any) -> bool:

@@ -16,10 +16,10 @@ from prefetch.resume.dataset_rngs import DatasetRngs
 from prefetch.source import handover
 from prefetch.source.generators import RngStates
 from prefetch.source.sampling import Filler
-from prefetch.source.worker_state import WorkerStates, this_worker
+from prefetch.source.worker_state import WorkerStates, quick, this_worker
 
-# A slot has room for the global RNGs, for each of the dataset's own, and for some that it may make.
-_GLOBALS_BYTES, _RNG_BYTES, _SPARE_BYTES = 12 << 10, 6 << 10, 64 << 10
+# A slot has room for the global RNGs, the dataset's own, and some that it may yet make.
+_GLOBALS_BYTES, _SPARE_BYTES = 12 << 10, 64 << 10
 _SERIAL, _TAG, _DATA = range(3)  # the words of a slot. The serial is 0 until it is first written
 _TASK_BITS = 40  # a tag is an epoch's number, and below it a count of tasks in that epoch
 
@@ -37,17 +37,20 @@ class WorkerRngs:
         self._saved: WorkerStates = [None] * loader.num_workers
         # Its tasks ahead, the last one yielded, two before that, and a spare.
         slots = (loader.prefetch_factor or 0) + 4
-        room = _GLOBALS_BYTES + len(DatasetRngs(loader).get()) * _RNG_BYTES + _SPARE_BYTES
+        own = [(path, quick(rng)) for path, rng in DatasetRngs(loader).get().items()]
+        room = _GLOBALS_BYTES + len(pickle.dumps(own)) + _SPARE_BYTES
         shape = loader.num_workers, slots, room // 8
         self._table = torch_private.shared_bytes(8 * math.prod(shape)).view(torch.int64).view(shape)
         self._table.numpy()[:, :, _SERIAL] = 0
 
     def __call__(self, worker: int) -> None:
-        if self._user_init_fn is not None:
-            self._user_init_fn(worker)
-        recorder = _Recorder.current = _Recorder(self._table.numpy()[worker])
-        handover.at_next_move(torch_private.wrap_workers_fetch(recorder.rewind, recorder.fetch))
-        _begin_epoch(self._epoch, self._saved[worker])
+        try:
+            if self._user_init_fn is not None:
+                self._user_init_fn(worker)
+        finally:  # A persistent worker outlives that function's error.
+            recorder = _Recorder.current = _Recorder(self._table.numpy()[worker])
+            handover.at_next_move(torch_private.wrap_workers_fetch(recorder.fetch))
+            recorder.begin_epoch(self._epoch, self._saved[worker])
 
     def begin_epoch(self, running: Any, saved: WorkerStates) -> None:
         """Call before each `iter()`. Those of the iterator `running`, or new ones, get `saved`."""
@@ -105,19 +108,14 @@ class _Recorder:
     def __init__(self, ring: np.ndarray[Any, Any]) -> None:
         self._ring, self._worker = list(ring), this_worker()
         self._room = ring[0, _DATA:].nbytes
-        self._start = self._tag = self._serial = self._replays = 0
+        self._tag = self._serial = self._replays = 0
         self._saved: RngStates = {}
 
     def begin_epoch(self, epoch: int, states: RngStates | None) -> None:
         """Take on `states`. If they name a number of `replays`, do so after that many tasks."""
         self._saved = states or {}
-        self._start, self._replays = epoch << _TASK_BITS, self._saved.get("replays", 0)
+        self._tag, self._replays = epoch << _TASK_BITS, self._saved.get("replays", 0)
         self._worker.set(self._saved)
-        self.rewind()
-
-    def rewind(self) -> None:
-        """Count tasks from the epoch's start. Torchdata may start one epoch twice."""
-        self._tag = self._start
         self._note()
 
     def fetch(self, load: Callable[[Any], Any], indices: Any) -> Any:
@@ -128,7 +126,7 @@ class _Recorder:
         finally:
             if self._replays:
                 self._replays -= 1
-                self._worker.set(self._saved)
+                self._worker.set(self._saved | {"is_mid_epoch": False})
             else:
                 self._tag += 1
                 self._note()

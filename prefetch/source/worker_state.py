@@ -47,7 +47,7 @@ class WorkerState:
             "numpy": numpy_state(),
             "python": Call(python_state, python_memory()),
             "seed": self.info.seed,
-            "dataset": {path: _quick(rng) for path, rng in own.items()},
+            "dataset": {path: quick(rng) for path, rng in own.items()},
             "is_partial": self.dataset_rngs.are_too_many,
         }
         if len(data := pickle.dumps(states)) <= room:
@@ -55,15 +55,16 @@ class WorkerState:
         return pickle.dumps(states | {"dataset": {}, "is_partial": True})
 
     def set(self, states: RngStates) -> None:
-        Generators().set(states)
         object.__setattr__(self.info, "seed", states.get("seed", self.info.seed))  # it is frozen
         self.dataset_rngs.set(states.get("dataset", {}))
+        self.dataset_rngs.is_mid_epoch = states.get("is_mid_epoch", False)
+        Generators().set(states)  # last, as looking for an RNG may make one, with a drawn seed
 
 
 this_worker = cache(WorkerState)  # A worker has no children that could inherit it.
 
 
-def _quick(rng: Any) -> Any:
+def quick(rng: Any) -> Any:
     """A stand-in that pickles faster than the RNG, and unpickles as a copy of it."""
     if type(rng) is random.Random:
         return Call(_python_rng, python_memory(rng))

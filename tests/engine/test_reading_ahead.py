@@ -448,6 +448,9 @@ IMPURE = {
     "an array's method": lambda _: np.zeros(1).view(ArrayThatReads),
     "an enum's method": lambda _: Mode.ONE,
     "a static method": lambda _: StaticCall(),
+    "another library's compiled function": lambda _: (
+        pytest.importorskip("pandas")._libs.lib.is_bool
+    ),
     "another library": lambda _: pytest.approx,
     "a folder, as for mixup": lambda photos: photos(),
 }

@@ -186,7 +186,7 @@ def case_trainer_raises_if_its_sampler_does_not_repeat_unless_told_to_go_on(fold
 
 
 def case_trainer_refuses_a_position_that_lacks_rngs(folder):
-    (samples := Samples(LENGTH)).rngs = [torch.Generator() for _ in range(101)]
+    (samples := Samples(LENGTH)).rngs = [torch.Generator() for _ in range(301)]
     source, callback = loader_of(samples, num_workers=0), PrefetchCallback(**STATISTICS)
     trainer_of(callback, max_epochs=1).fit(Model(prefetched=True, saves_in=folder), source)
     with pytest.raises(ValueError, match="strict_resume=False"):

@@ -1,15 +1,20 @@
 """A resumed run gets the draws of a dataset's own RNGs, wherever and whenever it makes them."""
 
+import multiprocessing
 import random
-from functools import partial
+import time
+from enum import StrEnum
+from functools import cached_property, partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import ChainDataset, DataLoader, Dataset, IterableDataset
 
 from prefetch import PrefetchLoader, optimize
 from prefetch.resume import dataset_rngs
+from tests.engine.support import assert_as_plain
 from tests.resume.test_programs import seed_all
 from tests.resume.test_resume import through_a_file
 from tests.resume.test_workers import read
@@ -101,6 +106,38 @@ class InFunctions(Seven):
         self.draw = partial(draw, third)
 
 
+class Cached(Seven):
+    @cached_property
+    def rng(self):
+        return random.Random(random.random())
+
+    draw = Eager.draw
+
+
+class ByEnum(Seven):
+    Split = StrEnum("Split", ["train"])
+
+    def __init__(self):
+        self.rngs = {self.Split.train: random.Random(0)}
+
+    def draw(self, index):
+        return self.rngs[self.Split.train].random()
+
+
+class BehindRecords(Seven):
+    def __init__(self):
+        self.records = [[SimpleNamespace() for _ in range(12)] for _ in range(300)]
+        self.steps = [[[SimpleNamespace(rng=random.Random(0))]]]
+
+    def draw(self, index):
+        return self.steps[0][0][0].rng.random()
+
+
+class Unseeded(Eager):
+    def __init__(self):
+        self.rng = random.Random(random.random())
+
+
 class Seldom(Seven):
     def draw(self, index):
         return np.random.rand() if index == 3 else 0
@@ -147,7 +184,20 @@ def test_rngs_that_are_made_late(kind, workers, device):
 
 @pytest.mark.parametrize("workers", [0, 1])
 @pytest.mark.parametrize(
-    "kind", [Failing, ForEachSample, InASlot, InAGlobal, InItsClass, InFunctions, Seldom]
+    "kind",
+    [
+        Failing,
+        ForEachSample,
+        InASlot,
+        InAGlobal,
+        InItsClass,
+        InFunctions,
+        Seldom,
+        Cached,
+        ByEnum,
+        BehindRecords,
+        Unseeded,
+    ],
 )
 def test_rngs_in_other_places(kind, workers):
     assert_resumes(lambda: DataLoader(kind(), num_workers=workers))
@@ -178,6 +228,91 @@ def test_a_stream_that_makes_its_rng_as_it_begins(is_made_anew, workers):
                 yield torch.tensor([index, self.rng.random()])
 
     assert_resumes(lambda: DataLoader(Stream(), **workers))
+
+
+class ForEachEpoch(Seven):
+    """Makes its RNG as it notices a new epoch, which the loop shares with the workers."""
+
+    rng = seeded_epoch = None
+
+    def __init__(self):
+        self.shared = multiprocessing.RawValue("i")
+
+    def tell(self, epoch):
+        self.shared.value = epoch
+
+    def draw(self, index):
+        if self.seeded_epoch != self.shared.value:
+            self.seeded_epoch = self.shared.value
+            self.seed()
+        return self.rng.random()
+
+    def seed(self):
+        self.rng = random.Random(self.seeded_epoch)
+
+
+class SeededInPlace(ForEachEpoch):
+    def __init__(self):
+        super().__init__()
+        self.rng = random.Random(9)
+
+    def seed(self):
+        self.rng.seed(self.seeded_epoch)
+
+
+class MadeByTheLoop(Seven):
+    draw = Eager.draw
+
+    def tell(self, epoch):
+        self.rng = random.Random(epoch)
+
+
+@by_workers
+@pytest.mark.parametrize("kind", [ForEachEpoch, SeededInPlace, MadeByTheLoop])
+@pytest.mark.parametrize("batches", [1, 4, 7, None])
+def test_an_rng_that_is_seeded_for_each_epoch(batches, kind, workers):
+    def epoch(loader, number, limit=None):
+        loader.dataset.tell(number)
+        return list(read(loader, limit))
+
+    def build():
+        seed_all(0)
+        return PrefetchLoader(DataLoader(kind(), **workers), "cpu")
+
+    plain = build().loader
+    expected = [batch for number in range(3) for batch in epoch(plain, number)]
+    seen = epoch(loader := build(), 0) + epoch(loader, 1, batches)
+    state = loader.state_dict()
+    (loader := build()).load_state_dict(state)
+    seen += epoch(loader, 1) if batches else []
+    assert seen + epoch(loader, 2) == expected
+
+
+def test_a_stream_awaits_no_rng_as_it_cannot_load_a_batch_twice():
+    rngs = dataset_rngs.DatasetRngs(DataLoader(ChainDataset([])))
+    rngs.set({("dataset", "rng"): random.Random()})
+    assert not rngs.awaited
+
+
+def test_a_state_that_is_saved_before_a_resumed_worker_has_begun():
+    def build(init=None):
+        return PrefetchLoader(DataLoader(Eager(), num_workers=2, worker_init_fn=init), "cpu")
+
+    list(read(batches := iter(loader := build()), 2))
+    state, rest = loader.state_dict(), list(read(batches))
+    (loader := build(lambda worker: time.sleep(worker / 2))).load_state_dict(state)
+    next(batches := iter(loader))
+    (resumed := build()).load_state_dict(loader.state_dict())
+    assert list(read(resumed)) == rest[1:]
+
+
+def test_a_state_given_to_torchdata_itself_resumes_as_without_us():
+    def program(wrap):
+        list(source := stateful()(Eager()))
+        (resumed := stateful()(Eager())).load_state_dict(source.state_dict())
+        return list(read(wrap(resumed)))
+
+    assert_as_plain(program)
 
 
 class OwnIteration(DataLoader):
@@ -249,12 +384,12 @@ class Many(Eager):
         return self.many[-1].random()
 
 
-@pytest.mark.parametrize(("count", "is_late"), [(99, False), (24, True)])
+@pytest.mark.parametrize(("count", "is_late"), [(299, False), (24, True)])
 def test_many_rngs(count, is_late):
     assert_resumes(lambda: DataLoader(Many(count, is_late), num_workers=1))
 
 
-@pytest.mark.parametrize(("count", "is_late", "workers"), [(5000, 0, 0), (100, 0, 1), (50, 1, 1)])
+@pytest.mark.parametrize(("count", "is_late", "workers"), [(5000, 0, 0), (300, 0, 1), (50, 1, 1)])
 def test_a_state_without_room_for_all_rngs_is_refused(count, is_late, workers):
     def build():
         return PrefetchLoader(DataLoader(Many(count, is_late), num_workers=workers), "cpu")

@@ -16,15 +16,16 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate, get_worker_info
 from torchvision.transforms import v2
 
 from prefetch import PrefetchLoader, enable, optimize
+from prefetch.resume import format
 from prefetch.source import handover
 from tests.engine.support import assert_as_plain
 from tests.source.test_copying import stateful
 from tests.support import eventually
-from tests.vision.datasets import Pictures
+from tests.vision.datasets import Pictures, picture
 from tests.vision.test_loaders import web_loader
 
 RNG = np.random.default_rng(0)
@@ -185,7 +186,11 @@ def test_the_loader_and_its_wrappers_take_turns(make):
 
 def pictures(**options):
     steps = v2.RandomResizedCrop(32), v2.ToImage(), v2.ToDtype(torch.float32, scale=True)
-    return persistent(Pictures(v2.Compose(steps), length=12), batch_size=2, **options)
+    return persistent(
+        Pictures(v2.Compose(steps), length=12),
+        batch_size=2,
+        **options,
+    )
 
 
 def images(loader, limit=None):
@@ -206,22 +211,26 @@ def test_workers_that_were_running_get_every_fast_path_and_lose_them_again(pin_m
     assert_as_plain(program, device, optimize)
 
 
-def test_workers_that_go_back_to_the_loader_have_no_patch_left():
+def test_workers_that_go_back_to_the_loader_have_no_patch_or_thread_left(tmp_path):
     def collate(samples):
-        return torch.tensor([hasattr(Image.open, "__wrapped__"), threading.active_count()])
+        threads = [thread for thread in threading.enumerate() if "prefetch" in thread.name]
+        return default_collate(samples), hasattr(Image.open, "__wrapped__"), bool(threads)
 
     source = pictures(collate_fn=collate, num_workers=1)
-    read(source)
-    plain, ours = read(source)[-1], read(optimize(source, "cpu", threads=2))[-1]
-    assert ours[0] and read(source)[-1] == plain
+    picture(0, side=512).save(path := tmp_path / "photo.jpg")
+    source.dataset.read = lambda index: Image.open(path).convert("RGB")
+    assert list(optimize(source, "cpu", threads=2))[-1][1:] == (True, True)
+    assert list(source)[-1][1:] == (False, False)
 
 
+@pytest.mark.parametrize("name", ["indexed", "torchdata"])
 @pytest.mark.parametrize("has_device", [False, True])
-def test_workers_that_started_under_enable(has_device, device):
+def test_workers_that_started_under_enable(has_device, name, device):
     def program(wrap):
-        is_plain = wrap(source := pictures()) is source
-        with nullcontext() if is_plain else enable(device=device if has_device else None):
-            seen = images(source, 1) + images(wrap(source), 2)
+        is_plain = wrap(source := pictures(kind=type(SOURCES[name]()))) is source
+        with nullcontext() if is_plain else enable(device=device if has_device else None) as scope:
+            seen = images(batches := iter(source), 1) + images(wrap(source), 2)
+            assert batches is not None and (is_plain or scope.summaries[0].batches == 1)
         return seen + images(source)
 
     assert_as_plain(program, device, optimize)
@@ -271,6 +280,46 @@ def test_an_iterator_that_was_dropped_unread_has_started_the_workers():
         return read(wrap(source))
 
     assert_as_plain(program)
+
+
+@pytest.mark.parametrize("background", [None, False])
+def test_saving_an_idle_wrapper_leaves_anothers_epoch_whole(background):
+    source = persistent()
+    read(idle := PrefetchLoader(source, "cpu", background=background))
+    reading = PrefetchLoader(source, "cpu", background=background)
+    assert len([idle.state_dict() for _ in reading]) == 9
+
+
+@pytest.mark.parametrize("other", [lambda source: source, lambda s: PrefetchLoader(s, "cpu")])
+def test_a_state_after_a_break_holds_what_others_have_drawn_since(other):
+    read(loader := PrefetchLoader(source := persistent(), "cpu"), 2)
+    read(other(source))
+    state = loader.state_dict()
+    loader.set_epoch(1)
+    rest = read(loader)
+    (resumed := PrefetchLoader(persistent(), "cpu")).load_state_dict(state)
+    resumed.set_epoch(1)
+    with pytest.warns(UserWarning, match="another epoch"):
+        assert read(resumed) == rest
+    resumed.load_state_dict(state)
+    assert len(read(resumed)) == 7 and all(format.decode(state, 0).worker_rngs)
+
+
+def test_workers_outlive_an_error_of_their_init_function():
+    def program(wrap):
+        loader = wrap(persistent([1], num_workers=1, worker_init_fn=lambda worker: 1 / worker))
+        with pytest.raises(ZeroDivisionError):
+            read(loader)
+        return read(loader)
+
+    assert_as_plain(program)
+
+
+@pytest.mark.gpu
+def test_stopping_the_pinning_thread_leaves_nothing_in_the_queue():
+    for _ in range(20):
+        read(source := persistent(np.ones((6, 1 << 16)), collate_fn=np.stack, pin_memory=True), 1)
+        assert len(list(PrefetchLoader(source, "cpu"))) == 6
 
 
 def test_a_look_between_loading_a_state_and_its_epoch_changes_nothing():

@@ -155,6 +155,7 @@ class DeviceIterator(torch_private.IteratorStandIn):
         source = copying.private_copy(loader)
         self._batches = _Batches(source, device, 2, _Source(totals, device, changes))
         self._wait = wait
+        self._num_yielded = 0  # as torch's iterators count
 
     @property
     def runner(self) -> Any:
@@ -162,6 +163,7 @@ class DeviceIterator(torch_private.IteratorStandIn):
 
     def restart(self, loader: Any) -> None:
         self._batches.restart()
+        self._num_yielded = 0
 
     def close(self) -> None:
         self._batches.loader.close()
@@ -170,6 +172,7 @@ class DeviceIterator(torch_private.IteratorStandIn):
         return self
 
     def __next__(self) -> Any:
+        self._num_yielded += 1
         return self._wait(self._batches.__next__)
 
     def __len__(self) -> int:
