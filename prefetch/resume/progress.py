@@ -101,6 +101,8 @@ class Progress:
         # A stream has been read again up to here, and so is set up already.
         has_skipped = position.has_sampler_proxy or traits.is_torchdata_loader(self.loader)
         rngs.is_mid_epoch = has_skipped and position.batches > 0 and traits.is_indexed(self.loader)
+        if rngs.awaited and not position.batches:
+            rngs.forget_last_epochs()
         if rngs.awaited or rngs.is_mid_epoch:
             torch_private.wrap_fetch(workers.batches, rngs.fetch)
         if workers.rngs is not None:

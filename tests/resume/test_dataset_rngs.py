@@ -1,6 +1,7 @@
 """A resumed run gets the draws of a dataset's own RNGs, wherever and whenever it makes them."""
 
 import multiprocessing
+import os
 import random
 import time
 from enum import StrEnum
@@ -46,6 +47,7 @@ class WithItsFirstSample(Seven):
     def draw(self, index):
         if self.rng is None:
             self.rng, self.table = np.random.default_rng(random.getrandbits(9)), list(range(7))
+            self.length = len(self.table)
         return self.rng.random() + self.table[index]
 
 
@@ -233,22 +235,22 @@ def test_a_stream_that_makes_its_rng_as_it_begins(is_made_anew, workers):
 class ForEachEpoch(Seven):
     """Makes its RNG as it notices a new epoch, which the loop shares with the workers."""
 
-    rng = seeded_epoch = None
+    rng = seeded_for = None
 
     def __init__(self):
-        self.shared = multiprocessing.RawValue("i")
+        self.epoch = multiprocessing.RawValue("i")
 
-    def tell(self, epoch):
-        self.shared.value = epoch
+    def begin_epoch(self, epoch):
+        self.epoch.value = epoch
 
     def draw(self, index):
-        if self.seeded_epoch != self.shared.value:
-            self.seeded_epoch = self.shared.value
+        if self.seeded_for != self.epoch.value:
+            self.seeded_for = self.epoch.value
             self.seed()
         return self.rng.random()
 
     def seed(self):
-        self.rng = random.Random(self.seeded_epoch)
+        self.rng = random.Random(self.seeded_for)
 
 
 class SeededInPlace(ForEachEpoch):
@@ -257,22 +259,40 @@ class SeededInPlace(ForEachEpoch):
         self.rng = random.Random(9)
 
     def seed(self):
-        self.rng.seed(self.seeded_epoch)
+        self.rng.seed(self.seeded_for)
+
+
+class ForEachProcess(ForEachEpoch):
+    def draw(self, index):
+        if self.seeded_for != os.getpid():
+            self.seeded_for, self.rng = os.getpid(), random.Random(0)
+        return self.rng.random()
+
+
+class ResetByTheLoop(Seven):
+    def begin_epoch(self, number):
+        self.seed, self.rng = number, None
+
+    def draw(self, index):
+        self.rng = self.rng or random.Random(self.seed)
+        return self.rng.random()
 
 
 class MadeByTheLoop(Seven):
     draw = Eager.draw
 
-    def tell(self, epoch):
+    def begin_epoch(self, epoch):
         self.rng = random.Random(epoch)
 
 
 @by_workers
-@pytest.mark.parametrize("kind", [ForEachEpoch, SeededInPlace, MadeByTheLoop])
+@pytest.mark.parametrize(
+    "kind", [ForEachEpoch, SeededInPlace, ForEachProcess, ResetByTheLoop, MadeByTheLoop]
+)
 @pytest.mark.parametrize("batches", [1, 4, 7, None])
-def test_an_rng_that_is_seeded_for_each_epoch(batches, kind, workers):
+def test_the_rng_of_a_dataset_that_is_told_the_epoch(batches, kind, workers):
     def epoch(loader, number, limit=None):
-        loader.dataset.tell(number)
+        loader.dataset.begin_epoch(number)
         return list(read(loader, limit))
 
     def build():
@@ -286,6 +306,35 @@ def test_an_rng_that_is_seeded_for_each_epoch(batches, kind, workers):
     (loader := build()).load_state_dict(state)
     seen += epoch(loader, 1) if batches else []
     assert seen + epoch(loader, 2) == expected
+
+
+class Counting(Eager):
+    epoch = count = 0
+
+    def draw(self, index):
+        self.count += 1
+        return self.count
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+@by_workers
+def test_a_dataset_with_a_state_of_its_own_loads_nothing_twice(workers):
+    assert_resumes(lambda: stateful()(Counting(), **workers))
+
+
+def test_a_dataset_without_rngs_loads_nothing_twice():
+    class Plain(Seven):
+        epoch = count = 0
+        draw = Counting.draw
+
+    list(read(loader := PrefetchLoader(DataLoader(Plain()), "cpu"), 2))
+    loader.load_state_dict(loader.state_dict())
+    assert len(list(loader)) == 5 and loader.dataset.count == 7
 
 
 def test_a_stream_awaits_no_rng_as_it_cannot_load_a_batch_twice():
@@ -364,8 +413,8 @@ def test_a_state_that_is_loaded_later_forgets_the_rngs_of_an_earlier_one():
 
 def test_a_worker_searches_again_only_when_an_object_has_appeared(monkeypatch):
     rngs, searches = dataset_rngs.DatasetRngs(DataLoader(dataset := ForEachShard())), []
-    search = dataset_rngs._Search
-    monkeypatch.setattr(dataset_rngs, "_Search", lambda at: searches.append(1) or search(at))
+    search = dataset_rngs.RngSearch
+    monkeypatch.setattr(dataset_rngs, "RngSearch", lambda at: searches.append(1) or search(at))
     dataset.cache = dict.fromkeys(range(999))
     for index in range(4):
         dataset.draw(index)

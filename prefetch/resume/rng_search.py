@@ -1,0 +1,115 @@
+"""Searches a dataset and a `collate_fn` for the RNGs that they keep."""
+
+import gc
+import inspect
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from functools import lru_cache, partial
+from itertools import chain, filterfalse, islice
+from types import FunctionType, ModuleType
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset, IterableDataset
+
+from prefetch.installed import is_programs, nested_code
+from prefetch.resume import attributes, plain
+from prefetch.resume.attributes import Path
+from prefetch.source.generators import GLOBAL_RNGS, is_rng
+
+MOST_RNGS = 300  # as a worker notes them all after each batch
+
+_NEAREST_OBJECTS, _FIRST_MEMBERS, _WATCHED_OBJECTS = 2000, 320, 100
+_FEW = 16  # members of a container. More are likely the records of samples
+_SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
+
+
+class RngSearch:
+    """The paths to the RNGs, and a watch on the nearest places in which a new one may appear."""
+
+    def __init__(self, starts: dict[str, Any]) -> None:
+        self._places: dict[int, Callable[[], Iterable[Any]]] = {}
+        self.paths = list(islice(self._find(starts), MOST_RNGS + 1))
+        self._kinds = self._current_kinds()
+
+    def is_outdated(self) -> bool:
+        return self._current_kinds() != self._kinds
+
+    def _current_kinds(self) -> list[type]:
+        values = chain.from_iterable([look() for look in self._places.values()])
+        return list(filterfalse(_SCALARS.__contains__, map(type, values)))
+
+    def _find(self, starts: dict[str, Any]) -> Iterator[Path]:
+        dataset = starts["dataset"]
+        counts_epochs = isinstance(dataset, IterableDataset)
+        nearest: deque[tuple[Path, Any]] = deque([(("collate_fn",), starts["collate_fn"])])
+        records: deque[tuple[Path, Any]] = deque()  # which must not use up the search
+        if type(dataset) not in (list, tuple):
+            nearest.appendleft((("dataset",), dataset))
+        seen, budget = {id(dataset), *map(id, GLOBAL_RNGS)}, _NEAREST_OBJECTS
+        while budget > 0 and (nearest or records):
+            budget -= 1
+            owners_path, owner = (nearest or records).popleft()
+            with suppress(Exception):  # An object of the user's may raise anything.
+                self._watch(owner)
+                is_long = attributes.is_container(owner) and len(owner) > _FEW
+                for path, value in self._parts(owners_path, owner):
+                    if counts_epochs and path[-1] == "epoch" and type(value) is int:
+                        yield path
+                    elif attributes.is_data(value):
+                        if attributes.is_container(value):  # such as an empty dict
+                            self._watch(value)
+                    elif id(value) not in seen:
+                        seen.add(id(value))
+                        if plain.is_portable_rng(value):
+                            yield path
+                        elif not isinstance(value, type | ModuleType | DataLoader):
+                            is_code = callable(value) or isinstance(value, Dataset)
+                            (nearest if is_code or not is_long else records).append((path, value))
+
+    def _parts(self, path: Path, owner: Any) -> Iterator[tuple[Path, Any]]:
+        """The owner's members, and the RNGs and functions that its class and its code name."""
+        for key, value in first_members(owner):
+            yield (*path, key), value
+        kind: Any = type(owner)
+        for base in kind.__mro__:
+            for name, value in vars(base).items() if base.__module__ != "builtins" else ():
+                if is_rng(value):
+                    yield (*path, name), getattr(owner, name)
+        for function in [owner] if kind is FunctionType else own_methods(kind):
+            for name in names_in(function):
+                if is_rng(value := function.__globals__.get(name)) or inspect.isfunction(value):
+                    yield ("modules", function.__globals__["__name__"], name), value
+            if names_in(function):
+                self._watch(function.__globals__, is_bounded=False)
+
+    def _watch(self, owner: Any, *, is_bounded: bool = True) -> None:
+        if len(self._places) >= _WATCHED_OBJECTS or type(owner) is tuple:
+            return
+        if not attributes.is_container(owner):
+            owner = getattr(owner, "__dict__", owner)
+        if not (is_bounded and attributes.is_container(owner) and len(owner) > _FIRST_MEMBERS):
+            look = owner.values if type(owner) is dict else partial(gc.get_referents, owner)
+            self._places[id(owner)] = look
+
+
+def first_members(owner: Any) -> Iterable[tuple[Any, Any]]:
+    if isinstance(owner, list | tuple | dict):
+        items = owner.items() if isinstance(owner, dict) else enumerate(owner)
+        return attributes.members(dict(islice(items, _FIRST_MEMBERS)))
+    hidden = [(name, getattr(owner, name)) for name in attributes.hidden_members(owner)]
+    return attributes.members(owner)[:_FIRST_MEMBERS] + hidden
+
+
+@lru_cache(maxsize=256)
+def own_methods(kind: type) -> list[FunctionType]:
+    """Those that the program has given a class."""
+    members = chain.from_iterable(vars(base).values() for base in kind.__mro__ if is_programs(base))
+    return list(filter(inspect.isfunction, members))
+
+
+@lru_cache(maxsize=1024)
+def names_in(function: FunctionType) -> list[str]:
+    """Those that a function of the program's own uses."""
+    codes = nested_code(function.__code__) if is_programs(function) else ()
+    return [name for code in codes for name in code.co_names]
