@@ -67,7 +67,7 @@ class Augmented(Dataset):
     image = torch.zeros(3, 40, 40, dtype=torch.uint8)
 
     def __len__(self):
-        return 50_000
+        return 4096
 
     def __getitem__(self, index):
         top, left = random.randrange(8), np.random.randint(8)
@@ -85,6 +85,6 @@ def test_noting_the_workers_rngs(race, batch_size, monkeypatch):
     with started() as ours:
         monkeypatch.setattr("prefetch.torch_private.wrap_workers_fetch", lambda *hooks: int)
         with started() as without:
-            seconds = race(partial(epoch, ours), without=partial(epoch, without), rounds=11)
+            seconds = race(partial(epoch, ours), without=partial(epoch, without), rounds=201)
     name = f"Noting the workers' RNGs, batch {batch_size}: x the time"
     race.report(name, seconds["ours"] / seconds["without"], at_most=1.02)

@@ -43,7 +43,7 @@ class DatasetRngs:
             search = RngSearch(self._starts())
         self._search = search if is_quick else None
         self.are_too_many = len(search.paths) > MOST_RNGS
-        return self.awaited | self._read(search.paths[:MOST_RNGS])
+        return self.awaited | (self._read(search.paths[:MOST_RNGS]) if search.paths else {})
 
     def set(self, values: Mapping[Path, Any]) -> None:
         """Set those that exist. Adding one could skip a lazy setup, as in `if self.rng is None`."""

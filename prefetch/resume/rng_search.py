@@ -3,10 +3,10 @@
 import gc
 import inspect
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache, partial
-from itertools import chain, filterfalse, islice
+from functools import lru_cache
+from itertools import chain, islice
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -28,16 +28,19 @@ class RngSearch:
     """The paths to the RNGs, and a watch on the nearest places in which a new one may appear."""
 
     def __init__(self, starts: dict[str, Any]) -> None:
-        self._places: dict[int, Callable[[], Iterable[Any]]] = {}
+        self._places: dict[int, object] = {}
         self.paths = list(islice(self._find(starts), MOST_RNGS + 1))
         self._kinds = self._current_kinds()
 
     def is_outdated(self) -> bool:
-        return self._current_kinds() != self._kinds
+        """Whether one of those places has gained or lost an object, other than a scalar."""
+        if (kinds := self._current_kinds()) == (before := self._kinds):
+            return False
+        self._kinds = kinds
+        return [k for k in kinds if k not in _SCALARS] != [k for k in before if k not in _SCALARS]
 
     def _current_kinds(self) -> list[type]:
-        values = chain.from_iterable([look() for look in self._places.values()])
-        return list(filterfalse(_SCALARS.__contains__, map(type, values)))
+        return list(map(type, gc.get_referents(*self._places.values())))
 
     def _find(self, starts: dict[str, Any]) -> Iterator[Path]:
         dataset = starts["dataset"]
@@ -89,8 +92,7 @@ class RngSearch:
         if not attributes.is_container(owner):
             owner = getattr(owner, "__dict__", owner)
         if not (is_bounded and attributes.is_container(owner) and len(owner) > _FIRST_MEMBERS):
-            look = owner.values if type(owner) is dict else partial(gc.get_referents, owner)
-            self._places[id(owner)] = look
+            self._places[id(owner)] = owner
 
 
 def first_members(owner: Any) -> Iterable[tuple[Any, Any]]:

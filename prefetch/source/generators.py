@@ -26,7 +26,7 @@ GLOBAL_RNGS = torch.default_generator, PYTHON_RNG, NUMPY_RNG
 
 _RNG_TYPES = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 _MT19937 = struct.Struct(f"{624 * 4}si")  # NumPy's key and position
-_PYTHON_CORE = random.Random.__mro__[1]  # the class in C, whose fields are only numbers
+PYTHON_CORE = random.Random.__mro__[1]  # the class in C, whose fields are only numbers
 
 
 class Generators:
@@ -122,7 +122,7 @@ PythonMemory = tuple[bytes, float | None]  # the generator's C fields, and its s
 
 
 def python_memory(rng: random.Random = PYTHON_RNG) -> PythonMemory:
-    return _fields_of(rng, _PYTHON_CORE), vars(rng)["gauss_next"]
+    return fields_of(rng, PYTHON_CORE).tobytes(), vars(rng)["gauss_next"]
 
 
 @lru_cache(maxsize=1)
@@ -136,11 +136,21 @@ def python_state(memory: PythonMemory) -> tuple[Any, ...]:
 
 def numpy_state(rng: np.random.RandomState = NUMPY_RNG) -> tuple[Any, ...]:
     """Its state, with the key as bytes. Empty if its generator has been replaced."""
-    generator = rng._bit_generator  # Only the global one has a public getter.
-    if type(generator) is not np.random.MT19937:
+    if not (twister := numpy_twister(rng)):
         return ()
-    key, position = _MT19937.unpack(ctypes.string_at(generator.ctypes.state_address, _MT19937.size))
-    return "MT19937", key, position, *_spare_gaussian(rng, _fields_of(rng, np.random.RandomState))
+    fields = fields_of(rng, np.random.RandomState).tobytes()
+    return numpy_state_from(twister.tobytes(), _spare_gaussian(rng, fields))
+
+
+def numpy_twister(rng: np.random.RandomState) -> memoryview:
+    """A view of its key and position, for as long as it keeps its generator."""
+    generator = rng._bit_generator  # Only the global one has a public getter.
+    is_known = type(generator) is np.random.MT19937
+    return _view(generator.ctypes.state_address, _MT19937.size) if is_known else memoryview(b"")
+
+
+def numpy_state_from(twister: bytes, spare_gaussian: tuple[Any, ...]) -> tuple[Any, ...]:
+    return ("MT19937", *_MT19937.unpack(twister), *spare_gaussian) if twister else ()
 
 
 def set_numpy_state(rng: np.random.RandomState, state: tuple[Any, ...]) -> None:
@@ -155,7 +165,11 @@ def _spare_gaussian(rng: np.random.RandomState, fields: bytes) -> tuple[Any, ...
     return tuple(state[3:])
 
 
-def _fields_of(rng: object, kind: type) -> bytes:
-    """The memory of the C fields that the class gives an object, without its reference count."""
+def fields_of(rng: object, kind: type) -> memoryview:
+    """A view of the C fields that the class gives an object, without its reference count."""
     header = object.__basicsize__
-    return ctypes.string_at(id(rng) + header, kind.__basicsize__ - header)
+    return _view(id(rng) + header, kind.__basicsize__ - header)
+
+
+def _view(address: int, size: int) -> memoryview:
+    return memoryview((ctypes.c_char * size).from_address(address))

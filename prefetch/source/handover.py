@@ -20,7 +20,7 @@ from torch.utils.data import DataLoader
 from prefetch import torch_private
 from prefetch.source import traits
 from prefetch.source.generators import RngStates
-from prefetch.source.worker_state import WorkerStates, this_worker
+from prefetch.source.worker_state import WorkerStates, loads, this_worker
 
 _undo: list[Callable[[], object]] = []  # in a worker
 
@@ -62,7 +62,7 @@ def ask(running: Any) -> WorkerStates:
             if not torch_private.running_workers(running):
                 return []
             time.sleep(0.001)
-        return [pickle.loads(path.read_bytes()) for path in answers]
+        return [loads(path.read_bytes()) for path in answers]
 
 
 def give(running: Any, states: WorkerStates) -> None:

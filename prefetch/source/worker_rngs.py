@@ -4,7 +4,7 @@ import math
 import pickle
 from collections.abc import Callable
 from functools import partial
-from itertools import chain, repeat
+from itertools import chain, cycle, repeat
 from typing import Any, ClassVar
 
 import numpy as np
@@ -16,7 +16,7 @@ from prefetch.resume.dataset_rngs import DatasetRngs
 from prefetch.source import handover
 from prefetch.source.generators import RngStates
 from prefetch.source.sampling import Filler
-from prefetch.source.worker_state import WorkerStates, quick, this_worker
+from prefetch.source.worker_state import WorkerStates, loads, quick, this_worker
 
 # A slot has room for the global RNGs, the dataset's own, and some that it may yet make.
 _GLOBALS_BYTES, _SPARE_BYTES = 12 << 10, 64 << 10
@@ -88,7 +88,7 @@ class WorkerRngs:
         slots = self._table.numpy()[worker]
         serials = slots[:, _SERIAL].copy()
         serials[slots[:, _TAG] > tag] = 0
-        return pickle.loads(slots[serials.argmax(), _DATA:].tobytes()) if serials.any() else None
+        return loads(slots[serials.argmax(), _DATA:].tobytes()) if serials.any() else None
 
 
 def tasks_by_worker(start: int, stop: int, workers: int) -> list[int]:
@@ -106,7 +106,8 @@ class _Recorder:
     current: ClassVar["_Recorder"]
 
     def __init__(self, ring: np.ndarray[Any, Any]) -> None:
-        self._ring, self._worker = list(ring), this_worker()
+        self._worker = this_worker()
+        self._slots = cycle([(slot.data, slot[_DATA:].data.cast("B")) for slot in ring])
         self._room = ring[0, _DATA:].nbytes
         self._tag = self._serial = self._replays = 0
         self._saved: RngStates = {}
@@ -133,7 +134,7 @@ class _Recorder:
 
     def _note(self) -> None:
         self._serial += 1
-        slot, data = self._ring[self._serial % len(self._ring)], self._worker.dumps(self._room)
-        slot[_SERIAL] = 0
-        slot[_DATA:].data.cast("B")[: len(data)] = data
-        slot[_TAG], slot[_SERIAL] = self._tag, self._serial
+        (words, room), data = next(self._slots), self._worker.dumps(self._room)
+        words[_SERIAL] = 0
+        room[: len(data)] = data
+        words[_TAG], words[_SERIAL] = self._tag, self._serial

@@ -1,5 +1,6 @@
 """What decides a worker's next draws: its global RNGs, its seed, and its dataset's own RNGs."""
 
+import io
 import pickle
 import random
 import sys
@@ -15,14 +16,19 @@ from prefetch import torch_private
 from prefetch.resume.dataset_rngs import DatasetRngs
 from prefetch.source import traits
 from prefetch.source.generators import (
+    NUMPY_RNG,
+    PYTHON_CORE,
+    PYTHON_RNG,
     Generators,
     PythonMemory,
     RngStates,
+    fields_of,
     numpy_state,
+    numpy_state_from,
+    numpy_twister,
     python_memory,
     python_state,
     set_numpy_state,
-    torch_state,
 )
 from prefetch.torch_private import Call
 
@@ -38,21 +44,34 @@ class WorkerState:
         self.dataset = self.info.dataset
         self.collate_fn = traits.users_collate(torch_private.workers_collate())
         self.dataset_rngs = DatasetRngs(self)
+        self._torch = torch.default_generator.get_state()
+        self._views = [
+            self._torch.numpy().data,
+            fields_of(PYTHON_RNG, PYTHON_CORE),
+            memoryview(b""),
+        ]
+        self._numpy_fields = fields_of(NUMPY_RNG, np.random.RandomState)
+        self._rest, self._rest_is_of = b"", cast(object, None)
 
     def dumps(self, room: int = sys.maxsize) -> bytes:
-        """A pickle of the states, of at most `room` bytes. It is quick enough for each batch."""
+        """The states for `loads`, in at most `room` bytes.
+
+        After a batch, any code is slow that the batch has not run. So the global RNGs' memory is
+        only copied, and the rest is pickled when it has changed.
+        """
         own = self.dataset_rngs.get(is_quick=True)
-        states = {
-            "torch": torch_state(torch.default_generator),
-            "numpy": numpy_state(),
-            "python": Call(python_state, python_memory()),
-            "seed": self.info.seed,
-            "dataset": {path: quick(rng) for path, rng in own.items()},
-            "is_partial": self.dataset_rngs.are_too_many,
-        }
-        if len(data := pickle.dumps(states)) <= room:
-            return data
-        return pickle.dumps(states | {"dataset": {}, "is_partial": True})
+        gauss = vars(PYTHON_RNG)["gauss_next"]
+        key = self._numpy_fields.tobytes(), gauss, self.info.seed, bool(own)
+        if own or key != self._rest_is_of:
+            self._views[2], self._rest_is_of = numpy_twister(NUMPY_RNG), key
+            sizes = [view.nbytes for view in self._views]
+            shared = sizes, gauss, numpy_state()[3:], self.info.seed
+            rngs = {path: quick(rng) for path, rng in own.items()}
+            self._rest = pickle.dumps((*shared, rngs, self.dataset_rngs.are_too_many))
+            if len(self._rest) + sum(sizes) > room:
+                self._rest = pickle.dumps((*shared, {}, True))
+        self._torch.copy_(torch.default_generator.get_state())
+        return b"".join((self._rest, *self._views))
 
     def set(self, states: RngStates) -> None:
         object.__setattr__(self.info, "seed", states.get("seed", self.info.seed))  # it is frozen
@@ -62,6 +81,20 @@ class WorkerState:
 
 
 this_worker = cache(WorkerState)  # A worker has no children that could inherit it.
+
+
+def loads(data: bytes) -> RngStates:
+    """The states that `WorkerState.dumps` has noted. Their names are part of the saved format."""
+    sizes, gauss, spare_gaussian, seed, own, is_partial = pickle.load(file := io.BytesIO(data))
+    torchs, pythons, numpys = map(file.read, sizes)
+    return {
+        "torch": torchs,
+        "python": python_state((pythons, gauss)),
+        "numpy": numpy_state_from(numpys, spare_gaussian),
+        "seed": seed,
+        "dataset": own,
+        "is_partial": is_partial,
+    }
 
 
 def quick(rng: Any) -> Any:

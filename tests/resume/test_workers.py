@@ -13,6 +13,8 @@ from torchvision.datasets import ImageFolder
 
 from prefetch import PrefetchLoader, optimize
 from prefetch.resume.dataset_rngs import DatasetRngs
+from prefetch.source import worker_state
+from prefetch.source.generators import numpy_state
 from tests.resume.test_programs import seed_all
 from tests.resume.test_resume import through_a_file
 
@@ -182,6 +184,20 @@ def test_an_rng_that_cannot_be_saved_is_left_out():
     state, rest = loader.state_dict(), list(read(batches))
     (resumed := build(Drawing, 1, worker_init_fn=add_rngs)).load_state_dict(state)
     assert list(read(resumed)) == rest
+
+
+class Replacing(Drawing):
+    def __getitem__(self, index):
+        kind = np.random.MT19937 if index % 3 else np.random.PCG64
+        np.random.set_bit_generator(kind(index))
+        return draws(index)
+
+
+def test_a_dataset_may_replace_numpys_generator():
+    def noted(_):
+        return worker_state.loads(worker_state.this_worker().dumps())["numpy"] == numpy_state()
+
+    assert list(DataLoader(Replacing(), num_workers=1, collate_fn=noted)) == [True] * 7
 
 
 def test_another_number_of_workers_repeats_no_draw():
