@@ -5,7 +5,6 @@ import inspect
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache
 from itertools import chain, islice
 from types import FunctionType, ModuleType
 from typing import Any
@@ -20,6 +19,7 @@ from prefetch.source.generators import GLOBAL_RNGS, is_rng
 MOST_RNGS = 300  # as a worker notes them all after each batch
 
 _NEAREST_OBJECTS, _FIRST_MEMBERS, _WATCHED_OBJECTS = 2000, 320, 100
+_OBJECTS_IN_RECORDS = 100  # that are looked at, unless one has an RNG
 _FEW = 16  # members of a container. More are likely the records of samples
 _SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
 
@@ -29,6 +29,7 @@ class RngSearch:
 
     def __init__(self, starts: dict[str, Any]) -> None:
         self._places: dict[int, object] = {}
+        self._classes: set[type] = set()  # whose code has been read
         self.paths = list(islice(self._find(starts), MOST_RNGS + 1))
         self._kinds = self._current_kinds()
 
@@ -51,7 +52,7 @@ class RngSearch:
             nearest.appendleft((("dataset",), dataset))
         seen, budget = {id(dataset), *map(id, GLOBAL_RNGS)}, _NEAREST_OBJECTS
         while budget > 0 and (nearest or records):
-            budget -= 1
+            budget = budget - 1 if nearest else min(budget - 1, _OBJECTS_IN_RECORDS)
             owners_path, owner = (nearest or records).popleft()
             with suppress(Exception):  # An object of the user's may raise anything.
                 self._watch(owner)
@@ -65,6 +66,7 @@ class RngSearch:
                     elif id(value) not in seen:
                         seen.add(id(value))
                         if plain.is_portable_rng(value):
+                            budget = _NEAREST_OBJECTS
                             yield path
                         elif not isinstance(value, type | ModuleType | DataLoader):
                             is_code = callable(value) or isinstance(value, Dataset)
@@ -79,12 +81,13 @@ class RngSearch:
             for name, value in vars(base).items() if base.__module__ != "builtins" else ():
                 if is_rng(value):
                     yield (*path, name), getattr(owner, name)
-        for function in [owner] if kind is FunctionType else own_methods(kind):
-            for name in names_in(function):
+        is_new, self._classes = kind not in self._classes, self._classes | {kind}
+        for function in [owner] if kind is FunctionType else own_methods(kind) if is_new else ():
+            if names := names_in(function):
+                self._watch(function.__globals__, is_bounded=False)
+            for name in names:
                 if is_rng(value := function.__globals__.get(name)) or inspect.isfunction(value):
                     yield ("modules", function.__globals__["__name__"], name), value
-            if names_in(function):
-                self._watch(function.__globals__, is_bounded=False)
 
     def _watch(self, owner: Any, *, is_bounded: bool = True) -> None:
         if len(self._places) >= _WATCHED_OBJECTS or type(owner) is tuple:
@@ -103,14 +106,12 @@ def first_members(owner: Any) -> Iterable[tuple[Any, Any]]:
     return attributes.members(owner)[:_FIRST_MEMBERS] + hidden
 
 
-@lru_cache(maxsize=256)
 def own_methods(kind: type) -> list[FunctionType]:
     """Those that the program has given a class."""
     members = chain.from_iterable(vars(base).values() for base in kind.__mro__ if is_programs(base))
     return list(filter(inspect.isfunction, members))
 
 
-@lru_cache(maxsize=1024)
 def names_in(function: FunctionType) -> list[str]:
     """Those that a function of the program's own uses."""
     codes = nested_code(function.__code__) if is_programs(function) else ()

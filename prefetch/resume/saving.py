@@ -142,7 +142,7 @@ def load(progress: Progress, saved: Checkpoint) -> None:
     if progress.is_stateful and saved.source_state is not None:
         progress.loader.load_state_dict(copy.deepcopy(saved.source_state))
     whole = saved.at_iter if saved.has_begun else saved.now
-    if whole:
+    if whole and (not progress.is_stateful or own_state.is_unstarted(progress.loader)):
         whole = snapshots.completed(whole, saved.initial_orders, resets=progress.has_run)
     if saved.has_begun:
         saved.at_iter = whole

@@ -1,9 +1,11 @@
 """A resumed run gets the draws of a dataset's own RNGs, wherever and whenever it makes them."""
 
+import gc
 import multiprocessing
 import os
 import random
 import time
+import weakref
 from enum import StrEnum
 from functools import cached_property, partial
 from types import SimpleNamespace
@@ -16,6 +18,7 @@ from torch.utils.data import ChainDataset, DataLoader, Dataset, IterableDataset
 from prefetch import PrefetchLoader, optimize
 from prefetch.resume import dataset_rngs
 from tests.engine.support import assert_as_plain
+from tests.resume import zoo
 from tests.resume.test_programs import seed_all
 from tests.resume.test_resume import through_a_file
 from tests.resume.test_workers import read
@@ -135,6 +138,14 @@ class BehindRecords(Seven):
         return self.steps[0][0][0].rng.random()
 
 
+class InRecords(Seven):
+    def __init__(self):
+        self.shards = [SimpleNamespace(rng=random.Random(seed)) for seed in range(150)]
+
+    def draw(self, index):
+        return self.shards[-1].rng.random()
+
+
 class Unseeded(Eager):
     def __init__(self):
         self.rng = random.Random(random.random())
@@ -198,6 +209,7 @@ def test_rngs_that_are_made_late(kind, workers, device):
         Cached,
         ByEnum,
         BehindRecords,
+        InRecords,
         Unseeded,
     ],
 )
@@ -325,6 +337,34 @@ class Counting(Eager):
 @by_workers
 def test_a_dataset_with_a_state_of_its_own_loads_nothing_twice(workers):
     assert_resumes(lambda: stateful()(Counting(), **workers))
+
+
+def test_the_search_keeps_no_dataset_alive():
+    def make():
+        (dataset := Eager()).step = lambda: dataset.rng
+        dataset_rngs.DatasetRngs(DataLoader(dataset)).get()
+        return weakref.ref(dataset)
+
+    alive = make()
+    gc.collect()
+    assert alive() is None
+
+
+def test_a_torchdata_loader_that_has_run_keeps_the_saved_epoch_of_its_sampler():
+    class ByEpoch(zoo.Sized):
+        def __init__(self):
+            self.epoch = 0
+
+        def set_epoch(self, epoch):
+            self.epoch = epoch
+
+        def __iter__(self):
+            return iter([self.epoch])
+
+    (loader := PrefetchLoader(stateful()(range(9), sampler=ByEpoch()), "cpu")).set_epoch(3)
+    list(loader)
+    loader.load_state_dict(loader.state_dict())
+    assert list(read(loader)) == [[3]]
 
 
 def test_a_dataset_without_rngs_loads_nothing_twice():

@@ -9,6 +9,7 @@ import pickle
 import random
 import signal
 import threading
+import time
 from contextlib import nullcontext
 from unittest.mock import Mock
 
@@ -22,6 +23,7 @@ from torchvision.transforms import v2
 from prefetch import PrefetchLoader, enable, optimize
 from prefetch.resume import format
 from prefetch.source import handover
+from prefetch.vision.context import active
 from tests.engine.support import assert_as_plain
 from tests.source.test_copying import stateful
 from tests.support import eventually
@@ -214,13 +216,18 @@ def test_workers_that_were_running_get_every_fast_path_and_lose_them_again(pin_m
 def test_workers_that_go_back_to_the_loader_have_no_patch_or_thread_left(tmp_path):
     def collate(samples):
         threads = [thread for thread in threading.enumerate() if "prefetch" in thread.name]
-        return default_collate(samples), hasattr(Image.open, "__wrapped__"), bool(threads)
+        return (
+            default_collate(samples),
+            hasattr(Image.open, "__wrapped__"),
+            bool(threads),
+            bool(active.session),
+        )
 
     source = pictures(collate_fn=collate, num_workers=1)
     picture(0, side=512).save(path := tmp_path / "photo.jpg")
     source.dataset.read = lambda index: Image.open(path).convert("RGB")
-    assert list(optimize(source, "cpu", threads=2))[-1][1:] == (True, True)
-    assert list(source)[-1][1:] == (False, False)
+    assert list(optimize(source, "cpu", threads=2))[-1][1:] == (True,) * 3
+    assert list(source)[-1][1:] == (False,) * 3
 
 
 @pytest.mark.parametrize("name", ["indexed", "torchdata"])
@@ -303,6 +310,18 @@ def test_a_state_after_a_break_holds_what_others_have_drawn_since(other):
         assert read(resumed) == rest
     resumed.load_state_dict(state)
     assert len(read(resumed)) == 7 and all(format.decode(state, 0).worker_rngs)
+
+
+def test_workers_are_not_moved_under_a_read():
+    def slow(samples):
+        if samples == [1] and not done.is_set():
+            time.sleep(1.5)  # longer than a dropped iterator waits
+            done.set()
+        return torch.tensor(samples)
+
+    done = multiprocessing.Event()
+    read(loader := PrefetchLoader(source := persistent(range(3), collate_fn=slow), "cpu"), 1)
+    assert read(source) == read(loader) == [[0], [1], [2]]
 
 
 def test_workers_outlive_an_error_of_their_init_function():
@@ -489,8 +508,11 @@ def test_an_interrupt_of_the_asking_leaves_the_workers_alive(monkeypatch):
 
 
 def test_dead_workers_are_not_waited_for():
+    def handle(_):  # as a background job ignores it
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
     before = set(multiprocessing.active_children())
-    read(source := persistent(num_workers=1))
+    read(source := persistent(num_workers=1, worker_init_fn=handle))
     (worker,) = set(multiprocessing.active_children()) - before
     os.kill(worker.pid, signal.SIGINT)
     assert PrefetchLoader(source, "cpu").state_dict()  # while it is ending
