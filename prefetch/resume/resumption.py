@@ -83,7 +83,6 @@ class Resumption:
         told, loader = progress.sampler_epochs(), source.loader
         carries_over = traits.has_custom_sampler(loader) or traits.own_generators(loader)
         keeps_workers = bool(saved.worker_rngs) and source.is_persistent
-        keeps_workers &= not saved.later_worker_rngs  # which the next epoch begins with
         if saved.drawn and source.can_skip and (carries_over or keeps_workers):
             progress.set_source_epochs(saved.sampler_epochs)
             self._end_sampler(keeps_workers)

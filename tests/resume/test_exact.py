@@ -200,7 +200,13 @@ class WithAFile(Rewinding):
         self.numbers, self.file = range(3), io.BytesIO(b"unread")
 
 
+class OwnIteration(DataLoader):
+    def __iter__(self):
+        yield from super().__iter__()
+
+
 NO_POSITION = {
+    "torch's own": lambda: OwnIteration(Rewinding([1]), num_workers=1, persistent_workers=True),
     "list": lambda: Rewinding([1, 2]),
     "generator": lambda: Rewinding(Generating()),
     "DataLoader": lambda: Rewinding(DataLoader(DATA)),

@@ -312,7 +312,8 @@ def test_a_state_after_a_break_holds_what_others_have_drawn_since(other):
     assert len(read(resumed)) == 7 and all(format.decode(state, 0).worker_rngs)
 
 
-def test_workers_are_not_moved_under_a_read():
+@pytest.mark.parametrize("saves", [False, True])
+def test_workers_are_not_moved_or_drained_under_a_read(saves):
     def slow(samples):
         if samples == [1] and not done.is_set():
             time.sleep(1.5)  # longer than a dropped iterator waits
@@ -321,6 +322,9 @@ def test_workers_are_not_moved_under_a_read():
 
     done = multiprocessing.Event()
     read(loader := PrefetchLoader(source := persistent(range(3), collate_fn=slow), "cpu"), 1)
+    if saves:
+        loader.set_epoch(1)
+        loader.state_dict()
     assert read(source) == read(loader) == [[0], [1], [2]]
 
 
@@ -341,11 +345,14 @@ def test_stopping_the_pinning_thread_leaves_nothing_in_the_queue():
         assert len(list(PrefetchLoader(source, "cpu"))) == 6
 
 
-def test_a_look_between_loading_a_state_and_its_epoch_changes_nothing():
+@pytest.mark.parametrize("other", [lambda source: source, lambda s: PrefetchLoader(s, "cpu")])
+def test_a_look_between_loading_a_state_and_its_epoch_changes_nothing(other):
+    read(PrefetchLoader(source := persistent(), "cpu"), 1)
+    resumed = PrefetchLoader(source, "cpu")  # which shares the workers of the other wrappers
     next(batches := iter(loader := PrefetchLoader(persistent(), "cpu")))
     state, rest = loader.state_dict(), read(batches)
-    (resumed := PrefetchLoader(source := persistent(), "cpu")).load_state_dict(state)
-    read(source, 1)
+    resumed.load_state_dict(state)
+    read(other(source), 1)
     assert read(resumed) == rest
 
 
