@@ -82,18 +82,16 @@ def test_an_exit_of_the_source_reaches_the_caller_in_its_turn():
 
 @pytest.mark.parametrize("background", [False, True])
 def test_a_state_saved_after_an_interrupt_resumes_at_the_first_batch_not_seen(background, device):
-    interrupts = [SystemExit()]
+    def build(interrupted_at=None):
+        def collate(samples):
+            if samples == [interrupted_at]:
+                raise SystemExit
+            return samples[0]
 
-    def collate(samples):
-        if samples == [3] and interrupts:
-            raise interrupts.pop()
-        return samples[0]
-
-    def build():
         source = DataLoader(range(6), collate_fn=collate)
         return PrefetchLoader(source, device, background=background)
 
-    loader, resumed, seen = build(), build(), []
+    loader, resumed, seen = build(interrupted_at=3), build(), []
     with pytest.raises(SystemExit):
         for batch in loader:
             seen.append(batch)
