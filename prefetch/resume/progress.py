@@ -97,13 +97,7 @@ class Progress:
             position.source_state = position.record.latest
         elif not (position.has_sampler_proxy or traits.is_in_memory(self.loader)):
             position.record = FingerprintRecorder(position.batches, position.source_state or ())
-        rngs = self.snapshots.dataset_rngs
-        # A stream has been read again up to here, and so is set up already.
-        has_skipped = position.has_sampler_proxy or traits.is_torchdata_loader(self.loader)
-        rngs.is_mid_epoch = has_skipped and position.batches > 0 and traits.is_indexed(self.loader)
-        if rngs.awaited and not position.batches:
-            rngs.forget_last_epochs()
-        if rngs.awaited or rngs.is_mid_epoch:
+        if (rngs := self.snapshots.dataset_rngs).is_behind:
             torch_private.wrap_fetch(workers.batches, rngs.fetch)
         if workers.rngs is not None:
             if traits.is_indexed(self.loader):

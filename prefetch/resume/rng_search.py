@@ -40,6 +40,10 @@ class RngSearch:
         self._kinds = kinds
         return [k for k in kinds if k not in _SCALARS] != [k for k in before if k not in _SCALARS]
 
+    @property
+    def places(self) -> Iterable[object]:
+        return self._places.values()
+
     def _current_kinds(self) -> list[type]:
         return list(map(type, gc.get_referents(*self._places.values())))
 
@@ -74,7 +78,7 @@ class RngSearch:
 
     def _parts(self, path: Path, owner: Any) -> Iterator[tuple[Path, Any]]:
         """The owner's members, and the RNGs and functions that its class and its code name."""
-        for key, value in first_members(owner):
+        for key, value in _first_members(owner):
             yield (*path, key), value
         kind: Any = type(owner)
         for base in kind.__mro__:
@@ -82,8 +86,8 @@ class RngSearch:
                 if is_rng(value):
                     yield (*path, name), getattr(owner, name)
         is_new, self._classes = kind not in self._classes, self._classes | {kind}
-        for function in [owner] if kind is FunctionType else own_methods(kind) if is_new else ():
-            if names := names_in(function):
+        for function in [owner] if kind is FunctionType else _own_methods(kind) if is_new else ():
+            if names := _names_in(function):
                 self._watch(function.__globals__, is_bounded=False)
             for name in names:
                 if is_rng(value := function.__globals__.get(name)) or inspect.isfunction(value):
@@ -98,7 +102,7 @@ class RngSearch:
             self._places[id(owner)] = owner
 
 
-def first_members(owner: Any) -> Iterable[tuple[Any, Any]]:
+def _first_members(owner: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(owner, list | tuple | dict):
         items = owner.items() if isinstance(owner, dict) else enumerate(owner)
         return attributes.members(dict(islice(items, _FIRST_MEMBERS)))
@@ -106,13 +110,13 @@ def first_members(owner: Any) -> Iterable[tuple[Any, Any]]:
     return attributes.members(owner)[:_FIRST_MEMBERS] + hidden
 
 
-def own_methods(kind: type) -> list[FunctionType]:
+def _own_methods(kind: type) -> list[FunctionType]:
     """Those that the program has given a class."""
     members = chain.from_iterable(vars(base).values() for base in kind.__mro__ if is_programs(base))
     return list(filter(inspect.isfunction, members))
 
 
-def names_in(function: FunctionType) -> list[str]:
+def _names_in(function: FunctionType) -> list[str]:
     """Those that a function of the program's own uses."""
     codes = nested_code(function.__code__) if is_programs(function) else ()
     return [name for code in codes for name in code.co_names]

@@ -137,7 +137,7 @@ def load(progress: Progress, saved: Checkpoint) -> None:
     An epoch that has begun stays pending, until the next iterator replays it.
     """
     snapshots = progress.snapshots
-    snapshots.dataset_rngs.awaited.clear()
+    snapshots.dataset_rngs.forget()
     progress.set_source_epochs(saved.sampler_epochs)
     if progress.is_stateful and saved.source_state is not None:
         progress.loader.load_state_dict(copy.deepcopy(saved.source_state))
@@ -148,6 +148,7 @@ def load(progress: Progress, saved: Checkpoint) -> None:
         saved.at_iter = whole
     rngs = {key: state for key, state in saved.now.items() if type(key) is str}
     snapshots.restore(rngs | dataset_rngs.part_of(saved.now) if saved.has_begun else whole)
+    snapshots.dataset_rngs.make_awaited()
     progress.shuffling_rngs |= rngs.keys() & GLOBAL
     progress.next_epoch, progress.seed = saved.epoch, saved.seed
     progress.first_batch, progress.last_source_state = saved.first_batch, saved.source_state

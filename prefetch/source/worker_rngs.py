@@ -127,7 +127,7 @@ class _Recorder:
         finally:
             if self._replays:
                 self._replays -= 1
-                self._worker.set(self._saved | {"is_mid_epoch": False})
+                self._worker.set(self._saved)
             else:
                 self._tag += 1
                 self._note()

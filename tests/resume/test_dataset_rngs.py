@@ -281,13 +281,60 @@ class ForEachProcess(ForEachEpoch):
         return self.rng.random()
 
 
+class ForEachPass(Seven):
+    """As `ForEachEpoch`, under no name that tells, with a count of its samples."""
+
+    def __init__(self):
+        self.shared, self.key, self.count = multiprocessing.RawValue("i"), "none yet", 0
+
+    def __getattr__(self, name):
+        if name != "begin_epoch":
+            raise AttributeError(name)
+        return partial(setattr, self.shared, "value")
+
+    def draw(self, index):
+        self.count += 1
+        if self.key != (key := (os.getpid(), self.shared.value)):
+            self.key, self.rng = key, random.Random(self.shared.value)
+        return self.rng.random()
+
+
+class OnceBesideAnEpoch(ForEachEpoch):
+    """Notes the epoch, and a number that differs in each run, but makes its RNG only once."""
+
+    def draw(self, index):
+        self.last_epoch = self.epoch.value
+        if self.rng is None:
+            self.rng, self.began = random.Random(0), time.monotonic_ns()
+        return self.rng.random() + (self.began < 0)
+
+
+class SeededOnceInPlace(SeededInPlace):
+    is_seeded = False
+
+    def draw(self, index):
+        if not self.is_seeded:
+            self.is_seeded = True
+            self.rng.seed(0)
+        return self.rng.random()
+
+
 class ResetByTheLoop(Seven):
-    def begin_epoch(self, number):
-        self.seed, self.rng = number, None
+    rng, seed = None, 0
+
+    def __getattr__(self, name):
+        if name != "begin_epoch":
+            raise AttributeError(name)
+        return lambda number: vars(self).update(seed=number, rng=None)
 
     def draw(self, index):
         self.rng = self.rng or random.Random(self.seed)
         return self.rng.random()
+
+
+class ShardsResetByTheLoop(ForEachShard):
+    def begin_epoch(self, number):
+        self.rngs = {}
 
 
 class MadeByTheLoop(Seven):
@@ -299,7 +346,11 @@ class MadeByTheLoop(Seven):
 
 @by_workers
 @pytest.mark.parametrize(
-    "kind", [ForEachEpoch, SeededInPlace, ForEachProcess, ResetByTheLoop, MadeByTheLoop]
+    "kind",
+    [
+        *(ForEachEpoch, ForEachPass, ForEachProcess, SeededInPlace, MadeByTheLoop),
+        *(OnceBesideAnEpoch, SeededOnceInPlace, ResetByTheLoop, ShardsResetByTheLoop),
+    ],
 )
 @pytest.mark.parametrize("batches", [1, 4, 7, None])
 def test_the_rng_of_a_dataset_that_is_told_the_epoch(batches, kind, workers):
@@ -318,6 +369,49 @@ def test_the_rng_of_a_dataset_that_is_told_the_epoch(batches, kind, workers):
     (loader := build()).load_state_dict(state)
     seen += epoch(loader, 1) if batches else []
     assert seen + epoch(loader, 2) == expected
+
+
+def test_a_dataset_that_is_told_the_epoch_before_the_state_is_loaded():
+    def build(epoch):
+        (loader := PrefetchLoader(DataLoader(ForEachEpoch()), "cpu")).dataset.begin_epoch(epoch)
+        return loader
+
+    list(loader := build(1))
+    (resumed := build(2)).load_state_dict(loader.state_dict())
+    assert next(read(resumed))[0][1] == pytest.approx(random.Random(2).random())
+
+
+@by_workers
+def test_a_batch_that_makes_a_saved_rng_and_a_new_one(workers):
+    def make():
+        return DataLoader(ForEachShard(), batch_sampler=[[2], [3], [2, 4], [3, 6]] * 2, **workers)
+
+    def build():
+        seed_all(0)
+        return PrefetchLoader(make(), "cpu")
+
+    list(read(batches := iter(loader := build()), 2))
+    state, rest = loader.state_dict(), list(read(batches)) + list(read(loader))
+    (resumed := build()).load_state_dict(state)
+    assert [*read(resumed), *read(resumed)] == rest
+
+
+def test_an_rng_that_the_loop_may_have_reset_is_refused():
+    class Late(Seven):
+        rng = None
+
+        def draw(self, index):
+            self.rng = self.rng or (random.Random(0) if index else None)
+            return self.rng.random() if index else 0
+
+    list(loader := PrefetchLoader(DataLoader(Late()), "cpu"))
+    state, expected = loader.state_dict(), list(read(loader))
+    (resumed := PrefetchLoader(DataLoader(Late()), "cpu")).load_state_dict(state)
+    with pytest.raises(ValueError, match=r"dataset\.rng.*__init__.*strict=False"):
+        iter(resumed)
+    resumed.load_state_dict(state, strict=False)
+    with pytest.warns(UserWarning, match=r"dataset\.rng"):
+        assert list(read(resumed)) == expected
 
 
 class Counting(Eager):
@@ -380,7 +474,7 @@ def test_a_dataset_without_rngs_loads_nothing_twice():
 def test_a_stream_awaits_no_rng_as_it_cannot_load_a_batch_twice():
     rngs = dataset_rngs.DatasetRngs(DataLoader(ChainDataset([])))
     rngs.set({("dataset", "rng"): random.Random()})
-    assert not rngs.awaited
+    assert not rngs.is_behind
 
 
 def test_a_state_that_is_saved_before_a_resumed_worker_has_begun():
@@ -448,7 +542,7 @@ def test_a_state_that_is_loaded_later_forgets_the_rngs_of_an_earlier_one():
     expected = [row[0][:2] for row in read(loader)]
     (resumed := build()).load_state_dict(loader.state_dict())
     resumed.load_state_dict(first)
-    assert [row[0][:2] for row in read(resumed)] == expected
+    assert [row[0][:2] for row in read(resumed)][2:] == expected[2:]  # after sample 0's shard
 
 
 def test_a_worker_searches_again_only_when_an_object_has_appeared(monkeypatch):
@@ -459,7 +553,7 @@ def test_a_worker_searches_again_only_when_an_object_has_appeared(monkeypatch):
     for index in range(4):
         dataset.draw(index)
         dataset.last, dataset.cache[-index] = index or None, [index]
-        assert len(rngs.get(is_quick=True)) == 2 + index // 2
+        assert len(rngs.get(is_quick=True)) == 3 + index // 2
     assert len(searches) == 2
 
 

@@ -168,7 +168,7 @@ def test_a_loop_that_seeds_the_datasets_rng_for_each_epoch():
 
 
 def test_a_global_rng_that_the_dataset_does_not_name_is_left_alone():
-    assert [path[0] for path in DatasetRngs(DataLoader(WithOwnRngs())).get()] == ["dataset"] * 3
+    assert {path[0] for path in DatasetRngs(DataLoader(WithOwnRngs())).get()} == {"dataset"}
 
 
 def test_an_rng_that_cannot_be_saved_is_left_out():
