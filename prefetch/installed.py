@@ -21,13 +21,15 @@ def is_installed(file: str) -> bool:
     return any(path.is_relative_to(folder) for folder in folders)
 
 
-def package_of(code: Any) -> str:
-    """The top-level package that defines a function, a class or a module."""
+def module_of(code: Any) -> str:
+    """The name of the module that defines a function or a class, or of a module itself."""
     if isinstance(code, FunctionType):  # By its globals, as `functools.wraps` copies `__module__`.
-        name = code.__globals__.get("__name__")
-    else:
-        name = code.__name__ if isinstance(code, ModuleType) else code.__module__
-    return str(name).partition(".")[0]
+        return str(code.__globals__.get("__name__"))
+    return str(code.__name__ if isinstance(code, ModuleType) else code.__module__ or "builtins")
+
+
+def package_of(code: Any) -> str:
+    return module_of(code).partition(".")[0]
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:

@@ -1,12 +1,14 @@
 """The devices that tests run on. tests/simulator/ and tests/dry_cuda/ describe the stand-ins."""
 
 import gc
+import inspect
 import os
 from pathlib import Path
 
 import pytest
 import torch
 
+from prefetch.source import watch
 from prefetch.transfer.stream import SideStream
 from prefetch.vision import kernels
 from tests import dry_cuda, simulator
@@ -32,6 +34,9 @@ def pytest_configure(config):
     if config.getoption("--simulated"):
         if not (hook := simulator.missing_hook()):
             simulator.install()
+            # Its wrappers round torch's factories would count as the program's impure code.
+            named = watch._named
+            watch._named = lambda *given: list(map(inspect.unwrap, named(*given)))
         elif os.environ.get("CI"):
             raise pytest.UsageError(f"the simulated device needs {hook}, and CI may not skip it")
 

@@ -1,29 +1,40 @@
-"""Tells code that only computes from code that may write to its data, or read outside it."""
+"""Tells code that only computes from code that may write to its data, or reach outside it."""
 
+import builtins
 import dis
 import sys
+import types
 from functools import lru_cache
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from prefetch.installed import is_programs, nested_code
+from prefetch.installed import is_programs, module_of, nested_code
 
-# The libraries that keep no settings, and that read files or the like only under the names below.
-_COMPUTING = {
-    *("builtins", "abc", "collections", "contextlib", "copy", "dataclasses", "enum", "functools"),
+# The modules whose functions and classes only compute, but for those in `_OUTSIDE`. A test looks
+# through them for any that takes a file. A name that ends in a dot includes the modules within.
+_COMPUTING = (
+    *("builtins", "abc", "collections.", "copy", "dataclasses", "enum", "functools"),
     *("itertools", "math", "numbers", "operator", "random", "re", "reprlib", "string", "time"),
-    *("types", "typing", "warnings", "numpy", "PIL", "prefetch", "torch", "torchvision"),
+    *("types", "typing", "numpy", "numpy.dtypes", "numpy.fft.", "numpy.linalg.", "numpy.random."),
+    *("numpy.core.numeric", "numpy._core.numeric", "torch", "torch._C._linalg", "torch._C._nn"),
+    *("torch._tensor", "torch.functional", "torch.nn.functional", "torch.nn.modules."),
+    *("torch.nn.parameter", "torch.nn.utils.rnn", "torch.utils.data.dataset"),
+    *("torch.utils.data._utils.collate", "torchvision.transforms.", "torchvision.tv_tensors."),
+    *("PIL.Image", "PIL.ImageChops", "PIL.ImageEnhance", "PIL.ImageFilter", "PIL.ImageOps"),
+    "prefetch.",
+)
+_PACKAGES = {name.partition(".")[0] for name in _COMPUTING}
+_OUTSIDE = {
+    *("open", "input", "eval", "exec", "getattr", "attrgetter", "globals", "vars", "import"),
+    *("fromfile", "from_file", "memmap", "DataSource", "tofile", "dump"),
+    *("save", "savetxt", "savez", "savez_compressed"),
 }
-# A name is no evidence for a shortcut, but is enough against one.
-_READING = {
-    *("open", "input", "eval", "exec", "getattr", "globals", "vars", "import", "os", "sys"),
-    *("load", "loadtxt", "genfromtxt", "fromfile", "fromregex", "memmap", "open_memmap"),
-    *("DataSource", "ctypeslib", "from_file", "serialization", "jit", "hub", "ops", "distributed"),
-    *("datapipes", "DataLoader", "multiprocessing", "io", "datasets", "models", "ImageFont"),
-}
+# An extension's class that names no module, such as Pillow's for pixels, also says "builtins".
+_BUILT_IN = {kind for kind in (vars(builtins) | vars(types)).values() if isinstance(kind, type)}
 _WRITING = {
     *("setattr", "append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop"),
     *("popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "shuffle", "fill"),
+    *("setitem", "delitem", "delattr", "iadd", "iconcat", "imul", "ior", "rotate", "move_to_end"),
 }
 _STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_SUB")
 
@@ -33,37 +44,42 @@ def is_library(code: Any) -> bool:
 
     The program's own classes and modules are judged by their members.
     """
-    module = _module_of(code)
+    module = module_of(code)
     if isinstance(code, type | ModuleType | FunctionType) and is_programs(code):
         file = str(getattr(sys.modules.get(module), "__file__", ""))
         is_pure = not isinstance(code, FunctionType) or _is_pure(code.__code__)
         if not is_pure or file.endswith((".so", ".pyd")):
             raise TypeError(f"{code.__name__} may be impure")
         return False
-    package, *names = (name.strip("_") for name in (*module.split("."), code.__name__))
-    if package not in _COMPUTING or not _READING.isdisjoint(names):
+    if not is_pure_library(code) or code.__name__.strip("_") in _WRITING:
         raise TypeError(f"{module}.{code.__name__} may be impure")
     return True
 
 
-def _module_of(code: Any) -> str:
-    if isinstance(code, FunctionType):  # By its globals, as `functools.wraps` copies `__module__`.
-        return str(code.__globals__.get("__name__"))
-    return str(code.__name__ if isinstance(code, ModuleType) else code.__module__ or "builtins")
+def is_pure_library(code: Any) -> bool:
+    """Whether a library's class or function only computes. Of a module, whether any of it may."""
+    module = module_of(code).lstrip("_")  # as `_operator` has the code of `operator`
+    if isinstance(code, ModuleType):
+        return module.partition(".")[0] in _PACKAGES
+    if module == "builtins" and isinstance(code, type):
+        return code in _BUILT_IN
+    packages = tuple(name for name in _COMPUTING if name.endswith("."))
+    is_listed = module in _COMPUTING or f"{module}.".startswith(packages)
+    return is_listed and code.__name__.strip("_") not in _OUTSIDE
 
 
 @lru_cache(maxsize=1024)
 def _is_pure(function: CodeType) -> bool:
     may_write = function.co_name in ("__init__", "__post_init__")  # to an object that is new
     return not any(
-        _reads(step) or (not may_write and _writes(step, function))
+        _reaches_outside(step) or (not may_write and _writes(step, function))
         for code in nested_code(function)
         for step in dis.get_instructions(code)
     )
 
 
-def _reads(step: dis.Instruction) -> bool:
-    is_named = step.opcode in dis.hasname and step.argval.strip("_") in _READING
+def _reaches_outside(step: dis.Instruction) -> bool:
+    is_named = step.opcode in dis.hasname and step.argval.strip("_") in _OUTSIDE
     return is_named or step.opname == "IMPORT_NAME"
 
 
@@ -74,4 +90,4 @@ def _writes(step: dis.Instruction, function: CodeType) -> bool:
         return step.argval in function.co_freevars
     name = step.argval if step.opcode in dis.hasname else ""
     is_in_place = name.endswith("_") and not name.endswith("__")  # as torch names such methods
-    return step.opname.startswith(_STORES) or name in _WRITING or is_in_place
+    return step.opname.startswith(_STORES) or name.strip("_") in _WRITING or is_in_place

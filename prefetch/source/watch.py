@@ -3,6 +3,8 @@
 import dis
 import gc
 import logging
+import random
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
@@ -25,6 +27,10 @@ from prefetch.torch_private import without_torch_function
 _MAX_OBJECTS, _MAX_ENTRIES, _MAX_BYTES = 2000, 200_000, 1 << 20
 _SHORT = 64  # entries, beyond which a list is compared as a whole
 _INERT = (str, bytes, int, float, type(None), np.generic, logging.Logger)
+_CHANGING_UNSEEN = (
+    *(Iterator, defaultdict, random.Random, torch.Generator, np.random.Generator),
+    *(np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence),
+)
 
 # What an object holds: objects to compare by identity, and one value to compare by equality.
 Contents = tuple[Sequence[Any], Any]
@@ -46,6 +52,7 @@ class Watch:
         self.is_blind = False
         self._looks: list[Callable[[], Contents]] = []
         self._seen: list[Contents] = []
+        self._before: list[Contents] = []  # what the last `has_changed` compared those with
         try:
             self.folder = Folder.of(dataset)
             for known in self.folder.datasets if self.folder else ():
@@ -57,10 +64,17 @@ class Watch:
     def has_changed(self) -> bool:
         """Whether anything may have been written since the last call."""
         try:
-            before, self._seen = self._seen, [look() for look in self._looks]
+            self._before, self._seen = self._seen, [look() for look in self._looks]
         except Exception:  # as when another thread changes a container
             return True
-        return self.is_blind or not all(map(_is_same, before, self._seen))
+        return self.is_blind or not all(map(_is_same, self._before, self._seen))
+
+    def take_back_writes(self) -> None:
+        """Undo what the last `has_changed` has found in arrays and tensors."""
+        for look, before, now in zip(self._looks, self._before, self._seen, strict=False):
+            if type(look) is _Values and before != now:
+                look.assign(before[1])
+        self.has_changed()
 
     def _add(self, look: Callable[[], Contents]) -> Sequence[Any]:
         self._seen.append(look())
@@ -69,16 +83,29 @@ class Watch:
 
     def _explore(self, found: list[Any]) -> None:
         known = set(map(id, found))
+        names: set[str] = set()  # that the program's code uses
+        libraries: list[ModuleType] = []
         for value in found:  # breadth first, as the list grows
+            parts: Sequence[Any] = ()
             if is_rng(value):
                 self.rngs.append(value)
             elif (look := _look_for(value)) is not None:
                 parts = self._add(look)
-                if len(found) + len(parts) > _MAX_OBJECTS:
-                    raise TypeError("too many objects")
-                new = {id(part): part for part in parts if not issubclass(type(part), _INERT)}
-                found += (part for key, part in new.items() if key not in known)
-                known |= new.keys()
+            elif type(value) is ModuleType:
+                libraries.append(value)
+            if type(value) is FunctionType and is_programs(value):
+                names.update(*(code.co_names for code in nested_code(value.__code__)))
+            if value is found[-1]:  # A library counts only for what that code may take from it.
+                parts = [*parts, *_named(libraries, names)]
+            if len(found) + len(parts) > _MAX_OBJECTS:
+                raise TypeError("too many objects")
+            new = {id(part): part for part in parts if not issubclass(type(part), _INERT)}
+            found += (part for key, part in new.items() if key not in known)
+            known |= new.keys()
+
+
+def _named(modules: list[ModuleType], names: set[str]) -> list[Any]:
+    return [getattr(module, name) for module in modules for name in names.intersection(dir(module))]
 
 
 def _is_same(one: Contents, other: Contents) -> bool:
@@ -96,17 +123,16 @@ def _look_for(value: Any) -> Callable[[], Contents] | None:
     if kind is FunctionType:
         names = () if is_library(value) else _global_names(value.__code__)
         return partial(_variables, value, names)
-    if kind.__module__.startswith("_cython"):  # a function, as NumPy has them
+    is_unbound = kind is BuiltinFunctionType and isinstance(value.__self__, ModuleType | None)
+    if is_unbound or kind.__module__.startswith("_cython") or kind is type(np.stack):  # functions
         is_library(value)
         return None
     is_library(value if kind is BuiltinFunctionType else kind)
     if issubclass(kind, Tensor | np.ndarray) and is_programs(kind):
         raise TypeError("its methods are not looked at")
-    if issubclass(kind, Tensor):
-        return partial(_tensor_values, value)
-    if issubclass(kind, np.ndarray):
-        return partial(_array_values, np.asarray(value))
-    if issubclass(kind, Iterator) or _has_memory(value):
+    if issubclass(kind, Tensor | np.ndarray):
+        return _Values(value if isinstance(value, Tensor) else np.asarray(value))
+    if issubclass(kind, _CHANGING_UNSEEN) or _has_memory(value):
         raise TypeError(f"a {kind.__name__} changes unseen")
     if kind in (list, tuple) and len(value) > _SHORT and _is_flat(value):
         return partial(_differs_from, value[:], value)
@@ -161,16 +187,28 @@ def _differs_from(copy: Sequence[Any], entries: Sequence[Any]) -> Contents:
     return (), copy != entries
 
 
-def _array_values(array: np.ndarray) -> Contents:
-    if array.nbytes > _MAX_BYTES or array.dtype.kind in "OTV":
-        raise TypeError("its bytes are too many, or are not its values")
-    return (), array.tobytes()
+class _Values:
+    """The look at an array or a tensor. A version counter would miss a write through NumPy."""
 
+    def __init__(self, values: Any) -> None:
+        self._values = values
 
-def _tensor_values(tensor: Tensor) -> Contents:
-    # Not by its version counter, which misses a write through `.data` or NumPy.
-    with without_torch_function():
-        if not tensor.is_cpu or tensor.nbytes > _MAX_BYTES:
-            raise TypeError("to read it would take long, or wait for the step")
-        data = tensor.detach().contiguous().view(-1).view(torch.uint8)
-        return (), np.from_dlpack(data).tobytes()  # `numpy()` would forbid resizing it
+    def __call__(self) -> Contents:
+        array = self._as_array()
+        if array.nbytes > _MAX_BYTES or array.dtype.kind in "OTV":
+            raise TypeError("its bytes are too many, or are not its values")
+        return (), (array.shape, array.tobytes())
+
+    def assign(self, values: tuple[tuple[int, ...], bytes]) -> None:
+        (shape, data), array = values, self._as_array()
+        if array.flags.writeable and array.shape == shape:
+            array[...] = np.frombuffer(data, array.dtype).reshape(shape)
+
+    def _as_array(self) -> np.ndarray:
+        if not isinstance(tensor := self._values, Tensor):
+            return self._values
+        with without_torch_function():
+            if not tensor.is_cpu:
+                raise TypeError("to read it would wait for the step")
+            as_bytes = tensor.detach().unsqueeze(-1).view(torch.uint8)
+            return np.from_dlpack(as_bytes)  # `numpy()` would forbid resizing it

@@ -1,25 +1,29 @@
 """Reading ahead is invisible: the loop gets the samples and draws that it gets without us."""
 
 import gc
+import inspect
 import itertools
 import multiprocessing
 import os
 import random
+import re
 import runpy
 import sqlite3
 import sys
 import time
 import weakref
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache, partial
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+import torchvision
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, SubsetRandomSampler
 from torchvision.datasets import ImageFolder
@@ -27,6 +31,7 @@ from torchvision.io import decode_image
 from torchvision.transforms import v2
 
 from prefetch import PrefetchLoader, optimize
+from prefetch.source import purity
 from tests.engine.support import assert_as_plain
 from tests.resume import zoo
 from tests.support import eventually
@@ -439,6 +444,9 @@ IMPURE = {
     "np.fromfile itself": lambda _: np.fromfile,
     "Image.open": lambda _: partial(Image.open, "mask"),
     "torchvision.io": lambda _: decode_image,
+    "a reader deep in a library": lambda _: lambda: np.lib.npyio.NpzFile("labels"),
+    "a font": lambda _: lambda image: torchvision.utils.draw_bounding_boxes(image, font="a"),
+    "a library in an attribute": lambda _: SimpleNamespace(at=np, go=lambda o: o.at.loadtxt("a")),
     "a file's presence": lambda _: lambda: os.path.exists("flag"),
     "a path": lambda _: Path("flag"),
     "the environment": lambda _: os.environ,
@@ -481,6 +489,8 @@ def test_compiled_code_of_the_programs_is_not_read_ahead(accelerator, issued, mo
 
 UNWATCHED = {
     "shared memory": lambda: multiprocessing.RawArray("i", 1),
+    "an RNG's subclass": lambda: type("Own", (random.Random,), {})(),
+    "a bit generator": np.random.PCG64,
     "objects": lambda: np.array([[], None], object),
     "many lists": lambda: [[] for _ in range(3000)],
     "a long list": lambda: [0] * 300_000,
@@ -576,6 +586,84 @@ def test_a_librarys_writes_to_the_dataset_stop_reading_ahead(accelerator, issued
     step = v2.Normalize([1], [2], inplace=True)
     source = DataLoader(Pictures(step, read=torch.ones(6, 1, 2, 2).__getitem__, length=6))
     assert issued_by_step(source, accelerator, issued) == [*range(1, 7)]
+
+
+SELDOM_WRITES = {
+    "inplace=True": lambda data: v2.Normalize([1], [4], inplace=True)(data.tensor),
+    "out=": lambda data: np.subtract(data.array, 1, out=data.array),
+    "a function": lambda data: np.copyto(data.array, data.array * 2),
+    "a view with gaps": lambda data: torch.nn.functional.elu(data.tensor[0, :, 1], 1, True),
+    "a held method": lambda data: data.push(1),
+    "a default": lambda data: data.counts[len(data.counts)],
+}
+
+
+class SeldomWriting(Dataset):
+    def __init__(self, name):
+        self.write, self.array = SELDOM_WRITES[name], np.ones((2, 3)).T
+        self.tensor = -torch.ones(1, 2, 3, dtype=torch.bfloat16).transpose(1, 2)
+        self.counts = defaultdict(int) if name == "a default" else []
+        self.push = self.counts.append if name == "a held method" else None
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        if index == 3:
+            self.write(self)
+        return float(self.tensor.sum()) + self.array.sum() + len(self.counts)
+
+
+@pytest.mark.parametrize("name", SELDOM_WRITES)
+def test_a_librarys_seldom_write_happens_in_its_turn(name, accelerator):
+    def program(wrap):
+        loader = wrap(DataLoader(dataset := SeldomWriting(name)))
+        limits = (itertools.islice(loader, limit) for limit in (None, 3))
+        again = wrap(DataLoader(other := SeldomWriting(name)))
+        broken = [batch.item() for batch in itertools.islice(again, 3)], other[0]
+        return broken, [(batch.item(), dataset[0]) for batches in limits for batch in batches]
+
+    assert_as_plain(program, accelerator)
+
+
+def test_the_next_batch_shows_what_the_step_drew_on_an_image(accelerator):
+    def program(wrap):
+        images, seen = [Image.new("L", (1, 1)) for _ in range(6)], []
+        dataset = Pictures(v2.PILToTensor(), read=images.__getitem__, length=6)
+        for number, (batch, _) in enumerate(wrap(DataLoader(dataset))):
+            seen.append(batch.item())
+            images[(number + 1) % 6].putpixel((0, 0), number // 3)
+        return seen
+
+    assert_as_plain(program, accelerator)
+
+
+def test_no_function_that_counts_as_computing_takes_a_file():
+    def takes_a_file(code):
+        parameters = re.search(r"\w+\((.*?)\)", str(code.__doc__), re.DOTALL)
+        text = parameters[1] if parameters and not inspect.isfunction(code) else ""
+        with suppress(TypeError, ValueError):
+            text += " ".join(inspect.signature(code).parameters)
+        return re.search(r"\b(file|filename|fname|fp|f|path|url|font|root)\b", text)
+
+    libraries = [
+        module
+        for name, module in list(sys.modules.items())
+        if type(module) is ModuleType and "._" not in name and not name.startswith("prefetch")
+        if purity.is_pure_library(module)
+    ]
+    readers = {
+        code
+        for module in libraries
+        for name, code in vars(module).items()
+        if isinstance(code, type | FunctionType | BuiltinFunctionType | type(np.stack))
+        if name[0] != "_"
+        if takes_a_file(code)
+    }
+    assert {np.load, torch.from_file, Image.open} <= readers
+    assert torchvision.utils.draw_bounding_boxes in readers
+    harmless = {"print", "compile", "code", "final", "gradient", "interp", "sym_ite"}  # f, fp
+    assert {code.__name__ for code in readers if purity.is_pure_library(code)} <= harmless
 
 
 def test_a_stream_that_seldom_draws_does_so_in_its_turn(accelerator):
