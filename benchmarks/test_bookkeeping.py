@@ -11,7 +11,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, Dataset, Sampler
 
-from prefetch import PrefetchLoader
+from benchmarks.pipelines import PIPELINES
+from prefetch import PrefetchLoader, optimize
 
 
 def epoch(loader):
@@ -75,16 +76,22 @@ class Augmented(Dataset):
         return crop.flip(2) if torch.rand(1) < 0.5 else crop, index
 
 
-@pytest.mark.parametrize("batch_size", [32, 256])
-def test_noting_the_workers_rngs(race, batch_size, monkeypatch):
+@pytest.mark.parametrize(
+    ("samples", "batch_size"),
+    [("tiny", 32), ("tiny", 256), ("training", 32), ("albumentations", 32)],
+)
+def test_noting_the_workers_rngs(race, samples, batch_size, monkeypatch):
+    is_tiny = samples == "tiny"
+    dataset = Augmented() if is_tiny else PIPELINES[samples].make(None, 4 * batch_size)
+
     def started():
-        source = DataLoader(Augmented(), batch_size, num_workers=1, persistent_workers=True)
-        next(iter(loader := PrefetchLoader(source, "cpu")))
+        source = DataLoader(dataset, batch_size, num_workers=1, persistent_workers=True)
+        next(iter(loader := (PrefetchLoader if is_tiny else optimize)(source, "cpu")))
         return loader
 
     with started() as ours:
-        monkeypatch.setattr("prefetch.torch_private.wrap_workers_fetch", lambda *hooks: int)
+        monkeypatch.setattr("prefetch.dataloader_private.wrap_workers_fetch", lambda *hooks: int)
         with started() as without:
             seconds = race(partial(epoch, ours), without=partial(epoch, without), rounds=201)
-    name = f"Noting the workers' RNGs, batch {batch_size}: x the time"
+    name = f"Noting the workers' RNGs, {samples}, batch {batch_size}: x the time"
     race.report(name, seconds["ours"] / seconds["without"], at_most=1.02)

@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from prefetch import dataloader_private
 from prefetch.device import DeviceLike
 from prefetch.engine.iterator import LoaderIterator
 from prefetch.integrations.support import check_unwrapped, for_one_loader, require
@@ -216,16 +217,7 @@ class _StatefulFeed(_Feed):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._loader.load_source_state(state_dict)
-        self._resumed_at = _batches_in(state_dict)
-
-
-def _batches_in(state: dict[str, Any]) -> int:
-    """How far into its epoch a state of torchdata's is, with workers or without."""
-    if state.get("_iterator_finished"):
-        return 0
-    if "_snapshot" in state:
-        return int(state["_snapshot"]["_snapshot_step"] + state["_steps_since_snapshot"])
-    return int(state["_num_yielded"])
+        self._resumed_at = dataloader_private.torchdatas_batches(state_dict)
 
 
 def _contiguous(batch: Any) -> Any:

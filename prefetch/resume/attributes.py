@@ -25,7 +25,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Sampler
 
-from prefetch import torch_private
+from prefetch import dataloader_private
 from prefetch.source import traits
 from prefetch.source.generators import GLOBAL_RNGS, is_rng, rng_state, set_rng_state
 
@@ -129,8 +129,8 @@ def has_hidden_position(value: Any) -> bool:
     """Whether it is an iterator that has not ended, and whose attributes do not say where it is."""
     if isinstance(value, GeneratorType):
         return inspect.getgeneratorstate(value) != inspect.GEN_CLOSED
-    if isinstance(value, torch_private.iterator_base()):
-        return torch_private.has_batches_left(value)
+    if isinstance(value, dataloader_private.iterator_base()):
+        return dataloader_private.has_batches_left(value)
     return isinstance(value, Iterator) and not members(value) and length_hint(value, 1) > 0
 
 

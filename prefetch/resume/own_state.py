@@ -4,7 +4,7 @@ import copy
 import weakref
 from typing import Any
 
-from prefetch import torch_private
+from prefetch import dataloader_private
 from prefetch.source import copying, traits
 from prefetch.source.workers import Workers
 
@@ -41,18 +41,18 @@ def as_saved_by(loader: Any, recorded: Any) -> Any:
         raise recorded
     if not traits.is_torchdata_loader(loader):
         return copy.deepcopy(recorded)
-    iterator = torch_private.persistent_iterator(loader)
-    torch_private.set_persistent_iterator(loader, copying.Bookmark(lambda: recorded))
+    iterator = dataloader_private.persistent_iterator(loader)
+    dataloader_private.set_persistent_iterator(loader, copying.Bookmark(lambda: recorded))
     try:
         return loader.state_dict()
     finally:
-        torch_private.set_persistent_iterator(loader, iterator)
+        dataloader_private.set_persistent_iterator(loader, iterator)
 
 
 def is_unstarted(loader: Any) -> bool:
     """Whether `state_dict()` would start torchdata's workers only to save the sampler."""
-    is_blank = (
-        traits.is_torchdata_loader(loader) and torch_private.persistent_iterator(loader) is None
-    )
-    is_indexed = is_blank and traits.is_indexed(loader) and copying.loaded_state(loader) is None
+    has_iterator = dataloader_private.persistent_iterator(loader) is not None
+    if has_iterator or not traits.is_torchdata_loader(loader):
+        return False
+    is_indexed = traits.is_indexed(loader) and copying.loaded_state(loader) is None
     return is_indexed and not traits.is_stateful(loader.dataset)

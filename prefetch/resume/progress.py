@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from prefetch import torch_private
+from prefetch import dataloader_private
 from prefetch.resume import own_state
 from prefetch.resume.fingerprints import Fingerprint, FingerprintRecorder
 from prefetch.resume.position import Checkpoint, Position
@@ -98,7 +98,7 @@ class Progress:
         elif not (position.has_sampler_proxy or traits.is_in_memory(self.loader)):
             position.record = FingerprintRecorder(position.batches, position.source_state or ())
         if (rngs := self.snapshots.dataset_rngs).is_behind:
-            torch_private.wrap_fetch(workers.batches, rngs.fetch)
+            dataloader_private.wrap_fetch(workers.batches, rngs.fetch)
         if workers.rngs is not None:
             if traits.is_indexed(self.loader):
                 position.worker_rngs = workers.rngs.by_batch(skipped=position.batches)

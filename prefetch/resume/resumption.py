@@ -4,7 +4,7 @@ import warnings
 from functools import partial
 from typing import Any
 
-from prefetch import torch_private
+from prefetch import dataloader_private
 from prefetch.resume import compatibility, dataset_rngs, fingerprints
 from prefetch.resume.position import Checkpoint, Position
 from prefetch.resume.progress import Progress
@@ -122,7 +122,7 @@ class Resumption:
         saved, states = self._saved, self._saved.worker_rngs
         if not (states and self._progress.is_stateful and self._source.runs_a_copy):
             return states
-        first = saved.batches - torch_private.torchdatas_replays(saved.source_state)
+        first = saved.batches - dataloader_private.torchdatas_replays(saved.source_state)
         replays = tasks_by_worker(first, saved.batches, len(states))
         return [one and one | {"replays": n} for one, n in zip(states, replays, strict=True)]
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from io import IOBase
 from typing import Any
 
-from prefetch import torch_private
+from prefetch import dataloader_private
 from prefetch.resume import attributes, dataset_rngs, plain
 from prefetch.resume.attributes import AttributeSearch, Path
 from prefetch.resume.dataset_rngs import DatasetRngs
@@ -110,7 +110,7 @@ class Snapshots:
             (owner, name)
             for owner in {id(owner): owner for owner in owners}.values()
             for name, value in getattr(owner, "__dict__", {}).items()
-            if value is not torch_private.persistent_iterator(owner)
+            if value is not dataloader_private.persistent_iterator(owner)
             if attributes.has_hidden_position(value) and not isinstance(value, IOBase)
         )
         return [

@@ -1,14 +1,14 @@
 """The private copy of a DataLoader that runs in its place, so that the user's is not changed."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch.utils.data import DataLoader
 
-from prefetch import torch_private
-from prefetch.source import traits
-from prefetch.source.persistence import StandIn
+from prefetch import dataloader_private
+from prefetch.source import handover, persistence, traits
 
 
 def private_copy(loader: DataLoader[Any]) -> DataLoader[Any]:
@@ -24,8 +24,21 @@ def private_copy(loader: DataLoader[Any]) -> DataLoader[Any]:
     if getattr(type(loader), _CHECK) is not getattr(base, _CHECK):  # to silence its warning
         settings[_CHECK] = getattr(loader, _CHECK)
     vars(private).update(settings, _is_private_copy=True)
-    torch_private.set_persistent_iterator(private, None)
+    dataloader_private.set_persistent_iterator(private, None)
     return private
+
+
+@contextmanager
+def successor_of(loader: DataLoader[Any]) -> Iterator[DataLoader[Any]]:
+    """A private copy for the block to set up. It then gets the loader's running workers, if any."""
+    private = private_copy(loader)
+    if traits.is_torchdata_loader(private):
+        _move_state(loader, private)
+    if (running := persistence.running_iterator(loader)) is not None:
+        handover.match(private, running)
+    yield private
+    if running is not None:
+        persistence.move(loader, to=private)
 
 
 def is_private(loader: Any) -> bool:
@@ -40,7 +53,7 @@ _READ_BY_TORCH = (
 _CHECK = "check_worker_number_rationality"
 
 
-class Bookmark(StandIn):
+class Bookmark(persistence.StandIn):
     """Stands in for the iterator of a `StatefulDataLoader` while a private copy runs.
 
     The user's own object then answers `state_dict()` for the last batch yielded.
@@ -63,21 +76,21 @@ def loaded_state(loader: Any) -> Any:
 
 def starts_anew(loader: Any) -> bool:
     """Whether it is a `StatefulDataLoader` whose next epoch goes on from no position."""
-    has_position = loaded_state(loader) is not None or torch_private.has_unread_iterator(loader)
-    return traits.is_torchdata_loader(loader) and not has_position
+    has_begun = dataloader_private.has_unread_iterator(loader)
+    return traits.is_torchdata_loader(loader) and loaded_state(loader) is None and not has_begun
 
 
 def set_loaded_state(loader: Any, state: Any) -> None:
-    torch_private.set_persistent_iterator(loader, None)
+    dataloader_private.set_persistent_iterator(loader, None)
     loader.next_iter_state = state
 
 
-def move_state(loader: Any, private: Any) -> None:
+def _move_state(loader: Any, private: Any) -> None:
     """Have the copy of a `StatefulDataLoader` start where that would have started."""
-    if torch_private.has_unread_iterator(loader):
-        iterator = torch_private.persistent_iterator(loader)
+    if dataloader_private.has_unread_iterator(loader):
+        iterator = dataloader_private.persistent_iterator(loader)
         private.next_iter_state = iterator.state_dict()
-        torch_private.shut_down_workers(iterator)
+        dataloader_private.shut_down_workers(iterator)
     loader.next_iter_state = None
-    torch_private.forget_unread_iterator(loader)
-    torch_private.forget_unread_iterator(private)
+    dataloader_private.forget_unread_iterator(loader)
+    dataloader_private.forget_unread_iterator(private)

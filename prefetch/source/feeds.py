@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from prefetch.torch_private import WorkerTasks
+from prefetch.dataloader_private import WorkerTasks
 
 
 class Feed:

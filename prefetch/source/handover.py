@@ -17,7 +17,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from prefetch import torch_private
+from prefetch import dataloader_private
 from prefetch.source import traits
 from prefetch.source.generators import RngStates
 from prefetch.source.worker_state import WorkerStates, loads, this_worker
@@ -32,7 +32,7 @@ def at_next_move(undo: Callable[[], object]) -> None:
 
 def match(private: DataLoader[Any], running: Any) -> None:
     """Give a private copy the settings with which these workers have started."""
-    settings = torch_private.settings_of(running)
+    settings = dataloader_private.settings_of(running)
     settings["collate_fn"] = traits.users_collate(settings["collate_fn"])
     vars(private).update(settings, worker_init_fn=None)  # which they have run
 
@@ -42,24 +42,24 @@ def move(running: Any, loader: DataLoader[Any], *, is_private: bool, previous: o
 
     `previous` is kept until then, as the batches that they still owe may lie in its buffers.
     """
-    users = traits.users_collate(torch_private.settings_of(running)["collate_fn"])
+    users = traits.users_collate(dataloader_private.settings_of(running)["collate_fn"])
     setup = (loader.worker_init_fn, loader.collate_fn) if is_private else (None, users)
+    workers = dataloader_private.running_workers(running)
     # One pickle for each, as it holds descriptors that can be taken only once.
-    calls = [partial(_set_up, _dumps(setup, users)) for _ in torch_private.running_workers(running)]
-    torch_private.call_in_workers(running, calls)
-    torch_private.move_iterator(running, loader, setup[1], previous)
+    calls = [partial(_set_up, _dumps(setup, users)) for _ in workers]
+    dataloader_private.call_in_workers(running, calls)
+    dataloader_private.move_iterator(running, loader, setup[1], previous)
 
 
 def ask(running: Any) -> WorkerStates:
     """The states of its workers after their tasks. Empty if it has none, or one has ended."""
-    if not (workers := torch_private.running_workers(running)):
-        return []
+    workers = dataloader_private.running_workers(running)
     # By files, as the workers' own queue belongs to whoever reads the batches.
     with tempfile.TemporaryDirectory(prefix="prefetch-") as folder:
         answers = [Path(folder, str(number)) for number in range(len(workers))]
-        torch_private.call_in_workers(running, [partial(_answer, path) for path in answers])
+        dataloader_private.call_in_workers(running, [partial(_answer, path) for path in answers])
         while not all(path.exists() for path in answers):
-            if not torch_private.running_workers(running):
+            if not dataloader_private.running_workers(running):
                 return []
             time.sleep(0.001)
         return [loads(path.read_bytes()) for path in answers]
@@ -67,7 +67,7 @@ def ask(running: Any) -> WorkerStates:
 
 def give(running: Any, states: WorkerStates) -> None:
     """Have its workers take on these states, after their tasks."""
-    torch_private.call_in_workers(running, [partial(_take_on, one or {}) for one in states])
+    dataloader_private.call_in_workers(running, [partial(_take_on, one or {}) for one in states])
 
 
 def _dumps(setup: object, users_collate: object) -> bytes:
@@ -85,7 +85,7 @@ def _set_up(data: bytes) -> None:
     while _undo:
         _undo.pop()()
     init_fn, collate_fn = _Unpickler(io.BytesIO(data)).load()
-    at_next_move(torch_private.replace_workers_collate(collate_fn))
+    at_next_move(dataloader_private.replace_workers_collate(collate_fn))
     if init_fn is not None:
         init_fn(this_worker().info.id)
 

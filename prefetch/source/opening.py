@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from prefetch import torch_private
+from prefetch import dataloader_private
 from prefetch.device import has_streams
 from prefetch.extension import Extension
 from prefetch.source import copying, forkserver, handover, persistence, traits
@@ -74,7 +74,7 @@ class Source:
         """Call `iter()` on the loader. If its sampler can be proxied, `indices` reads that."""
         self.kept.workers = self._reusable_workers()
         workers = self.kept.workers or self._new_workers()
-        if is_resumed and torch_private.is_at_epochs_end(copying.loaded_state(workers.loader)):
+        if is_resumed and dataloader_private.is_at_epochs_end(copying.loaded_state(workers.loader)):
             # Torchdata starts the saved epoch once more, with a seed that it must not draw.
             with torch.random.fork_rng(devices=[]), forkserver.preloading():
                 workers.loader.state_dict()
@@ -92,7 +92,7 @@ class Source:
         if self.is_persistent and not is_users:
             persistence.keep(self._wrapped, self.kept, self.bookmark)
         elif self.bookmark is not None:
-            torch_private.set_persistent_iterator(self.loader, self.bookmark)
+            dataloader_private.set_persistent_iterator(self.loader, self.bookmark)
         return workers
 
     @property
@@ -200,11 +200,10 @@ class Source:
         if not self.runs_a_copy:
             return Workers(self.loader, self._extension)
         # Made anew each time, so that it follows what the user has assigned meanwhile.
-        loader = copying.private_copy(self.loader)
-        if traits.is_torchdata_loader(loader):
-            copying.move_state(self.loader, loader)
-        if (running := persistence.running_iterator(self.loader)) is not None:
-            handover.match(loader, running)
+        with copying.successor_of(self.loader) as loader:
+            return self._workers_for(loader)
+
+    def _workers_for(self, loader: Any) -> Workers:
         is_default_collate = loader.collate_fn is default_collate
         settings = vars(loader)  # a DataLoader refuses assignment to some of these
         settings.update(self._extension.changes(loader))
@@ -217,8 +216,6 @@ class Source:
             settings["worker_init_fn"] = workers.rngs = WorkerRngs(loader)
         if not self.why_not_shared:
             self._share_buffers(workers, is_default_collate)
-        if running is not None:
-            persistence.move(self.loader, to=loader)
         return workers
 
     def _share_buffers(self, workers: Workers, is_default_collate: bool) -> None:
@@ -259,6 +256,6 @@ class Source:
         if not traits.can_copy(loader):
             return f"a {name} does not iterate as torch's DataLoader does"
         # Its `state_dict()` has started the next epoch. Only an extension is worth repeating that.
-        if self._extension.is_identity and torch_private.has_unread_iterator(loader):
+        if self._extension.is_identity and dataloader_private.has_unread_iterator(loader):
             return f"the {name} has started its workers already"
         return None

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
-from prefetch import torch_private
+from prefetch import dataloader_private
 from prefetch.extension import Extension
 from prefetch.source import handover, traits
 from prefetch.source.workers import Workers, inherited
@@ -54,7 +54,7 @@ class Kept:
             self.last_reader.join()
 
 
-class StandIn(torch_private.IteratorStandIn):
+class StandIn(dataloader_private.IteratorStandIn):
     """Takes the place of a DataLoader's iterator, while its workers load for a private copy."""
 
     kept: Kept | None = None
@@ -75,12 +75,12 @@ class StandIn(torch_private.IteratorStandIn):
             super().restart(loader)
         else:
             move(loader, to=loader)
-            torch_private.restart_iterator(loader)
+            dataloader_private.restart_iterator(loader)
 
 
 def kept_by(wrapped: Any) -> Kept | None:
     """What an earlier wrapper of this very object has left with its DataLoader."""
-    iterator = torch_private.persistent_iterator(traits.data_loader_in(wrapped))
+    iterator = dataloader_private.persistent_iterator(traits.data_loader_in(wrapped))
     kept = iterator.kept if isinstance(iterator, StandIn) else None
     return kept if kept and kept.wrapped and kept.wrapped() is wrapped else None
 
@@ -98,7 +98,7 @@ def keep(wrapped: Any, kept: Kept, stand_in: StandIn | None) -> None:
 def release(wrapped: Any, kept: Kept) -> None:
     loader = traits.data_loader_in(wrapped)
     if kept_by(wrapped) is kept:
-        stand_in = torch_private.persistent_iterator(loader)
+        stand_in = dataloader_private.persistent_iterator(loader)
         stand_in.kept = None
         if type(stand_in) is StandIn:  # Any other still answers for the loader's state.
             _replace_iterator(loader, None)
@@ -136,22 +136,22 @@ def drop_workers(loader: DataLoader[Any]) -> None:
 def _has_workers(loader: Any) -> bool:
     iterator = iterator_behind(loader)
     # A shallow copy of a DataLoader has the same iterator, and may have another dataset.
-    is_its_own = torch_private.dataset_and_collate(iterator)[0] is loader.dataset
-    return is_its_own and bool(torch_private.running_workers(iterator))
+    is_its_own = dataloader_private.dataset_and_collate(iterator)[0] is loader.dataset
+    return is_its_own and bool(dataloader_private.running_workers(iterator))
 
 
 def _is_spoken_for(loader: Any) -> bool:
     """Whether somebody holds an iterator over its persistent workers, and has yet to read it."""
-    if not isinstance(torch_private.persistent_iterator(loader), StandIn):
-        return torch_private.has_held_unread_iterator(loader)
-    kept = torch_private.persistent_iterator(loader).kept
+    if not isinstance(dataloader_private.persistent_iterator(loader), StandIn):
+        return dataloader_private.has_held_unread_iterator(loader)
+    kept = dataloader_private.persistent_iterator(loader).kept
     return kept is not None and kept.has_unread_iterator
 
 
 def _chain(loader: Any) -> list[Any]:
     """The stand-ins that lead to the loader's iterator, and last that, or None."""
-    iterator = torch_private.persistent_iterator(loader)
-    is_stand_in = isinstance(iterator, torch_private.IteratorStandIn)
+    iterator = dataloader_private.persistent_iterator(loader)
+    is_stand_in = isinstance(iterator, dataloader_private.IteratorStandIn)
     return [iterator, *_chain(iterator.runner)] if is_stand_in else [iterator]
 
 
@@ -166,6 +166,7 @@ def _stop_reading(stand_ins: list[Any]) -> list[object]:
 
 
 def _replace_iterator(loader: Any, iterator: Any) -> None:
-    if torch_private.has_parents_workers(replaced := torch_private.persistent_iterator(loader)):
+    replaced = dataloader_private.persistent_iterator(loader)
+    if dataloader_private.has_parents_workers(replaced):
         inherited.append(replaced)
-    torch_private.set_persistent_iterator(loader, iterator)
+    dataloader_private.set_persistent_iterator(loader, iterator)

@@ -15,8 +15,8 @@ from torch.utils.data import (
     default_collate,
 )
 
+from prefetch.dataloader_private import iterates_as
 from prefetch.installed import package_of
-from prefetch.torch_private import iterates_as
 
 
 def is_from_torch(code: Any) -> bool:

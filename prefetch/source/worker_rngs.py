@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from prefetch import torch_private
+from prefetch import dataloader_private, torch_private
 from prefetch.resume.dataset_rngs import DatasetRngs
 from prefetch.source import handover
 from prefetch.source.generators import RngStates
@@ -49,7 +49,7 @@ class WorkerRngs:
                 self._user_init_fn(worker)
         finally:  # A persistent worker outlives that function's error.
             recorder = _Recorder.current = _Recorder(self._table.numpy()[worker])
-            handover.at_next_move(torch_private.wrap_workers_fetch(recorder.fetch))
+            handover.at_next_move(dataloader_private.wrap_workers_fetch(recorder.fetch))
             recorder.begin_epoch(self._epoch, self._saved[worker])
 
     def begin_epoch(self, running: Any, saved: WorkerStates) -> None:
@@ -57,7 +57,7 @@ class WorkerRngs:
         self._epoch += 1
         self._saved = [one for _, one in zip(self._saved, chain(saved, repeat(None)), strict=False)]
         calls = [partial(_begin_epoch, self._epoch, states) for states in self._saved]
-        torch_private.call_in_workers(running, calls)
+        dataloader_private.call_in_workers(running, calls)
 
     def by_batch(self, skipped: int) -> Callable[[int], WorkerStates]:
         """A getter of the states after a recent batch of this epoch, by its number.

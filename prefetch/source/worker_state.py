@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from prefetch import torch_private
+from prefetch import dataloader_private
+from prefetch.dataloader_private import Call
 from prefetch.resume.dataset_rngs import DatasetRngs
 from prefetch.source import traits
 from prefetch.source.generators import (
@@ -30,7 +31,6 @@ from prefetch.source.generators import (
     python_state,
     set_numpy_state,
 )
-from prefetch.torch_private import Call
 
 # One for each worker. None if it is still as the DataLoader has seeded it.
 WorkerStates = Sequence[RngStates | None]
@@ -42,7 +42,7 @@ class WorkerState:
     def __init__(self) -> None:
         self.info = cast(Any, get_worker_info())
         self.dataset = self.info.dataset
-        self.collate_fn = traits.users_collate(torch_private.workers_collate())
+        self.collate_fn = traits.users_collate(dataloader_private.workers_collate())
         self.dataset_rngs = DatasetRngs(self)
         self._torch = torch.default_generator.get_state()
         self._views = [

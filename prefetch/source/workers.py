@@ -8,7 +8,7 @@ from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
-from prefetch import torch_private
+from prefetch import dataloader_private
 from prefetch.extension import Extension
 from prefetch.source import forkserver, traits
 from prefetch.source.backlog import IteratorFeed
@@ -49,7 +49,7 @@ class Workers:
 
     def start_epoch(self, saved_rngs: WorkerStates) -> None:
         if self.rngs is not None:
-            self.rngs.begin_epoch(torch_private.persistent_iterator(self.loader), saved_rngs)
+            self.rngs.begin_epoch(dataloader_private.persistent_iterator(self.loader), saved_rngs)
         with forkserver.preloading() if self.is_private else nullcontext():
             previous, self.batches = self.batches, self.extension.start(self.loader)
         self.feed = self._new_feed()
@@ -57,7 +57,7 @@ class Workers:
             return
         self.timeout = self.loader.timeout if traits.is_stock(self.loader) else 0
         # The GC would close these queues first, and stopping would take 5 s for each worker.
-        weakref.finalize(self, id, torch_private.index_queues(self.batches)).atexit = False
+        weakref.finalize(self, id, dataloader_private.index_queues(self.batches)).atexit = False
 
     def _new_feed(self) -> Feed:
         loader, batches = self.loader, self.batches
@@ -65,13 +65,13 @@ class Workers:
         if traits.is_one_shot(loader):
             return IteratorFeed(read, loader)
         is_stock = traits.is_stock(loader) and traits.is_from_torch(type(batches))
-        if is_stock and torch_private.WorkerTasks.applies_to(batches):
-            return WorkerFeed(read, torch_private.WorkerTasks(batches))
+        if is_stock and dataloader_private.WorkerTasks.applies_to(batches):
+            return WorkerFeed(read, dataloader_private.WorkerTasks(batches))
         return Feed(read)
 
     def tasks_outstanding(self) -> Any:
         """A count that changes whenever a worker delivers, which restarts torch's `timeout`."""
-        return torch_private.tasks_outstanding(self.batches)
+        return dataloader_private.tasks_outstanding(self.batches)
 
     def __del__(self, is_finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if is_finalizing():  # modules may be gone, and multiprocessing has ended the workers
@@ -82,10 +82,10 @@ class Workers:
         self.feed.close()
         if self.owns_workers:
             # Now, since a traceback can keep the iterator alive for long.
-            torch_private.shut_down_workers(self.batches)
-            is_kept = torch_private.persistent_iterator(self.loader) is self.batches
+            dataloader_private.shut_down_workers(self.batches)
+            is_kept = dataloader_private.persistent_iterator(self.loader) is self.batches
             if is_kept and traits.is_persistent(self.loader):
-                torch_private.set_persistent_iterator(self.loader, None)
+                dataloader_private.set_persistent_iterator(self.loader, None)
         if self.rngs is not None:
             self.rngs.unshare()
         if self.collate is not None:

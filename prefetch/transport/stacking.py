@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from prefetch.batch.leaves import is_dense
-from prefetch.torch_private import collate_table, is_stock_collate
+from prefetch.dataloader_private import collate_table, is_stock_collate
 from prefetch.transfer.copy_plan import SMALL_BYTES
 from prefetch.transport.regions import empty
 from prefetch.transport.writer import Writer

@@ -23,6 +23,7 @@ from torchvision.transforms import v2
 from prefetch import PrefetchLoader, enable, optimize
 from prefetch.resume import format
 from prefetch.source import handover
+from prefetch.source.feeds import WorkerFeed
 from prefetch.vision.context import active
 from tests.engine.support import assert_as_plain
 from tests.source.test_copying import stateful
@@ -313,7 +314,7 @@ def test_a_state_after_a_break_holds_what_others_have_drawn_since(other):
 
 
 @pytest.mark.parametrize("saves", [False, True])
-def test_workers_are_not_moved_or_drained_under_a_read(saves):
+def test_workers_are_not_moved_or_drained_under_a_read(saves, monkeypatch):
     def slow(samples):
         if samples == [1] and not done.is_set():
             time.sleep(1.5)  # longer than a dropped iterator waits
@@ -323,8 +324,11 @@ def test_workers_are_not_moved_or_drained_under_a_read(saves):
     done = multiprocessing.Event()
     read(loader := PrefetchLoader(source := persistent(range(3), collate_fn=slow), "cpu"), 1)
     if saves:
+        drain, ended = WorkerFeed.drain, []
+        monkeypatch.setattr(WorkerFeed, "drain", lambda f: ended.append(done.is_set()) or drain(f))
         loader.set_epoch(1)
         loader.state_dict()
+        assert ended == [True]
     assert read(source) == read(loader) == [[0], [1], [2]]
 
 

@@ -12,8 +12,8 @@ from typing import Any, Protocol
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from prefetch import torch_private
-from prefetch.torch_private import SCOPE_STATE
+from prefetch import dataloader_private
+from prefetch.dataloader_private import SCOPE_STATE
 from prefetch.vision.context import active
 from prefetch.vision.patching import Function, Patches, Replacement
 
@@ -46,12 +46,12 @@ class _Hooks(Patches):
     def hold(self) -> None:
         with self.lock:
             if not self.applied:
-                base = torch_private.iterator_base()
+                base = dataloader_private.iterator_base()
                 on_subclass: Any = classmethod(self._hook_class)  # torchdata may be imported later
                 self._set(base, "__next__", self._next_hook(vars(base)["__next__"]))
                 self._set(base, "__init_subclass__", on_subclass)
                 self._hook_class(base)
-                name = torch_private.NEW_ITERATOR
+                name = dataloader_private.NEW_ITERATOR
                 self._set(DataLoader, name, self._new_iterator_hook(vars(DataLoader)[name]))
             self.holders += 1
 
@@ -70,7 +70,7 @@ class _Hooks(Patches):
         return next(reversed(self._thread.stack or self.scopes), None)
 
     def _hook_class(self, kind: type) -> None:
-        if torch_private.is_complete_iterator(kind):
+        if dataloader_private.is_complete_iterator(kind):
             self._set(kind, "__init__", self._start_hook(vars(kind)["__init__"]))
         subclasses: list[type] = type.__subclasses__(kind)
         for subclass in subclasses:

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader
 from prefetch.device import device_module, has_streams
 from prefetch.extension import Extension
 from prefetch.normalize.lookup import Lookup
-from prefetch.source import forkserver, handover, persistence
-from prefetch.source.copying import private_copy
+from prefetch.source import forkserver
+from prefetch.source.copying import successor_of
 from prefetch.torch_private import write_count
 from prefetch.transport.stacking import stack
 from prefetch.vision.floats.collate import unpack_images
@@ -131,12 +131,8 @@ class WebPipeline:
         return iter(private)
 
     def _copy_of(self, user_loader: DataLoader[Any]) -> DataLoader[Any]:
-        loader = private_copy(user_loader)
-        if (running := persistence.running_iterator(user_loader)) is not None:
-            handover.match(loader, running)
-        vars(loader).update(self._extension.changes(loader))
-        if running is not None:
-            persistence.move(user_loader, to=loader)
+        with successor_of(user_loader) as loader:
+            vars(loader).update(self._extension.changes(loader))
         self._extension.private_loader = loader if loader.persistent_workers else None
         return loader
 

@@ -17,12 +17,12 @@ from typing import Any, Self
 
 import torch
 
-from prefetch import torch_private
+from prefetch import dataloader_private
+from prefetch.dataloader_private import SCOPE_STATE
 from prefetch.device import CPU, DeviceLike, resolve_device
 from prefetch.forking import finalize_in_this_process, protect_forked_children
 from prefetch.source import copying, forkserver, traits
 from prefetch.source.prospects import holds_images
-from prefetch.torch_private import SCOPE_STATE
 from prefetch.transport import file
 from prefetch.transport.buffers import SharedBuffers
 from prefetch.transport.collate import SharedCollate
@@ -192,7 +192,7 @@ class Scope:
                 return initialize(loader)
         state, began = self._new_state(loader), perf_counter()
         # A subclass's own code would get the images before they have become floats.
-        is_stock = torch_private.is_complete_iterator(type(iterator))
+        is_stock = dataloader_private.is_complete_iterator(type(iterator))
         summary, device = state.summary, self._device() if is_stock else None
         view = _View(
             loader, state.attach(loader, Receiver.LOOP_ON_DEVICE if device else Receiver.LOOP)
@@ -201,7 +201,7 @@ class Scope:
             why_not = side_stream.why_not_ahead(loader, summary.attachment.totals)
             summary.side_stream = f"{device}, without reading ahead, as {why_not}"
             mover = side_stream.MoveImages(device, summary.attachment.totals)
-            torch_private.map_batches(iterator, mover)
+            dataloader_private.map_batches(iterator, mover)
         vars(iterator)[SCOPE_STATE] = state
         with hooks.on_this_thread(None), forkserver.preloading():
             initialize(view)
@@ -298,7 +298,7 @@ class Scope:
         """Warn of an image loader that has started outside this scope, and lacks its options."""
         if state is None:
             vars(iterator)[SCOPE_STATE] = None
-            dataset, collate_fn = torch_private.dataset_and_collate(iterator)
+            dataset, collate_fn = dataloader_private.dataset_and_collate(iterator)
             is_ours = isinstance(collate_fn, ImageCollate | SharedCollate)
             misses_out = not is_ours and holds_images(dataset, collate_fn)
         else:

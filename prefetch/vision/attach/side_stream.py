@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from prefetch import torch_private
+from prefetch import dataloader_private
 from prefetch.batch.tree import Tree
 from prefetch.device import device_module, has_streams
 from prefetch.engine.iterator import LoaderIterator
@@ -137,7 +137,7 @@ class _Batches:
         return remainder.joined(floats)
 
 
-class DeviceIterator(torch_private.IteratorStandIn):
+class DeviceIterator(dataloader_private.IteratorStandIn):
     """Takes the place of a DataLoader's own iterator, and reads ahead.
 
     `changes` attaches to the loader that runs, and `wait` wraps each wait of the script.

@@ -11,7 +11,8 @@ Some names here are private. If one goes, its row is skipped, and the library's 
 
 from functools import partial
 
-from prefetch.torch_private import COLLATE, COMPILED_CALL, FETCHES
+from prefetch.dataloader_private import COLLATE, FETCHES
+from prefetch.torch_private import COMPILED_CALL
 from prefetch.vision import plan
 from prefetch.vision.attach.fetch import fetch
 from prefetch.vision.floats.collate import collate
