@@ -81,15 +81,16 @@ def mark_generator(generator: torch.Generator) -> None:
     generator.set_state(state)
 
 
-def has_own_storage(tensor: Tensor) -> bool:
-    """Whether no other tensor or object refers to this CPU tensor's storage."""
+def has_own_storage(tensor: Tensor, views: int = 1) -> bool:
+    """Whether nothing refers to this tensor's storage but so many tensors, with itself."""
 
-    def references(tensor: Tensor) -> tuple[int, int]:
+    def references(tensor: Tensor, views: int = 1) -> tuple[int, int]:
         storage = tensor.untyped_storage()
-        return count(storage._cdata), sys.getrefcount(storage)
+        return count(storage._cdata) - views, sys.getrefcount(storage)
 
     count: Any = getattr(torch._C, "_storage_Use_Count", None)
-    return count is not None and references(tensor) == references(torch.empty(1, device="cpu"))
+    alone = torch.empty(1, device="cpu")
+    return count is not None and references(tensor, views) == references(alone)
 
 
 def shared_bytes(count: int) -> Tensor:

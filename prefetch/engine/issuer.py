@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -19,6 +20,7 @@ from prefetch.normalize import Normalize
 from prefetch.stats.meter import Meter
 from prefetch.subclass import like, plain
 from prefetch.torch_private import write_count
+from prefetch.transfer.cloning import call_for_new_tensors
 from prefetch.transfer.staging import Staged, Stager
 from prefetch.transfer.stream import SideStream
 
@@ -117,7 +119,10 @@ class Issuer:
         batch, tensors = rebuild(tree, inputs, leaves, self._device)
         if self.transform is None or not is_transformed:
             return Issued(batch, tensors)
-        batch = self.transform(batch, index)
+        if not self.looks_ahead:
+            batch = self.transform(batch, index)
+        else:  # The next call comes before this batch is used.
+            batch = call_for_new_tensors(partial(self.transform, batch, index), tensors)
         if self.side is None:
             return Issued(batch, ())
         result = take_apart(batch, owned=True)

@@ -1,5 +1,7 @@
 """Cloning a tensor that its source may write to again."""
 
+from collections import Counter
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -29,6 +31,34 @@ def take_or_clone(tensor: Tensor) -> Tensor:
     return tensor if is_ours else clone_tensor(tensor)
 
 
+def call_for_new_tensors(call: Callable[[], Any], inputs: Iterable[Tensor]) -> Any:
+    """The batch that `call` returns, with a clone of each tensor whose memory it also keeps.
+
+    Its next call may write to that, unseen if by a CUDA graph. Views of `inputs` stay as they are.
+    """
+    given = {_memory(tensor) for tensor in inputs}
+    tree = take_apart(batch := call(), raw=True)
+    places = [_memory(leaf) for leaf in tree.leaves]
+    views = Counter(place for place in places if place and place not in given)
+    if not views:
+        return batch
+    pairs = zip(tree.leaves, places, strict=True)
+    batch = tree.build([_new_object(leaf) if place in views else leaf for leaf, place in pairs])
+    del pairs
+    tree = take_apart(batch, raw=True)  # which drops the objects that `call` has returned
+
+    def is_kept(leaf: Tensor) -> bool:
+        return (place := _memory(leaf)) in views and not has_own_storage(leaf, views[place])
+
+    return tree.build([clone_tensor(leaf) if is_kept(leaf) else leaf for leaf in tree.leaves])
+
+
+def _memory(tensor: Tensor) -> int:
+    """The address of its storage, or 0 if it cannot be replaced by a new object."""
+    is_ordinary = is_dense(tensor) and not tensor.requires_grad
+    return tensor.untyped_storage().data_ptr() if is_ordinary else 0
+
+
 def _may_be_taken(tensor: Tensor) -> bool:
     if not (is_dense(tensor) and tensor.is_cpu and tensor.nbytes > SMALL_BYTES):
         return False
@@ -38,7 +68,7 @@ def _may_be_taken(tensor: Tensor) -> bool:
 
 
 def _new_object(tensor: Tensor) -> Tensor:
-    alias = like(plain(tensor).detach(), tensor)
+    alias = like(plain(tensor).data, tensor)  # `detach` would keep the base of a view
     vars(alias).update(vars(tensor))
     return alias
 

@@ -260,20 +260,46 @@ def test_a_resident_input_is_awaited_on_the_callers_stream_too(accelerator, dela
         assert span(list(batches)[1]).tolist() == [7, 7]
 
 
-def test_a_transform_that_reuses_its_output_never_yields_a_wrong_batch(accelerator):
-    constant, output = (torch.ones(1, device=accelerator) for _ in range(2))
-    source = [torch.full((1,), float(n)) for n in range(5)]
+REUSING = {
+    "out=": lambda batch, output: torch.add(batch, 1, out=output),
+    "unseen, as by a graph": lambda batch, output: (output.data.copy_(batch + 1), output)[1],
+    "a view": lambda batch, output: output.data.copy_(batch + 1)[:],
+}
 
-    def totals(transform, **options):
-        loader = PrefetchLoader(source, accelerator, transform=transform, **options)
-        return [sum(batch).item() for batch in loader]
 
-    def reusing(batch):
-        return [torch.add(batch, 1, out=output)]
+@pytest.mark.parametrize("is_inference", [False, True])
+@pytest.mark.parametrize("write", REUSING.values(), ids=REUSING)
+def test_a_transform_may_reuse_its_output(write, is_inference, accelerator):
+    with torch.inference_mode(is_inference):
+        constant, output = (torch.ones(1, device=accelerator) for _ in range(2))
+        source = [torch.full((1,), float(n)) for n in range(5)]
 
+        def transform(batch):
+            return {"parts": [write(batch, output), constant], "input": batch}
+
+        batches = list(PrefetchLoader(source, accelerator, transform=transform))
+    assert [sum(batch["parts"]).item() for batch in batches] == [2, 3, 4, 5, 6]
+
+
+def test_new_outputs_of_a_transform_are_not_copied(accelerator):
+    def transform(batch):
+        outputs = [batch[:1], (batch + 1).t(), *(batch * 2).chunk(2)]
+        addresses.extend(each.data_ptr() for each in outputs)
+        return outputs
+
+    addresses, loader = [], PrefetchLoader([torch.ones(2, 2)] * 3, accelerator, transform=transform)
+    assert [each.data_ptr() for batch in loader for each in batch] == addresses
+
+
+def test_a_transform_that_writes_to_an_earlier_batch_is_an_error(accelerator):
+    def transform(batch):
+        earlier.append(batch)
+        earlier[0].add_(1)
+        return batch
+
+    earlier = []
     with pytest.raises(RuntimeError, match="transform overwrote"):
-        totals(reusing)
-    assert totals(reusing, depth=0) == totals(lambda batch: [batch, constant]) == [1, 2, 3, 4, 5]
+        list(PrefetchLoader([torch.ones(1)] * 3, accelerator, transform=transform))
 
 
 def test_the_last_batch_and_one_held_at_a_break_stay_intact(accelerator, delay):
