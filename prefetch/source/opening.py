@@ -13,6 +13,7 @@ from prefetch import dataloader_private
 from prefetch.device import has_streams
 from prefetch.extension import Extension
 from prefetch.source import copying, forkserver, handover, persistence, traits
+from prefetch.source.generators import Generators
 from prefetch.source.persistence import Kept
 from prefetch.source.sampling import EmptyIterator, RecordingIterator, SamplerProxy
 from prefetch.source.worker_rngs import WorkerRngs
@@ -72,6 +73,9 @@ class Source:
         is_resumed: bool = False,
     ) -> Workers:
         """Call `iter()` on the loader. If its sampler can be proxied, `indices` reads that."""
+        # Torchdata's `state_dict()` starts an epoch. A copy repeats that, and must not draw again.
+        rngs = Generators(self.loader)
+        drawn = rngs.get() if dataloader_private.has_unread_iterator(self.loader) else {}
         self.kept.workers = self._reusable_workers()
         workers = self.kept.workers or self._new_workers()
         if is_resumed and dataloader_private.is_at_epochs_end(copying.loaded_state(workers.loader)):
@@ -83,6 +87,7 @@ class Source:
         if workers.rngs is None and self.is_persistent:
             handover.give(persistence.iterator_behind(self._data_loader), worker_rngs)
         workers.start_epoch(worker_rngs)
+        rngs.set(drawn)
         if traits.is_persistent(workers.loader):
             self.kept.workers = workers
         self.bookmark = None
@@ -255,7 +260,7 @@ class Source:
         loader, name = self.loader, type(self.loader).__name__
         if not traits.can_copy(loader):
             return f"a {name} does not iterate as torch's DataLoader does"
-        # Its `state_dict()` has started the next epoch. Only an extension is worth repeating that.
-        if self._extension.is_identity and dataloader_private.has_unread_iterator(loader):
-            return f"the {name} has started its workers already"
+        is_a_stream_here = not (traits.is_indexed(loader) or traits.has_workers(loader))
+        if is_a_stream_here and dataloader_private.has_unread_iterator(loader):
+            return f"the {name} has started its stream already"  # which may have changed it
         return None

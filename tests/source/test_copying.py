@@ -2,13 +2,16 @@
 
 import gc
 import itertools
+import time
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, default_collate
 
-from prefetch import PrefetchLoader
+from prefetch import PrefetchLoader, optimize
+from prefetch.dataloader_private import torchdatas_batches
 from prefetch.extension import Extension
+from tests.engine.support import assert_as_plain
 from tests.support import Numbered, labels_of, worker_pids
 
 WORKERS = [{}, {"num_workers": 1}, {"num_workers": 1, "persistent_workers": True}]
@@ -107,6 +110,37 @@ def test_an_epoch_that_state_dict_has_started_is_the_one_that_is_read(options):
     for wrap, unmark in ((marked, lambda b: b[0]), (PrefetchLoader, lambda b: b)):
         (source := shuffled(**options)).state_dict()
         assert labels_of(map(unmark, wrap(source))) == expected
+
+
+class Draws:
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return index + torch.rand(1)
+
+
+class ShuffledAtOnce(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.rand(6))
+
+
+@pytest.mark.parametrize("wrap", [PrefetchLoader, optimize])
+@pytest.mark.parametrize("options", WORKERS)
+@pytest.mark.parametrize("has_generator", [False, True])
+@pytest.mark.parametrize("kind", [Draws, ShuffledAtOnce])
+def test_the_draws_of_an_epoch_that_state_dict_has_started(kind, has_generator, options, wrap):
+    def program(wrap):
+        rng = torch.Generator().manual_seed(1) if has_generator else None
+        source = stateful()(kind(), shuffle=kind is Draws, generator=rng, **options)
+        source.state_dict()
+        loader, seen = wrap(source), []
+        for batch in itertools.chain(loader, loader):
+            time.sleep(0.002)  # so that a thread is ahead
+            seen += batch.item(), torchdatas_batches(source.state_dict())
+        return seen, torch.rand(1, generator=rng).item()
+
+    assert_as_plain(program, wrap=wrap)
 
 
 def test_what_a_subclass_adds_to_torchdatas_state_is_kept():
