@@ -90,7 +90,7 @@ class Engine:
 
     def load_state_dict(self, state: Any, *, strict: bool) -> None:
         saved = format.decode(state, rank_and_world_size()[0])
-        compatibility.check(saved, self.source.loader, strict, state["version"])
+        compatibility.check(saved, self.source.loader, strict)
         self._stop_reading(_LOADED)
         self.source.stop_workers()
         saving.load(self.progress, saved)

@@ -40,7 +40,7 @@ def describe(loader: Any) -> dict[str, Any]:
     return description
 
 
-def check(checkpoint: Checkpoint, loader: Any, strict: bool, version: int) -> None:
+def check(checkpoint: Checkpoint, loader: Any, strict: bool) -> None:
     """Raise if the state does not fit `loader`. A key that either side lacks is not compared."""
     saved = checkpoint.loader
     for name, value in describe(loader).items():
@@ -57,7 +57,7 @@ def check(checkpoint: Checkpoint, loader: Any, strict: bool, version: int) -> No
             "Use in_order=True, or a state saved between epochs."
         )
     for gap in _gaps(checkpoint, loader):
-        _refuse(gap, strict and version > 2)  # older states load as they always have
+        _refuse(gap, strict and not checkpoint.is_old)
 
 
 def check_late_rngs(names: list[str], strict: bool) -> None:

@@ -64,7 +64,7 @@ def decode(state: Any, rank: int) -> Checkpoint:
         fields = {_RENAMED_SINCE_2.get(name, name): v for name, v in plain.loads(saved).items()}
         for name in ("now", "at_iter", "at_first_read", "initial_orders"):
             fields[name] = _rewritten(fields[name])
-        return Checkpoint(**fields)
+        return Checkpoint(**fields | {"is_old": True} if version < VERSION else fields)
     except pickle.UnpicklingError as error:
         raise ValueError(
             "The wrapped loader's state holds a class that torch does not load by default. "
@@ -91,6 +91,7 @@ def _from_version_1(contents: dict[str, Any]) -> Checkpoint:
         sampler_epochs=position["epochs_told"],
         warm=position["warm"],
         now=contents["generators"],
+        is_old=True,
         source_state=position["source_state"],
         has_begun=position["batches"] > 0,
         batches=position["batches"],

@@ -54,6 +54,7 @@ class Checkpoint:
     first_batch: Fingerprint | None = None
     worker_rngs: WorkerStates = ()
     lacks_rngs: bool = False  # as the dataset has too many
+    is_old: bool = False  # From before version 3, it loads with a warning where it always has.
     # The rest is for an epoch that has begun.
     has_begun: bool = False
     batches: int = 0

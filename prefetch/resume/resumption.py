@@ -54,7 +54,8 @@ class Resumption:
                 position.log, position.has_sampler_proxy = indices.log, True
                 problem = "" if indices.matches else self._describe_other_indices()
             else:
-                workers, problem = self._replay_stream()
+                workers, problem, is_error = self._replay_stream()
+                strict &= is_error
                 position.source_state = saved.source_state
                 position.note_worker_states(saved.worker_rngs)
             if problem:
@@ -150,8 +151,11 @@ class Resumption:
             next(workers.batches)
         return workers, indices
 
-    def _replay_stream(self) -> tuple[Workers, str]:
-        """Read and drop the delivered batches. Also returns how they differ from the saved ones."""
+    def _replay_stream(self) -> tuple[Workers, str, bool]:
+        """Read and drop the delivered batches.
+
+        Also returns how they differ from the saved ones, and whether that is an error.
+        """
         saved, snapshots = self._saved, self._snapshots
         expected = saved.source_state or ()
         workers = self._open_as_saved(RecordingIterator())
@@ -161,18 +165,15 @@ class Resumption:
         snapshots.restore(self._rng_states_to_restore(before, snapshots.take(whole=False)))
         verdict = fingerprints.compare(expected, replayed, saved.first_batch)
         name = type(self._source.loader).__name__
-        if verdict == "unsure":
-            warnings.warn(
-                f"The resume cannot be confirmed: read again, the {name} gave batches that differ "
-                "from the saved run's. That is right if it only augments at random. If it also "
-                "shuffles, seed that by the epoch, or samples repeat and others are lost.",
-                stacklevel=6,
-            )
-        problem = (
-            f"read again, the {name} gave other batches than in the saved run. Build it as it "
-            "was, and seed its shuffle by set_epoch, or give it state_dict and load_state_dict"
-        )
-        return workers, problem if verdict == "other" else ""
+        remedy = "seed its shuffle by set_epoch, or give it state_dict and load_state_dict"
+        problems = {
+            "same": "",
+            "other": f"read again, the {name} gave other batches than in the saved run. Build it "
+            f"as it was, and {remedy}",
+            "unsure": f"the order cannot be confirmed, as the {name} gave other values when read "
+            f"again. If it only augments, seed that or add an id to its samples. Else {remedy}",
+        }
+        return workers, problems[verdict], verdict == "other" or not saved.is_old
 
     def _rng_states_to_restore(self, before: Snapshot, after: Snapshot) -> Snapshot:
         """The RNG states to put back after a replay.
@@ -201,7 +202,7 @@ class Resumption:
         where = f"after batch {self._saved.batches} of epoch {self._saved.epoch}"
         if strict:
             raise RuntimeError(
-                f"Cannot resume {where}: {problem}. To go on regardless, with some of this epoch's "
+                f"Cannot resume {where}: {problem}. To go on regardless, perhaps with some "
                 "samples repeated and others lost, pass strict=False to load_state_dict."
             )
         warnings.warn(f"The resume {where} is not exact: {problem}.", stacklevel=6)

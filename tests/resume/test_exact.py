@@ -252,13 +252,17 @@ def test_random_augmentation_in_a_stream_is_no_reason_to_refuse(noise):
         assert [labels for _, labels in resumed(make, state)] == [labels for _, labels in rest]
 
 
-def test_a_stream_of_which_nothing_repeats_goes_on_with_a_warning():
+def test_a_stream_of_which_nothing_repeats_is_refused_unless_told_to_go_on():
     def make():
         return DataLoader(Augmented(random.SystemRandom().random, has_labels=False), 2)
 
     state, rest = interrupted(make)
-    with pytest.warns(UserWarning, match="cannot be confirmed"):
-        assert np.array_equal(np.floor(resumed(make, state)), np.floor(rest))
+    with pytest.raises(RuntimeError, match=r"cannot be confirmed.*add an id.*strict=False"):
+        resumed(make, state)
+    for saved, is_strict in ((state, False), (state | {"version": 2}, True)):
+        with pytest.warns(UserWarning, match="cannot be confirmed"):
+            batches = resumed(make, saved, strict=is_strict)
+        assert np.array_equal(np.floor(batches), np.floor(rest))
 
 
 def test_a_stream_with_its_own_rng_resumes_exactly():
