@@ -32,8 +32,8 @@ class SpeculativeReader(Reader):
 
     What a read has drawn is taken back until its batch is due. The batch is stale if the loop has
     meanwhile drawn from the same RNG, or written to the dataset. Reading ahead then stops for good,
-    as it does when a library writes to the dataset, which is taken back too. A file of the batch
-    that may have changed makes it stale as well, and stops it only for the epoch.
+    as it does for a dataset that writes to itself, since such a read cannot be taken back. A file
+    of the batch that may have changed makes it stale too, and stops it only for the epoch.
     """
 
     def __init__(self, *work: Any, sharing: Sharing, indices: RecordingIterator) -> None:
@@ -76,9 +76,6 @@ class SpeculativeReader(Reader):
         self._taken_back = {name: self._states[name] for name in changed - {_DEVICE, _DATA}}
         self._set({name: before[name] for name in self._taken_back})
         self._note_files()
-        if _DATA in changed and self._watch is not None:
-            self._watch.take_back_writes()
-            self._versions = None
         return item
 
     def deliver(self, item: Item) -> bool:

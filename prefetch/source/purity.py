@@ -35,6 +35,8 @@ _WRITING = {
     *("setattr", "append", "appendleft", "extend", "insert", "add", "update", "setdefault", "pop"),
     *("popleft", "popitem", "remove", "discard", "clear", "sort", "reverse", "shuffle", "fill"),
     *("setitem", "delitem", "delattr", "iadd", "iconcat", "imul", "ior", "rotate", "move_to_end"),
+    *("spawn", "copyto", "put", "place", "putmask", "put_along_axis", "fill_diagonal", "at"),
+    *("partition", "itemset", "setfield", "byteswap"),
 }
 _STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_SUB")
 
@@ -51,7 +53,7 @@ def is_library(code: Any) -> bool:
         if not is_pure or file.endswith((".so", ".pyd")):
             raise TypeError(f"{code.__name__} may be impure")
         return False
-    if not is_pure_library(code) or code.__name__.strip("_") in _WRITING:
+    if not is_pure_library(code) or code.__name__.strip("_") in _WRITING or _has_inplace(code):
         raise TypeError(f"{module}.{code.__name__} may be impure")
     return True
 
@@ -68,9 +70,18 @@ def is_pure_library(code: Any) -> bool:
     return is_listed and code.__name__.strip("_") not in _OUTSIDE
 
 
+def _has_inplace(code: Any) -> bool:
+    """Whether a function can be told by a plain argument to write to its input."""
+    return isinstance(code, FunctionType) and "inplace" in code.__code__.co_varnames
+
+
 @lru_cache(maxsize=1024)
 def _is_pure(function: CodeType) -> bool:
     may_write = function.co_name in ("__init__", "__post_init__")  # to an object that is new
+    constants = (value for code in nested_code(function) for value in code.co_consts)
+    keywords = {name for value in constants if type(value) is tuple for name in value}
+    if not may_write and keywords & {"out", "inplace"}:
+        return False
     return not any(
         _reaches_outside(step) or (not may_write and _writes(step, function))
         for code in nested_code(function)

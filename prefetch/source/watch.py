@@ -30,6 +30,7 @@ _INERT = (str, bytes, int, float, type(None), np.generic, logging.Logger)
 _CHANGING_UNSEEN = (
     *(Iterator, defaultdict, random.Random, torch.Generator, np.random.Generator),
     *(np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence),
+    type(lru_cache(int)),
 )
 
 # What an object holds: objects to compare by identity, and one value to compare by equality.
@@ -52,7 +53,6 @@ class Watch:
         self.is_blind = False
         self._looks: list[Callable[[], Contents]] = []
         self._seen: list[Contents] = []
-        self._before: list[Contents] = []  # what the last `has_changed` compared those with
         try:
             self.folder = Folder.of(dataset)
             for known in self.folder.datasets if self.folder else ():
@@ -64,17 +64,10 @@ class Watch:
     def has_changed(self) -> bool:
         """Whether anything may have been written since the last call."""
         try:
-            self._before, self._seen = self._seen, [look() for look in self._looks]
+            before, self._seen = self._seen, [look() for look in self._looks]
         except Exception:  # as when another thread changes a container
             return True
-        return self.is_blind or not all(map(_is_same, self._before, self._seen))
-
-    def take_back_writes(self) -> None:
-        """Undo what the last `has_changed` has found in arrays and tensors."""
-        for look, before, now in zip(self._looks, self._before, self._seen, strict=False):
-            if type(look) is _Values and before != now:
-                look.assign(before[1])
-        self.has_changed()
+        return self.is_blind or not all(map(_is_same, before, self._seen))
 
     def _add(self, look: Callable[[], Contents]) -> Sequence[Any]:
         self._seen.append(look())
@@ -130,12 +123,18 @@ def _look_for(value: Any) -> Callable[[], Contents] | None:
     is_library(value if kind is BuiltinFunctionType else kind)
     if issubclass(kind, Tensor | np.ndarray) and is_programs(kind):
         raise TypeError("its methods are not looked at")
-    if issubclass(kind, Tensor | np.ndarray):
-        return _Values(value if isinstance(value, Tensor) else np.asarray(value))
+    if issubclass(kind, Tensor):
+        return partial(_tensor_values, value)
+    if issubclass(kind, np.ndarray):
+        return partial(_array_values, np.asarray(value))
     if issubclass(kind, _CHANGING_UNSEEN) or _has_memory(value):
         raise TypeError(f"a {kind.__name__} changes unseen")
     if kind in (list, tuple) and len(value) > _SHORT and _is_flat(value):
         return partial(_differs_from, value[:], value)
+    if issubclass(kind, dict):
+        if dict.get(value, "inplace"):  # as a transform's attribute, or an argument
+            raise TypeError("it may write to the dataset")
+        return lambda: ([*gc.get_referents(value), *dict.keys(value)], None)  # which skips strings
     with suppress(TypeError):
         vars(value)  # Python makes this dict when it is first asked for, which is no write.
     return lambda: (gc.get_referents(value), None)
@@ -184,31 +183,20 @@ def _is_flat(entries: Sequence[Any]) -> bool:
 
 
 def _differs_from(copy: Sequence[Any], entries: Sequence[Any]) -> Contents:
-    return (), copy != entries
+    # Some by identity too, as 1 equals 1.0. To compare all so would take 40 times as long.
+    return entries[:: len(copy) // _SHORT], copy != entries
 
 
-class _Values:
-    """The look at an array or a tensor. A version counter would miss a write through NumPy."""
+def _array_values(array: np.ndarray) -> Contents:
+    if array.nbytes > _MAX_BYTES or array.dtype.kind in "OTV":
+        raise TypeError("its bytes are too many, or are not its values")
+    return (), (array.shape, array.tobytes())
 
-    def __init__(self, values: Any) -> None:
-        self._values = values
 
-    def __call__(self) -> Contents:
-        array = self._as_array()
-        if array.nbytes > _MAX_BYTES or array.dtype.kind in "OTV":
-            raise TypeError("its bytes are too many, or are not its values")
-        return (), (array.shape, array.tobytes())
-
-    def assign(self, values: tuple[tuple[int, ...], bytes]) -> None:
-        (shape, data), array = values, self._as_array()
-        if array.flags.writeable and array.shape == shape:
-            array[...] = np.frombuffer(data, array.dtype).reshape(shape)
-
-    def _as_array(self) -> np.ndarray:
-        if not isinstance(tensor := self._values, Tensor):
-            return self._values
-        with without_torch_function():
-            if not tensor.is_cpu:
-                raise TypeError("to read it would wait for the step")
-            as_bytes = tensor.detach().unsqueeze(-1).view(torch.uint8)
-            return np.from_dlpack(as_bytes)  # `numpy()` would forbid resizing it
+def _tensor_values(tensor: Tensor) -> Contents:
+    # Not by its version counter, which misses a write through `.data` or NumPy.
+    with without_torch_function():
+        if not tensor.is_cpu or tensor.nbytes > _MAX_BYTES:
+            raise TypeError("to read it would take long, or wait for the step")
+        data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+        return (), (tensor.shape, np.from_dlpack(data).tobytes())  # `numpy()` forbids resizing

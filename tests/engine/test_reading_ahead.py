@@ -17,6 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache, partial
+from operator import setitem
 from pathlib import Path
 from types import BuiltinFunctionType, FunctionType, ModuleType, SimpleNamespace
 
@@ -211,7 +212,8 @@ class Editable(Dataset):
     power = 1
 
     def __init__(self, step):
-        self.offset, self.steps, self.options = 0, [step], SimpleNamespace(sizes={"side": 0})
+        self.offset, self.steps = 0, [step]
+        self.options = SimpleNamespace(sizes={"side": 0, "other": 1})
         self.labels, self.array, self.tensor = [0] * 1000, np.zeros((1000, 2)), torch.zeros(1000)
         self.slotted = Slotted()
 
@@ -220,13 +222,16 @@ class Editable(Dataset):
 
     def __getitem__(self, index):
         rows = self.labels[index] + self.array[index, 1] + self.tensor[index].item()
-        value = index + self.offset + self.options.sizes["side"] + rows + random.random()
+        sizes = self.options.sizes["side"] + len(repr((*self.options.sizes, self.labels[0])))
+        value = index + self.offset + sizes + rows + random.random()
         return [step(scaled(value**self.power) + self.slotted.value) for step in self.steps]
 
 
 EDITS = {
     "attribute": lambda data, n: setattr(data, "offset", n),
     "nested": lambda data, n: data.options.sizes.update(side=n),
+    "key": lambda data, n: setitem(sizes := data.options.sizes, str(n), sizes.popitem()[1]),
+    "type": lambda data, n: setitem(data.labels, slice(None), [0.0 if n == 3 else 0] * 1000),
     "steps": lambda data, n: data.steps.append(abs),
     "list": lambda data, n: data.labels.__setitem__(slice(None), [n] * 1000),
     "array": lambda data, n: data.array.fill(n),
@@ -434,6 +439,7 @@ IMPURE = {
     "a store": lambda _: stores,
     "an operator in place": lambda _: scales_in_place,
     "a method in place": lambda _: lambda image: image.mul_(2),
+    "an RNG's children": lambda _: lambda rng: rng.spawn(1),
     "a list that grows": lambda _: lambda seen: seen.append(1),
     "a cached function": lambda _: cache(lambda: os.path.exists("flag")),
     "an operator of torch's": lambda _: torch.ops.image.read_file,
@@ -446,7 +452,7 @@ IMPURE = {
     "torchvision.io": lambda _: decode_image,
     "a reader deep in a library": lambda _: lambda: np.lib.npyio.NpzFile("labels"),
     "a font": lambda _: lambda image: torchvision.utils.draw_bounding_boxes(image, font="a"),
-    "a library in an attribute": lambda _: SimpleNamespace(at=np, go=lambda o: o.at.loadtxt("a")),
+    "a library in an attribute": lambda _: SimpleNamespace(xp=np, go=lambda o: o.xp.loadtxt("a")),
     "a file's presence": lambda _: lambda: os.path.exists("flag"),
     "a path": lambda _: Path("flag"),
     "the environment": lambda _: os.environ,
@@ -490,6 +496,7 @@ def test_compiled_code_of_the_programs_is_not_read_ahead(accelerator, issued, mo
 UNWATCHED = {
     "shared memory": lambda: multiprocessing.RawArray("i", 1),
     "an RNG's subclass": lambda: type("Own", (random.Random,), {})(),
+    "a cache": lambda: cache(abs),
     "a bit generator": np.random.PCG64,
     "objects": lambda: np.array([[], None], object),
     "many lists": lambda: [[] for _ in range(3000)],
@@ -593,6 +600,7 @@ SELDOM_WRITES = {
     "out=": lambda data: np.subtract(data.array, 1, out=data.array),
     "a function": lambda data: np.copyto(data.array, data.array * 2),
     "a view with gaps": lambda data: torch.nn.functional.elu(data.tensor[0, :, 1], 1, True),
+    "a held transform": lambda data: data.step(data.tensor),
     "a held method": lambda data: data.push(1),
     "a default": lambda data: data.counts[len(data.counts)],
 }
@@ -602,6 +610,7 @@ class SeldomWriting(Dataset):
     def __init__(self, name):
         self.write, self.array = SELDOM_WRITES[name], np.ones((2, 3)).T
         self.tensor = -torch.ones(1, 2, 3, dtype=torch.bfloat16).transpose(1, 2)
+        self.step = v2.Normalize([1], [4], inplace=name == "a held transform")
         self.counts = defaultdict(int) if name == "a default" else []
         self.push = self.counts.append if name == "a held method" else None
 
