@@ -93,8 +93,8 @@ class Engine:
         compatibility.check(saved, self.source.loader, strict)
         self._stop_reading(_LOADED)
         self.source.stop_workers()
-        saving.load(self.progress, saved)
         self.resumes_strictly = strict
+        saving.load(self.progress, saved, strict)
 
     def close(self) -> None:
         self._close_iterators("its loader was closed. Iterate over the loader again")

@@ -14,7 +14,6 @@ from prefetch.engine.epoch import Epoch
 from prefetch.engine.issuer import Issuer
 from prefetch.engine.reader import Reader, ThreadReader
 from prefetch.engine.speculation import SpeculativeReader
-from prefetch.resume import compatibility
 from prefetch.resume.position import Checkpoint, Position
 from prefetch.resume.resumption import Resumption, warm_up
 from prefetch.resume.snapshots import Snapshot, serialized
@@ -140,8 +139,7 @@ class LoaderIterator:
             elif saved is not None and saved.warm:
                 warm_up(source, progress)
                 worker_rngs = saved.worker_rngs
-            rngs = progress.snapshots.dataset_rngs
-            compatibility.check_late_rngs(rngs.begin_epoch(), engine.resumes_strictly)
+            progress.snapshots.dataset_rngs.begin_epoch()
             workers, position = self._open_new_epoch(worker_rngs)
         get_state = progress.opened(position, workers)
         if source.bookmark is not None:

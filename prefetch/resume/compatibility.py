@@ -57,23 +57,9 @@ def check(checkpoint: Checkpoint, loader: Any, strict: bool) -> None:
             "Use in_order=True, or a state saved between epochs."
         )
     for gap in _gaps(checkpoint, loader):
-        _refuse(gap, strict and not checkpoint.is_old)
-
-
-def check_late_rngs(names: list[str], strict: bool) -> None:
-    """Raise if an epoch begins with saved RNGs that the loop may or may not have reset."""
-    if names:
-        gap = (
-            f"The state holds {', '.join(names)}, which loading sample 0 did not make, so it is "
-            "unknown whether this epoch goes on with it or makes it anew. Make it in __init__."
-        )
-        _refuse(gap, strict)
-
-
-def _refuse(gap: str, strict: bool) -> None:
-    if strict:
-        raise IncompleteState(f"{gap} To go on regardless, pass strict=False.")
-    warnings.warn(gap, stacklevel=5)
+        if strict and not checkpoint.is_old:
+            raise IncompleteState(f"{gap} To go on regardless, pass strict=False.")
+        warnings.warn(gap, stacklevel=4)
 
 
 def _gaps(checkpoint: Checkpoint, loader: Any) -> Iterator[str]:

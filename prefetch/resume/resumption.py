@@ -119,13 +119,19 @@ class Resumption:
         return workers
 
     def _worker_states(self) -> WorkerStates:
-        """The saved ones, and how many batches torchdata has each worker load again before."""
+        """The saved ones, and for a dataset with indices where in the epoch each worker was."""
         saved, states = self._saved, self._saved.worker_rngs
-        if not (states and self._progress.is_stateful and self._source.runs_a_copy):
+        if not (states and traits.is_indexed(self._source.loader) and self._source.runs_a_copy):
             return states
-        first = saved.batches - dataloader_private.torchdatas_replays(saved.source_state)
+        first = saved.batches
+        if self._progress.is_stateful:
+            first -= dataloader_private.torchdatas_replays(saved.source_state)
+        loaded = tasks_by_worker(0, saved.batches, len(states))
         replays = tasks_by_worker(first, saved.batches, len(states))
-        return [one and one | {"replays": n} for one, n in zip(states, replays, strict=True)]
+        return [
+            one and one | {"is_mid_epoch": loaded[worker] > 0, "replays": replays[worker]}
+            for worker, one in enumerate(states)
+        ]
 
     def _open_as_saved(self, indices: RecordingIterator) -> Workers:
         """Open the source with the RNGs and sampler attributes of the saved epoch's start."""

@@ -1,5 +1,6 @@
 """Searches a dataset and a `collate_fn` for the RNGs that they keep."""
 
+import dis
 import gc
 import inspect
 from collections import deque
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from prefetch.installed import is_programs, nested_code
 from prefetch.resume import attributes, plain
 from prefetch.resume.attributes import Path
+from prefetch.resume.flags import Flags, flags_of
 from prefetch.source.generators import GLOBAL_RNGS, is_rng
 
 MOST_RNGS = 300  # as a worker notes them all after each batch
@@ -25,27 +27,38 @@ _SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
 
 
 class RngSearch:
-    """The paths to the RNGs, and a watch on the nearest places in which a new one may appear."""
+    """The paths to the RNGs, and a watch on the nearest places in which a new one may appear.
+
+    Attributes:
+        flags: Those of the program's own objects in these places.
+    """
 
     def __init__(self, starts: dict[str, Any]) -> None:
         self._places: dict[int, object] = {}
         self._classes: set[type] = set()  # whose code has been read
+        # The program's variables: their owner's path, its dict, and the names in that if not all.
+        self._variables: list[tuple[Path, dict[str, Any], list[str] | None]] = []
         self.paths = list(islice(self._find(starts), MOST_RNGS + 1))
-        self._kinds = self._current_kinds()
+        members = gc.get_referents(*self._places.values())
+        self._addresses, self._kinds = list(map(id, members)), _kinds_of(members)
+        self.flags = self._current_flags()
 
     def is_outdated(self) -> bool:
-        """Whether one of those places has gained or lost an object, other than a scalar."""
-        if (kinds := self._current_kinds()) == (before := self._kinds):
+        """Whether one of those places has gained or lost an object. Also updates `flags`."""
+        members = gc.get_referents(*self._places.values())
+        if (addresses := list(map(id, members))) == self._addresses:
             return False
-        self._kinds = kinds
-        return [k for k in kinds if k not in _SCALARS] != [k for k in before if k not in _SCALARS]
+        self._addresses, self.flags = addresses, self._current_flags()
+        return _kinds_of(members) != self._kinds
 
-    @property
-    def places(self) -> Iterable[object]:
-        return self._places.values()
-
-    def _current_kinds(self) -> list[type]:
-        return list(map(type, gc.get_referents(*self._places.values())))
+    def _current_flags(self) -> Flags:
+        return flags_of(
+            {
+                (*owner, name): variables.get(name)
+                for owner, variables, names in self._variables
+                for name in (list(variables) if names is None else names)
+            }
+        )
 
     def _find(self, starts: dict[str, Any]) -> Iterator[Path]:
         dataset = starts["dataset"]
@@ -57,9 +70,11 @@ class RngSearch:
         seen, budget = {id(dataset), *map(id, GLOBAL_RNGS)}, _NEAREST_OBJECTS
         while budget > 0 and (nearest or records):
             budget = budget - 1 if nearest else min(budget - 1, _OBJECTS_IN_RECORDS)
-            owners_path, owner = (nearest or records).popleft()
+            is_record, (owners_path, owner) = not nearest, (nearest or records).popleft()
             with suppress(Exception):  # An object of the user's may raise anything.
                 self._watch(owner)
+                if is_programs(type(owner)) and not is_record:
+                    self._note_variables(owners_path, getattr(owner, "__dict__", {}))
                 is_long = attributes.is_container(owner) and len(owner) > _FEW
                 for path, value in self._parts(owners_path, owner):
                     if counts_epochs and path[-1] == "epoch" and type(value) is int:
@@ -87,11 +102,20 @@ class RngSearch:
                     yield (*path, name), getattr(owner, name)
         is_new, self._classes = kind not in self._classes, self._classes | {kind}
         for function in [owner] if kind is FunctionType else _own_methods(kind) if is_new else ():
-            if names := _names_in(function):
-                self._watch(function.__globals__, is_bounded=False)
+            if not (names := _names_in(function)):
+                continue
+            variables, module = function.__globals__, ("modules", function.__globals__["__name__"])
+            self._watch(variables, is_bounded=False)
+            self._note_variables(module, variables, _assigned_globals(function))
             for name in names:
-                if is_rng(value := function.__globals__.get(name)) or inspect.isfunction(value):
-                    yield ("modules", function.__globals__["__name__"], name), value
+                if is_rng(value := variables.get(name)) or inspect.isfunction(value):
+                    yield (*module, name), value
+
+    def _note_variables(
+        self, owner: Path, variables: dict[str, Any], names: list[str] | None = None
+    ) -> None:
+        if id(variables) in self._places:
+            self._variables.append((owner, variables, names))
 
     def _watch(self, owner: Any, *, is_bounded: bool = True) -> None:
         if len(self._places) >= _WATCHED_OBJECTS or type(owner) is tuple:
@@ -100,6 +124,15 @@ class RngSearch:
             owner = getattr(owner, "__dict__", owner)
         if not (is_bounded and attributes.is_container(owner) and len(owner) > _FIRST_MEMBERS):
             self._places[id(owner)] = owner
+
+
+def _kinds_of(members: list[Any]) -> list[type]:
+    return [kind for kind in map(type, members) if kind not in _SCALARS]
+
+
+def _assigned_globals(function: FunctionType) -> list[str]:
+    steps = dis.get_instructions(function)
+    return [step.argval for step in steps if step.opname == "STORE_GLOBAL"]
 
 
 def _first_members(owner: Any) -> Iterable[tuple[Any, Any]]:

@@ -131,13 +131,18 @@ def _trimmed(saved: Checkpoint, progress: Progress) -> Checkpoint:
     )
 
 
-def load(progress: Progress, saved: Checkpoint) -> None:
+def load(progress: Progress, saved: Checkpoint, strict: bool) -> None:
     """Restore the progress and the RNGs. Nothing may be reading from the source.
 
     An epoch that has begun stays pending, until the next iterator replays it.
     """
     snapshots = progress.snapshots
     snapshots.dataset_rngs.forget()
+    snapshots.dataset_rngs.is_strict, snapshots.dataset_rngs.is_mid_epoch = strict, False
+    saved.worker_rngs, saved.later_worker_rngs = (
+        [one and one | {"is_strict": strict} for one in states]
+        for states in (saved.worker_rngs, saved.later_worker_rngs)
+    )
     progress.set_source_epochs(saved.sampler_epochs)
     if progress.is_stateful and saved.source_state is not None:
         progress.loader.load_state_dict(copy.deepcopy(saved.source_state))
@@ -148,10 +153,11 @@ def load(progress: Progress, saved: Checkpoint) -> None:
         saved.at_iter = whole
     rngs = {key: state for key, state in saved.now.items() if type(key) is str}
     snapshots.restore(rngs | dataset_rngs.part_of(saved.now) if saved.has_begun else whole)
-    snapshots.dataset_rngs.make_awaited()
     progress.shuffling_rngs |= rngs.keys() & GLOBAL
     progress.next_epoch, progress.seed = saved.epoch, saved.seed
     progress.first_batch, progress.last_source_state = saved.first_batch, saved.source_state
     progress.current, progress.unread, progress.pending = None, None, saved
     if saved.next_epoch is not None:
         progress.set_epoch(saved.next_epoch)
+    if not saved.has_begun or saved.batches == compatibility.length_of(progress.loader):
+        snapshots.dataset_rngs.set_up()

@@ -8,7 +8,7 @@ from typing import Any
 from prefetch import dataloader_private
 from prefetch.resume import attributes, dataset_rngs, plain
 from prefetch.resume.attributes import AttributeSearch, Path
-from prefetch.resume.dataset_rngs import DatasetRngs
+from prefetch.resume.restoring import RestoredRngs
 from prefetch.source import traits
 from prefetch.source.generators import Generators, is_rng
 
@@ -48,7 +48,7 @@ class Snapshots:
 
     def __init__(self, loader: Any) -> None:
         self._loader = loader
-        self.dataset_rngs = DatasetRngs(loader)
+        self.dataset_rngs = RestoredRngs(loader)
         self._as_built: Snapshot = {}
         self._rngs: set[Path] = set()
         self._as_built = self._attributes(whole=True)
@@ -71,7 +71,7 @@ class Snapshots:
         """A snapshot of the RNGs that a `StatefulDataLoader` draws from, and does not save."""
         if not traits.is_torchdata_loader(self._loader):
             return {}
-        own = self.dataset_rngs.get() if traits.is_indexed(self._loader) else {}
+        own = self._datasets() if traits.is_indexed(self._loader) else {}
         self._rngs |= own.keys()
         return {path: _dumps(rng) for path, rng in own.items()} | Generators().get()
 
@@ -165,7 +165,11 @@ class Snapshots:
         if traits.is_in_memory(loader := self._loader):  # a list of batches has no shuffle
             return {}
         values = AttributeSearch(loader).values
-        return values | self.dataset_rngs.get() if traits.is_indexed(loader) else values
+        return values | self._datasets() if traits.is_indexed(loader) else values
+
+    def _datasets(self) -> dict[Path, Any]:
+        rngs, flags = self.dataset_rngs.get()
+        return rngs | {dataset_rngs.FLAGS: flags}
 
     def _capture(self, path: Path, value: Any, is_large: bool) -> _Copy | bytes | None:
         if not (is_large or attributes.is_container(value)):

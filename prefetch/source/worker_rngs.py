@@ -37,7 +37,8 @@ class WorkerRngs:
         self._saved: WorkerStates = [None] * loader.num_workers
         # Its tasks ahead, the last one yielded, two before that, and a spare.
         slots = (loader.prefetch_factor or 0) + 4
-        own = [(path, quick(rng)) for path, rng in DatasetRngs(loader).get().items()]
+        rngs, flags = DatasetRngs(loader).get()
+        own = flags, [(path, quick(rng)) for path, rng in rngs.items()]
         room = _GLOBALS_BYTES + len(pickle.dumps(own)) + _SPARE_BYTES
         shape = loader.num_workers, slots, room // 8
         self._table = torch_private.shared_bytes(8 * math.prod(shape)).view(torch.int64).view(shape)

@@ -14,7 +14,8 @@ from torch.utils.data import get_worker_info
 
 from prefetch import dataloader_private
 from prefetch.dataloader_private import Call
-from prefetch.resume.dataset_rngs import DatasetRngs
+from prefetch.resume.dataset_rngs import FLAGS
+from prefetch.resume.restoring import RestoredRngs
 from prefetch.source import traits
 from prefetch.source.generators import (
     NUMPY_RNG,
@@ -43,7 +44,7 @@ class WorkerState:
         self.info = cast(Any, get_worker_info())
         self.dataset = self.info.dataset
         self.collate_fn = traits.users_collate(dataloader_private.workers_collate())
-        self.dataset_rngs = DatasetRngs(self)
+        self.dataset_rngs = RestoredRngs(self)
         self._torch = torch.default_generator.get_state()
         self._views = [
             self._torch.numpy().data,
@@ -59,14 +60,14 @@ class WorkerState:
         After a batch, any code is slow that the batch has not run. So the global RNGs' memory is
         only copied, and the rest is pickled when it has changed.
         """
-        own = self.dataset_rngs.get(is_quick=True)
+        own, flags = self.dataset_rngs.get(is_quick=True)
         gauss = vars(PYTHON_RNG)["gauss_next"]
-        key = self._numpy_fields.tobytes(), gauss, self.info.seed, bool(own)
+        key = self._numpy_fields.tobytes(), gauss, self.info.seed, bool(own), flags
         if own or key != self._rest_is_of:
             self._views[2], self._rest_is_of = numpy_twister(NUMPY_RNG), key
             sizes = [view.nbytes for view in self._views]
             shared = sizes, gauss, numpy_state()[3:], self.info.seed
-            rngs = {path: quick(rng) for path, rng in own.items()}
+            rngs = {path: quick(rng) for path, rng in own.items()} | {FLAGS: flags}
             self._rest = pickle.dumps((*shared, rngs, self.dataset_rngs.are_too_many))
             if len(self._rest) + sum(sizes) > room:
                 self._rest = pickle.dumps((*shared, {}, True))
@@ -76,6 +77,8 @@ class WorkerState:
     def set(self, states: RngStates) -> None:
         object.__setattr__(self.info, "seed", states.get("seed", self.info.seed))  # it is frozen
         self.dataset_rngs.set(states.get("dataset", {}))
+        self.dataset_rngs.is_mid_epoch = states.get("is_mid_epoch", False)
+        self.dataset_rngs.is_strict = states.get("is_strict", self.dataset_rngs.is_strict)
         Generators().set(states)  # last, as looking for an RNG may make one, with a drawn seed
 
 

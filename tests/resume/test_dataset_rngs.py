@@ -1,6 +1,7 @@
 """A resumed run gets the draws of a dataset's own RNGs, wherever and whenever it makes them."""
 
 import gc
+import io
 import multiprocessing
 import os
 import random
@@ -13,10 +14,12 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ChainDataset, DataLoader, Dataset, IterableDataset
+from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Dataset, IterableDataset
 
 from prefetch import PrefetchLoader, optimize
 from prefetch.resume import dataset_rngs
+from prefetch.resume.flags import flags_of
+from prefetch.resume.restoring import RestoredRngs
 from tests.engine.support import assert_as_plain
 from tests.resume import zoo
 from tests.resume.test_programs import seed_all
@@ -25,7 +28,7 @@ from tests.resume.test_workers import read
 from tests.source.test_copying import stateful
 from tests.vision.test_loaders import web_loader
 
-GLOBAL_RNG = None
+GLOBAL_RNG, IS_SEEDED = None, False
 
 
 class Seven(Dataset):
@@ -344,56 +347,142 @@ class MadeByTheLoop(Seven):
         self.rng = random.Random(epoch)
 
 
-@by_workers
-@pytest.mark.parametrize(
-    "kind",
-    [
-        *(ForEachEpoch, ForEachPass, ForEachProcess, SeededInPlace, MadeByTheLoop),
-        *(OnceBesideAnEpoch, SeededOnceInPlace, ResetByTheLoop, ShardsResetByTheLoop),
-    ],
-)
-@pytest.mark.parametrize("batches", [1, 4, 7, None])
-def test_the_rng_of_a_dataset_that_is_told_the_epoch(batches, kind, workers):
+class SeedingAGlobalRng(ResetByTheLoop):
+    def draw(self, index):
+        if not self.rng:
+            self.rng = np.random.seed(self.seed) or True
+        return np.random.rand()
+
+
+class NotedInAGlobal(SeededInPlace):
+    def __init__(self):
+        super().__init__()
+        globals()["IS_SEEDED"] = False
+
+    def draw(self, index):
+        global IS_SEEDED
+        IS_SEEDED = IS_SEEDED or not self.rng.seed(0)
+        return self.rng.random()
+
+
+class SeededAsItOpens(SeededInPlace):
+    file = None
+
+    def draw(self, index):
+        self.file = self.file or (self.rng.seed(0), io.BytesIO())[1]
+        return self.rng.random()
+
+
+class KeyedByText(SeededInPlace):
+    def draw(self, index):
+        if self.seeded_for != (key := (f"train-{self.epoch.value}", None, np.int64(0))):
+            self.seeded_for, self.rng = key, random.Random(key[0])
+        return self.rng.random()
+
+
+def resumed_and_plain(make, batches, strict=True):
+    """The batches of three epochs, with a resume after so many of the second."""
+
     def epoch(loader, number, limit=None):
-        loader.dataset.begin_epoch(number)
+        for dataset in getattr(loader.dataset, "datasets", [loader.dataset]):
+            dataset.begin_epoch(number)
         return list(read(loader, limit))
-
-    def build():
-        seed_all(0)
-        return PrefetchLoader(DataLoader(kind(), **workers), "cpu")
-
-    plain = build().loader
-    expected = [batch for number in range(3) for batch in epoch(plain, number)]
-    seen = epoch(loader := build(), 0) + epoch(loader, 1, batches)
-    state = loader.state_dict()
-    (loader := build()).load_state_dict(state)
-    seen += epoch(loader, 1) if batches else []
-    assert seen + epoch(loader, 2) == expected
-
-
-def test_a_dataset_that_is_told_the_epoch_before_the_state_is_loaded():
-    def build(epoch):
-        (loader := PrefetchLoader(DataLoader(ForEachEpoch()), "cpu")).dataset.begin_epoch(epoch)
-        return loader
-
-    list(loader := build(1))
-    (resumed := build(2)).load_state_dict(loader.state_dict())
-    assert next(read(resumed))[0][1] == pytest.approx(random.Random(2).random())
-
-
-@by_workers
-def test_a_batch_that_makes_a_saved_rng_and_a_new_one(workers):
-    def make():
-        return DataLoader(ForEachShard(), batch_sampler=[[2], [3], [2, 4], [3, 6]] * 2, **workers)
 
     def build():
         seed_all(0)
         return PrefetchLoader(make(), "cpu")
 
-    list(read(batches := iter(loader := build()), 2))
-    state, rest = loader.state_dict(), list(read(batches)) + list(read(loader))
-    (resumed := build()).load_state_dict(state)
-    assert [*read(resumed), *read(resumed)] == rest
+    plain = build().loader
+    expected = [batch for number in range(3) for batch in epoch(plain, number)]
+    seen = epoch(loader := build(), 0) + epoch(loader, 1, batches)
+    state = loader.state_dict()
+    (loader := build()).load_state_dict(state, strict=strict)
+    seen += epoch(loader, 1) if batches else []
+    return seen + epoch(loader, 2), expected
+
+
+@by_workers
+@pytest.mark.parametrize(
+    "kind",
+    [
+        *(SeededInPlace, KeyedByText, MadeByTheLoop, ResetByTheLoop, ShardsResetByTheLoop),
+        *(ForEachProcess, SeededOnceInPlace, SeedingAGlobalRng, NotedInAGlobal, SeededAsItOpens),
+    ],
+)
+@pytest.mark.parametrize("batches", [1, 4, 7, None])
+def test_a_dataset_that_seeds_as_it_loads(batches, kind, workers):
+    seen, expected = resumed_and_plain(lambda: DataLoader(kind(), **workers), batches)
+    assert seen == expected
+
+
+@by_workers
+@pytest.mark.parametrize("kind", [ForEachEpoch, ForEachPass, OnceBesideAnEpoch])
+@pytest.mark.parametrize("batches", [4, 7, None])
+def test_an_rng_that_is_made_late_beside_an_epochs_number(batches, kind, workers):
+    run = partial(resumed_and_plain, lambda: DataLoader(kind(), **workers), batches)
+    is_strict = batches == 4 or workers == WORKERS["workers"]
+    if not is_strict:  # Nothing tells the last kind from the others.
+        with pytest.raises(RuntimeError, match=r"may seed anew.*__init__.*strict=False"):
+            run()
+    seen, expected = run(strict=is_strict)
+    assert seen == expected or (kind is OnceBesideAnEpoch and not is_strict)
+
+
+@by_workers
+@pytest.mark.parametrize("kind", [ForEachProcess, SeededOnceInPlace, SeededInPlace])
+def test_parts_that_seed_in_different_batches(kind, workers):
+    def make():
+        parts = ConcatDataset([kind(), kind()])
+        return DataLoader(parts, batch_sampler=[[0], [1], [7], [8]] * 3, **workers)
+
+    for batches in (2, 4):
+        seen, expected = resumed_and_plain(make, batches)
+        assert seen == expected
+
+
+@pytest.mark.parametrize("kind", [ForEachProcess, SeededOnceInPlace, SeededInPlace])
+def test_a_batch_with_a_part_that_has_seeded_and_one_that_has_not_is_refused(kind):
+    def make():
+        parts = ConcatDataset([kind(), kind()])
+        return DataLoader(parts, batch_sampler=[[0], [1, 7]], num_workers=1)
+
+    with pytest.raises(RuntimeError, match=r"sets dataset\.datasets\.1\."):
+        resumed_and_plain(make, 1)
+
+
+class Seeking(Seven):
+    """Seeks only where it has to, as readers of video do."""
+
+    rng = file = None
+    position = 0
+    begin_epoch = staticmethod(id)
+
+    def __getitem__(self, index):
+        if self.rng is None:
+            self.rng, self.file = random.Random(0), io.BytesIO(bytes(range(7)))
+        if self.position != index:
+            self.file.seek(index)
+        self.position = index + 1
+        return torch.tensor([self.file.read(1)[0], self.rng.random()])
+
+
+@by_workers
+@pytest.mark.parametrize("batches", [1, 3, None])
+def test_a_position_in_a_file_is_left_to_the_dataset(batches, workers):
+    order = [[0, 1], [2, 3], [4, 5], [6, 2]]
+    seen, expected = resumed_and_plain(
+        lambda: DataLoader(Seeking(), batch_sampler=order, **workers), batches
+    )
+    assert seen == expected
+
+
+def test_a_list_as_the_dataset_beside_a_collate_functions_rng():
+    assert_resumes(lambda: DataLoader(list(torch.ones(7, 1)), collate_fn=NoisyCollate()))
+
+
+def test_true_is_not_the_first_process(monkeypatch):
+    monkeypatch.setattr(os, "getpid", lambda: 1)
+    assert flags_of({"flag": True, "pid": 1}) == {"flag": "True", "pid": "this process"}
 
 
 def test_an_rng_that_the_loop_may_have_reset_is_refused():
@@ -401,17 +490,16 @@ def test_an_rng_that_the_loop_may_have_reset_is_refused():
         rng = None
 
         def draw(self, index):
-            self.rng = self.rng or (random.Random(0) if index else None)
-            return self.rng.random() if index else 0
+            self.rng = self.rng or (random.Random(0) if index == 3 else None)
+            return self.rng.random() if index == 3 else 0
 
     list(loader := PrefetchLoader(DataLoader(Late()), "cpu"))
     state, expected = loader.state_dict(), list(read(loader))
     (resumed := PrefetchLoader(DataLoader(Late()), "cpu")).load_state_dict(state)
-    with pytest.raises(ValueError, match=r"dataset\.rng.*__init__.*strict=False"):
+    with pytest.raises(RuntimeError, match=r"reset dataset\.rng.*strict=False"):
         iter(resumed)
     resumed.load_state_dict(state, strict=False)
-    with pytest.warns(UserWarning, match=r"dataset\.rng"):
-        assert list(read(resumed)) == expected
+    assert list(read(resumed)) == expected
 
 
 class Counting(Eager):
@@ -472,7 +560,7 @@ def test_a_dataset_without_rngs_loads_nothing_twice():
 
 
 def test_a_stream_awaits_no_rng_as_it_cannot_load_a_batch_twice():
-    rngs = dataset_rngs.DatasetRngs(DataLoader(ChainDataset([])))
+    rngs = RestoredRngs(DataLoader(ChainDataset([])))
     rngs.set({("dataset", "rng"): random.Random()})
     assert not rngs.is_behind
 
@@ -542,7 +630,7 @@ def test_a_state_that_is_loaded_later_forgets_the_rngs_of_an_earlier_one():
     expected = [row[0][:2] for row in read(loader)]
     (resumed := build()).load_state_dict(loader.state_dict())
     resumed.load_state_dict(first)
-    assert [row[0][:2] for row in read(resumed)][2:] == expected[2:]  # after sample 0's shard
+    assert [row[0][:2] for row in read(resumed)][2:6] == expected[2:6]  # others are made
 
 
 def test_a_worker_searches_again_only_when_an_object_has_appeared(monkeypatch):
@@ -553,7 +641,7 @@ def test_a_worker_searches_again_only_when_an_object_has_appeared(monkeypatch):
     for index in range(4):
         dataset.draw(index)
         dataset.last, dataset.cache[-index] = index or None, [index]
-        assert len(rngs.get(is_quick=True)) == 3 + index // 2
+        assert len(rngs.get(is_quick=True)[0]) == 2 + index // 2
     assert len(searches) == 2
 
 

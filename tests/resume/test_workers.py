@@ -12,7 +12,7 @@ from torchvision import transforms
 from torchvision.datasets import ImageFolder
 
 from prefetch import PrefetchLoader, optimize
-from prefetch.resume.dataset_rngs import DatasetRngs
+from prefetch.resume.restoring import RestoredRngs
 from prefetch.source import worker_state
 from prefetch.source.generators import numpy_state
 from tests.resume.test_programs import seed_all
@@ -143,7 +143,7 @@ def test_the_loop_may_seed_a_datasets_rng_for_the_epoch_after_the_saved_one():
 
 
 def test_a_state_sets_no_variable_but_an_rng():
-    DatasetRngs(DataLoader([])).set({("modules", __name__, "draws"): RNG})
+    RestoredRngs(DataLoader([])).set({("modules", __name__, "draws"): RNG})
     assert callable(draws)
 
 
@@ -168,7 +168,7 @@ def test_a_loop_that_seeds_the_datasets_rng_for_each_epoch():
 
 
 def test_a_global_rng_that_the_dataset_does_not_name_is_left_alone():
-    assert {path[0] for path in DatasetRngs(DataLoader(WithOwnRngs())).get()} == {"dataset"}
+    assert {path[0] for path in RestoredRngs(DataLoader(WithOwnRngs())).get()[0]} == {"dataset"}
 
 
 def test_an_rng_that_cannot_be_saved_is_left_out():
