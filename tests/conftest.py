@@ -36,7 +36,9 @@ def pytest_configure(config):
             simulator.install()
             # Its wrappers round torch's factories would count as the program's impure code.
             named = watch._named
-            watch._named = lambda *given: list(map(inspect.unwrap, named(*given)))
+            watch._named = lambda *given: [
+                inspect.unwrap(each) if inspect.isfunction(each) else each for each in named(*given)
+            ]
         elif os.environ.get("CI"):
             raise pytest.UsageError(f"the simulated device needs {hook}, and CI may not skip it")
 

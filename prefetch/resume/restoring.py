@@ -48,7 +48,6 @@ class RestoredRngs(DatasetRngs):
         """Drop what is left of an earlier state."""
         self._awaited: dict[Path, Any] = {}  # the states of RNGs that the dataset has yet to make
         self._saved_flags: Flags = {}  # that loading has not changed yet. Empty if all are equal
-        self._changed: Paths = set()  # the flags that it has
         self._had_rngs: Paths = set()  # the outermost attributes that have had one since
 
     def get(self, *, is_quick: bool = False) -> tuple[dict[Path, Any], Flags]:
@@ -67,7 +66,7 @@ class RestoredRngs(DatasetRngs):
                 self._awaited.pop(path, None)
                 self._had_rngs.add(path[:2])
             elif self._can_load_twice and path == FLAGS:
-                self._saved_flags, self._changed = value, set()
+                self._saved_flags = value
             elif self._can_load_twice:
                 self._awaited[path] = value
 
@@ -142,14 +141,13 @@ class RestoredRngs(DatasetRngs):
     def _doubts_of_repeating(self, known: Mapping[Path, Any], before: Flags) -> Paths | None:
         """None to keep the batch just loaded. Else the variables whose setup may have been due."""
         rngs, after = self._look()
-        changed = _changes(before, after) - self._changed
+        changed = _changes(before, after)
         repeated = {path for path in changed if after[path] == self._saved_flags.get(path)}
         repeated |= self._read(self._awaited).keys()
         doubts = (changed - repeated) | (rngs.keys() - known.keys() - self._awaited.keys())
         if self.is_mid_epoch:  # The numbers of an owner that is set up for it are no epoch's.
             numbers = {path for path in doubts if type(after.get(path)) is int}
             doubts -= {path for path in numbers if any(_holds(path[:-1], r) for r in repeated)}
-        self._changed |= changed
         self._had_rngs |= {path[:2] for path in rngs}
         self._saved_flags = {k: v for k, v in self._saved_flags.items() if k not in changed}
         if repeated and (self.is_strict or not doubts):

@@ -291,6 +291,12 @@ def test_new_outputs_of_a_transform_are_not_copied(accelerator):
     assert [each.data_ptr() for batch in loader for each in batch] == addresses
 
 
+def test_a_transforms_output_keeps_its_gradient(accelerator):
+    weight = torch.ones(1, device=accelerator, requires_grad=True)
+    loader = PrefetchLoader([torch.ones(1)] * 2, accelerator, transform=weight.mul)
+    assert all(batch.grad_fn is not None for batch in loader)
+
+
 def test_a_transform_that_writes_to_an_earlier_batch_is_an_error(accelerator):
     def transform(batch):
         earlier.append(batch)

@@ -222,7 +222,9 @@ class Editable(Dataset):
 
     def __getitem__(self, index):
         rows = self.labels[index] + self.array[index, 1] + self.tensor[index].item()
-        sizes = self.options.sizes["side"] + len(repr((*self.options.sizes, self.labels[0])))
+        sizes = self.options.sizes["side"] + len(
+            repr((*self.options.sizes, self.labels[0], self.tensor.ndim * "x"))
+        )
         value = index + self.offset + sizes + rows + random.random()
         return [step(scaled(value**self.power) + self.slotted.value) for step in self.steps]
 
@@ -236,6 +238,7 @@ EDITS = {
     "list": lambda data, n: data.labels.__setitem__(slice(None), [n] * 1000),
     "array": lambda data, n: data.array.fill(n),
     "tensor": lambda data, n: data.tensor[n].add_(1),
+    "shape": lambda data, n: data.tensor.unsqueeze_(1),
     "one label": lambda data, n: data.labels.__setitem__(n, n),
     "one value": lambda data, n: data.array[n].fill(n),
     "column": lambda data, n: data.array[:, 1].fill(n),

@@ -450,6 +450,60 @@ def test_a_batch_with_a_part_that_has_seeded_and_one_that_has_not_is_refused(kin
         resumed_and_plain(make, 1)
 
 
+class TwoInPlace(SeededOnceInPlace):
+    other_is_seeded = False
+
+    def draw(self, index):
+        if index == 2 and not self.other_is_seeded:
+            self.other_is_seeded = not self.rng.seed(1)
+        return super().draw(index)
+
+
+class ShardsThatStay(ForEachShard):
+    begin_epoch = staticmethod(id)
+
+
+@pytest.mark.parametrize("kind", [TwoInPlace, ShardsThatStay])
+def test_a_batch_with_two_setups_of_which_one_is_due_is_refused(kind):
+    with pytest.raises(RuntimeError, match=r"sets dataset\.(other_is_seeded|rngs\.1)"):
+        resumed_and_plain(lambda: DataLoader(kind(), batch_sampler=[[0], [1, 2]], num_workers=1), 1)
+
+
+class NotingTheEpoch(ForEachEpoch):
+    def draw(self, index):
+        self.seeded_for = self.epoch.value
+        return 0
+
+
+def test_a_number_in_another_part_is_in_doubt_only_if_a_global_rng_is_seeded():
+    def make(kind):
+        parts = ConcatDataset([kind(), NotingTheEpoch()])
+        return DataLoader(parts, batch_sampler=[[0, 7]], **WORKERS["persistent"])
+
+    seen, expected = resumed_and_plain(partial(make, ForEachProcess), None)
+    assert seen == expected
+    with pytest.raises(RuntimeError, match=r"sets dataset\.datasets\.1\.seeded_for"):
+        resumed_and_plain(partial(make, SeedingAGlobalRng), None)
+
+
+@by_workers
+def test_a_chain_of_resumes_keeps_the_flags_of_a_part_that_was_not_loaded(workers):
+    def make():
+        parts = ConcatDataset([SeededOnceInPlace(), Eager()])
+        return DataLoader(parts, sampler=[0, 7, 8, 9, 1, 2, 10], **workers)
+
+    assert_resumes(make)
+
+
+def test_the_process_that_forks_the_workers_loads_no_sample():
+    def build():
+        return PrefetchLoader(DataLoader(SeededAsItOpens(), num_workers=1), "cpu")
+
+    (loader := build()).dataset.is_training = True
+    (resumed := build()).load_state_dict(loader.state_dict())
+    assert resumed.dataset.file is None
+
+
 class Seeking(Seven):
     """Seeks only where it has to, as readers of video do."""
 
