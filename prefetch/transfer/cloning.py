@@ -55,8 +55,7 @@ def call_for_new_tensors(call: Callable[[], Any], inputs: Iterable[Tensor]) -> A
 
 def _memory(tensor: Tensor) -> int:
     """The address of its storage, or 0 if it cannot be replaced by a new object."""
-    is_ordinary = is_dense(tensor) and not tensor.requires_grad
-    return tensor.untyped_storage().data_ptr() if is_ordinary else 0
+    return tensor.untyped_storage().data_ptr() if is_dense(tensor) else 0
 
 
 def _may_be_taken(tensor: Tensor) -> bool:
@@ -68,7 +67,7 @@ def _may_be_taken(tensor: Tensor) -> bool:
 
 
 def _new_object(tensor: Tensor) -> Tensor:
-    alias = like(plain(tensor).data, tensor)  # `detach` would keep the base of a view
+    alias = like(plain(tensor).detach(), tensor)
     vars(alias).update(vars(tensor))
     return alias
 

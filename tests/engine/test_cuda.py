@@ -37,6 +37,22 @@ def test_a_graph_can_be_captured_in_the_loop_while_batches_grow(shared_buffers):
         assert torch.equal(doubled, images.float() * 2)
 
 
+@pytest.mark.real_gpu("CUDA graphs")
+def test_a_transform_that_replays_a_graph():
+    given, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = given + 1
+
+    def replay(batch):
+        given.copy_(batch)
+        graph.replay()
+        return output
+
+    source = [torch.full((1,), float(number)) for number in range(5)]
+    batches = PrefetchLoader(source, "cuda", transform=replay)
+    assert [batch.item() for batch in batches] == [1, 2, 3, 4, 5]
+
+
 @pytest.mark.real_gpu("Inductor and CUDA graphs")
 def test_a_compiled_model_with_cuda_graphs_matches_eager():
     def loss(images):

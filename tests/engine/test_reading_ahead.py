@@ -223,7 +223,7 @@ class Editable(Dataset):
     def __getitem__(self, index):
         rows = self.labels[index] + self.array[index, 1] + self.tensor[index].item()
         sizes = self.options.sizes["side"] + len(
-            repr((*self.options.sizes, self.labels[0], self.tensor.ndim * "x"))
+            repr((*self.options.sizes, self.labels[0], self.tensor.ndim * "x", self.array.shape))
         )
         value = index + self.offset + sizes + rows + random.random()
         return [step(scaled(value**self.power) + self.slotted.value) for step in self.steps]
@@ -239,6 +239,7 @@ EDITS = {
     "array": lambda data, n: data.array.fill(n),
     "tensor": lambda data, n: data.tensor[n].add_(1),
     "shape": lambda data, n: data.tensor.unsqueeze_(1),
+    "array's shape": lambda data, n: data.array.resize(200, 10, refcheck=False),
     "one label": lambda data, n: data.labels.__setitem__(n, n),
     "one value": lambda data, n: data.array[n].fill(n),
     "column": lambda data, n: data.array[:, 1].fill(n),
@@ -598,24 +599,25 @@ def test_a_librarys_writes_to_the_dataset_stop_reading_ahead(accelerator, issued
     assert issued_by_step(source, accelerator, issued) == [*range(1, 7)]
 
 
+def holding(part, write):
+    return lambda data: vars(data).update(part=part(data), write=write)
+
+
 SELDOM_WRITES = {
-    "inplace=True": lambda data: v2.Normalize([1], [4], inplace=True)(data.tensor),
-    "out=": lambda data: np.subtract(data.array, 1, out=data.array),
-    "a function": lambda data: np.copyto(data.array, data.array * 2),
-    "a view with gaps": lambda data: torch.nn.functional.elu(data.tensor[0, :, 1], 1, True),
-    "a held transform": lambda data: data.step(data.tensor),
-    "a held method": lambda data: data.push(1),
-    "a default": lambda data: data.counts[len(data.counts)],
+    "inplace=": holding(id, lambda data: v2.Normalize([1], [4], inplace=True)(data.tensor)),
+    "out=": holding(id, lambda data: np.subtract(data.array, 1, out=data.array)),
+    "a function": holding(id, lambda data: np.copyto(data.array, data.array * 2)),
+    "a flag": holding(id, lambda data: torch.nn.functional.elu(data.tensor, 1, True)),
+    "a transform": holding(lambda _: v2.Normalize([1], [4], True), lambda d: d.part(d.tensor)),
+    "a method": holding(lambda data: data.counts.append, lambda data: data.part(1)),
+    "a default": holding(lambda d: setattr(d, "counts", defaultdict(int)), lambda d: d.counts[0]),
+    "nothing": holding(id, lambda data: np.subtract(data.array, 1)),
 }
 
 
 class SeldomWriting(Dataset):
-    def __init__(self, name):
-        self.write, self.array = SELDOM_WRITES[name], np.ones((2, 3)).T
-        self.tensor = -torch.ones(1, 2, 3, dtype=torch.bfloat16).transpose(1, 2)
-        self.step = v2.Normalize([1], [4], inplace=name == "a held transform")
-        self.counts = defaultdict(int) if name == "a default" else []
-        self.push = self.counts.append if name == "a held method" else None
+    def __init__(self):
+        self.array, self.tensor, self.counts = np.ones(3), -torch.ones(1, 2, 3), []
 
     def __len__(self):
         return 6
@@ -627,15 +629,13 @@ class SeldomWriting(Dataset):
 
 
 @pytest.mark.parametrize("name", SELDOM_WRITES)
-def test_a_librarys_seldom_write_happens_in_its_turn(name, accelerator):
+def test_a_break_comes_before_a_librarys_seldom_write(name, accelerator, issued):
     def program(wrap):
-        loader = wrap(DataLoader(dataset := SeldomWriting(name)))
-        limits = (itertools.islice(loader, limit) for limit in (None, 3))
-        again = wrap(DataLoader(other := SeldomWriting(name)))
-        broken = [batch.item() for batch in itertools.islice(again, 3)], other[0]
-        return broken, [(batch.item(), dataset[0]) for batches in limits for batch in batches]
+        SELDOM_WRITES[name](dataset := SeldomWriting())
+        return with_breaks(wrap(DataLoader(dataset)), [3]), dataset[0]
 
     assert_as_plain(program, accelerator)
+    assert len(issued) == 3 + (name == "nothing")
 
 
 def test_the_next_batch_shows_what_the_step_drew_on_an_image(accelerator):
