@@ -239,7 +239,7 @@ EDITS = {
     "array": lambda data, n: data.array.fill(n),
     "tensor": lambda data, n: data.tensor[n].add_(1),
     "shape": lambda data, n: data.tensor.unsqueeze_(1),
-    "array's shape": lambda data, n: data.array.resize(200, 10, refcheck=False),
+    "array's shape": lambda data, n: data.array.resize(500, 4, refcheck=False),
     "one label": lambda data, n: data.labels.__setitem__(n, n),
     "one value": lambda data, n: data.array[n].fill(n),
     "column": lambda data, n: data.array[:, 1].fill(n),
