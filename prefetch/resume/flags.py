@@ -8,6 +8,9 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from torch import Tensor
+
 from prefetch.resume.attributes import Path
 
 # A number for a value that could name an epoch or a position, and else a word for its kind.
@@ -28,9 +31,11 @@ def _flag(value: Any, process: int) -> int | str:
     if kind is tuple and len(value) <= 4:
         parts = [_flag(part, process) for part in value]
         return _digest(parts) if int in map(type, parts) else str(parts)
-    if kind.__module__ in ("numpy", "torch") and getattr(value, "shape", None) == ():
-        return _digest(value)
-    if kind in (int, float, str):
+    if kind is int:
+        return value % (1 << 64)
+    # To read a device's tensor would wait for the step, or end a forked worker.
+    is_scalar = kind is Tensor and value.is_cpu and not value.ndim
+    if is_scalar or issubclass(kind, float | np.number | str):
         return _digest(value[-200:] if kind is str else value)
     return kind.__name__
 

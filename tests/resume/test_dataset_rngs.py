@@ -534,6 +534,13 @@ def test_a_list_as_the_dataset_beside_a_collate_functions_rng():
     assert_resumes(lambda: DataLoader(list(torch.ones(7, 1)), collate_fn=NoisyCollate()))
 
 
+def test_a_flag_reads_a_scalar_only_on_the_cpu(accelerator):
+    one = torch.tensor(1)
+    scalars = one, one + 1, np.int64(1), 10**5000, one.to(accelerator)
+    *numbers, kind = flags_of(dict(enumerate(scalars))).values()
+    assert kind == "Tensor" and len(set(numbers)) == 4 and set(map(type, numbers)) == {int}
+
+
 def test_true_is_not_the_first_process(monkeypatch):
     monkeypatch.setattr(os, "getpid", lambda: 1)
     assert flags_of({"flag": True, "pid": 1}) == {"flag": "True", "pid": "this process"}
