@@ -1,5 +1,6 @@
 """What being able to resume, and keeping batches safe, cost a loop that needs neither."""
 
+import multiprocessing
 import random
 import time
 from collections import deque
@@ -13,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from benchmarks.pipelines import PIPELINES
 from prefetch import PrefetchLoader, optimize
+from prefetch.source.worker_rngs import _Recorder
 
 
 def epoch(loader):
@@ -76,6 +78,18 @@ class Augmented(Dataset):
         return crop.flip(2) if torch.rand(1) < 0.5 else crop, index
 
 
+def timing(fetch, spent):
+    """Adds the seconds of each call to `spent[0]`, and those of its loading alone to `spent[1]`."""
+
+    def timed(slot, call, *arguments):
+        start = time.perf_counter()
+        result = call(*arguments)
+        spent[slot] += time.perf_counter() - start
+        return result
+
+    return lambda self, load, indices: timed(0, fetch, self, partial(timed, 1, load), indices)
+
+
 @pytest.mark.parametrize(
     ("samples", "batch_size"),
     [("tiny", 32), ("tiny", 256), ("training", 32), ("albumentations", 32)],
@@ -93,5 +107,16 @@ def test_noting_the_workers_rngs(race, samples, batch_size, monkeypatch):
         monkeypatch.setattr("prefetch.dataloader_private.wrap_workers_fetch", lambda *hooks: int)
         with started() as without:
             seconds = race(partial(epoch, ours), without=partial(epoch, without), rounds=201)
-    name = f"Noting the workers' RNGs, {samples}, batch {batch_size}: x the time"
-    race.report(name, seconds["ours"] / seconds["without"], at_most=1.02)
+    name = f"Noting the workers' RNGs, {samples}, batch {batch_size}"
+    race.report(f"{name}: x the time", seconds["ours"] / seconds["without"], at_most=1.02)
+
+    # Two like processes differ by more than the target, so this times it within one too.
+    spent = multiprocessing.RawArray("d", 2)
+    monkeypatch.undo()
+    monkeypatch.setattr(_Recorder, "fetch", timing(_Recorder.fetch, spent))
+    with started() as timed:
+        epoch(timed)
+        spent[:] = 0, 0
+        for _ in range(20):
+            epoch(timed)
+    race.report(f"{name}: x the worker's time", spent[0] / spent[1], at_most=1.02)
