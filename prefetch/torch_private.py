@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -81,16 +82,19 @@ def mark_generator(generator: torch.Generator) -> None:
     generator.set_state(state)
 
 
-def has_own_storage(tensor: Tensor, views: int = 1) -> bool:
-    """Whether nothing refers to this tensor's storage but so many tensors, with itself."""
+def other_users(tensor: Tensor) -> int:
+    """How many references there are to the tensor's storage, besides its own."""
+    return _references(tensor) - _references_when_alone()
 
-    def references(tensor: Tensor, views: int = 1) -> tuple[int, int]:
-        storage = tensor.untyped_storage()
-        return count(storage._cdata) - views, sys.getrefcount(storage)
 
-    count: Any = getattr(torch._C, "_storage_Use_Count", None)
-    alone = torch.empty(1, device="cpu")
-    return count is not None and references(tensor, views) == references(alone)
+def _references(tensor: Tensor) -> int:
+    storage = tensor.untyped_storage()
+    return int(vars(torch._C)["_storage_Use_Count"](storage._cdata)) + sys.getrefcount(storage)
+
+
+@cache
+def _references_when_alone() -> int:
+    return _references(torch.empty(1, device="cpu"))
 
 
 def shared_bytes(count: int) -> Tensor:

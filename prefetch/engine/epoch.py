@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from prefetch.engine.issuer import Issued, Issuer
+from prefetch.engine.issuer import Issuer
 from prefetch.engine.reader import Item, Reader, is_exiting
 from prefetch.resume.position import Position
 from prefetch.resume.progress import Progress
@@ -92,7 +92,7 @@ class Epoch:
             side.hand_over(item.issued.tensors, has_hidden=item.issued.has_hidden)
             meter.mark("in transit")
         if following or (issuer.looks_ahead and item.error is None):
-            self._ahead = self._detached.send((self._look_ahead, item.issued, following))
+            self._ahead = self._detached.send((self._look_ahead, following))
             next(self._detached)
             if self._ahead is not None and self._ahead.error is not None:
                 _clear_calling_frames(self._ahead.error)
@@ -122,20 +122,10 @@ class Epoch:
         item.is_delivered = item.is_end or self.reader.deliver(item)
         return item
 
-    def _look_ahead(self, current: Issued, ahead: Item | None) -> Item | None:
-        """Issue the next item if it is ready, and raise if its transform overwrites `current`."""
-        if (ahead := ahead or self.reader.get_if_ready()) is None:
-            return None
-        if self._issuer.transform is None:
-            return self._issue(ahead)
-        write_counts = current.write_counts()
-        ahead = self._issue(ahead)
-        if current.write_counts() != write_counts:
-            raise RuntimeError(
-                "transform overwrote the batch before the one that it was given, which had not "
-                "been yielded yet. Have it return new tensors each time, or pass depth=0."
-            )
-        return ahead
+    def _look_ahead(self, ahead: Item | None) -> Item | None:
+        """Issue the next item if it is ready."""
+        ahead = ahead or self.reader.get_if_ready()
+        return ahead and self._issue(ahead)
 
     def close(self, because: str | None = None) -> None:
         """Stop reading. With `because`, a later `next()` raises an error that gives the reason."""

@@ -19,8 +19,7 @@ from prefetch.extension import Step
 from prefetch.normalize import Normalize
 from prefetch.stats.meter import Meter
 from prefetch.subclass import like, plain
-from prefetch.torch_private import write_count
-from prefetch.transfer.cloning import call_for_new_tensors
+from prefetch.transfer.cloning import call_and_unshare
 from prefetch.transfer.staging import Staged, Stager
 from prefetch.transfer.stream import SideStream
 
@@ -32,9 +31,6 @@ class Issued:
     batch: Any
     tensors: Sequence[Tensor]
     has_hidden: bool = False  # `transform` returned objects that cannot be looked into
-
-    def write_counts(self) -> list[int]:
-        return [write_count(tensor) for tensor in self.tensors if not tensor.is_inference()]
 
 
 NOTHING = Issued(None, ())
@@ -119,10 +115,9 @@ class Issuer:
         batch, tensors = rebuild(tree, inputs, leaves, self._device)
         if self.transform is None or not is_transformed:
             return Issued(batch, tensors)
-        if not self.looks_ahead:
-            batch = self.transform(batch, index)
-        else:  # The next call comes before this batch is used.
-            batch = call_for_new_tensors(partial(self.transform, batch, index), tensors)
+        if self.looks_ahead:  # The next call comes before this batch is used.
+            return Issued(*call_and_unshare(partial(self.transform, index=index), batch, tensors))
+        batch = self.transform(batch, index)
         if self.side is None:
             return Issued(batch, ())
         result = take_apart(batch, owned=True)

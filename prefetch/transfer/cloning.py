@@ -9,9 +9,13 @@ from torch import Tensor
 
 from prefetch.batch.flat import take_apart
 from prefetch.batch.leaves import is_dense
+from prefetch.batch.tree import Tree
 from prefetch.subclass import like, plain
-from prefetch.torch_private import has_own_storage
+from prefetch.torch_private import other_users
 from prefetch.transfer.copy_plan import SMALL_BYTES
+
+# A batch, its tensors, and whether it may hide further ones.
+Listed = tuple[Any, list[Tensor], bool]
 
 
 def with_new_tensor_objects(batch: Any, keeps_arrays: bool) -> Any:
@@ -20,50 +24,50 @@ def with_new_tensor_objects(batch: Any, keeps_arrays: bool) -> Any:
     Once the caller has dropped `batch`, a storage's count of users shows if the source keeps it.
     """
     tree = take_apart(batch, raw=keeps_arrays)
-    if not any(map(_may_be_taken, tree.leaves)):
-        return batch
-    return tree.build([_new_object(leaf) if _may_be_taken(leaf) else leaf for leaf in tree.leaves])
+    return _renewed(tree, _may_be_taken)[0] if any(map(_may_be_taken, tree.leaves)) else batch
 
 
 def take_or_clone(tensor: Tensor) -> Tensor:
     """A tensor of `with_new_tensor_objects` if nothing else reaches its memory, or else a clone."""
-    is_ours = _may_be_taken(tensor) and has_own_storage(tensor)
+    is_ours = _may_be_taken(tensor) and other_users(tensor) == 0
     return tensor if is_ours else clone_tensor(tensor)
 
 
-def call_for_new_tensors(call: Callable[[], Any], inputs: Iterable[Tensor]) -> Any:
-    """The batch that `call` returns, with a clone of each tensor whose memory it also keeps.
+def call_and_unshare(call: Callable[[Any], Any], batch: Any, tensors: Iterable[Tensor]) -> Listed:
+    """`call(batch)`, with a clone of each tensor whose memory `call` may have kept.
 
-    Its next call may write to that, unseen if by a CUDA graph. Views of `inputs` stay as they are.
+    Its next call may write there, unseen if by a CUDA graph. `tensors` are those of `batch`.
     """
-    given = {_memory(tensor) for tensor in inputs}
-    tree = take_apart(batch := call(), raw=True)
-    places = [_memory(leaf) for leaf in tree.leaves]
-    views = Counter(place for place in places if place and place not in given)
-    if not views:
-        return batch
-    pairs = zip(tree.leaves, places, strict=True)
-    batch = tree.build([_new_object(leaf) if place in views else leaf for leaf, place in pairs])
-    del pairs
-    tree = take_apart(batch, raw=True)  # which drops the objects that `call` has returned
+    # The users that each storage has if `call` keeps none: these, and the result's.
+    users = Counter({_memory(one): other_users(one) + 1 for one in filter(is_dense, tensors)})
+    result = call(_renewed(take_apart(batch, raw=True), is_dense)[0])
+    result, leaves, hides_parts = _renewed(take_apart(result, owned=True, raw=True), is_dense)
+    users.update(map(_memory, filter(is_dense, leaves)))
+    are_ours = [_owns_memory(leaf) and other_users(leaf) < users[_memory(leaf)] for leaf in leaves]
+    if not all(are_ours):
+        pairs = zip(leaves, are_ours, strict=True)
+        leaves = [leaf if is_ours else clone_tensor(leaf) for leaf, is_ours in pairs]
+        result = take_apart(result, owned=True, raw=True).build(leaves)
+    return result, leaves, hides_parts
 
-    def is_kept(leaf: Tensor) -> bool:
-        return (place := _memory(leaf)) in views and not has_own_storage(leaf, views[place])
 
-    return tree.build([clone_tensor(leaf) if is_kept(leaf) else leaf for leaf in tree.leaves])
+def _renewed(tree: Tree, is_chosen: Callable[[Tensor], bool]) -> Listed:
+    leaves = [_new_object(leaf) if is_chosen(leaf) else leaf for leaf in tree.leaves]
+    return tree.build(leaves), leaves, tree.hides_parts
 
 
 def _memory(tensor: Tensor) -> int:
-    """The address of its storage, or 0 if it cannot be replaced by a new object."""
-    return tensor.untyped_storage().data_ptr() if is_dense(tensor) else 0
+    return tensor.untyped_storage().data_ptr()
+
+
+def _owns_memory(tensor: Tensor) -> bool:
+    """Whether only its storage reaches its memory. One that an array shares cannot be resized."""
+    return is_dense(tensor) and tensor.untyped_storage().resizable()
 
 
 def _may_be_taken(tensor: Tensor) -> bool:
-    if not (is_dense(tensor) and tensor.is_cpu and tensor.nbytes > SMALL_BYTES):
-        return False
-    storage = tensor.untyped_storage()
-    # One that an array, a buffer or a file shares cannot be resized.
-    return storage.resizable() and not storage.is_shared()
+    is_large = tensor.is_cpu and is_dense(tensor) and tensor.nbytes > SMALL_BYTES
+    return is_large and _owns_memory(tensor) and not tensor.untyped_storage().is_shared()
 
 
 def _new_object(tensor: Tensor) -> Tensor:

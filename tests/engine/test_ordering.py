@@ -4,6 +4,7 @@ import contextlib
 import time
 from collections import defaultdict, namedtuple
 
+import numpy as np
 import pytest
 import torch
 
@@ -297,15 +298,47 @@ def test_a_transforms_output_keeps_its_gradient(accelerator):
     assert all(batch.grad_fn is not None for batch in loader)
 
 
-def test_a_transform_that_writes_to_an_earlier_batch_is_an_error(accelerator):
-    def transform(batch):
-        earlier.append(batch)
-        earlier[0].add_(1)
-        return batch
+class Holder:
+    def __init__(self, tensor):
+        self.tensor = tensor
 
-    earlier = []
-    with pytest.raises(RuntimeError, match="transform overwrote"):
-        list(PrefetchLoader([torch.ones(1)] * 3, accelerator, transform=transform))
+
+# What a transform keeps, and what it returns.
+KEEPING = {
+    "the input": lambda batch: (batch["x"], batch["x"]),
+    "a view": lambda batch: (batch["x"][:], batch["x"]),
+    "an input that it has taken out": lambda batch: 2 * (batch.pop("x"),),
+    "a tensor in an object": lambda batch: (new := batch["x"] + 0, Holder(new)),
+    "one with a gradient": lambda batch: (new := batch["x"] + 0, new.requires_grad_()),
+}
+
+
+@pytest.mark.parametrize("is_inference", [False, True])
+@pytest.mark.parametrize("keep", KEEPING.values(), ids=KEEPING)
+def test_a_transform_may_write_to_what_it_has_kept(keep, is_inference, accelerator):
+    def transform(batch):
+        for tensor in earlier:
+            tensor.data.add_(10)
+        kept, result = keep(batch)
+        earlier.append(kept)
+        return result
+
+    earlier, source = [], [{"x": torch.full((1,), float(n))} for n in range(4)]
+    with torch.inference_mode(is_inference):
+        loader = PrefetchLoader(source, accelerator, transform=transform)
+        assert [getattr(batch, "tensor", batch).item() for batch in loader] == [0, 1, 2, 3]
+
+
+def test_a_transform_may_return_an_array_that_it_refills(accelerator):
+    def transform(batch):
+        array[:] += 1
+        return torch.from_numpy(array)
+
+    array, loader = (
+        np.zeros(1),
+        PrefetchLoader([torch.ones(1)] * 3, accelerator, transform=transform),
+    )
+    assert [batch.item() for batch in loader] == [1, 2, 3]
 
 
 def test_the_last_batch_and_one_held_at_a_break_stay_intact(accelerator, delay):

@@ -72,6 +72,7 @@ class Allocator:
         Region.flat(block.address, nbytes).bytes.fill(POISON)
         _in_use[block.address] = block
         storage = storage_at(block.address, nbytes, device)
+        storage.resizable = lambda: True  # as an allocator's is, and `resize_` does replace it
         weakref.finalize(storage, self._release, block).atexit = False
         return storage
 
