@@ -6,7 +6,7 @@ import torch
 
 from prefetch.device import device_module
 from prefetch.engine.reader import Item, Reader
-from prefetch.source import folder, traits
+from prefetch.source import traits
 from prefetch.source.generators import DatasetGenerators, Generators
 from prefetch.source.sampling import RecordingIterator
 from prefetch.source.watch import Watch
@@ -46,8 +46,7 @@ class SpeculativeReader(Reader):
         self._taken_back: dict[str, Any] = {}  # the states after the read ahead
         self._batch_sizes: list[Any] = []  # at that read
         self._is_ahead = self._may_read_ahead = False
-        self._paths: list[Any] = []  # of that read's files
-        self._versions: list[bytes] | None = []  # of those, as it ended. None ends reading ahead
+        self._files: list[Any] | None = []  # that read's, as it ended. None ends reading ahead
 
     def get(self) -> Item:
         sharing = self._sharing
@@ -75,7 +74,7 @@ class SpeculativeReader(Reader):
         self._sharing.by_source |= (changed := self._changes())
         self._taken_back = {name: self._states[name] for name in changed - {_DEVICE, _DATA}}
         self._set({name: before[name] for name in self._taken_back})
-        self._note_files()
+        self._files = self._current_files()
         return item
 
     def deliver(self, item: Item) -> bool:
@@ -87,9 +86,9 @@ class SpeculativeReader(Reader):
                     "Pass depth=0, or change it between epochs."
                 )
             self._sharing.by_loop |= (changed := self._changes())
-            if self._versions and self._versions != folder.versions(self._paths):
-                self._versions = None
-            if self._versions is None or not changed.isdisjoint({*taken_back, _DATA}):
+            if self._files != self._current_files():
+                self._files = None
+            if self._files is None or not changed.isdisjoint({*taken_back, _DATA}):
                 self._indices.repeat()
                 return False
             self._set(taken_back)
@@ -97,16 +96,13 @@ class SpeculativeReader(Reader):
 
     @property
     def _has_stopped(self) -> bool:
-        return self._versions is None or self._sharing.forbids_reading_ahead
+        return self._files is None or self._sharing.forbids_reading_ahead
 
-    def _note_files(self) -> None:
-        if self._watch is not None and (known := self._watch.folder) is not None:
-            entry, is_batched = self._indices.last, self._sharing.loader.batch_sampler is not None
-            try:
-                self._paths = known.paths(entry if is_batched else [entry])
-            except (LookupError, TypeError):  # The read has failed of it too.
-                self._paths = []
-            self._versions = folder.versions(self._paths)
+    def _current_files(self) -> list[Any] | None:
+        if self._watch is None or self._watch.folder is None:
+            return []
+        entry, is_batched = self._indices.last, self._sharing.loader.batch_sampler is not None
+        return self._watch.folder.evidence(entry if is_batched else [entry])
 
     def _current_batch_sizes(self) -> list[Any]:
         return [getattr(one, "batch_size", None) for one in traits.samplers(self._sharing.loader)]

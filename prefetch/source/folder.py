@@ -8,6 +8,7 @@ from typing import Any
 from torch.utils.data import Subset
 
 from prefetch.file_versions import current_status, version_of
+from prefetch.source.purity import is_constant
 
 _CLASSES = ("DatasetFolder", "ImageFolder", "ImageNet")
 _READERS = {
@@ -40,19 +41,28 @@ class Folder:
 
     @property
     def inputs(self) -> list[Any]:
-        """All that its samples depend on, besides the files and its datasets' attributes."""
+        """All that its samples depend on, besides its datasets' attributes and `evidence`."""
         *subsets, folder = self.datasets
-        indices = (subset.indices for subset in subsets)
-        return [*indices, folder.samples, folder.transform, folder.target_transform]
+        lookups = *(subset.indices for subset in subsets), folder.samples
+        others = (lookup for lookup in lookups if type(lookup) is not list)
+        return [*others, folder.transform, folder.target_transform]
 
-    def paths(self, indices: Any) -> list[Any]:
+    def evidence(self, indices: Any) -> list[Any] | None:
+        """A value that changes with these samples' labels and files. None if it might not."""
         *subsets, folder = self.datasets
-        for subset in subsets:
-            indices = [subset.indices[index] for index in indices]
-        return [folder.samples[index][0] for index in indices]
+        try:
+            for subset in subsets:
+                indices = [subset.indices[index] for index in indices]
+            samples = [folder.samples[index] for index in indices]
+            versions = _versions([sample[0] for sample in samples])
+        except (LookupError, TypeError):  # A read fails of it too.
+            return []
+        if versions is None or not all(map(is_constant, samples)):
+            return None
+        return [*versions, *map(id, samples), *samples]  # by identity, as 1 equals 1.0
 
 
-def versions(paths: list[Any]) -> list[bytes] | None:
+def _versions(paths: list[Any]) -> list[bytes] | None:
     """None if a file is missing, is too new for its status to tell, or is on a network."""
     found, fastest = [], float("inf")
     for path in paths:

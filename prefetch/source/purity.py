@@ -2,11 +2,17 @@
 
 import builtins
 import dis
+import inspect
+import logging
+import re
 import sys
 import types
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
+
+import numpy as np
+from torch import Tensor
 
 from prefetch.installed import is_programs, module_of, nested_code
 
@@ -23,6 +29,7 @@ _COMPUTING = (
     *("PIL.Image", "PIL.ImageChops", "PIL.ImageEnhance", "PIL.ImageFilter", "PIL.ImageOps"),
     "prefetch.",
 )
+_WHOLE_PACKAGES = tuple(name for name in _COMPUTING if name.endswith("."))
 _PACKAGES = {name.partition(".")[0] for name in _COMPUTING}
 _OUTSIDE = {
     *("open", "input", "eval", "exec", "getattr", "attrgetter", "globals", "vars", "import"),
@@ -39,6 +46,14 @@ _WRITING = {
     *("partition", "itemset", "setfield", "byteswap"),
 }
 _STORES = ("STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "STORE_GLOBAL", "DELETE_ATTR", "DELETE_SUB")
+_CONSTRUCTORS = ("__init__", "__post_init__")  # which write to an object that is new
+_CONSTANTS = (str, bytes, int, float, type(None), np.number, np.bool_, logging.Logger)
+
+
+def is_constant(value: Any) -> bool:
+    """Whether it cannot change in itself, as a number or a pair of path and label cannot."""
+    parts = value if type(value) is tuple else (value,)
+    return all(issubclass(type(part), _CONSTANTS) for part in parts)
 
 
 def is_library(code: Any) -> bool:
@@ -65,9 +80,50 @@ def is_pure_library(code: Any) -> bool:
         return module.partition(".")[0] in _PACKAGES
     if module == "builtins" and isinstance(code, type):
         return code in _BUILT_IN
-    packages = tuple(name for name in _COMPUTING if name.endswith("."))
-    is_listed = module in _COMPUTING or f"{module}.".startswith(packages)
+    is_listed = module in _COMPUTING or f"{module}.".startswith(_WHOLE_PACKAGES)
     return is_listed and code.__name__.strip("_") not in _OUTSIDE
+
+
+def may_write_to_arrays(objects: list[Any], names: set[str]) -> bool:
+    """Whether the program's code among these objects may pass one of them as a function's `out`.
+
+    NumPy takes that by position too, as in `np.sqrt(a, a)`. `names` are those that the code uses.
+    """
+    kinds = set(map(type, objects))
+    has_arrays = any(issubclass(kind, np.ndarray) for kind in kinds)
+    if not (has_arrays or any(issubclass(kind, Tensor) for kind in kinds)):
+        return False
+    functions: list[Any] = [
+        one for one in objects if type(one) is np.ufunc or inspect.isroutine(one)
+    ]
+    if has_arrays or names & {"numpy", "asarray", "from_dlpack"}:  # which view a tensor as one
+        for methods in map(vars, (np.ndarray, np.random.Generator)):
+            functions += filter(callable, map(methods.get, names))
+    own = (one for one in functions if type(one) is FunctionType and is_programs(one))
+    counts = (_most_arguments(one.__code__) for one in own if one.__name__ not in _CONSTRUCTORS)
+    most = sys.maxsize if partial in kinds else max(counts, default=0)
+    return any("out" in _positional_parameters(function)[:most] for function in functions)
+
+
+def _most_arguments(function: CodeType) -> int:
+    """Of any call that it makes."""
+    steps = [step for code in nested_code(function) for step in dis.get_instructions(code)]
+    if any(step.opname == "CALL_FUNCTION_EX" for step in steps):
+        return sys.maxsize
+    return max((step.argval for step in steps if step.opname in ("CALL", "CALL_KW")), default=0)
+
+
+def _positional_parameters(function: Any) -> list[str]:
+    if type(function) is np.ufunc or function is np.nan_to_num:  # whose second is `copy`
+        return ["input"] * getattr(function, "nin", 1) + ["out"]
+    try:
+        parameters = inspect.signature(function).parameters.values()
+        return [
+            one.name for one in parameters if one.kind != one.KEYWORD_ONLY and one.name != "self"
+        ]
+    except (TypeError, ValueError):  # Compiled code begins its documentation with them.
+        listed = re.match(r"\s*[\w.]+\(([^*\n]*)", str(function.__doc__))
+        return re.findall(r"(\w+)[^,]*", listed[1]) if listed else []
 
 
 def _has_inplace(code: Any) -> bool:
@@ -77,7 +133,7 @@ def _has_inplace(code: Any) -> bool:
 
 @lru_cache(maxsize=1024)
 def _is_pure(function: CodeType) -> bool:
-    may_write = function.co_name in ("__init__", "__post_init__")  # to an object that is new
+    may_write = function.co_name in _CONSTRUCTORS
     constants = (value for code in nested_code(function) for value in code.co_consts)
     keywords = {name for value in constants if type(value) is tuple for name in value}
     if not may_write and keywords & {"out", "inplace"}:

@@ -2,7 +2,6 @@
 
 import dis
 import gc
-import logging
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -20,13 +19,11 @@ from torch import Tensor
 from prefetch.installed import is_programs, nested_code
 from prefetch.source.folder import Folder
 from prefetch.source.generators import is_rng
-from prefetch.source.purity import is_library
+from prefetch.source.purity import is_constant, is_library, may_write_to_arrays
 from prefetch.torch_private import without_torch_function
 
 # Beyond these, looking would cost more than reading ahead gains.
-_MAX_OBJECTS, _MAX_ENTRIES, _MAX_BYTES = 2000, 200_000, 1 << 20
-_SHORT = 64  # entries, beyond which a list is compared as a whole
-_INERT = (str, bytes, int, float, type(None), np.generic, logging.Logger)
+_MAX_OBJECTS, _MAX_ENTRIES, _MAX_BYTES = 2000, 10_000, 1 << 20
 _CHANGING_UNSEEN = (
     *(Iterator, defaultdict, random.Random, torch.Generator, np.random.Generator),
     *(np.random.RandomState, np.random.BitGenerator, np.random.SeedSequence),
@@ -75,7 +72,7 @@ class Watch:
         return self._seen[-1][0]
 
     def _explore(self, found: list[Any]) -> None:
-        known = set(map(id, found))
+        known, entries = set(map(id, found)), 0
         names: set[str] = set()  # that the program's code uses
         libraries: list[ModuleType] = []
         for value in found:  # breadth first, as the list grows
@@ -90,11 +87,14 @@ class Watch:
                 names.update(*(code.co_names for code in nested_code(value.__code__)))
             if value is found[-1]:  # A library counts only for what that code may take from it.
                 parts = [*parts, *_named(libraries, names)]
-            if len(found) + len(parts) > _MAX_OBJECTS:
+            entries += len(parts)
+            if len(found) > _MAX_OBJECTS or entries > _MAX_ENTRIES:
                 raise TypeError("too many objects")
-            new = {id(part): part for part in parts if not issubclass(type(part), _INERT)}
+            new = {id(part): part for part in parts if not is_constant(part)}
             found += (part for key, part in new.items() if key not in known)
             known |= new.keys()
+        if may_write_to_arrays(found, names):
+            raise TypeError("it may write to the dataset")
 
 
 def _named(modules: list[ModuleType], names: set[str]) -> list[Any]:
@@ -129,8 +129,6 @@ def _look_for(value: Any) -> Callable[[], Contents] | None:
         return partial(_array_values, np.asarray(value))
     if issubclass(kind, _CHANGING_UNSEEN) or _has_memory(value):
         raise TypeError(f"a {kind.__name__} changes unseen")
-    if kind in (list, tuple) and len(value) > _SHORT and _is_flat(value):
-        return partial(_differs_from, value[:], value)
     if issubclass(kind, dict):
         if dict.get(value, "inplace"):  # as a transform's attribute, or an argument
             raise TypeError("it may write to the dataset")
@@ -170,21 +168,6 @@ def _variables(function: FunctionType, names: tuple[str, ...]) -> Contents:
 def _global_names(code: CodeType) -> tuple[str, ...]:
     steps = chain.from_iterable(map(dis.get_instructions, nested_code(code)))
     return tuple({step.argval for step in steps if step.opname == "LOAD_GLOBAL"})
-
-
-def _is_flat(entries: Sequence[Any]) -> bool:
-    """Whether no entry can change in itself, as in a list of paths and labels."""
-    if len(entries) > _MAX_ENTRIES:
-        raise TypeError("too many entries")
-    kinds = set(map(type, entries))
-    if kinds == {tuple}:
-        kinds = set(map(type, chain.from_iterable(entries)))
-    return all(issubclass(kind, _INERT) for kind in kinds)
-
-
-def _differs_from(copy: Sequence[Any], entries: Sequence[Any]) -> Contents:
-    # Some by identity too, as 1 equals 1.0. To compare all so would take 40 times as long.
-    return entries[:: len(copy) // _SHORT], copy != entries
 
 
 def _array_values(array: np.ndarray) -> Contents:

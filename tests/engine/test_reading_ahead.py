@@ -223,7 +223,9 @@ class Editable(Dataset):
     def __getitem__(self, index):
         rows = self.labels[index] + self.array[index, 1] + self.tensor[index].item()
         sizes = self.options.sizes["side"] + len(
-            repr((*self.options.sizes, self.labels[0], self.tensor.ndim * "x", self.array.shape))
+            repr(
+                (*self.options.sizes, self.labels[index], self.tensor.ndim * "x", self.array.shape)
+            )
         )
         value = index + self.offset + sizes + rows + random.random()
         return [step(scaled(value**self.power) + self.slotted.value) for step in self.steps]
@@ -234,6 +236,7 @@ EDITS = {
     "nested": lambda data, n: data.options.sizes.update(side=n),
     "key": lambda data, n: setitem(sizes := data.options.sizes, str(n), sizes.popitem()[1]),
     "type": lambda data, n: setitem(data.labels, slice(None), [0.0 if n == 3 else 0] * 1000),
+    "one type": lambda data, n: setitem(data.labels, n, 0.0),
     "steps": lambda data, n: data.steps.append(abs),
     "list": lambda data, n: data.labels.__setitem__(slice(None), [n] * 1000),
     "array": lambda data, n: data.array.fill(n),
@@ -380,12 +383,33 @@ def test_a_folder_shows_what_the_step_did_to_it(photos, accelerator):
             lambda: setattr(folder, "transform", v2.Compose([v2.ToImage(), v2.CenterCrop(4)])),
             lambda: folder.transform.transforms.append(v2.CenterCrop(2)),
             lambda: setattr(folder, "target_transform", bool),
+            lambda: setattr(folder, "target_transform", None),
+            lambda: setitem(folder.samples, 3, (folder.samples[3][0], 0.0)),
             folder.samples.reverse,
             subset.indices.reverse,
         ]
         for edit in edits:
             for number, (image, label) in enumerate(wrap(DataLoader(subset))):
                 seen += [image.tolist(), label.dtype, number == 2 and edit()]
+        return seen
+
+    assert_as_plain(program, accelerator)
+
+
+def test_a_folder_of_any_length_is_read_ahead(photos, accelerator, issued):
+    (folder := photos()).samples *= 50_000
+    source = DataLoader(Subset(folder, list(range(6))))
+    assert issued_by_step(source, accelerator, issued) == [1, 3, 4, 5, 6, 6]
+
+
+def test_a_folder_shows_what_the_step_did_inside_a_label(photos, accelerator):
+    def program(wrap):
+        folder = photos()
+        folder.samples[:] = [(path, [0]) for path, _ in folder.samples]
+        seen, label = [], folder.samples[3][1]
+        for number, (_, labels) in enumerate(wrap(DataLoader(folder))):
+            seen.append(labels[0].item())
+            label[0] = number
         return seen
 
     assert_as_plain(program, accelerator)
@@ -504,7 +528,7 @@ UNWATCHED = {
     "a bit generator": np.random.PCG64,
     "objects": lambda: np.array([[], None], object),
     "many lists": lambda: [[] for _ in range(3000)],
-    "a long list": lambda: [0] * 300_000,
+    "a long list": lambda: [0] * 12_000,
     "a large array": lambda: np.zeros(1 << 18),
     "a large tensor": lambda: torch.zeros(1 << 19),
 }
@@ -611,6 +635,19 @@ SELDOM_WRITES = {
     "a transform": holding(lambda _: v2.Normalize([1], [4], True), lambda d: d.part(d.tensor)),
     "a method": holding(lambda data: data.counts.append, lambda data: data.part(1)),
     "a default": holding(lambda d: setattr(d, "counts", defaultdict(int)), lambda d: d.counts[0]),
+    "out by position": holding(id, lambda data: np.negative(data.array, data.array)),
+    "a held function's": holding(lambda _: np.cumsum, lambda d: d.part(d.array, 0, None, d.array)),
+    "a method's": holding(id, lambda data: data.array.clip(2, 3, data.array)),
+    "a held method's": holding(lambda d: d.array.clip, lambda d: d.part(2, 3, d.array)),
+    "a partial": holding(lambda d: partial(np.negative, d.array, d.array), lambda d: d.part()),
+    "unpacked": holding(id, lambda data: np.negative(*[data.array] * 2)),
+    "a tensor's": holding(
+        lambda d: vars(d).update(array=torch.ones(3)),
+        lambda d: (a := d.array.numpy()).clip(2, 3, a),
+    ),
+    "a generator's": holding(
+        lambda _: np.random.default_rng(0), lambda d: d.part.random(3, "d", d.array)
+    ),
     "nothing": holding(id, lambda data: np.subtract(data.array, 1)),
 }
 
