@@ -313,7 +313,7 @@ Fetch = Callable[[Callable[[Any], Any], Any], Any]  # called as `fetch(load, ind
 
 def wrap_fetch(iterator: Any, fetch: Fetch) -> None:
     """Have an iterator without workers load its batches through `fetch`."""
-    if (fetcher := vars(iterator).get("_dataset_fetcher")) is not None:
+    if (fetcher := getattr(iterator, "_dataset_fetcher", None)) is not None:
         iterator._dataset_fetcher = _wrapped(fetcher, fetch)
 
 

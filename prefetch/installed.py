@@ -1,5 +1,6 @@
 """Tells whose code something is: the program's own, or which installed library's."""
 
+import dis
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -38,6 +39,13 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if type(constant) is CodeType:
             yield from nested_code(constant)
+
+
+@lru_cache(maxsize=1024)
+def global_names(function: CodeType) -> tuple[str, ...]:
+    """Those that it reads or assigns."""
+    steps = (step for code in nested_code(function) for step in dis.get_instructions(code))
+    return tuple(dict.fromkeys(step.argval for step in steps if step.opname.endswith("_GLOBAL")))
 
 
 def is_programs(code: type | ModuleType | FunctionType) -> bool:

@@ -39,7 +39,6 @@ class Engine:
         unread_iterators: Those that have opened the source, and have not been read yet.
         one_shot_epoch: The epoch of a source that cannot be read again, such as a generator. It
             is kept, so that the next iterator goes on counting its batches.
-        resumes_strictly: The `strict` of the last `load_state_dict`.
     """
 
     source: Source
@@ -63,7 +62,6 @@ class Engine:
         self.stats = Stats(self.fast_paths)
         self.unread_iterators = self.source.kept.unread_iterators
         self.one_shot_epoch: Epoch | None = None
-        self.resumes_strictly = True
         self._epochs: weakref.WeakSet[Epoch] = self.source.kept.epochs
         self._checks_sharding = True
         protect_forked_children()
@@ -93,7 +91,6 @@ class Engine:
         compatibility.check(saved, self.source.loader, strict)
         self._stop_reading(_LOADED)
         self.source.stop_workers()
-        self.resumes_strictly = strict
         saving.load(self.progress, saved, strict)
 
     def close(self) -> None:

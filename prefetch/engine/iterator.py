@@ -130,7 +130,7 @@ class LoaderIterator:
             source.forget_workers()  # which have drawn what the saved run's had not
             self._is_resumed = True
         if saved is not None and progress.will_resume():
-            workers, position = Resumption(source, progress, saved).resume(engine.resumes_strictly)
+            workers, position = Resumption(source, progress, saved).resume()
             self._after_iter = None
         else:
             if saved is not None and saved.has_begun:

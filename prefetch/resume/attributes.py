@@ -125,6 +125,12 @@ def members(owner: Any) -> list[tuple[Any, Any]]:
     return [(name, value) for name, value in found if not name.startswith("__")]
 
 
+def all_members(owner: Any) -> list[tuple[Any, Any]]:
+    """Also what a function, or a part of one, holds outside its `__dict__`."""
+    hidden = _HIDDEN_MEMBERS.get(type(owner), ())
+    return members(owner) + [(name, getattr(owner, name)) for name in hidden]
+
+
 def has_hidden_position(value: Any) -> bool:
     """Whether it is an iterator that has not ended, and whose attributes do not say where it is."""
     if isinstance(value, GeneratorType):
@@ -132,11 +138,6 @@ def has_hidden_position(value: Any) -> bool:
     if isinstance(value, dataloader_private.iterator_base()):
         return dataloader_private.has_batches_left(value)
     return isinstance(value, Iterator) and not members(value) and length_hint(value, 1) > 0
-
-
-def hidden_members(owner: Any) -> tuple[str, ...]:
-    """The names of what a function, or a part of one, holds outside its `__dict__`."""
-    return _HIDDEN_MEMBERS.get(type(owner), ())
 
 
 def _is_samplers_part(value: Any) -> bool:
@@ -205,13 +206,21 @@ def are_equal(first: Any, second: Any) -> bool:
     return False
 
 
+def name_of(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def holds(owner: Path, path: Path) -> bool:
+    return path[: len(owner)] == owner
+
+
 def look_up(starts: dict[str, Any], path: Path) -> Any:
     """The value at `path`. Raises LookupError or AttributeError if there is none."""
     value = starts[path[0]]
     for key in path[1:]:
         if isinstance(value, _CONTAINERS):
             value = value[key]  # type: ignore[index]
-        elif key.startswith("__") and key not in hidden_members(value):
+        elif key.startswith("__") and key not in _HIDDEN_MEMBERS.get(type(value), ()):
             raise AttributeError(key)
         else:
             value = getattr(value, key)

@@ -4,35 +4,97 @@ They are evidence only. To restore a variable would part it from the data that i
 """
 
 import os
+import threading
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from types import CellType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
+from prefetch.resume import attributes
 from prefetch.resume.attributes import Path
+from prefetch.source.generators import is_rng
 
-# A number for a value that could name an epoch or a position, and else a word for its kind.
+FEW = 16  # members of a container. More are likely the records of samples
+
+# A key is the path to the object whose RNGs a variable may concern, and then the variable's name.
+# A flag is a number for a value that could name an epoch or a position, and else a word.
 Flags = dict[Path, int | str]
 
 
-def flags_of(variables: Mapping[Path, Any]) -> Flags:
-    process = os.getpid()
-    return {path: _flag(value, process) for path, value in variables.items()}
+@dataclass(slots=True)
+class Holder:
+    """An object or a container with variables.
+
+    Attributes:
+        scope: The path to the object whose RNGs they may concern.
+        names: If `place` is the dict of a module or a class, those that count.
+    """
+
+    scope: Path
+    name: str
+    place: Any
+    names: Iterable[str] | None = None
+
+    def variables(self) -> list[tuple[str, Any]]:
+        place, name = self.place, self.name
+        if self.names is not None:
+            return [
+                (f"{name}.{key}", place.get(key)) for key in list(self.names) if key[:2] != "__"
+            ]
+        if not attributes.is_container(place):
+            return [(f"{name}.{key}", value) for key, value in attributes.all_members(place)]
+        if len(place) > FEW:
+            return []
+        if isinstance(place, dict | set):
+            items = dict.items(place if isinstance(place, dict) else dict.fromkeys(place, True))
+            return [(f"{name}[{flag_of(key)}]", value) for key, value in items]
+        # With its length, so that a log that grows has no entry twice.
+        return [(f"{name}[{index} of {len(place)}]", v) for index, v in enumerate(place)]
 
 
-def _flag(value: Any, process: int) -> int | str:
+def with_nested(holders: list[Holder], watch: Callable[[Any], bool]) -> list[Holder]:
+    """These, and the small containers and closures within them for as long as `watch` takes one."""
+    found, seen = list(holders), {id(holder.place) for holder in holders}
+    for holder in found:  # breadth first, as the list grows
+        with suppress(Exception):  # An object of the user's may raise anything.
+            for name, value in holder.variables():
+                is_plain = type(value) in (CellType, SimpleNamespace, threading.local)
+                is_small = attributes.is_container(value) and len(value) <= FEW
+                if (is_plain or is_small) and id(value) not in seen and watch(value):
+                    seen.add(id(value))
+                    found.append(Holder(holder.scope, name, value))
+    return found
+
+
+def flags_of(holders: Iterable[Holder]) -> Flags:
+    flags: Flags = {}
+    for holder in holders:
+        with suppress(Exception):
+            # A tuple's own flag covers its parts, and an RNG is awaited by its path.
+            variables = holder.variables() if type(holder.place) is not tuple else ()
+            flags |= {(*holder.scope, name): flag_of(v) for name, v in variables if not is_rng(v)}
+    return flags
+
+
+def is_data_entry(path: Path, flag: int | str) -> bool:
+    """Whether it lies in a container and is no mere mark, so that it may be a cached sample."""
+    return "[" in path[-1] and flag != "True"
+
+
+def flag_of(value: Any) -> int | str:
     kind = type(value)
     if kind is bool:
         return str(value)
-    if kind is int and value == process:  # of a dataset that sets itself up once in each
-        return "this process"
+    if kind is int:  # A dataset may set itself up once in each process.
+        return "this process" if value == os.getpid() else value % (1 << 64)
     if kind is tuple and len(value) <= 4:
-        parts = [_flag(part, process) for part in value]
+        parts = list(map(flag_of, value))
         return _digest(parts) if int in map(type, parts) else str(parts)
-    if kind is int:
-        return value % (1 << 64)
     # To read a device's tensor would wait for the step, or end a forked worker.
     is_scalar = kind is Tensor and value.is_cpu and not value.ndim
     if is_scalar or issubclass(kind, float | np.number | str):

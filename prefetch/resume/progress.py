@@ -97,9 +97,7 @@ class Progress:
             position.source_state = position.record.latest
         elif not (position.has_sampler_proxy or traits.is_in_memory(self.loader)):
             position.record = FingerprintRecorder(position.batches, position.source_state or ())
-        rngs = self.snapshots.dataset_rngs
-        rngs.is_mid_epoch = position.batches > 0
-        if rngs.is_behind:
+        if (rngs := self.snapshots.dataset_rngs).is_behind:
             dataloader_private.wrap_fetch(workers.batches, rngs.fetch)
         if workers.rngs is not None:
             if traits.is_indexed(self.loader):

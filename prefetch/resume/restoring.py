@@ -1,21 +1,22 @@
 """Restores a dataset's RNGs, also those that it makes or seeds only as it loads."""
 
-import pickle
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from torch.utils.data import IterableDataset
 
-from prefetch.resume import attributes
-from prefetch.resume.attributes import Path
+from prefetch.resume import attributes, plain
+from prefetch.resume.attributes import Path, holds, name_of
 from prefetch.resume.dataset_rngs import FLAGS, DatasetRngs
-from prefetch.resume.flags import Flags
+from prefetch.resume.flags import Flags, is_data_entry
 from prefetch.source import traits
-from prefetch.source.generators import Generators, rng_state
+from prefetch.source.generators import Generators
 from prefetch.transport.message import Message
 
 Paths = set[Path]
+Load = Callable[[Any], Any]
 
 
 class UnclearSetup(RuntimeError):
@@ -35,20 +36,21 @@ class RestoredRngs(DatasetRngs):
     It writes to nothing else of the dataset's.
 
     Attributes:
-        is_mid_epoch: Whether the saved run has loaded a batch of this epoch in this process.
         is_strict: Whether to raise `UnclearSetup`, or to leave the seeding to the dataset.
     """
 
     def __init__(self, loader: Any) -> None:
         super().__init__(loader)
-        self.is_mid_epoch, self.is_strict = False, True
+        self.is_strict = True
         self.forget()
 
     def forget(self) -> None:
         """Drop what is left of an earlier state."""
         self._awaited: dict[Path, Any] = {}  # the states of RNGs that the dataset has yet to make
         self._saved_flags: Flags = {}  # that loading has not changed yet. Empty if all are equal
-        self._had_rngs: Paths = set()  # the outermost attributes that have had one since
+        self._had_rngs: Paths = set()  # the outermost attributes in which an RNG has been seen
+        self._setups: Flags = {}  # that loading has made since, as the saved run had
+        self._unclear: Paths = set()  # the saved flags that the loop may have reset
 
     def get(self, *, is_quick: bool = False) -> tuple[dict[Path, Any], Flags]:
         """Those of the saved run stand in for what the dataset has yet to set up."""
@@ -71,13 +73,16 @@ class RestoredRngs(DatasetRngs):
                 self._awaited[path] = value
 
     def set_up(self) -> None:
-        """Load two samples if a setup is lacking, or a loop that resets it would go unseen."""
+        """Have the dataset set itself up now as the saved one had, by loading two samples.
+
+        Between epochs the loop may reset the dataset. That shows only if there is a setup to undo.
+        """
         if not self.is_behind:
             return
-        rngs, flags = self._look()
-        lacks_one = any(type(flag) is str for _, flag in self._saved_flags.items() - flags.items())
-        if self._awaited or (lacks_one and not traits.has_workers(self._loader)):
-            rewind = self._rewinder(rngs)
+        lacking = self._saved_flags.items() - self._look()[1].items()
+        lacks_a_setup = any(type(flag) is str for _, flag in lacking)
+        if self._awaited or (lacks_a_setup and not traits.has_workers(self._loader)):
+            start = self._states()
             try:
                 self.fetch(self._load_samples, [0, len(self._loader.dataset) - 1])
             except UnclearSetup:
@@ -85,10 +90,13 @@ class RestoredRngs(DatasetRngs):
             except Exception:  # `begin_epoch` then finds that the RNGs were not made.
                 pass
             finally:
-                rewind()
+                self._set_states(start)
 
     def begin_epoch(self) -> None:
-        """Await no RNG that the loop has made or reset. Raises if it may have reset one."""
+        """Expect no setup that the loop has made or undone. Raises if it may have reset an RNG."""
+        # Only setups that have outlasted the loop's turn show that it resets none.
+        if self._saved_flags and (not self._setups or _changes(self._look()[1], self._setups)):
+            self._unclear = set(self._saved_flags)
         if self._awaited:
             self._await_none_that_exists()
             present = {path[:2] for path in self._look()[0]}
@@ -96,14 +104,14 @@ class RestoredRngs(DatasetRngs):
                 if path[:2] in self._had_rngs:
                     del self._awaited[path]
                 elif self.is_strict:
-                    raise UnclearSetup.because(f"the loop may have reset {_name(path)}")
+                    raise UnclearSetup.because(f"the loop may have reset {name_of(path)}")
 
     @property
     def is_behind(self) -> bool:
         """Whether the saved run may have set up more than this one, so that `fetch` is needed."""
         return bool(self._awaited or self._saved_flags)
 
-    def fetch(self, load: Callable[[Any], Any], indices: Any) -> Any:
+    def fetch(self, load: Load, indices: Any) -> Any:
         """Load a batch. If that sets up what the saved run had, set the RNGs, and load it again.
 
         A setup that is due in that run too, as for a new epoch, would not happen again. So if the
@@ -112,69 +120,85 @@ class RestoredRngs(DatasetRngs):
         if not self.is_behind:
             return load(indices)
         self._await_none_that_exists()
-        rngs, before = self._look()
+        known, before = self._look()
         if self._saved_flags.items() <= before.items() and not self._awaited:
             self._saved_flags = {}
             return load(indices)
-        rewind = self._rewinder(rngs)
-        try:
-            batch = load(indices)
-        except Exception:
-            if (doubts := self._doubts_of_repeating(rngs, before)) is None:
-                raise
-        else:
-            if (doubts := self._doubts_of_repeating(rngs, before)) is None:
-                return batch
-            _discard(batch)
-            del batch
-        first = self._outcome()
-        doubts -= self._positions(load, indices) if doubts else set()
-        rewind()
-        batch = self.fetch(load, indices)
-        differing = [path for path, state in self._outcome().items() if state != first.get(path)]
-        for path in sorted(doubts, key=_name):
-            if any(not rng or _holds(path[:-1], rng) for rng in differing):
-                _discard(batch)
-                raise UnclearSetup.because(f"the dataset may seed anew as it sets {_name(path)}")
-        return batch
+        start, first = self._states(), _Attempt(load, indices)
+        saved, (repeated, doubts) = self._saved_flags, self._sort_changes(known, before)
+        has_moved = any(type(saved.get(path)) is int for path in doubts)
+        outcome = self._states() if repeated or has_moved else start
+        if not repeated and outcome == start:
+            self._await_none_that_exists()
+            return first.result()
+        settled, seeding, resumes_one = self._try_singly(load, indices, doubts, saved)
+        repeated, doubts = repeated or resumes_one, doubts - settled
+        if not repeated or (doubts and not self.is_strict):
+            self._set_states(outcome)
+            return first.result()
+        first.discard()
+        self._set_states(start)
+        second = _Attempt(partial(self.fetch, load), indices)
+        differing = [path for path, state in self._states().items() if state != outcome.get(path)]
+        for path in sorted(doubts, key=name_of):
+            if path in seeding or any(not rng or holds(path[:-1], rng) for rng in differing):
+                second.discard()
+                raise UnclearSetup.because(f"the dataset may seed anew as it sets {path[-1]}")
+        return second.result()
 
-    def _doubts_of_repeating(self, known: Mapping[Path, Any], before: Flags) -> Paths | None:
-        """None to keep the batch just loaded. Else the variables whose setup may have been due."""
-        rngs, after = self._look()
+    def _sort_changes(self, known: Mapping[Path, Any], before: Flags) -> tuple[bool, Paths]:
+        """Whether a load has repeated a setup of the saved run, and what else it has changed."""
+        saved, (rngs, after) = self._saved_flags, self._look()
         changed = _changes(before, after)
-        repeated = {path for path in changed if after[path] == self._saved_flags.get(path)}
-        repeated |= self._read(self._awaited).keys()
-        doubts = (changed - repeated) | (rngs.keys() - known.keys() - self._awaited.keys())
-        if self.is_mid_epoch:  # The numbers of an owner that is set up for it are no epoch's.
-            numbers = {path for path in doubts if type(after.get(path)) is int}
-            doubts -= {path for path in numbers if any(_holds(path[:-1], r) for r in repeated)}
+        as_saved = {path for path in changed if after[path] == saved.get(path)}
+        self._setups |= {path: saved[path] for path in as_saved if type(saved[path]) is str}
+        new = changed - before.keys() - saved.keys()
+        cached = {path for path in new if is_data_entry(path, after[path])}
+        others = changed - cached - (as_saved - self._unclear)
+        made = rngs.keys() - known.keys() - self._awaited.keys()
         self._had_rngs |= {path[:2] for path in rngs}
-        self._saved_flags = {k: v for k, v in self._saved_flags.items() if k not in changed}
-        if repeated and (self.is_strict or not doubts):
-            return doubts
-        self._await_none_that_exists()
-        return None
+        self._saved_flags = {path: flag for path, flag in saved.items() if path not in changed}
+        is_repeated = bool(as_saved or self._read(self._awaited))
+        return is_repeated, others | {(*path[:-1], name_of(path)) for path in made}
 
-    def _positions(self, load: Callable[[Any], Any], indices: Any) -> Paths:
-        """The flags that change again for the batch's first sample, and so tell of no setup."""
-        before = self._look()[1]
-        with suppress(Exception):
-            _discard(load(indices[:1]))
-        return _changes(before, self._look()[1])
+    def _try_singly(
+        self, load: Load, indices: Any, doubts: Paths, saved: Flags
+    ) -> tuple[Paths, Paths, bool]:
+        """Load the batch's samples alone, to find the doubts that follow them, as a shard does.
 
-    def _rewinder(self, rngs: Mapping[Path, Any]) -> Callable[[], None]:
-        """A function that gives these RNGs and the global ones the states that they have now."""
-        own, shared = pickle.dumps({**rngs, **self._awaited}), Generators().get()
+        Returns those that are settled, those at which the dataset seeds, and whether the batch
+        begins where the saved run has left one of these. It is then put there.
+        """
+        if not doubts:
+            return set(), set(), False
+        samples, unmoved, seeding, resuming = _singly(indices), set(doubts), set(), []
+        for sample in samples:
+            start, before = self._states(), self._look()[1]
+            outcome = self._outcome_of(load, sample)
+            moved = unmoved & _changes(before, after := self._look()[1])
+            self._set_states(start)
+            if moved and self._outcome_of(load, sample) != outcome:
+                is_resuming = any(after[path] == saved.get(path) for path in moved)
+                resuming += [sample] * is_resuming
+                seeding |= moved & self._unclear if is_resuming else moved
+            if not (unmoved := unmoved - moved):
+                break
+        for sample in samples[-1], *resuming:
+            self._outcome_of(load, sample)
+        return doubts - unmoved - seeding, seeding, bool(resuming)
 
-        def rewind() -> None:
-            self.set(pickle.loads(own))
-            Generators().set(shared)
+    def _outcome_of(self, load: Load, indices: Any) -> dict[Path, Any]:
+        _Attempt(load, indices).discard()
+        return self._states()
 
-        return rewind
+    def _states(self) -> dict[Path, Any]:
+        """Those of the dataset's RNGs, also the awaited ones, and under `()` the global ones."""
+        own = self._awaited | self._look()[0]
+        return {path: plain.dumps(rng) for path, rng in own.items()} | {(): Generators().get()}
 
-    def _outcome(self) -> dict[Path, Any]:
-        own = self._look()[0].items()
-        return {(): Generators().get()} | {path: pickle.dumps(rng_state(rng)) for path, rng in own}
+    def _set_states(self, states: Mapping[Path, Any]) -> None:
+        self.set({path: plain.loads(state) for path, state in states.items() if path})
+        Generators().set(states[()])
 
     def _await_none_that_exists(self) -> None:
         for path in self._read(self._awaited):
@@ -195,18 +219,37 @@ class RestoredRngs(DatasetRngs):
         return super().get(is_quick=True)
 
 
-def _discard(batch: Any) -> None:
-    if type(batch) is Message:
-        batch.discard()
+class _Attempt:
+    """One load of a batch, which may have raised."""
+
+    def __init__(self, load: Load, indices: Any) -> None:
+        self._batch: Any = None
+        self._error: Exception | None = None
+        try:
+            self._batch = load(indices)
+        except Exception as error:
+            self._error = error
+
+    def result(self) -> Any:
+        if self._error is None:
+            return self._batch
+        try:
+            raise self._error
+        finally:
+            self._error = None  # or its traceback would hold it in a cycle
+
+    def discard(self) -> None:
+        if type(self._batch) is Message:
+            self._batch.discard()
+        self._batch = self._error = None
+
+
+def _singly(indices: Any) -> list[Any]:
+    """A batch of one for each index. Without batching, the index itself."""
+    with suppress(TypeError, LookupError):
+        return [indices[place : place + 1] for place in range(len(indices))] or [indices]
+    return [indices]
 
 
 def _changes(before: Flags, after: Flags) -> Paths:
     return {path for path, _ in after.items() - before.items()}
-
-
-def _holds(owner: Path, path: Path) -> bool:
-    return path[: len(owner)] == owner
-
-
-def _name(path: Path) -> str:
-    return ".".join(map(str, path))

@@ -37,9 +37,9 @@ class Resumption:
         self._datasets_rngs = dataset_rngs.part_of(progress.snapshots.take(whole=False))
         self._now = saved.now | self._shared_rngs | self._datasets_rngs
 
-    def resume(self, strict: bool) -> tuple[Workers, Position]:
+    def resume(self) -> tuple[Workers, Position]:
         """Start the source after the saved batch."""
-        saved = self._saved
+        saved, strict = self._saved, self._snapshots.dataset_rngs.is_strict
         position = Position(saved.epoch, saved.sampler_epochs, saved.warm, saved.batches)
         position.epoch_seed = saved.epoch_seed
         position.at_iter, position.at_first_read = saved.at_iter, saved.at_first_read
@@ -119,19 +119,14 @@ class Resumption:
         return workers
 
     def _worker_states(self) -> WorkerStates:
-        """The saved ones, and for a dataset with indices where in the epoch each worker was."""
-        saved, states = self._saved, self._saved.worker_rngs
-        if not (states and traits.is_indexed(self._source.loader) and self._source.runs_a_copy):
+        """The saved ones, with the number of batches that torchdata has each worker load again."""
+        saved, states, source = self._saved, self._saved.worker_rngs, self._source
+        is_indexed = traits.is_indexed(source.loader)
+        if not (states and self._progress.is_stateful and is_indexed and source.runs_a_copy):
             return states
-        first = saved.batches
-        if self._progress.is_stateful:
-            first -= dataloader_private.torchdatas_replays(saved.source_state)
-        loaded = tasks_by_worker(0, saved.batches, len(states))
+        first = saved.batches - dataloader_private.torchdatas_replays(saved.source_state)
         replays = tasks_by_worker(first, saved.batches, len(states))
-        return [
-            one and one | {"is_mid_epoch": loaded[worker] > 0, "replays": replays[worker]}
-            for worker, one in enumerate(states)
-        ]
+        return [one and one | {"replays": n} for one, n in zip(states, replays, strict=True)]
 
     def _open_as_saved(self, indices: RecordingIterator) -> Workers:
         """Open the source with the RNGs and sampler attributes of the saved epoch's start."""

@@ -1,6 +1,5 @@
 """Searches a dataset and a `collate_fn` for the RNGs that they keep."""
 
-import dis
 import gc
 import inspect
 from collections import deque
@@ -12,17 +11,16 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from prefetch.installed import is_programs, nested_code
+from prefetch.installed import global_names, is_programs
 from prefetch.resume import attributes, plain
-from prefetch.resume.attributes import Path
-from prefetch.resume.flags import Flags, flags_of
+from prefetch.resume.attributes import Path, holds, name_of
+from prefetch.resume.flags import FEW, Holder, flags_of, with_nested
 from prefetch.source.generators import GLOBAL_RNGS, is_rng
 
 MOST_RNGS = 300  # as a worker notes them all after each batch
 
 _NEAREST_OBJECTS, _FIRST_MEMBERS, _WATCHED_OBJECTS = 2000, 320, 100
 _OBJECTS_IN_RECORDS = 100  # that are looked at, unless one has an RNG
-_FEW = 16  # members of a container. More are likely the records of samples
 _SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
 
 
@@ -30,35 +28,30 @@ class RngSearch:
     """The paths to the RNGs, and a watch on the nearest places in which a new one may appear.
 
     Attributes:
-        flags: Those of the program's own objects in these places.
+        flags: Those of the datasets, the program's own objects, and the others that hold an RNG.
     """
 
     def __init__(self, starts: dict[str, Any]) -> None:
         self._places: dict[int, object] = {}
         self._classes: set[type] = set()  # whose code has been read
-        # The program's variables: their owner's path, its dict, and the names in that if not all.
-        self._variables: list[tuple[Path, dict[str, Any], list[str] | None]] = []
+        self._holders: list[Holder] = []
+        self._libraries: dict[Path, Holder] = {}  # Their containers hold each call's parameters.
+        self._datasets: set[Path] = set()
         self.paths = list(islice(self._find(starts), MOST_RNGS + 1))
+        self._holders = [*with_nested(self._holders, self._watch), *self._libraries.values()]
         members = gc.get_referents(*self._places.values())
         self._addresses, self._kinds = list(map(id, members)), _kinds_of(members)
-        self.flags = self._current_flags()
+        places = (holder.place for holder in self._holders if type(holder.place) is not tuple)
+        self._held = set(map(id, places)).intersection(self._addresses)
+        self.flags = flags_of(self._holders)
 
     def is_outdated(self) -> bool:
-        """Whether one of those places has gained or lost an object. Also updates `flags`."""
+        """Whether an object has come to or gone from those places. Also updates `flags`."""
         members = gc.get_referents(*self._places.values())
         if (addresses := list(map(id, members))) == self._addresses:
             return False
-        self._addresses, self.flags = addresses, self._current_flags()
-        return _kinds_of(members) != self._kinds
-
-    def _current_flags(self) -> Flags:
-        return flags_of(
-            {
-                (*owner, name): variables.get(name)
-                for owner, variables, names in self._variables
-                for name in (list(variables) if names is None else names)
-            }
-        )
+        self._addresses, self.flags = addresses, flags_of(self._holders)
+        return _kinds_of(members) != self._kinds or not self._held.issubset(addresses)
 
     def _find(self, starts: dict[str, Any]) -> Iterator[Path]:
         dataset = starts["dataset"]
@@ -72,10 +65,11 @@ class RngSearch:
             budget = budget - 1 if nearest else min(budget - 1, _OBJECTS_IN_RECORDS)
             is_record, (owners_path, owner) = not nearest, (nearest or records).popleft()
             with suppress(Exception):  # An object of the user's may raise anything.
-                self._watch(owner)
-                if is_programs(type(owner)) and not is_record:
-                    self._note_variables(owners_path, getattr(owner, "__dict__", {}))
-                is_long = attributes.is_container(owner) and len(owner) > _FEW
+                has_flags = self._watch(owner) and not is_record
+                if has_flags and _is_programs(owner):
+                    self._note_variables(owners_path, owner)
+                    has_flags = False
+                is_long = attributes.is_container(owner) and len(owner) > FEW
                 for path, value in self._parts(owners_path, owner):
                     if counts_epochs and path[-1] == "epoch" and type(value) is int:
                         yield path
@@ -86,6 +80,9 @@ class RngSearch:
                         seen.add(id(value))
                         if plain.is_portable_rng(value):
                             budget = _NEAREST_OBJECTS
+                            if has_flags:
+                                holder = Holder(owners_path, name_of(owners_path), owner)
+                                self._libraries[owners_path] = holder
                             yield path
                         elif not isinstance(value, type | ModuleType | DataLoader):
                             is_code = callable(value) or isinstance(value, Dataset)
@@ -102,54 +99,58 @@ class RngSearch:
                     yield (*path, name), getattr(owner, name)
         is_new, self._classes = kind not in self._classes, self._classes | {kind}
         for function in [owner] if kind is FunctionType else _own_methods(kind) if is_new else ():
-            if not (names := _names_in(function)):
+            if not (names := is_programs(function) and global_names(function.__code__)):
                 continue
             variables, module = function.__globals__, ("modules", function.__globals__["__name__"])
-            self._watch(variables, is_bounded=False)
-            self._note_variables(module, variables, _assigned_globals(function))
+            if self._watch(variables, is_bounded=False):
+                own = [name for name in names if not callable(variables.get(name))]
+                self._holders.append(Holder((), module[1], variables, own))
             for name in names:
                 if is_rng(value := variables.get(name)) or inspect.isfunction(value):
                     yield (*module, name), value
 
-    def _note_variables(
-        self, owner: Path, variables: dict[str, Any], names: list[str] | None = None
-    ) -> None:
-        if id(variables) in self._places:
-            self._variables.append((owner, variables, names))
+    def _note_variables(self, path: Path, owner: Any) -> None:
+        """Note those of an object and its classes, which may concern all RNGs of its dataset."""
+        if isinstance(owner, Dataset):
+            self._datasets.add(path)
+        scope = max((one for one in self._datasets if holds(one, path)), key=len, default=path[:1])
+        self._holders.append(Holder(scope, name_of(path), owner))
+        for base in filter(is_programs, type(owner).__mro__):
+            [variables] = gc.get_referents(vars(base))  # the dict behind that view
+            if id(variables) not in self._places and self._watch(variables):
+                self._holders.append(Holder((), base.__qualname__, variables, variables))
 
-    def _watch(self, owner: Any, *, is_bounded: bool = True) -> None:
-        if len(self._places) >= _WATCHED_OBJECTS or type(owner) is tuple:
-            return
+    def _watch(self, owner: Any, *, is_bounded: bool = True) -> bool:
+        """Whether a change of its members will show."""
+        if type(owner) is tuple:
+            return True
         if not attributes.is_container(owner):
             owner = getattr(owner, "__dict__", owner)
-        if not (is_bounded and attributes.is_container(owner) and len(owner) > _FIRST_MEMBERS):
+        is_long = is_bounded and attributes.is_container(owner) and len(owner) > _FIRST_MEMBERS
+        if len(self._places) < _WATCHED_OBJECTS and not is_long:
             self._places[id(owner)] = owner
+        return id(owner) in self._places
+
+
+def _is_programs(owner: Any) -> bool:
+    """A dataset counts too, as the program may be installed."""
+    return isinstance(owner, Dataset) or is_programs(
+        owner if type(owner) is FunctionType else type(owner)
+    )
 
 
 def _kinds_of(members: list[Any]) -> list[type]:
     return [kind for kind in map(type, members) if kind not in _SCALARS]
 
 
-def _assigned_globals(function: FunctionType) -> list[str]:
-    steps = dis.get_instructions(function)
-    return [step.argval for step in steps if step.opname == "STORE_GLOBAL"]
-
-
 def _first_members(owner: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(owner, list | tuple | dict):
         items = owner.items() if isinstance(owner, dict) else enumerate(owner)
         return attributes.members(dict(islice(items, _FIRST_MEMBERS)))
-    hidden = [(name, getattr(owner, name)) for name in attributes.hidden_members(owner)]
-    return attributes.members(owner)[:_FIRST_MEMBERS] + hidden
+    return attributes.all_members(owner)[:_FIRST_MEMBERS]
 
 
 def _own_methods(kind: type) -> list[FunctionType]:
     """Those that the program has given a class."""
     members = chain.from_iterable(vars(base).values() for base in kind.__mro__ if is_programs(base))
     return list(filter(inspect.isfunction, members))
-
-
-def _names_in(function: FunctionType) -> list[str]:
-    """Those that a function of the program's own uses."""
-    codes = nested_code(function.__code__) if is_programs(function) else ()
-    return [name for code in codes for name in code.co_names]

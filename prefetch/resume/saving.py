@@ -138,7 +138,7 @@ def load(progress: Progress, saved: Checkpoint, strict: bool) -> None:
     """
     snapshots = progress.snapshots
     snapshots.dataset_rngs.forget()
-    snapshots.dataset_rngs.is_strict, snapshots.dataset_rngs.is_mid_epoch = strict, False
+    snapshots.dataset_rngs.is_strict = strict
     saved.worker_rngs, saved.later_worker_rngs = (
         [one and one | {"is_strict": strict} for one in states]
         for states in (saved.worker_rngs, saved.later_worker_rngs)

@@ -1,22 +1,20 @@
 """Notices writes to what a dataset reads, which make a batch that was read ahead stale."""
 
-import dis
 import gc
 import random
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import chain
 from operator import is_
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from prefetch.installed import is_programs, nested_code
+from prefetch.installed import global_names, is_programs, nested_code
 from prefetch.source.folder import Folder
 from prefetch.source.generators import is_rng
 from prefetch.source.purity import is_constant, is_library, may_write_to_arrays
@@ -114,7 +112,7 @@ def _look_for(value: Any) -> Callable[[], Contents] | None:
     if issubclass(kind, type | ModuleType):
         return None if is_library(value) else partial(_members, value)
     if kind is FunctionType:
-        names = () if is_library(value) else _global_names(value.__code__)
+        names = () if is_library(value) else global_names(value.__code__)
         return partial(_variables, value, names)
     is_unbound = kind is BuiltinFunctionType and isinstance(value.__self__, ModuleType | None)
     if is_unbound or kind.__module__.startswith("_cython") or kind is type(np.stack):  # functions
@@ -162,12 +160,6 @@ def _variables(function: FunctionType, names: tuple[str, ...]) -> Contents:
     named = map(function.__globals__.get, names)
     defaults = function.__defaults__, function.__kwdefaults__
     return [*named, function.__closure__, *defaults, vars(function)], None
-
-
-@lru_cache(maxsize=1024)
-def _global_names(code: CodeType) -> tuple[str, ...]:
-    steps = chain.from_iterable(map(dis.get_instructions, nested_code(code)))
-    return tuple({step.argval for step in steps if step.opname == "LOAD_GLOBAL"})
 
 
 def _array_values(array: np.ndarray) -> Contents:

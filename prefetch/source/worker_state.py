@@ -77,7 +77,6 @@ class WorkerState:
     def set(self, states: RngStates) -> None:
         object.__setattr__(self.info, "seed", states.get("seed", self.info.seed))  # it is frozen
         self.dataset_rngs.set(states.get("dataset", {}))
-        self.dataset_rngs.is_mid_epoch = states.get("is_mid_epoch", False)
         self.dataset_rngs.is_strict = states.get("is_strict", self.dataset_rngs.is_strict)
         Generators().set(states)  # last, as looking for an RNG may make one, with a drawn seed
 

@@ -18,7 +18,7 @@ from torch.utils.data import ChainDataset, ConcatDataset, DataLoader, Dataset, I
 
 from prefetch import PrefetchLoader, optimize
 from prefetch.resume import dataset_rngs
-from prefetch.resume.flags import flags_of
+from prefetch.resume.flags import flag_of
 from prefetch.resume.restoring import RestoredRngs
 from tests.engine.support import assert_as_plain
 from tests.resume import zoo
@@ -420,7 +420,8 @@ def test_a_dataset_that_seeds_as_it_loads(batches, kind, workers):
 @pytest.mark.parametrize("batches", [4, 7, None])
 def test_an_rng_that_is_made_late_beside_an_epochs_number(batches, kind, workers):
     run = partial(resumed_and_plain, lambda: DataLoader(kind(), **workers), batches)
-    is_strict = batches == 4 or workers == WORKERS["workers"]
+    is_strict = batches == 4 and kind is not OnceBesideAnEpoch
+    is_strict |= batches != 4 and workers == WORKERS["workers"]
     if not is_strict:  # Nothing tells the last kind from the others.
         with pytest.raises(RuntimeError, match=r"may seed anew.*__init__.*strict=False"):
             run()
@@ -537,13 +538,13 @@ def test_a_list_as_the_dataset_beside_a_collate_functions_rng():
 def test_a_flag_reads_a_scalar_only_on_the_cpu(accelerator):
     one = torch.tensor(1)
     scalars = one, one + 1, np.int64(1), 10**5000, one.to(accelerator)
-    *numbers, kind = flags_of(dict(enumerate(scalars))).values()
+    *numbers, kind = map(flag_of, scalars)
     assert kind == "Tensor" and len(set(numbers)) == 4 and set(map(type, numbers)) == {int}
 
 
 def test_true_is_not_the_first_process(monkeypatch):
     monkeypatch.setattr(os, "getpid", lambda: 1)
-    assert flags_of({"flag": True, "pid": 1}) == {"flag": "True", "pid": "this process"}
+    assert (flag_of(True), flag_of(1)) == ("True", "this process")
 
 
 def test_an_rng_that_the_loop_may_have_reset_is_refused():
