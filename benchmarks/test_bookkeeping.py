@@ -4,7 +4,9 @@ import multiprocessing
 import random
 import time
 from collections import deque
+from contextlib import ExitStack
 from functools import partial
+from itertools import cycle
 from statistics import median
 
 import numpy as np
@@ -103,14 +105,17 @@ def test_noting_the_workers_rngs(race, samples, batch_size, monkeypatch):
         next(iter(loader := (PrefetchLoader if is_tiny else optimize)(source, "cpu")))
         return loader
 
-    with started() as ours:
+    def in_turn(stack):  # Like processes differ by more than the target, so several take part.
+        loaders = cycle([stack.enter_context(started()) for _ in range(10)])
+        return lambda: epoch(next(loaders))
+
+    with ExitStack() as stack:
+        ours = in_turn(stack)
         monkeypatch.setattr("prefetch.dataloader_private.wrap_workers_fetch", lambda *hooks: int)
-        with started() as without:
-            seconds = race(partial(epoch, ours), without=partial(epoch, without), rounds=201)
+        seconds = race(ours, without=in_turn(stack), rounds=201)
     name = f"Noting the workers' RNGs, {samples}, batch {batch_size}"
     race.report(f"{name}: x the time", seconds["ours"] / seconds["without"], at_most=1.02)
 
-    # Two like processes differ by more than the target, so this times it within one too.
     spent = multiprocessing.RawArray("d", 2)
     monkeypatch.undo()
     monkeypatch.setattr(_Recorder, "fetch", timing(_Recorder.fetch, spent))

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -80,6 +80,11 @@ def mark_generator(generator: torch.Generator) -> None:
     words, spare = state.numpy().view("int64"), (1 << 31) - 1
     words[3] = words[3] & ~spare | (words[3] + 1) & spare  # after the seed and the position
     generator.set_state(state)
+
+
+def generator_address(generator: torch.Generator) -> int:
+    """That of its C++ object."""
+    return int(cast(Any, generator)._cdata)
 
 
 def other_users(tensor: Tensor) -> int:

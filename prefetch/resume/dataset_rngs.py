@@ -7,6 +7,7 @@ from typing import Any
 
 from prefetch.resume import attributes
 from prefetch.resume.attributes import Path
+from prefetch.resume.flag_watch import FlagWatch
 from prefetch.resume.flags import Flags
 from prefetch.resume.rng_search import MOST_RNGS, RngSearch
 from prefetch.source.generators import is_rng
@@ -32,12 +33,18 @@ class DatasetRngs:
 
     def get(self, *, is_quick: bool = False) -> tuple[dict[Path, Any], Flags]:
         """The RNGs themselves, and the flags. A quick call reuses the last search if it can."""
-        search = self._search
-        if not is_quick or search is None or search.is_outdated():
-            search = RngSearch(self._starts())
-        self._search = search if is_quick else None
-        self.are_too_many = len(search.paths) > MOST_RNGS
-        return self._read(search.paths[:MOST_RNGS]) if search.paths else {}, search.flags
+        if not (is_quick and self._search and not self._search.watch.is_outdated()):
+            self._search = RngSearch(self._starts())
+        paths, flags = self._search.paths, self._search.watch.flags
+        self._search = self._search if is_quick else None
+        self.are_too_many = len(paths) > MOST_RNGS
+        return self._read(paths[:MOST_RNGS]), flags
+
+    @property
+    def watch(self) -> FlagWatch:
+        """That of the last `get`, which was quick."""
+        assert self._search is not None
+        return self._search.watch
 
     def _read(self, paths: Iterable[Path]) -> dict[Path, Any]:
         values, starts = {}, self._starts()

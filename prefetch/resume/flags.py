@@ -9,7 +9,7 @@ import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from types import CellType, SimpleNamespace
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -33,23 +33,22 @@ class Holder:
     Attributes:
         scope: The path to the object whose RNGs they may concern.
         names: If `place` is the dict of a module or a class, those that count.
+        is_deep: Whether its containers count too. A library's hold each call's parameters.
     """
 
     scope: Path
     name: str
     place: Any
     names: Iterable[str] | None = None
+    is_deep: bool = True
 
     def variables(self) -> list[tuple[str, Any]]:
         place, name = self.place, self.name
         if self.names is not None:
-            return [
-                (f"{name}.{key}", place.get(key)) for key in list(self.names) if key[:2] != "__"
-            ]
+            own = [key for key in self.names if key[:2] != "__" and not is_code(place.get(key))]
+            return [(f"{name}.{key}", place.get(key)) for key in own]
         if not attributes.is_container(place):
             return [(f"{name}.{key}", value) for key, value in attributes.all_members(place)]
-        if len(place) > FEW:
-            return []
         if isinstance(place, dict | set):
             items = dict.items(place if isinstance(place, dict) else dict.fromkeys(place, True))
             return [(f"{name}[{flag_of(key)}]", value) for key, value in items]
@@ -57,28 +56,30 @@ class Holder:
         return [(f"{name}[{index} of {len(place)}]", v) for index, v in enumerate(place)]
 
 
-def with_nested(holders: list[Holder], watch: Callable[[Any], bool]) -> list[Holder]:
-    """These, and the small containers and closures within them for as long as `watch` takes one."""
+def flags_of(holders: list[Holder], watch: Callable[[Any], bool]) -> Flags:
+    """Theirs, and those of the small containers and closures in them that `watch` takes on."""
+    flags: Flags = {}
     found, seen = list(holders), {id(holder.place) for holder in holders}
     for holder in found:  # breadth first, as the list grows
         with suppress(Exception):  # An object of the user's may raise anything.
             for name, value in holder.variables():
-                is_plain = type(value) in (CellType, SimpleNamespace, threading.local)
-                is_small = attributes.is_container(value) and len(value) <= FEW
-                if (is_plain or is_small) and id(value) not in seen and watch(value):
+                # A tuple's own flag covers its parts, and an RNG is awaited by its path.
+                if type(holder.place) is not tuple and not is_rng(value):
+                    flags[*holder.scope, name] = flag_of(value)
+                if holder.is_deep and _is_small(value) and id(value) not in seen and watch(value):
                     seen.add(id(value))
                     found.append(Holder(holder.scope, name, value))
-    return found
-
-
-def flags_of(holders: Iterable[Holder]) -> Flags:
-    flags: Flags = {}
-    for holder in holders:
-        with suppress(Exception):
-            # A tuple's own flag covers its parts, and an RNG is awaited by its path.
-            variables = holder.variables() if type(holder.place) is not tuple else ()
-            flags |= {(*holder.scope, name): flag_of(v) for name, v in variables if not is_rng(v)}
     return flags
+
+
+def is_code(value: Any) -> bool:
+    return type(value) in (FunctionType, ModuleType) or issubclass(type(value), type)
+
+
+def _is_small(value: Any) -> bool:
+    if attributes.is_container(value):
+        return len(value) <= FEW
+    return type(value) in (CellType, SimpleNamespace, threading.local)
 
 
 def is_data_entry(path: Path, flag: int | str) -> bool:

@@ -1,5 +1,6 @@
 """Searches a dataset and a `collate_fn` for the RNGs that they keep."""
 
+import builtins
 import gc
 import inspect
 from collections import deque
@@ -14,44 +15,29 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from prefetch.installed import global_names, is_programs
 from prefetch.resume import attributes, plain
 from prefetch.resume.attributes import Path, holds, name_of
-from prefetch.resume.flags import FEW, Holder, flags_of, with_nested
+from prefetch.resume.flag_watch import MOST_MEMBERS, FlagWatch
+from prefetch.resume.flags import FEW, Holder, is_code
 from prefetch.source.generators import GLOBAL_RNGS, is_rng
 
 MOST_RNGS = 300  # as a worker notes them all after each batch
 
-_NEAREST_OBJECTS, _FIRST_MEMBERS, _WATCHED_OBJECTS = 2000, 320, 100
+_NEAREST_OBJECTS = 2000
 _OBJECTS_IN_RECORDS = 100  # that are looked at, unless one has an RNG
-_SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
 
 
 class RngSearch:
     """The paths to the RNGs, and a watch on the nearest places in which a new one may appear.
 
     Attributes:
-        flags: Those of the datasets, the program's own objects, and the others that hold an RNG.
+        watch: It has the flags of datasets, of the program's objects, and of those with an RNG.
     """
 
     def __init__(self, starts: dict[str, Any]) -> None:
-        self._places: dict[int, object] = {}
+        self.watch = FlagWatch()
         self._classes: set[type] = set()  # whose code has been read
-        self._holders: list[Holder] = []
-        self._libraries: dict[Path, Holder] = {}  # Their containers hold each call's parameters.
         self._datasets: set[Path] = set()
         self.paths = list(islice(self._find(starts), MOST_RNGS + 1))
-        self._holders = [*with_nested(self._holders, self._watch), *self._libraries.values()]
-        members = gc.get_referents(*self._places.values())
-        self._addresses, self._kinds = list(map(id, members)), _kinds_of(members)
-        places = (holder.place for holder in self._holders if type(holder.place) is not tuple)
-        self._held = set(map(id, places)).intersection(self._addresses)
-        self.flags = flags_of(self._holders)
-
-    def is_outdated(self) -> bool:
-        """Whether an object has come to or gone from those places. Also updates `flags`."""
-        members = gc.get_referents(*self._places.values())
-        if (addresses := list(map(id, members))) == self._addresses:
-            return False
-        self._addresses, self.flags = addresses, flags_of(self._holders)
-        return _kinds_of(members) != self._kinds or not self._held.issubset(addresses)
+        self.watch.start()
 
     def _find(self, starts: dict[str, Any]) -> Iterator[Path]:
         dataset = starts["dataset"]
@@ -65,7 +51,7 @@ class RngSearch:
             budget = budget - 1 if nearest else min(budget - 1, _OBJECTS_IN_RECORDS)
             is_record, (owners_path, owner) = not nearest, (nearest or records).popleft()
             with suppress(Exception):  # An object of the user's may raise anything.
-                has_flags = self._watch(owner) and not is_record
+                has_flags = self.watch.add(owner) and not is_record
                 if has_flags and _is_programs(owner):
                     self._note_variables(owners_path, owner)
                     has_flags = False
@@ -75,14 +61,16 @@ class RngSearch:
                         yield path
                     elif attributes.is_data(value):
                         if attributes.is_container(value):  # such as an empty dict
-                            self._watch(value)
+                            self.watch.add(value)
                     elif id(value) not in seen:
                         seen.add(id(value))
                         if plain.is_portable_rng(value):
                             budget = _NEAREST_OBJECTS
                             if has_flags:
-                                holder = Holder(owners_path, name_of(owners_path), owner)
-                                self._libraries[owners_path] = holder
+                                name, has_flags = name_of(owners_path), False
+                                self.watch.holders.append(
+                                    Holder(owners_path, name, owner, is_deep=False)
+                                )
                             yield path
                         elif not isinstance(value, type | ModuleType | DataLoader):
                             is_code = callable(value) or isinstance(value, Dataset)
@@ -102,9 +90,10 @@ class RngSearch:
             if not (names := is_programs(function) and global_names(function.__code__)):
                 continue
             variables, module = function.__globals__, ("modules", function.__globals__["__name__"])
-            if self._watch(variables, is_bounded=False):
-                own = [name for name in names if not callable(variables.get(name))]
-                self._holders.append(Holder((), module[1], variables, own))
+            own = [name for name in names if name not in vars(builtins)]
+            own = [name for name in own if not is_code(variables.get(name))]
+            if own and self.watch.add(variables, is_bounded=False):
+                self.watch.holders.append(Holder((), module[1], variables, own))
             for name in names:
                 if is_rng(value := variables.get(name)) or inspect.isfunction(value):
                     yield (*module, name), value
@@ -114,22 +103,11 @@ class RngSearch:
         if isinstance(owner, Dataset):
             self._datasets.add(path)
         scope = max((one for one in self._datasets if holds(one, path)), key=len, default=path[:1])
-        self._holders.append(Holder(scope, name_of(path), owner))
+        self.watch.holders.append(Holder(scope, name_of(path), owner))
         for base in filter(is_programs, type(owner).__mro__):
             [variables] = gc.get_referents(vars(base))  # the dict behind that view
-            if id(variables) not in self._places and self._watch(variables):
-                self._holders.append(Holder((), base.__qualname__, variables, variables))
-
-    def _watch(self, owner: Any, *, is_bounded: bool = True) -> bool:
-        """Whether a change of its members will show."""
-        if type(owner) is tuple:
-            return True
-        if not attributes.is_container(owner):
-            owner = getattr(owner, "__dict__", owner)
-        is_long = is_bounded and attributes.is_container(owner) and len(owner) > _FIRST_MEMBERS
-        if len(self._places) < _WATCHED_OBJECTS and not is_long:
-            self._places[id(owner)] = owner
-        return id(owner) in self._places
+            if type(owner) not in self._classes and self.watch.add(variables):
+                self.watch.holders.append(Holder((), base.__qualname__, variables, variables))
 
 
 def _is_programs(owner: Any) -> bool:
@@ -139,15 +117,11 @@ def _is_programs(owner: Any) -> bool:
     )
 
 
-def _kinds_of(members: list[Any]) -> list[type]:
-    return [kind for kind in map(type, members) if kind not in _SCALARS]
-
-
 def _first_members(owner: Any) -> Iterable[tuple[Any, Any]]:
     if isinstance(owner, list | tuple | dict):
         items = owner.items() if isinstance(owner, dict) else enumerate(owner)
-        return attributes.members(dict(islice(items, _FIRST_MEMBERS)))
-    return attributes.all_members(owner)[:_FIRST_MEMBERS]
+        return attributes.members(dict(islice(items, MOST_MEMBERS)))
+    return attributes.all_members(owner)[:MOST_MEMBERS]
 
 
 def _own_methods(kind: type) -> list[FunctionType]:

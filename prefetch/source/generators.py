@@ -6,14 +6,14 @@ import pickle
 import random
 import struct
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 
 from prefetch.source import traits
-from prefetch.torch_private import mark_generator
+from prefetch.torch_private import generator_address, mark_generator
 
 GLOBAL = ("torch", "python", "numpy")
 
@@ -26,6 +26,9 @@ GLOBAL_RNGS = torch.default_generator, PYTHON_RNG, NUMPY_RNG
 
 _RNG_TYPES = torch.Generator, np.random.Generator, np.random.RandomState, random.Random
 _MT19937 = struct.Struct(f"{624 * 4}si")  # NumPy's key and position
+# Torch's twister and spare Gaussians: as `get_state` gives them, and as its generator holds them.
+_TORCH_STATE = struct.Struct("5016s8xd8xi4xf?3x")
+_TORCH_OFFSET, _TORCH_FIELDS = 80, struct.Struct("Q2512xf?3xd?")
 PYTHON_CORE = random.Random.__mro__[1]  # the class in C, whose fields are only numbers
 
 
@@ -115,8 +118,8 @@ def hashed(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little") >> 1
 
 
-# Python's and NumPy's own getters take 12 and 45 µs, which is too long for each batch. So these
-# look at the generators' memory, and call a getter only for what that does not tell.
+# The libraries' own getters take 9 to 45 µs, which is too long for each batch. So these look at
+# the generators' memory, and call a getter only for what that does not tell.
 
 PythonMemory = tuple[bytes, float | None]  # the generator's C fields, and its spare Gaussian
 
@@ -163,6 +166,34 @@ def _spare_gaussian(rng: np.random.RandomState, fields: bytes) -> tuple[Any, ...
     """Whether it has one, and its value. They lie somewhere in `fields`."""
     state: Any = rng.get_state()
     return tuple(state[3:])
+
+
+def torch_fields(generator: torch.Generator) -> memoryview | None:
+    """A view of a CPU generator's state. None if this build of torch lays it out otherwise."""
+    return _torch_fields(generator) if _knows_torchs_layout() else None
+
+
+def torch_state_from(fields: bytes) -> bytes:
+    """What `torch_state` gave at the time of these `torch_fields`."""
+    _torch_fields(generator := torch.Generator())[:] = fields
+    return torch_state(generator)
+
+
+def _torch_fields(generator: torch.Generator) -> memoryview:
+    return _view(generator_address(generator) + _TORCH_OFFSET, _TORCH_FIELDS.size).cast("B")
+
+
+@cache
+def _knows_torchs_layout() -> bool:
+    generator = torch.Generator().manual_seed(0x5EED_5EED_5EED)
+    state = torch_state(generator)
+    if len(state) != _TORCH_STATE.size:
+        return False
+    spares = 0.25, True, 0.5, True  # Gaussians, as a double and a float
+    set_torch_state(generator, _TORCH_STATE.pack(_TORCH_STATE.unpack(state)[0], *spares))
+    seed, *found = _TORCH_FIELDS.unpack(fields := _torch_fields(generator).tobytes())
+    is_in_place = seed == generator.initial_seed() and found == [0.5, True, 0.25, True]
+    return is_in_place and torch_state_from(fields) == torch_state(generator)
 
 
 def fields_of(rng: object, kind: type) -> memoryview:

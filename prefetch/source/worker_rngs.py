@@ -123,8 +123,9 @@ class _Recorder:
     def fetch(self, load: Callable[[Any], Any], indices: Any) -> Any:
         if indices is Filler:
             return None
+        rngs = self._worker.dataset_rngs
         try:
-            return self._worker.dataset_rngs.fetch(load, indices)
+            return rngs.fetch(load, indices) if rngs.is_behind else load(indices)
         finally:
             if self._replays:
                 self._replays -= 1

@@ -4,7 +4,7 @@ import io
 import pickle
 import random
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any, cast
 
@@ -31,10 +31,15 @@ from prefetch.source.generators import (
     python_memory,
     python_state,
     set_numpy_state,
+    torch_fields,
+    torch_state,
+    torch_state_from,
 )
 
 # One for each worker. None if it is still as the DataLoader has seeded it.
 WorkerStates = Sequence[RngStates | None]
+
+_PYTHONS = vars(PYTHON_RNG)
 
 
 class WorkerState:
@@ -45,14 +50,11 @@ class WorkerState:
         self.dataset = self.info.dataset
         self.collate_fn = traits.users_collate(dataloader_private.workers_collate())
         self.dataset_rngs = RestoredRngs(self)
-        self._torch = torch.default_generator.get_state()
-        self._views = [
-            self._torch.numpy().data,
-            fields_of(PYTHON_RNG, PYTHON_CORE),
-            memoryview(b""),
-        ]
+        self._torch = torch_fields(torch.default_generator)
+        self._views: list[Any] = [b"", self._torch or b"", fields_of(PYTHON_RNG, PYTHON_CORE), b""]
         self._numpy_fields = fields_of(NUMPY_RNG, np.random.RandomState)
-        self._rest, self._rest_is_of = b"", cast(object, None)
+        self._pickled_for: object = None  # None: the next call pickles anew
+        self._has_changed: Callable[[], bool] = lambda: True
 
     def dumps(self, room: int = sys.maxsize) -> bytes:
         """The states for `loads`, in at most `room` bytes.
@@ -60,21 +62,28 @@ class WorkerState:
         After a batch, any code is slow that the batch has not run. So the global RNGs' memory is
         only copied, and the rest is pickled when it has changed.
         """
-        own, flags = self.dataset_rngs.get(is_quick=True)
-        gauss = vars(PYTHON_RNG)["gauss_next"]
-        key = self._numpy_fields.tobytes(), gauss, self.info.seed, bool(own), flags
-        if own or key != self._rest_is_of:
-            self._views[2], self._rest_is_of = numpy_twister(NUMPY_RNG), key
-            sizes = [view.nbytes for view in self._views]
-            shared = sizes, gauss, numpy_state()[3:], self.info.seed
-            rngs = {path: quick(rng) for path, rng in own.items()} | {FLAGS: flags}
-            self._rest = pickle.dumps((*shared, rngs, self.dataset_rngs.are_too_many))
-            if len(self._rest) + sum(sizes) > room:
-                self._rest = pickle.dumps((*shared, {}, True))
-        self._torch.copy_(torch.default_generator.get_state())
-        return b"".join((self._rest, *self._views))
+        key = self._numpy_fields.tobytes(), _PYTHONS["gauss_next"], self.info.seed
+        if key != self._pickled_for or self._has_changed():
+            self._pickle_the_rest(room, key)
+        return b"".join(self._views)
+
+    def _pickle_the_rest(self, room: int, key: object) -> None:
+        rngs = self.dataset_rngs
+        own, flags = rngs.get(is_quick=True)
+        may_last = self._torch and not (own or rngs.is_behind)
+        self._pickled_for, self._has_changed = key if may_last else None, rngs.watch.has_changed
+        views = self._views
+        views[3] = numpy_twister(NUMPY_RNG)
+        sizes = [memoryview(view).nbytes for view in views[1:]]
+        torchs = None if self._torch else torch_state(torch.default_generator)
+        shared = sizes, torchs, _PYTHONS["gauss_next"], numpy_state()[3:], self.info.seed
+        saved = {path: quick(rng) for path, rng in own.items()} | {FLAGS: flags}
+        views[0] = pickle.dumps((*shared, saved, rngs.are_too_many))
+        if len(views[0]) + sum(sizes) > room:
+            views[0] = pickle.dumps((*shared, {}, True))
 
     def set(self, states: RngStates) -> None:
+        self._pickled_for = None
         object.__setattr__(self.info, "seed", states.get("seed", self.info.seed))  # it is frozen
         self.dataset_rngs.set(states.get("dataset", {}))
         self.dataset_rngs.is_strict = states.get("is_strict", self.dataset_rngs.is_strict)
@@ -86,10 +95,11 @@ this_worker = cache(WorkerState)  # A worker has no children that could inherit 
 
 def loads(data: bytes) -> RngStates:
     """The states that `WorkerState.dumps` has noted. Their names are part of the saved format."""
-    sizes, gauss, spare_gaussian, seed, own, is_partial = pickle.load(file := io.BytesIO(data))
+    file = io.BytesIO(data)
+    sizes, torchs_state, gauss, spare_gaussian, seed, own, is_partial = pickle.load(file)
     torchs, pythons, numpys = map(file.read, sizes)
     return {
-        "torch": torchs,
+        "torch": torchs_state or torch_state_from(torchs),
         "python": python_state((pythons, gauss)),
         "numpy": numpy_state_from(numpys, spare_gaussian),
         "seed": seed,

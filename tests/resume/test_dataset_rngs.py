@@ -707,6 +707,16 @@ def test_a_worker_searches_again_only_when_an_object_has_appeared(monkeypatch):
     assert len(searches) == 2
 
 
+def test_a_flag_follows_a_number_that_gets_its_old_address_and_a_dict_that_is_replaced():
+    rngs = dataset_rngs.DatasetRngs(DataLoader(dataset := Eager()))
+    for name, step in (("shard", int), ("state", lambda number: {1: number})):
+        for number in range(1000, 1005):
+            setattr(dataset, name, None)
+            setattr(dataset, name, step(number + 0))
+            assert number in rngs.get(is_quick=True)[1].values()
+        delattr(dataset, name)
+
+
 class Many(Eager):
     def __init__(self, count, is_late):
         super().__init__()

@@ -13,14 +13,14 @@ from torchvision.datasets import ImageFolder
 
 from prefetch import PrefetchLoader, optimize
 from prefetch.resume.restoring import RestoredRngs
-from prefetch.source import worker_state
+from prefetch.source import generators, worker_state
 from prefetch.source.generators import numpy_state
 from tests.resume.test_programs import seed_all
 from tests.resume.test_resume import through_a_file
 
 
 def draws(index):
-    numbers = torch.rand(1).item(), random.gauss(0, 1), np.random.randn()
+    numbers = torch.randn(1, dtype=torch.float64).item(), random.gauss(0, 1), np.random.randn()
     return torch.tensor([index, get_worker_info().id, *numbers], dtype=torch.float64)
 
 
@@ -94,6 +94,21 @@ def test_a_resume_after_an_epoch_that_was_cut_short(is_abandoned_first, kind):
     state, rest = loader.state_dict(), list(read(loader))
     (resumed := build(kind, 1, persistent_workers=True)).load_state_dict(state)
     assert list(read(resumed)) == rest
+
+
+def test_with_a_torch_whose_generator_is_laid_out_otherwise(monkeypatch):
+    monkeypatch.setattr(generators, "_TORCH_OFFSET", 72)
+    monkeypatch.setattr(
+        generators, "_knows_torchs_layout", generators._knows_torchs_layout.__wrapped__
+    )
+    assert generators.torch_fields(torch.Generator()) is None
+    test_a_chain_of_resumes_gives_the_plain_runs_draws(Drawing, persistent=False)
+
+
+def test_the_memory_of_torchs_generator_gives_its_state():
+    torch.empty(1).normal_(generator=(generator := torch.Generator()))
+    fields = generators.torch_fields(generator).tobytes()
+    assert generators.torch_state_from(fields) == generators.torch_state(generator)
 
 
 def test_workers_that_are_spawned_and_have_an_init_function():
