@@ -2,10 +2,11 @@
 
 import ctypes
 import hashlib
+import json
 import pickle
 import random
 import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache, lru_cache
 from typing import Any
 
@@ -104,6 +105,19 @@ def set_rng_state(rng: Any, state: Any) -> None:
         rng.set_state(state)
 
 
+def seed_python_and_numpy(seed: int) -> Callable[[], None]:
+    """Seed their global RNGs with 63 bits. Returns a function that sets them back."""
+    python, numpy = python_state(python_memory()), numpy_state()
+    PYTHON_RNG.seed(seed)
+    np.random.seed(seed >> 31)  # With the low bits, it would draw what torch does.
+
+    def restore() -> None:
+        PYTHON_RNG.setstate(python)
+        set_numpy_state(NUMPY_RNG, numpy)
+
+    return restore
+
+
 def new_seed() -> int:
     """A seed that follows from the state of torch's global RNG, whose draws stay as they would be.
 
@@ -138,9 +152,9 @@ def python_state(memory: PythonMemory) -> tuple[Any, ...]:
 
 
 def numpy_state(rng: np.random.RandomState = NUMPY_RNG) -> tuple[Any, ...]:
-    """Its state, with the key as bytes. Empty if its generator has been replaced."""
+    """Its state, with the key as bytes. If its generator is no twister, one item of JSON."""
     if not (twister := numpy_twister(rng)):
-        return ()
+        return (json.dumps(rng.get_state(legacy=False), default=np.ndarray.tolist),)
     fields = fields_of(rng, np.random.RandomState).tobytes()
     return numpy_state_from(twister.tobytes(), _spare_gaussian(rng, fields))
 
@@ -153,12 +167,22 @@ def numpy_twister(rng: np.random.RandomState) -> memoryview:
 
 
 def numpy_state_from(twister: bytes, spare_gaussian: tuple[Any, ...]) -> tuple[Any, ...]:
-    return ("MT19937", *_MT19937.unpack(twister), *spare_gaussian) if twister else ()
+    return "MT19937", *_MT19937.unpack(twister), *spare_gaussian
 
 
 def set_numpy_state(rng: np.random.RandomState, state: tuple[Any, ...]) -> None:
-    kind, key, position, has_gauss, gauss = state
-    rng.set_state((kind, np.frombuffer(key, np.uint32), position, has_gauss, gauss))
+    """Only the global one may have another kind of generator than the state is for."""
+    if len(state) == 1:
+        whole = json.loads(state[0])
+        kind = whole["bit_generator"]
+    elif numpy_state(rng)[3:] == state[3:]:
+        numpy_twister(rng).cast("B")[:] = _MT19937.pack(*state[1:3])
+        return
+    else:
+        kind, whole = state[0], (state[0], np.frombuffer(state[1], np.uint32), *state[2:])
+    if type(rng._bit_generator).__name__ != kind:
+        np.random.set_bit_generator(getattr(np.random, kind)(0))  # type: ignore[attr-defined]
+    rng.set_state(whole)
 
 
 @lru_cache(maxsize=128)

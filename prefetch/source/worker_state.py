@@ -70,13 +70,14 @@ class WorkerState:
     def _pickle_the_rest(self, room: int, key: object) -> None:
         rngs = self.dataset_rngs
         own, flags = rngs.get(is_quick=True)
-        may_last = self._torch and not (own or rngs.is_behind)
-        self._pickled_for, self._has_changed = key if may_last else None, rngs.watch.has_changed
         views = self._views
-        views[3] = numpy_twister(NUMPY_RNG)
+        views[3] = twister = numpy_twister(NUMPY_RNG)
+        may_last = self._torch and twister and not (own or rngs.is_behind)
+        self._pickled_for, self._has_changed = key if may_last else None, rngs.watch.has_changed
         sizes = [memoryview(view).nbytes for view in views[1:]]
         torchs = None if self._torch else torch_state(torch.default_generator)
-        shared = sizes, torchs, _PYTHONS["gauss_next"], numpy_state()[3:], self.info.seed
+        numpys = numpy_state()[3:] if twister else numpy_state()
+        shared = sizes, torchs, _PYTHONS["gauss_next"], numpys, self.info.seed
         saved = {path: quick(rng) for path, rng in own.items()} | {FLAGS: flags}
         views[0] = pickle.dumps((*shared, saved, rngs.are_too_many))
         if len(views[0]) + sum(sizes) > room:
@@ -96,12 +97,12 @@ this_worker = cache(WorkerState)  # A worker has no children that could inherit 
 def loads(data: bytes) -> RngStates:
     """The states that `WorkerState.dumps` has noted. Their names are part of the saved format."""
     file = io.BytesIO(data)
-    sizes, torchs_state, gauss, spare_gaussian, seed, own, is_partial = pickle.load(file)
-    torchs, pythons, numpys = map(file.read, sizes)
+    sizes, torchs_state, gauss, numpys_rest, seed, own, is_partial = pickle.load(file)
+    torchs, pythons, twister = map(file.read, sizes)
     return {
         "torch": torchs_state or torch_state_from(torchs),
         "python": python_state((pythons, gauss)),
-        "numpy": numpy_state_from(numpys, spare_gaussian),
+        "numpy": numpy_state_from(twister, numpys_rest) if twister else numpys_rest,
         "seed": seed,
         "dataset": own,
         "is_partial": is_partial,
@@ -114,8 +115,8 @@ def quick(rng: Any) -> Any:
         return Call(_python_rng, python_memory(rng))
     if type(rng) is np.random.Generator:
         return Call(_generator, type(rng.bit_generator), rng.bit_generator.state)
-    if type(rng) is np.random.RandomState and (state := numpy_state(rng)):
-        return Call(_numpy_rng, state)
+    if type(rng) is np.random.RandomState and numpy_twister(rng):
+        return Call(_numpy_rng, numpy_state(rng))
     return rng
 
 

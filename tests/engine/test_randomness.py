@@ -1,12 +1,17 @@
 """The random numbers of `transform`."""
 
 import itertools
+import random
+import threading
+import time
 
+import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from prefetch import PrefetchLoader
+from tests.resume.test_programs import seed_all
 
 
 def noisy(device, **options):
@@ -99,6 +104,89 @@ def test_ranks_agree_only_with_a_seed(monkeypatch):
 def test_a_seeded_loader_draws_anew_for_each_batch_and_epoch():
     loader = noisy("cpu", seed=0)
     assert len({str(batch) for batch in drawn(loader) + drawn(loader)}) == 8
+
+
+def host_draws():
+    """Gaussians come in pairs, so each RNG is left with a spare one."""
+    return [random.gauss(0, 1), np.random.randn(), np.random.rand()]
+
+
+def mixing(batch):
+    """Draws as timm's Mixup and RandomErasing do."""
+    return batch + torch.tensor(host_draws(), device=batch.device)
+
+
+@pytest.mark.parametrize("loop_draws", [list, host_draws])
+@pytest.mark.parametrize("workers", [0, 2])
+def test_pythons_and_numpys_draws_resume_exactly(workers, loop_draws, device):
+    def build(seed):
+        seed_all(seed)
+        source = DataLoader(torch.zeros(6, 3), None, num_workers=workers)
+        return PrefetchLoader(source, device, transform=mixing)
+
+    batches = iter(loader := build(0))
+    for _ in itertools.islice(batches, 3):
+        time.sleep(0.05)  # so that the next batch is transformed ahead
+        loop_draws()
+    state, rest = loader.state_dict(), drawn(batches)
+    (resumed := build(1)).load_state_dict(state)
+    assert drawn(resumed) == rest and len(set(map(str, rest))) == 3
+
+
+@pytest.mark.parametrize("transform", [mixing, torch.clone])
+@pytest.mark.parametrize("bits", ["MT19937", "PCG64", "Philox"])
+def test_the_loops_own_draws_stay_as_they_are(bits, transform, device):
+    def loops_draws(batches):
+        np.random.set_bit_generator(getattr(np.random, bits)(0))
+        random.seed(0)
+        return [host_draws() for _ in batches]
+
+    before, source = np.random.get_bit_generator(), [torch.zeros(3)] * 5
+    try:
+        wrapped = PrefetchLoader(source, device, transform=transform)
+        assert loops_draws(wrapped) == loops_draws(source)
+    finally:
+        np.random.set_bit_generator(before)
+
+
+def test_each_library_draws_other_numbers():
+    def words(_):
+        torchs = torch.empty(4, dtype=torch.int32).random_().tolist()
+        numpys = np.random.randint(1 << 32, size=4, dtype=np.uint32).tolist()
+        return [word % (1 << 31) for word in (*torchs, *numpys, random.getrandbits(32))]
+
+    [seen] = PrefetchLoader([torch.zeros(1)], "cpu", transform=words)
+    assert len(set(seen)) == 9
+
+
+def test_a_source_on_a_thread_keeps_its_draws():
+    in_transform, has_drawn = threading.Event(), threading.Event()
+
+    def source():
+        yield torch.zeros(3)
+        assert in_transform.wait(10)
+        batch = torch.tensor(host_draws())
+        has_drawn.set()
+        yield batch
+
+    def transform(batch):
+        in_transform.set()
+        assert has_drawn.wait(10)
+        return batch
+
+    seed_all(0)
+    seen = drawn(PrefetchLoader(source(), "cpu", transform=transform, background=True))
+    seed_all(0)
+    assert seen == drawn(source())
+
+
+def test_a_thread_that_only_receives_batches_changes_no_draw():
+    source = DataLoader(torch.zeros(2, 3), None, num_workers=1)
+    loaders = (
+        PrefetchLoader(source, "cpu", transform=mixing, seed=0, background=background)
+        for background in (None, True)
+    )
+    assert drawn(next(loaders)) == drawn(next(loaders))
 
 
 @pytest.mark.parametrize("seed", [1.5, "1", True])

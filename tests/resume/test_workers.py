@@ -215,6 +215,27 @@ def test_a_dataset_may_replace_numpys_generator():
     assert list(DataLoader(Replacing(), num_workers=1, collate_fn=noted)) == [True] * 7
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("bits", ["PCG64", "SFC64"])
+def test_numpys_global_rng_may_have_another_generator(bits, workers):
+    def build(seed):
+        np.random.set_bit_generator(getattr(np.random, bits)(seed))
+        source = DataLoader(range(7), num_workers=workers, collate_fn=lambda _: np.random.randn())
+        return PrefetchLoader(source, "cpu")
+
+    before = np.random.get_bit_generator()
+    try:
+        batches = iter(loader := build(0))
+        assert len(list(itertools.islice(batches, 3))) == 3
+        state, rest = through_a_file(loader.state_dict()), list(batches)
+        (resumed := build(1)).load_state_dict(state)
+        if workers:
+            np.random.set_bit_generator(before)
+        assert list(resumed) == rest
+    finally:
+        np.random.set_bit_generator(before)
+
+
 def test_another_number_of_workers_repeats_no_draw():
     seen = list(read(loader := build(Drawing, 0), limit=3))
     (resumed := build(Drawing, 0, num_workers=3)).load_state_dict(loader.state_dict())
