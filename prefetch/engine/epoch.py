@@ -12,6 +12,7 @@ from prefetch.engine.issuer import Issuer
 from prefetch.engine.reader import Item, Reader, is_exiting
 from prefetch.resume.position import Position
 from prefetch.resume.progress import Progress
+from prefetch.source.generators import Generators
 
 _INTERRUPTED = "it was interrupted. Iterate over the loader again"
 
@@ -76,14 +77,15 @@ class Epoch:
         meter.step_ended()
         if side is not None:
             side.limit_run_ahead()
-        item, self._ahead = self._ahead or self._issue(reader.get()), None
+        item, self._ahead = self._ahead or self._issue_late(), None
         while not (item.is_end or item.is_delivered or reader.deliver(item)):
             self.next_index -= 1
             item = self._issue(reader.get())
         if item.is_end or item.is_failed_wait:
             return item
-        following = None
+        following, before_next = None, {}
         if self._is_one_ahead and item.error is None:
+            before_next = self._progress.snapshots.before_a_batch(issuer.device)
             following = self._detached.send((self._take_next,))
             next(self._detached)
         if side is not None:
@@ -98,8 +100,18 @@ class Epoch:
                 _clear_calling_frames(self._ahead.error)
         meter.step_began(item.error is None)
         # Last, or a state saved after an interrupt of the read above would count this batch.
+        self._position.before_next = before_next
         self._progress.advance(self._position, item.source_state)
         return item
+
+    def _issue_late(self) -> Item:
+        """Read and issue the batch that is due. After a resume, it may have had its draws."""
+        if not (states := self._position.before_next):
+            return self._issue(self.reader.get())
+        generators = Generators(device=self._issuer.device)
+        with generators.kept():
+            generators.set(states)
+            return self._issue(self._take_next())
 
     def _issue(self, item: Item) -> Item:
         """Queue the item's work on the device. An error there becomes the item's error."""

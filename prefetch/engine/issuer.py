@@ -58,7 +58,7 @@ class Issuer:
         if has_streams(stager.device):
             self.side = SideStream.borrow(stager.device, transform and transform.kind)
         self.looks_ahead = self.side is not None and depth > 0
-        self._stager, self._device = stager, stager.device
+        self._stager, self.device = stager, stager.device
         self._steps = steps
         has_work = steps or transform is not None or stager.keeps_layout
         self._is_idle = stager.device.type == "cpu" and not has_work
@@ -70,7 +70,7 @@ class Issuer:
         side, meter, stager = self.side, self.meter, self._stager
         if side is None:
             with meter.copy:
-                leaves, moved = staged.send(self._device)
+                leaves, moved = staged.send(self.device)
             meter.bytes += moved
             with meter.transform:
                 return self._compute(staged, leaves, index)
@@ -86,7 +86,7 @@ class Issuer:
                     stager.gather(staged)
             try:
                 with meter.copy:
-                    leaves, moved = staged.send(self._device)
+                    leaves, moved = staged.send(self.device)
             finally:
                 side.hold((staged.sources(), shared))
             meter.bytes += moved
@@ -102,7 +102,7 @@ class Issuer:
         """Run the steps on the arrived tensors, rebuild the batch, and transform it."""
         tree = staged.tree
         if staged.resident:
-            self.meter.bytes += staged.send_resident(leaves, self._device)
+            self.meter.bytes += staged.send_resident(leaves, self.device)
         arrived = leaves.copy()
         for step in self._steps:
             step(leaves, staged)
@@ -112,7 +112,7 @@ class Issuer:
         if staged.keeps_layout:
             _make_contiguous(leaves, arrived)
         is_transformed = self.transform is not None and not is_empty(tree)
-        batch, tensors = rebuild(tree, inputs, leaves, self._device)
+        batch, tensors = rebuild(tree, inputs, leaves, self.device)
         if self.transform is None or not is_transformed:
             return Issued(batch, tensors)
         if self.looks_ahead:  # The next call comes before this batch is used.

@@ -19,7 +19,7 @@ from prefetch.resume.resumption import Resumption, warm_up
 from prefetch.resume.snapshots import Snapshot, serialized
 from prefetch.source import copying, traits
 from prefetch.source.feeds import WorkerFeed
-from prefetch.source.generators import GLOBAL
+from prefetch.source.generators import DEVICE, GLOBAL, Generators
 from prefetch.source.sampling import RecordingIterator
 from prefetch.source.worker_state import WorkerStates
 from prefetch.source.workers import Workers
@@ -130,7 +130,8 @@ class LoaderIterator:
             source.forget_workers()  # which have drawn what the saved run's had not
             self._is_resumed = True
         if saved is not None and progress.will_resume():
-            workers, position = Resumption(source, progress, saved).resume()
+            with Generators(device=engine.device).kept([DEVICE]):  # A replay may draw there.
+                workers, position = Resumption(source, progress, saved).resume()
             self._after_iter = None
         else:
             if saved is not None and saved.has_begun:

@@ -4,14 +4,13 @@ from typing import Any
 
 import torch
 
-from prefetch.device import device_module
 from prefetch.engine.reader import Item, Reader
 from prefetch.source import traits
-from prefetch.source.generators import DatasetGenerators, Generators
+from prefetch.source.generators import DEVICE, DatasetGenerators, Generators
 from prefetch.source.sampling import RecordingIterator
 from prefetch.source.watch import Watch
 
-_DEVICE, _DATA = "device", "data"
+_DATA = "data"
 
 
 class Sharing:
@@ -20,7 +19,7 @@ class Sharing:
     def __init__(self, loader: Any, device: torch.device) -> None:
         self.loader, self.device = loader, device
         self.by_source: set[str] = set()
-        self.by_loop = {_DEVICE}  # as dropout does. Setting that RNG back would stall cuDNN
+        self.by_loop = {DEVICE}  # as dropout does. Setting that RNG back would stall cuDNN
 
     @property
     def forbids_reading_ahead(self) -> bool:
@@ -39,8 +38,8 @@ class SpeculativeReader(Reader):
     def __init__(self, *work: Any, sharing: Sharing, indices: RecordingIterator) -> None:
         super().__init__(*work)
         self._sharing, self._indices, loader = sharing, indices, sharing.loader
-        self._generators, self._datasets = Generators(loader), DatasetGenerators(loader, ())
-        self._device_module = device_module(sharing.device)
+        self._generators = Generators(loader, sharing.device)
+        self._datasets = DatasetGenerators(loader, ())
         self._watch: Watch | None = None
         self._states: dict[str, Any] = {}  # as last seen
         self._taken_back: dict[str, Any] = {}  # the states after the read ahead
@@ -72,7 +71,7 @@ class SpeculativeReader(Reader):
         item = super().get_if_ready()
         self._is_ahead = item is not None or self._unfinished is not None
         self._sharing.by_source |= (changed := self._changes())
-        self._taken_back = {name: self._states[name] for name in changed - {_DEVICE, _DATA}}
+        self._taken_back = {name: self._states[name] for name in changed - {DEVICE, _DATA}}
         self._set({name: before[name] for name in self._taken_back})
         self._files = self._current_files()
         return item
@@ -110,7 +109,6 @@ class SpeculativeReader(Reader):
     def _changes(self) -> set[str]:
         """The names of what has changed since the last call."""
         before, now = self._states, self._generators.get() | self._datasets.get()
-        now[_DEVICE] = self._device_module.get_rng_state(self._sharing.device).numpy().tobytes()
         self._states = now
         drawn = set() if now == before else {name for name in before if now[name] != before[name]}
         return drawn | {_DATA} if self._watch and self._watch.has_changed() else drawn

@@ -22,6 +22,7 @@ class Position:
     worker_rngs: Callable[[int], WorkerStates] | None = None  # to go on after so many batches
     at_iter: Snapshot = field(default_factory=dict)
     at_first_read: Snapshot = field(default_factory=dict)  # unless `iter()` has read the sampler
+    before_next: Snapshot = field(default_factory=dict)  # if the next batch has made its draws
     source_state: Any = None  # a stateful source's own, or a stream's `Fingerprints`
     earlier_source_states: tuple[Any, Any] = (None, None)  # one and two batches ago
     log: SamplerLog = field(default_factory=SamplerLog)
@@ -61,6 +62,7 @@ class Checkpoint:
     epoch_seed: int | None = None
     at_iter: Snapshot = field(default_factory=dict)
     at_first_read: Snapshot = field(default_factory=dict)
+    before_next: Snapshot = field(default_factory=dict)
     drawn: tuple[Any, ...] | None = None  # the fields of `SamplerProgress`
     was_open: bool = False
     next_epoch: int | None = None

@@ -41,7 +41,7 @@ class Resumption:
         """Start the source after the saved batch."""
         saved, strict = self._saved, self._snapshots.dataset_rngs.is_strict
         position = Position(saved.epoch, saved.sampler_epochs, saved.warm, saved.batches)
-        position.epoch_seed = saved.epoch_seed
+        position.epoch_seed, position.before_next = saved.epoch_seed, saved.before_next
         position.at_iter, position.at_first_read = saved.at_iter, saved.at_first_read
         if self._progress.is_stateful:
             return self._open_from_own_state(), position

@@ -91,6 +91,8 @@ def _in_an_epoch(progress: Progress, position: Position, without_last: int) -> C
         if is_locked:
             log.lock.release()
     batches = position.batches - without_last
+    before_next = {} if without_last else position.before_next
+    now |= dataset_rngs.part_of(before_next)  # which only the dataset draws from
     state = (position.source_state, *position.earlier_source_states)[without_last]
     if traits.is_in_memory(loader):
         numbers = sorted({1, batches}) if 0 < batches <= len(loader) else []
@@ -104,6 +106,7 @@ def _in_an_epoch(progress: Progress, position: Position, without_last: int) -> C
         worker_rngs=position.worker_states(batches),
         at_iter={} if progress.is_stateful else position.at_iter,
         at_first_read=position.at_first_read,
+        before_next={name: state for name, state in before_next.items() if type(name) is str},
         drawn=drawn,
         source_state=own_state.as_saved_by(loader, state) if progress.is_stateful else state,
         was_open=position.is_open,

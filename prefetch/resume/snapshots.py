@@ -5,6 +5,8 @@ from functools import cached_property
 from io import IOBase
 from typing import Any
 
+import torch
+
 from prefetch import dataloader_private
 from prefetch.resume import attributes, dataset_rngs, plain
 from prefetch.resume.attributes import AttributeSearch, Path
@@ -71,9 +73,12 @@ class Snapshots:
         """A snapshot of the RNGs that a `StatefulDataLoader` draws from, and does not save."""
         if not traits.is_torchdata_loader(self._loader):
             return {}
-        own = self._datasets() if traits.is_indexed(self._loader) else {}
-        self._rngs |= own.keys()
-        return {path: _dumps(rng) for path, rng in own.items()} | Generators().get()
+        return self._dumped_datasets() | Generators().get()
+
+    def before_a_batch(self, device: torch.device) -> Snapshot:
+        """A snapshot of the RNGs that this process may draw from to load and finish a batch."""
+        own = {} if traits.has_workers(self._loader) else self._dumped_datasets(is_quick=True)
+        return own | Generators(device=device).get()
 
     def take(self, *, whole: bool, since: Snapshot | None = None) -> Snapshot:
         """A snapshot. A `whole` one has the samplers' `state_dict()`, and all their large data.
@@ -167,9 +172,14 @@ class Snapshots:
         values = AttributeSearch(loader).values
         return values | self._datasets() if traits.is_indexed(loader) else values
 
-    def _datasets(self) -> dict[Path, Any]:
-        rngs, flags = self.dataset_rngs.get()
+    def _datasets(self, *, is_quick: bool = False) -> dict[Path, Any]:
+        rngs, flags = self.dataset_rngs.get(is_quick=is_quick)
         return rngs | {dataset_rngs.FLAGS: flags}
+
+    def _dumped_datasets(self, *, is_quick: bool = False) -> Snapshot:
+        own = self._datasets(is_quick=is_quick) if traits.is_indexed(self._loader) else {}
+        self._rngs |= own.keys()
+        return {path: _dumps(rng) for path, rng in own.items()}
 
     def _capture(self, path: Path, value: Any, is_large: bool) -> _Copy | bytes | None:
         if not (is_large or attributes.is_container(value)):

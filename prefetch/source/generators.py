@@ -6,17 +6,19 @@ import json
 import pickle
 import random
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 
+from prefetch.device import device_module
 from prefetch.source import traits
 from prefetch.torch_private import generator_address, mark_generator
 
-GLOBAL = ("torch", "python", "numpy")
+GLOBAL, DEVICE = ("torch", "python", "numpy"), "device"
 
 # RNG states by their names. The names and forms are part of the saved format.
 RngStates = dict[str, Any]
@@ -34,9 +36,10 @@ PYTHON_CORE = random.Random.__mro__[1]  # the class in C, whose fields are only 
 
 
 class Generators:
-    """Gets and sets the states of the global RNGs, and of a loader's own."""
+    """Gets and sets the states of the global RNGs, of a loader's own, and of an accelerator's."""
 
-    def __init__(self, loader: Any = None) -> None:
+    def __init__(self, loader: Any = None, device: torch.device | None = None) -> None:
+        self._device = None if device is None or device.type == "cpu" else device
         own = {f"own {index}": rng for index, rng in enumerate(traits.own_generators(loader))}
         self._torch_generators = own | {"torch": torch.default_generator}
 
@@ -44,7 +47,10 @@ class Generators:
         states: RngStates = {"python": python_state(python_memory()), "numpy": numpy_state()}
         for name, generator in self._torch_generators.items():
             states[name] = torch_state(generator)
-        return states if names is None else {name: states[name] for name in names}
+        if self._device is not None:
+            state = device_module(self._device).get_rng_state(self._device)
+            states[DEVICE] = state.numpy().tobytes()
+        return states if names is None else {name: states[name] for name in states.keys() & names}
 
     def set(self, states: Mapping[str, Any]) -> None:
         for name, generator in self._torch_generators.items():
@@ -54,6 +60,21 @@ class Generators:
             PYTHON_RNG.setstate(states["python"])
         if states.get("numpy"):
             set_numpy_state(NUMPY_RNG, states["numpy"])
+        if self._device is not None and DEVICE in states:
+            now = self.get()[DEVICE]
+            # One of another size is another kind of device's. To set one stalls cuDNN's RNNs.
+            if len(states[DEVICE]) == len(now) and states[DEVICE] != now:
+                state = torch.frombuffer(bytearray(states[DEVICE]), dtype=torch.uint8)
+                device_module(self._device).set_rng_state(state, self._device)
+
+    @contextmanager
+    def kept(self, names: Iterable[str] | None = None) -> Iterator[None]:
+        """Set them back at the end of the block."""
+        before = self.get(names)
+        try:
+            yield
+        finally:
+            self.set(before)
 
 
 class DatasetGenerators:

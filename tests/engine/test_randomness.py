@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
 from prefetch import PrefetchLoader
+from prefetch.source.generators import DEVICE, Generators
 from tests.resume.test_programs import seed_all
 
 
@@ -147,6 +148,27 @@ def test_the_loops_own_draws_stay_as_they_are(bits, transform, device):
         assert loops_draws(wrapped) == loops_draws(source)
     finally:
         np.random.set_bit_generator(before)
+
+
+def test_a_replayed_stream_leaves_the_devices_rng_as_it_was_restored(accelerator):
+    class Noise:
+        def __iter__(self):
+            return ((torch.rand(2, 3, 4, 4, device=accelerator), index) for index in range(4))
+
+    generators = Generators(device=accelerator)
+    batches = iter(loader := PrefetchLoader(Noise(), accelerator))
+    assert [index for _, index in itertools.islice(batches, 2)] == [0, 1]
+    state, devices = loader.state_dict(), generators.get([DEVICE])
+    rest = [noise.tolist() for noise, _ in batches]
+    (resumed := PrefetchLoader(Noise(), accelerator)).load_state_dict(state)
+    generators.set(devices)
+    assert [noise.tolist() for noise, _ in resumed] == rest
+
+
+def test_the_state_of_another_kind_of_device_is_left_out(accelerator):
+    before = (generators := Generators(device=accelerator)).get()
+    generators.set({DEVICE: bytes(3)})
+    assert generators.get() == before
 
 
 def test_each_library_draws_other_numbers():

@@ -12,7 +12,9 @@ from torch.utils.data import DataLoader, TensorDataset
 from torchvision.transforms import CenterCrop
 
 from prefetch import optimize
+from prefetch.source.generators import DEVICE, Generators
 from prefetch.source.prospects import could_help
+from tests.resume.test_programs import seed_all
 from tests.support import run_python
 from tests.vision.datasets import Pictures, assert_equal, seeded_epoch, stateful_loader, usual
 from tests.vision.pipelines import folder, shards, training
@@ -74,6 +76,29 @@ def test_a_loop_that_draws_and_breaks_sees_timms_order(photo_root, workers):
     options = RECIPE | {"re_prob": 1, "re_mode": "pixel"}
     ours = optimize(timm_loader(photo_root, workers, **options), "cpu")
     assert_equal(run(ours), run(timm_loader(photo_root, workers, **options)))
+
+
+@pytest.mark.parametrize("count", [1, 2, None])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_timms_loader_resumes_with_the_draws_of_its_next_batch(photo_root, workers, count, device):
+    def build(seed):
+        seed_all(seed)
+        options = RECIPE | {"re_prob": 1, "re_mode": "pixel"}
+        source = timm_loader(photo_root, workers, "batch", device=device, **options)
+        rng, steps = random.Random(seed), source.dataset.transform.transforms
+        steps.insert(0, lambda image: image.rotate(rng.randrange(90)))
+        return optimize(source)
+
+    def steps(batches):
+        return [(images, torch.rand(1, device=device), random.random()) for images, _ in batches]
+
+    generators, batches = Generators(device=device), iter(loader := build(0))
+    assert steps(islice(batches, count or len(loader)))
+    state, devices = loader.state_dict(), generators.get([DEVICE])
+    rest = steps(batches) + steps(loader)
+    (resumed := build(1)).load_state_dict(state)
+    generators.set(devices)
+    assert_equal(steps(resumed) + steps(resumed), rest)
 
 
 def test_timms_loader_on_an_accelerator(photo_root, accelerator):

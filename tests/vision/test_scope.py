@@ -413,6 +413,15 @@ def test_a_later_block_warns_only_if_its_options_differ(photos):
     assert len(caught) == 1
 
 
+@pytest.mark.filterwarnings("error")
+def test_the_empty_rest_of_a_resumed_epoch_says_nothing_of_the_cache(photos):
+    batches = iter(loader := optimize(photos(0), "cpu"))
+    assert [next(batches) for _ in range(len(loader))]
+    with optimize(photos(0), "cpu", cache=True) as resumed:
+        resumed.load_state_dict(loader.state_dict())
+        assert not list(resumed) and list(resumed)
+
+
 def test_an_option_without_effect_gets_one_warning():
     with pytest.warns(UserWarning, match="cache=True has no effect, as no DataLoader") as caught:
         loader = optimize([1, 2], "cpu", cache=True)

@@ -117,15 +117,20 @@ class Attachment:
         """The result of `read`, which runs the user's code for a batch in this process."""
         while not session.in_use.acquire(blocking=False):  # by another iterator's thread
             session = replace(session, threads=1, overlaps=False)
+        has_news = True
         try:
             with patched(patches_for(session), session):
                 return read()
+        except StopIteration:  # An empty epoch, as after a resume, says nothing of the pipeline.
+            has_news = self.totals.has_reports
+            raise
         finally:
             if self._is_closed:  # A reading thread has outlasted `close`.
                 session.close()
             report = session.report.take()
             session.in_use.release()
-            self.totals.add(report)
+            if has_news:
+                self.totals.add(report)
 
     def end_epoch(self) -> None:
         self.totals.end_epoch()
