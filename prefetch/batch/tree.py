@@ -10,6 +10,7 @@ import numbers
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -217,6 +218,12 @@ class Tree:
         else:
             self.unmovable.append(array)
             self.hides_parts = True
+
+
+def hides_parts(tree: Tree) -> bool:
+    """Whether there may be tensors besides its leaves, also in the attributes of one."""
+    attributes = map(partial(Tree, raw=True), filter(None, map(vars, tree.leaves)))
+    return tree.hides_parts or any(one.leaves or one.hides_parts for one in attributes)
 
 
 def _holds_tensors(value: object) -> bool:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from prefetch.engine.issuer import Issuer
+from prefetch.engine.issuer import NOTHING, Issuer
 from prefetch.engine.reader import Item, Reader, is_exiting
 from prefetch.resume.position import Position
 from prefetch.resume.progress import Progress
@@ -83,6 +83,11 @@ class Epoch:
             item = self._issue(reader.get())
         if item.is_end or item.is_failed_wait:
             return item
+        if item.issued.awaits_transform:
+            try:
+                item.issued = issuer.finish(item.issued, self.next_index - 1)
+            except Exception as error:
+                item.issued, item.error = NOTHING, _not_an_end(error)
         following, before_next = None, {}
         if self._is_one_ahead and item.error is None:
             before_next = self._progress.snapshots.before_a_batch(issuer.device)

@@ -12,6 +12,7 @@ from prefetch.batch.custom_to import rebuild
 from prefetch.batch.fields import is_empty
 from prefetch.batch.flat import take_apart
 from prefetch.batch.leaves import is_dense
+from prefetch.batch.tree import hides_parts
 from prefetch.buffers import lasting_bytes
 from prefetch.device import has_streams
 from prefetch.engine.randomness import SeededCalls
@@ -19,7 +20,7 @@ from prefetch.extension import Step
 from prefetch.normalize import Normalize
 from prefetch.stats.meter import Meter
 from prefetch.subclass import like, plain
-from prefetch.transfer.cloning import call_and_unshare
+from prefetch.transfer.cloning import call_for_own_tensors
 from prefetch.transfer.staging import Staged, Stager
 from prefetch.transfer.stream import SideStream
 
@@ -31,6 +32,7 @@ class Issued:
     batch: Any
     tensors: Sequence[Tensor]
     has_hidden: bool = False  # `transform` returned objects that cannot be looked into
+    awaits_transform: bool = False  # see `Issuer.finish`
 
 
 NOTHING = Issued(None, ())
@@ -58,6 +60,7 @@ class Issuer:
         if has_streams(stager.device):
             self.side = SideStream.borrow(stager.device, transform and transform.kind)
         self.looks_ahead = self.side is not None and depth > 0
+        self._transforms_early = self.looks_ahead  # until it may have kept a result
         self._stager, self.device = stager, stager.device
         self._steps = steps
         has_work = steps or transform is not None or stager.keeps_layout
@@ -92,7 +95,7 @@ class Issuer:
             meter.bytes += moved
             if staged.resident:  # kernels on that stream may still be writing them
                 side.wait_for(staged.producer, staged.leaves)
-            if staged.resident or self.transform is not None:
+            if staged.resident or (self.transform is not None and self._transforms_early):
                 # These may read what the caller has computed. The copies above did not wait.
                 side.wait_for(side.caller)
             with meter.transform:
@@ -115,13 +118,21 @@ class Issuer:
         batch, tensors = rebuild(tree, inputs, leaves, self.device)
         if self.transform is None or not is_transformed:
             return Issued(batch, tensors)
-        if self.looks_ahead:  # The next call comes before this batch is used.
-            return Issued(*call_and_unshare(partial(self.transform, index=index), batch, tensors))
-        batch = self.transform(batch, index)
+        if self._transforms_early:
+            result, own = call_for_own_tensors(partial(self.transform, index=index), batch, tensors)
+            self._transforms_early = own is not None
+            return _as_it_is(result) if own is None else Issued(result, own)
         if self.side is None:
-            return Issued(batch, ())
-        result = take_apart(batch, owned=True)
-        return Issued(batch, result.leaves, result.hides_parts)
+            return Issued(self.transform(batch, index), ())
+        return Issued(batch, tensors, awaits_transform=True)
+
+    def finish(self, issued: Issued, index: int) -> Issued:
+        """Transform a batch that is due. An earlier call might have overwritten the last result."""
+        assert self.side is not None and self.transform is not None
+        with self.side as side:
+            side.wait_for(side.caller)  # The last step may still be reading that result.
+            with self.meter.transform:
+                return _as_it_is(self.transform(issued.batch, index))
 
     def close(self) -> None:
         if self.transform is not None:
@@ -130,6 +141,12 @@ class Issuer:
             self.side.release(in_flight=0)
             self.side.give_back()
         self._stager.shared = None  # last, as this may free the buffers that those copies read
+
+
+def _as_it_is(result: Any) -> Issued:
+    """A result of `transform` as it is, with the tensors that can be found in it."""
+    tree = take_apart(result, owned=True)
+    return Issued(result, tree.leaves, hides_parts(tree))
 
 
 def _inputs_for_custom_to(

@@ -51,7 +51,7 @@ class Watch:
         try:
             self.folder = Folder.of(dataset)
             for known in self.folder.datasets if self.folder else ():
-                self._add(partial(_attributes, known))
+                self._add(partial(_attributes_and_length, known))
             self._explore([*(self.folder.inputs if self.folder else [dataset]), collate_fn])
         except Exception:  # An object of the user's may raise anything.
             self.is_blind = True
@@ -142,8 +142,8 @@ def _has_memory(value: Any) -> bool:
     return False
 
 
-def _attributes(owner: Any) -> Contents:
-    return list(vars(owner).values()), None
+def _attributes_and_length(dataset: Any) -> Contents:
+    return list(vars(dataset).values()), len(dataset)  # which a shuffle asks for again as it ends
 
 
 def _members(owner: Any) -> Contents:
@@ -165,7 +165,7 @@ def _variables(function: FunctionType, names: tuple[str, ...]) -> Contents:
 def _array_values(array: np.ndarray) -> Contents:
     if array.nbytes > _MAX_BYTES or array.dtype.kind in "OTV":
         raise TypeError("its bytes are too many, or are not its values")
-    return (), (array.shape, array.tobytes())
+    return (), (array.shape, array.dtype, array.tobytes())
 
 
 def _tensor_values(tensor: Tensor) -> Contents:

@@ -152,8 +152,8 @@ class _EventIntervals:
             self._spare.append(start)  # an interval that ends with it has been read before
             passed = end
 
-    def mean(self, name: str) -> float:
-        return self._seconds[name] / max(self._counts[name], 1)
+    def mean(self, name: str, per: str | None = None) -> float:
+        return self._seconds[name] / max(self._counts[per or name], 1)
 
 
 class _DeviceSpan(Span):
@@ -240,7 +240,7 @@ class DeviceMeter(Meter):
         mean = self._samples.mean
         return super().totals() | {
             "copy_seconds": mean("copy") * self.batches,
-            "transform_seconds": mean("transform") * self.batches,
+            "transform_seconds": mean("transform", per="copy") * self.batches,  # as it may be split
             "step_seconds": mean("step") * self._steps,
             "loader_wait_seconds": (mean("late") + mean("reading ahead")) * self._waits,
             "copy_wait_seconds": mean("in transit") * self._waits,

@@ -1,4 +1,4 @@
-"""Cloning a tensor that its source may write to again."""
+"""Tells whether the code that made a tensor may write to it again, and clones such a tensor."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -9,13 +9,10 @@ from torch import Tensor
 
 from prefetch.batch.flat import take_apart
 from prefetch.batch.leaves import is_dense
-from prefetch.batch.tree import Tree
+from prefetch.batch.tree import Tree, hides_parts
 from prefetch.subclass import like, plain
 from prefetch.torch_private import other_users
 from prefetch.transfer.copy_plan import SMALL_BYTES
-
-# A batch, its tensors, and whether it may hide further ones.
-Listed = tuple[Any, list[Tensor], bool]
 
 
 def with_new_tensor_objects(batch: Any, keeps_arrays: bool) -> Any:
@@ -24,7 +21,9 @@ def with_new_tensor_objects(batch: Any, keeps_arrays: bool) -> Any:
     Once the caller has dropped `batch`, a storage's count of users shows if the source keeps it.
     """
     tree = take_apart(batch, raw=keeps_arrays)
-    return _renewed(tree, _may_be_taken)[0] if any(map(_may_be_taken, tree.leaves)) else batch
+    if not any(map(_may_be_taken, tree.leaves)):
+        return batch
+    return tree.build([_new_object(leaf) if _may_be_taken(leaf) else leaf for leaf in tree.leaves])
 
 
 def take_or_clone(tensor: Tensor) -> Tensor:
@@ -33,27 +32,34 @@ def take_or_clone(tensor: Tensor) -> Tensor:
     return tensor if is_ours else clone_tensor(tensor)
 
 
-def call_and_unshare(call: Callable[[Any], Any], batch: Any, tensors: Iterable[Tensor]) -> Listed:
-    """`call(batch)`, with a clone of each tensor whose memory `call` may have kept.
+def call_for_own_tensors(
+    call: Callable[[Any], Any], batch: Any, tensors: Iterable[Tensor]
+) -> tuple[Any, list[Tensor] | None]:
+    """`call(batch)`, and its tensors if `call` is sure to have kept none of their memory.
 
-    Its next call may write there, unseen if by a CUDA graph. `tensors` are those of `batch`.
+    `tensors` are those of `batch`. A storage's count of users tells, once each side has objects of
+    its own. Version counters would miss a CUDA graph's writes.
     """
     # The users that each storage has if `call` keeps none: these, and the result's.
     users = Counter({_memory(one): other_users(one) + 1 for one in filter(is_dense, tensors)})
-    result = call(_renewed(take_apart(batch, raw=True), is_dense)[0])
-    result, leaves, hides_parts = _renewed(take_apart(result, owned=True, raw=True), is_dense)
-    users.update(map(_memory, filter(is_dense, leaves)))
-    are_ours = [_owns_memory(leaf) and other_users(leaf) < users[_memory(leaf)] for leaf in leaves]
-    if not all(are_ours):
-        pairs = zip(leaves, are_ours, strict=True)
-        leaves = [leaf if is_ours else clone_tensor(leaf) for leaf, is_ours in pairs]
-        result = take_apart(result, owned=True, raw=True).build(leaves)
-    return result, leaves, hides_parts
+    given = set(users)
+    result = call(_with_new_objects(take_apart(batch, raw=True))[0])
+    tree = take_apart(result, raw=True)
+    if hides_parts(tree) or not all(map(is_dense, tree.leaves)):
+        return result, None
+    result, leaves = _with_new_objects(tree)
+    del tree
+    users.update(map(_memory, leaves))
+    for leaf in leaves:
+        is_counted = (memory := _memory(leaf)) in given or _owns_memory(leaf)
+        if not is_counted or other_users(leaf) >= users[memory]:
+            return result, None
+    return result, leaves
 
 
-def _renewed(tree: Tree, is_chosen: Callable[[Tensor], bool]) -> Listed:
-    leaves = [_new_object(leaf) if is_chosen(leaf) else leaf for leaf in tree.leaves]
-    return tree.build(leaves), leaves, tree.hides_parts
+def _with_new_objects(tree: Tree) -> tuple[Any, list[Tensor]]:
+    new = {id(leaf): _new_object(leaf) if is_dense(leaf) else leaf for leaf in tree.leaves}
+    return tree.build([new[id(leaf)] for leaf in tree.leaves]), list(new.values())
 
 
 def _memory(tensor: Tensor) -> int:
@@ -62,7 +68,7 @@ def _memory(tensor: Tensor) -> int:
 
 def _owns_memory(tensor: Tensor) -> bool:
     """Whether only its storage reaches its memory. One that an array shares cannot be resized."""
-    return is_dense(tensor) and tensor.untyped_storage().resizable()
+    return tensor.untyped_storage().resizable()
 
 
 def _may_be_taken(tensor: Tensor) -> bool:
@@ -71,7 +77,9 @@ def _may_be_taken(tensor: Tensor) -> bool:
 
 
 def _new_object(tensor: Tensor) -> Tensor:
-    alias = like(plain(tensor).detach(), tensor)
+    alias = plain(tensor).detach()
+    if type(tensor) is not Tensor:
+        alias.__class__ = type(tensor)  # `as_subclass` would make a view, which is a second user
     vars(alias).update(vars(tensor))
     return alias
 

@@ -7,6 +7,7 @@ from collections import defaultdict, namedtuple
 import numpy as np
 import pytest
 import torch
+from torchvision import tv_tensors
 
 from prefetch import PrefetchLoader
 from prefetch.device import device_module
@@ -270,7 +271,7 @@ REUSING = {
 
 @pytest.mark.parametrize("is_inference", [False, True])
 @pytest.mark.parametrize("write", REUSING.values(), ids=REUSING)
-def test_a_transform_may_reuse_its_output(write, is_inference, accelerator):
+def test_a_transform_may_reuse_its_output(write, is_inference, accelerator, delay):
     with torch.inference_mode(is_inference):
         constant, output = (torch.ones(1, device=accelerator) for _ in range(2))
         source = [torch.full((1,), float(n)) for n in range(5)]
@@ -278,24 +279,98 @@ def test_a_transform_may_reuse_its_output(write, is_inference, accelerator):
         def transform(batch):
             return {"parts": [write(batch, output), constant], "input": batch}
 
-        batches = list(PrefetchLoader(source, accelerator, transform=transform))
-    assert [sum(batch["parts"]).item() for batch in batches] == [2, 3, 4, 5, 6]
+        sums = []
+        for batch in PrefetchLoader(source, accelerator, transform=transform):
+            delay(3)
+            sums.append(sum(batch["parts"]))
+    assert [each.item() for each in sums] == [2, 3, 4, 5, 6]
 
 
-def test_new_outputs_of_a_transform_are_not_copied(accelerator):
+def calls_ahead(transform, device, source=None, **options):
+    """At each batch, how many later ones have been transformed."""
+    calls = []
+
+    def counted(batch):
+        calls.append(None)
+        return transform(batch)
+
+    loader = PrefetchLoader(source or [torch.ones(2, 2)] * 3, device, transform=counted, **options)
+    return [len(calls) - number for number, _ in enumerate(loader, 1)]
+
+
+NEW_RESULTS = {
+    "views": lambda batch: [batch[:1], (batch + 1).t(), *(batch * 2).chunk(2)],
+    "one twice": lambda batch: 2 * (batch + 1,),
+    "a subclass": lambda batch: tv_tensors.Image(batch + 1),
+}
+
+
+@pytest.mark.parametrize("transform", NEW_RESULTS.values(), ids=NEW_RESULTS)
+def test_a_transform_that_keeps_nothing_runs_ahead(transform, accelerator):
+    assert calls_ahead(transform, accelerator) == [1, 1, 0]
+
+
+def test_so_does_one_that_passes_on_a_field_in_an_arrays_memory(accelerator):
+    source = [(torch.ones(2), np.ones(2))] * 3
+    assert calls_ahead(lambda batch: batch, accelerator, source, keep_on_cpu=[1]) == [1, 1, 0]
+
+
+def test_the_copies_stay_ahead_of_a_transform_that_waits(sim):
+    output, source = torch.zeros(filled(0).shape, device="sim"), list(map(filled, range(4)))
+    sim.clear_logs()
+    loader = PrefetchLoader(source, "sim", transform=output.copy_)
+    assert [len(sim.copies) for _ in loader] == [2, 3, 4, 4]
+
+
+def test_an_error_of_a_transform_that_waits_arrives_in_its_turn(accelerator):
     def transform(batch):
-        outputs = [batch[:1], (batch + 1).t(), *(batch * 2).chunk(2)]
-        addresses.extend(each.data_ptr() for each in outputs)
-        return outputs
+        return output.copy_(batch + next(numbers) // next(numbers))
 
-    addresses, loader = [], PrefetchLoader([torch.ones(2, 2)] * 3, accelerator, transform=transform)
-    assert [each.data_ptr() for batch in loader for each in batch] == addresses
+    output, numbers = torch.zeros(1, device=accelerator), iter([1, 1, 1, 0, 6, 2])
+    batches = iter(PrefetchLoader([torch.ones(1)] * 4, accelerator, transform=transform))
+    assert next(batches).item() == 2
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert next(batches).item() == 4
+    with pytest.raises(RuntimeError, match="transform raised StopIteration"):
+        next(batches)
 
 
-def test_a_transforms_output_keeps_its_gradient(accelerator):
-    weight = torch.ones(1, device=accelerator, requires_grad=True)
-    loader = PrefetchLoader([torch.ones(1)] * 2, accelerator, transform=weight.mul)
-    assert all(batch.grad_fn is not None for batch in loader)
+def test_a_transform_that_waits_gets_the_same_seeds(accelerator):
+    def draws(wrap):
+        source, transform = [torch.zeros(2)] * 3, lambda batch: [wrap(torch.rand_like(batch))]
+        loader = PrefetchLoader(source, accelerator, transform=transform, seed=0)
+        return [getattr(each, "tensor", each).tolist() for [each] in loader]
+
+    assert draws(Holder) == draws(torch.clone)
+
+
+def test_a_transforms_outputs_stay_in_their_graph(accelerator):
+    def transform(batch):
+        return batch.requires_grad_(), 3 * batch
+
+    for leaf, result in PrefetchLoader([torch.ones(1)] * 3, accelerator, transform=transform):
+        assert torch.autograd.grad(result.sum(), leaf)[0].item() == 3
+
+
+def test_an_object_that_a_transform_passes_on_is_the_sources(accelerator):
+    source = [(torch.ones(1), Holder(torch.ones(1))) for _ in range(3)]
+    loader = PrefetchLoader(source, accelerator, transform=lambda batch: batch)
+    assert [batch[1] for batch in loader] == [batch[1] for batch in source]
+
+
+def with_attribute(tensor):
+    (holder := torch.zeros(1)).tensor = tensor
+    return holder
+
+
+def test_a_tensor_in_an_attribute_is_not_reused_early(accelerator, delay):
+    source, spans = [filled(number, SHAPE) for number in range(9)], []
+    for batch in PrefetchLoader(source, accelerator, transform=lambda x: with_attribute(x + 0)):
+        delay(3)
+        spans.append(span(batch.tensor))
+        del batch
+    assert are_counting(spans)
 
 
 class Holder:
@@ -309,6 +384,8 @@ KEEPING = {
     "a view": lambda batch: (batch["x"][:], batch["x"]),
     "an input that it has taken out": lambda batch: 2 * (batch.pop("x"),),
     "a tensor in an object": lambda batch: (new := batch["x"] + 0, Holder(new)),
+    "one in an attribute": lambda batch: (new := batch["x"] + 0, with_attribute(new)),
+    "a parameter": lambda batch: 2 * (torch.nn.Parameter(batch["x"] + 0, requires_grad=False),),
     "one with a gradient": lambda batch: (new := batch["x"] + 0, new.requires_grad_()),
 }
 

@@ -214,7 +214,7 @@ class Editable(Dataset):
     def __init__(self, step):
         self.offset, self.steps = 0, [step]
         self.options = SimpleNamespace(sizes={"side": 0, "other": 1})
-        self.labels, self.array, self.tensor = [0] * 1000, np.zeros((1000, 2)), torch.zeros(1000)
+        self.labels, self.array, self.tensor = [0] * 1000, np.ones((1000, 2)), torch.zeros(1000)
         self.slotted = Slotted()
 
     def __len__(self):
@@ -243,6 +243,7 @@ EDITS = {
     "tensor": lambda data, n: data.tensor[n].add_(1),
     "shape": lambda data, n: data.tensor.unsqueeze_(1),
     "array's shape": lambda data, n: data.array.resize(500, 4, refcheck=False),
+    "array's dtype": lambda data, n: setattr(data.array, "dtype", "f8" if n == 5 else "i8"),
     "one label": lambda data, n: data.labels.__setitem__(n, n),
     "one value": lambda data, n: data.array[n].fill(n),
     "column": lambda data, n: data.array[:, 1].fill(n),
@@ -312,6 +313,17 @@ def photos(tmp_path, monkeypatch):
 
 def issued_by_step(source, device, issued):
     return [len(issued) for _ in PrefetchLoader(source, device)]
+
+
+def test_a_shuffled_folder_may_grow(photos, accelerator):
+    def program(wrap):
+        dataset, sizes = Subset(photos(), [*range(6)] * 2), []
+        for _, labels in wrap(DataLoader(dataset, 2, shuffle=True)):
+            sizes.append(len(labels))
+            dataset.indices.append(0)
+        return sizes
+
+    assert_as_plain(program, accelerator)
 
 
 FOLDERS = {

@@ -102,6 +102,17 @@ def test_the_verdict_on_cuda(read, step, bottleneck, delay):
     assert loader.stats.bottleneck == bottleneck
 
 
+@pytest.mark.parametrize("depth", [0, 2])
+def test_a_transforms_time_on_the_device(depth, sim):
+    def transform(batch):
+        torch.sim.sleep(1000)
+        return batch
+
+    list(loader := PrefetchLoader([filled(1)] * 4, "sim", transform=transform, depth=depth))
+    torch.sim.synchronize()
+    assert loader.stats.transform_seconds == pytest.approx(4, rel=0.05)
+
+
 def test_statistics_add_no_synchronization_and_sample_few_events(sim):
     loader = PrefetchLoader(range(400), "sim")
     for _ in loader:
