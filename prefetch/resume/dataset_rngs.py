@@ -40,6 +40,10 @@ class DatasetRngs:
         self.are_too_many = len(paths) > MOST_RNGS
         return self._read(paths[:MOST_RNGS]), flags
 
+    def search_anew(self) -> None:
+        """Have the next `get` search, as an RNG may be made where the watch had no room."""
+        self._search = None
+
     @property
     def watch(self) -> FlagWatch:
         """That of the last `get`, which was quick."""

@@ -11,7 +11,7 @@ from prefetch.resume import attributes
 from prefetch.resume.flags import Flags, Holder, flags_of
 
 MOST_MEMBERS, _MOST_PLACES = 320, 100
-_SCALARS = frozenset({bool, int, float, str, bytes, type(None)})
+_DATA = frozenset({bool, int, float, str, bytes, type(None), np.ndarray, Tensor})  # hold no RNG
 _VALUES = (int, float, str, tuple, np.number, Tensor)  # that a flag digests
 
 
@@ -25,11 +25,9 @@ class FlagWatch:
         self.holders: list[Holder] = []
         self.flags: Flags = {}
         self._places: dict[int, object] = {}
-        self._added: dict[int, object] = {}  # those places, without the ones within holders
-        # Of their members: all addresses, those of the holders, and those of places within these.
-        self._addresses: list[int] = []
-        self._owners: set[int] = set()
-        self._nested: set[int] = set()
+        self._addresses: list[int] = []  # of their members
+        self._owners: set[int] = set()  # the holders among those
+        self._most_members = 0
         self._kinds: list[type] = []
         self._summary: list[Any] = []
 
@@ -45,9 +43,11 @@ class FlagWatch:
         return id(owner) in self._places
 
     def start(self) -> None:
-        self._added = self._places
-        self._read_flags()
+        members = gc.get_referents(*self._places.values())
+        self._addresses, self._kinds = list(map(id, members)), _kinds(members)
         self._owners = {id(holder.place) for holder in self.holders}.intersection(self._addresses)
+        self._most_members = len(members) + MOST_MEMBERS
+        self.flags, self._summary = flags_of(self.holders), _summary(members)
 
     def has_changed(self) -> bool:
         return [*map(id, gc.get_referents(*self._places.values()))] != self._addresses
@@ -57,28 +57,20 @@ class FlagWatch:
         if not self.has_changed():
             return False
         members = gc.get_referents(*self._places.values())
-        addresses = list(map(id, members))
-        self._addresses, kinds, summary = addresses, self._kinds, _summary(members)
-        if not self._owners.issubset(addresses):
+        self._addresses = list(map(id, members))
+        has_grown = len(members) > self._most_members  # as a cache has, which a search leaves out
+        if has_grown or not self._owners.issubset(self._addresses):
             return True
-        is_same = len(summary) == len(self._summary) and all(map(is_, summary, self._summary))
-        if not (is_same and self._nested.issubset(addresses)):
-            self._read_flags()
-        return self._kinds != kinds
+        before, self._summary = self._summary, _summary(members)
+        if len(before) != len(members) or not all(map(is_, before, self._summary)):
+            if _kinds(members) != self._kinds:
+                return True
+            self.flags = flags_of(self.holders)
+        return False
 
-    def _read_flags(self) -> None:
-        nested: set[int] = set()
 
-        def add_nested(place: Any) -> bool:
-            nested.add(id(place))
-            return self.add(place)
-
-        self._places = dict(self._added)
-        self.flags = flags_of(self.holders, add_nested)
-        members = gc.get_referents(*self._places.values())
-        self._addresses, self._summary = list(map(id, members)), _summary(members)
-        self._nested = nested.intersection(self._addresses)
-        self._kinds = [kind for kind in map(type, members) if kind not in _SCALARS]
+def _kinds(members: list[Any]) -> list[type]:
+    return [kind for kind in map(type, members) if kind not in _DATA]
 
 
 def _summary(members: list[Any]) -> list[Any]:

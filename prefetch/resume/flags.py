@@ -4,12 +4,11 @@ They are evidence only. To restore a variable would part it from the data that i
 """
 
 import os
-import threading
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from types import CellType, FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,8 +18,6 @@ from prefetch.resume import attributes
 from prefetch.resume.attributes import Path
 from prefetch.source.generators import is_rng
 
-FEW = 16  # members of a container. More are likely the records of samples
-
 # A key is the path to the object whose RNGs a variable may concern, and then the variable's name.
 # A flag is a number for a value that could name an epoch or a position, and else a word.
 Flags = dict[Path, int | str]
@@ -28,63 +25,38 @@ Flags = dict[Path, int | str]
 
 @dataclass(slots=True)
 class Holder:
-    """An object or a container with variables.
+    """An object with variables.
 
     Attributes:
         scope: The path to the object whose RNGs they may concern.
         names: If `place` is the dict of a module or a class, those that count.
-        is_deep: Whether its containers count too. A library's hold each call's parameters.
     """
 
     scope: Path
     name: str
     place: Any
     names: Iterable[str] | None = None
-    is_deep: bool = True
 
     def variables(self) -> list[tuple[str, Any]]:
-        place, name = self.place, self.name
-        if self.names is not None:
-            own = [key for key in self.names if key[:2] != "__" and not is_code(place.get(key))]
-            return [(f"{name}.{key}", place.get(key)) for key in own]
-        if not attributes.is_container(place):
-            return [(f"{name}.{key}", value) for key, value in attributes.all_members(place)]
-        if isinstance(place, dict | set):
-            items = dict.items(place if isinstance(place, dict) else dict.fromkeys(place, True))
-            return [(f"{name}[{flag_of(key)}]", value) for key, value in items]
-        # With its length, so that a log that grows has no entry twice.
-        return [(f"{name}[{index} of {len(place)}]", v) for index, v in enumerate(place)]
+        place = self.place
+        if self.names is None:
+            return attributes.all_members(place)
+        own = (key for key in self.names if key[:2] != "__" and not is_code(place.get(key)))
+        return [(key, place.get(key)) for key in own]
 
 
-def flags_of(holders: list[Holder], watch: Callable[[Any], bool]) -> Flags:
-    """Theirs, and those of the small containers and closures in them that `watch` takes on."""
+def flags_of(holders: list[Holder]) -> Flags:
     flags: Flags = {}
-    found, seen = list(holders), {id(holder.place) for holder in holders}
-    for holder in found:  # breadth first, as the list grows
+    for holder in holders:
         with suppress(Exception):  # An object of the user's may raise anything.
             for name, value in holder.variables():
-                # A tuple's own flag covers its parts, and an RNG is awaited by its path.
-                if type(holder.place) is not tuple and not is_rng(value):
-                    flags[*holder.scope, name] = flag_of(value)
-                if holder.is_deep and _is_small(value) and id(value) not in seen and watch(value):
-                    seen.add(id(value))
-                    found.append(Holder(holder.scope, name, value))
+                if not is_rng(value):  # which is awaited by its path
+                    flags[*holder.scope, f"{holder.name}.{name}"] = flag_of(value)
     return flags
 
 
 def is_code(value: Any) -> bool:
     return type(value) in (FunctionType, ModuleType) or issubclass(type(value), type)
-
-
-def _is_small(value: Any) -> bool:
-    if attributes.is_container(value):
-        return len(value) <= FEW
-    return type(value) in (CellType, SimpleNamespace, threading.local)
-
-
-def is_data_entry(path: Path, flag: int | str) -> bool:
-    """Whether it lies in a container and is no mere mark, so that it may be a cached sample."""
-    return "[" in path[-1] and flag != "True"
 
 
 def flag_of(value: Any) -> int | str:

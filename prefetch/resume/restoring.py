@@ -1,5 +1,7 @@
 """Restores a dataset's RNGs, also those that it makes or seeds only as it loads."""
 
+import os
+import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -10,13 +12,17 @@ from torch.utils.data import IterableDataset
 from prefetch.resume import attributes, plain
 from prefetch.resume.attributes import Path, holds, name_of
 from prefetch.resume.dataset_rngs import FLAGS, DatasetRngs
-from prefetch.resume.flags import Flags, is_data_entry
+from prefetch.resume.flags import Flags
+from prefetch.resume.reseeding import is_reseeded
 from prefetch.source import traits
-from prefetch.source.generators import Generators
+from prefetch.source.generators import GLOBAL, GLOBAL_RNGS, rng_state, set_rng_state
 from prefetch.transport.message import Message
 
 Paths = set[Path]
 Load = Callable[[Any], Any]
+States = dict[Path, bytes]
+
+_GLOBALS: dict[Path, Any] = {(name,): rng for name, rng in zip(GLOBAL, GLOBAL_RNGS, strict=True)}
 
 
 class UnclearSetup(RuntimeError):
@@ -51,6 +57,12 @@ class RestoredRngs(DatasetRngs):
         self._had_rngs: Paths = set()  # the outermost attributes in which an RNG has been seen
         self._setups: Flags = {}  # that loading has made since, as the saved run had
         self._unclear: Paths = set()  # the saved flags that the loop may have reset
+        self._moved: dict[Path, Path] = {}  # the RNGs that are kept under another id now
+        self._is_first = False  # the next batch is this process's first since the resume
+
+    def check_next_batch(self) -> None:
+        """Have `fetch` look for a seeding that no flag shows."""
+        self._is_first = self.is_strict and self._can_load_twice
 
     def get(self, *, is_quick: bool = False) -> tuple[dict[Path, Any], Flags]:
         """Those of the saved run stand in for what the dataset has yet to set up."""
@@ -61,6 +73,7 @@ class RestoredRngs(DatasetRngs):
 
     def set(self, values: Mapping[Path, Any]) -> None:
         """Set those that exist. Adding one could skip a lazy setup, as in `if self.rng is None`."""
+        values = {self._moved.get(path, path): value for path, value in values.items()}
         existing = self._read(values)
         for path, value in values.items():
             if path in existing:
@@ -77,14 +90,14 @@ class RestoredRngs(DatasetRngs):
 
         Between epochs the loop may reset the dataset. That shows only if there is a setup to undo.
         """
-        if not self.is_behind:
+        if not (self._awaited or self._saved_flags):
             return
         lacking = self._saved_flags.items() - self._look()[1].items()
         lacks_a_setup = any(type(flag) is str for _, flag in lacking)
         if self._awaited or (lacks_a_setup and not traits.has_workers(self._loader)):
             start = self._states()
             try:
-                self.fetch(self._load_samples, [0, len(self._loader.dataset) - 1])
+                self._fetch(self._load_samples, [0, len(self._loader.dataset) - 1])
             except UnclearSetup:
                 raise
             except Exception:  # `begin_epoch` then finds that the RNGs were not made.
@@ -109,42 +122,72 @@ class RestoredRngs(DatasetRngs):
     @property
     def is_behind(self) -> bool:
         """Whether the saved run may have set up more than this one, so that `fetch` is needed."""
-        return bool(self._awaited or self._saved_flags)
+        return bool(self._is_first or self._awaited or self._saved_flags)
 
     def fetch(self, load: Load, indices: Any) -> Any:
+        """Load a batch, with the draws that the saved run would have made."""
+        if not self.is_behind:
+            return load(indices)
+        is_first, self._is_first = self._is_first, False
+        return self._fetch(load, indices, is_first)
+
+    def _fetch(self, load: Load, indices: Any, is_first: bool = False) -> Any:
         """Load a batch. If that sets up what the saved run had, set the RNGs, and load it again.
 
         A setup that is due in that run too, as for a new epoch, would not happen again. So if the
         batch may have had both kinds, and the draws depend on that, it raises.
         """
-        if not self.is_behind:
-            return load(indices)
         self._await_none_that_exists()
         known, before = self._look()
         if self._saved_flags.items() <= before.items() and not self._awaited:
             self._saved_flags = {}
-            return load(indices)
-        start, first = self._states(), _Attempt(load, indices)
+            if not is_first:
+                return load(indices)
+        start, attempt = self._states(), _Attempt(load, indices)
+        if is_first:
+            self.search_anew()
+        self._follow_own_id(known)
         saved, (repeated, doubts) = self._saved_flags, self._sort_changes(known, before)
         has_moved = any(type(saved.get(path)) is int for path in doubts)
-        outcome = self._states() if repeated or has_moved else start
-        if not repeated and outcome == start:
+        outcome = self._states() if repeated or has_moved or is_first else start
+        # A further load disturbs what a dataset keeps, such as a count or a buffer of samples.
+        if not repeated and (
+            self._only_counts(doubts, before, len(_singly(indices)))
+            or not any(is_reseeded(start[rng], outcome[rng]) for rng in start.keys() & outcome)
+        ):
             self._await_none_that_exists()
-            return first.result()
+            return attempt.result()
         settled, seeding, resumes_one = self._try_singly(load, indices, doubts, saved)
-        repeated, doubts = repeated or resumes_one, doubts - settled
-        if not repeated or (doubts and not self.is_strict):
-            self._set_states(outcome)
-            return first.result()
-        first.discard()
-        self._set_states(start)
-        second = _Attempt(partial(self.fetch, load), indices)
-        differing = [path for path, state in self._states().items() if state != outcome.get(path)]
-        for path in sorted(doubts, key=name_of):
-            if path in seeding or any(not rng or holds(path[:-1], rng) for rng in differing):
-                second.discard()
-                raise UnclearSetup.because(f"the dataset may seed anew as it sets {path[-1]}")
-        return second.result()
+        repeated, doubts, reason = repeated or resumes_one, doubts - settled, None
+        if not (repeated or doubts) and is_first:
+            reason = self._hidden_seeding(load, indices, start, outcome)
+        elif repeated and (self.is_strict or not doubts):
+            attempt.discard()
+            self._set_states(start)
+            attempt = _Attempt(partial(self._fetch, load), indices)
+            reason = _doubt_that_matters(doubts, seeding, outcome, self._states())
+            outcome = self._states()
+        if reason is not None:
+            attempt.discard()
+            raise UnclearSetup.because(reason)
+        self._set_states(outcome)
+        return attempt.result()
+
+    def _hidden_seeding(self, load: Load, indices: Any, start: States, end: States) -> str | None:
+        """Words for a seeding that a batch, or its first sample, makes only when first loaded."""
+
+        def outcome_of(part: Any) -> States:
+            self._set_states(start)
+            return self._outcome_of(load, part)
+
+        sample = _singly(indices)[0]
+        loads = (outcome_of(sample), outcome_of(sample)), (end, outcome_of(indices))
+        for first, second in loads:
+            for rng in start.keys() & first.keys() & second.keys():
+                is_other = first[rng] != second[rng] and is_reseeded(start[rng], first[rng])
+                if is_other and not is_reseeded(start[rng], second[rng]):
+                    return f"the dataset seeds an RNG ({name_of(rng)}), and no variable shows when"
+        return None
 
     def _sort_changes(self, known: Mapping[Path, Any], before: Flags) -> tuple[bool, Paths]:
         """Whether a load has repeated a setup of the saved run, and what else it has changed."""
@@ -152,14 +195,26 @@ class RestoredRngs(DatasetRngs):
         changed = _changes(before, after)
         as_saved = {path for path in changed if after[path] == saved.get(path)}
         self._setups |= {path: saved[path] for path in as_saved if type(saved[path]) is str}
-        new = changed - before.keys() - saved.keys()
-        cached = {path for path in new if is_data_entry(path, after[path])}
-        others = changed - cached - (as_saved - self._unclear)
         made = rngs.keys() - known.keys() - self._awaited.keys()
         self._had_rngs |= {path[:2] for path in rngs}
         self._saved_flags = {path: flag for path, flag in saved.items() if path not in changed}
         is_repeated = bool(as_saved or self._read(self._awaited))
+        others = changed - (as_saved - self._unclear)
         return is_repeated, others | {(*path[:-1], name_of(path)) for path in made}
+
+    def _follow_own_id(self, known: Mapping[Path, Any]) -> None:
+        """Take a new RNG that is kept under this process's id for that of the saved process."""
+        for path in self._look()[0].keys() - known.keys() if self._awaited else ():
+            earlier = [one for one in self._awaited if one[:-1] == path[:-1]]
+            if earlier and path[-1] in (os.getpid(), threading.get_ident()):
+                self._moved[earlier[-1]] = path
+                self._awaited[path] = self._awaited.pop(earlier[-1])
+
+    def _only_counts(self, doubts: Paths, before: Flags, samples: int) -> bool:
+        """Whether these flags have counted the samples, and so explain any seeding."""
+        after = self._look()[1]
+        counts = (type(n := before.get(p)) is int and after[p] == n + samples for p in doubts)
+        return bool(doubts) and all(counts)
 
     def _try_singly(
         self, load: Load, indices: Any, doubts: Paths, saved: Flags
@@ -187,18 +242,19 @@ class RestoredRngs(DatasetRngs):
             self._outcome_of(load, sample)
         return doubts - unmoved - seeding, seeding, bool(resuming)
 
-    def _outcome_of(self, load: Load, indices: Any) -> dict[Path, Any]:
+    def _outcome_of(self, load: Load, indices: Any) -> States:
         _Attempt(load, indices).discard()
         return self._states()
 
-    def _states(self) -> dict[Path, Any]:
-        """Those of the dataset's RNGs, also the awaited ones, and under `()` the global ones."""
-        own = self._awaited | self._look()[0]
-        return {path: plain.dumps(rng) for path, rng in own.items()} | {(): Generators().get()}
+    def _states(self) -> States:
+        """Those of the global RNGs and the dataset's, also the awaited ones."""
+        rngs = _GLOBALS | self._awaited | self._look()[0]
+        return {path: plain.dumps(rng) for path, rng in rngs.items()}
 
-    def _set_states(self, states: Mapping[Path, Any]) -> None:
-        self.set({path: plain.loads(state) for path, state in states.items() if path})
-        Generators().set(states[()])
+    def _set_states(self, states: States) -> None:
+        self.set({path: plain.loads(one) for path, one in states.items() if path not in _GLOBALS})
+        for path, rng in _GLOBALS.items():
+            set_rng_state(rng, rng_state(plain.loads(states[path])))
 
     def _await_none_that_exists(self) -> None:
         for path in self._read(self._awaited):
@@ -242,6 +298,15 @@ class _Attempt:
         if type(self._batch) is Message:
             self._batch.discard()
         self._batch = self._error = None
+
+
+def _doubt_that_matters(doubts: Paths, seeding: Paths, first: States, second: States) -> str | None:
+    """Words for a flag that may stand for a seeding of RNGs which two loads have left unlike."""
+    differing = [rng for rng in second if second[rng] != first.get(rng)]
+    for path in sorted(doubts, key=name_of):
+        if path in seeding or any(rng in _GLOBALS or holds(path[:-1], rng) for rng in differing):
+            return f"the dataset may seed anew as it sets {path[-1]}"
+    return None
 
 
 def _singly(indices: Any) -> list[Any]:

@@ -3,11 +3,12 @@
 import builtins
 import gc
 import inspect
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
-from types import FunctionType, ModuleType
+from types import CellType, FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset, IterableDataset
@@ -16,11 +17,12 @@ from prefetch.installed import global_names, is_programs
 from prefetch.resume import attributes, plain
 from prefetch.resume.attributes import Path, holds, name_of
 from prefetch.resume.flag_watch import MOST_MEMBERS, FlagWatch
-from prefetch.resume.flags import FEW, Holder, is_code
+from prefetch.resume.flags import Holder, is_code
 from prefetch.source.generators import GLOBAL_RNGS, is_rng
 
 MOST_RNGS = 300  # as a worker notes them all after each batch
 
+_FEW = 16  # members of a container. More are likely the records of samples
 _NEAREST_OBJECTS = 2000
 _OBJECTS_IN_RECORDS = 100  # that are looked at, unless one has an RNG
 
@@ -29,7 +31,7 @@ class RngSearch:
     """The paths to the RNGs, and a watch on the nearest places in which a new one may appear.
 
     Attributes:
-        watch: It has the flags of datasets, of the program's objects, and of those with an RNG.
+        watch: It has the flags of datasets, and of the program's objects.
     """
 
     def __init__(self, starts: dict[str, Any]) -> None:
@@ -51,11 +53,9 @@ class RngSearch:
             budget = budget - 1 if nearest else min(budget - 1, _OBJECTS_IN_RECORDS)
             is_record, (owners_path, owner) = not nearest, (nearest or records).popleft()
             with suppress(Exception):  # An object of the user's may raise anything.
-                has_flags = self.watch.add(owner) and not is_record
-                if has_flags and _is_programs(owner):
+                if self.watch.add(owner) and not is_record and _has_flags(owner):
                     self._note_variables(owners_path, owner)
-                    has_flags = False
-                is_long = attributes.is_container(owner) and len(owner) > FEW
+                is_long = attributes.is_container(owner) and len(owner) > _FEW
                 for path, value in self._parts(owners_path, owner):
                     if counts_epochs and path[-1] == "epoch" and type(value) is int:
                         yield path
@@ -66,11 +66,6 @@ class RngSearch:
                         seen.add(id(value))
                         if plain.is_portable_rng(value):
                             budget = _NEAREST_OBJECTS
-                            if has_flags:
-                                name, has_flags = name_of(owners_path), False
-                                self.watch.holders.append(
-                                    Holder(owners_path, name, owner, is_deep=False)
-                                )
                             yield path
                         elif not isinstance(value, type | ModuleType | DataLoader):
                             is_code = callable(value) or isinstance(value, Dataset)
@@ -110,9 +105,9 @@ class RngSearch:
                 self.watch.holders.append(Holder((), base.__qualname__, variables, variables))
 
 
-def _is_programs(owner: Any) -> bool:
-    """A dataset counts too, as the program may be installed."""
-    return isinstance(owner, Dataset) or is_programs(
+def _has_flags(owner: Any) -> bool:
+    """Not a library's object, which holds each call's parameters. A dataset may be installed."""
+    return isinstance(owner, Dataset | CellType | SimpleNamespace | threading.local) or is_programs(
         owner if type(owner) is FunctionType else type(owner)
     )
 

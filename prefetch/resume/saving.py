@@ -142,6 +142,8 @@ def load(progress: Progress, saved: Checkpoint, strict: bool) -> None:
     snapshots = progress.snapshots
     snapshots.dataset_rngs.forget()
     snapshots.dataset_rngs.is_strict = strict
+    if traits.is_indexed(progress.loader) and not saved.is_old:
+        snapshots.dataset_rngs.check_next_batch()
     saved.worker_rngs, saved.later_worker_rngs = (
         [one and one | {"is_strict": strict} for one in states]
         for states in (saved.worker_rngs, saved.later_worker_rngs)

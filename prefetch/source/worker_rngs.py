@@ -111,6 +111,7 @@ class _Recorder:
         self._slots = cycle([(slot.data, slot[_DATA:].data.cast("B")) for slot in ring])
         self._room = ring[0, _DATA:].nbytes
         self._tag = self._serial = self._replays = 0
+        self._has_loaded = False
         self._saved: RngStates = {}
 
     def begin_epoch(self, epoch: int, states: RngStates | None) -> None:
@@ -127,6 +128,9 @@ class _Recorder:
         try:
             return rngs.fetch(load, indices) if rngs.is_behind else load(indices)
         finally:
+            if not self._has_loaded:
+                self._has_loaded = True
+                self._worker.search_anew()
             if self._replays:
                 self._replays -= 1
                 self._worker.set(self._saved)

@@ -83,11 +83,17 @@ class WorkerState:
         if len(views[0]) + sum(sizes) > room:
             views[0] = pickle.dumps((*shared, {}, True))
 
+    def search_anew(self) -> None:
+        self._pickled_for = None
+        self.dataset_rngs.search_anew()
+
     def set(self, states: RngStates) -> None:
         self._pickled_for = None
         object.__setattr__(self.info, "seed", states.get("seed", self.info.seed))  # it is frozen
         self.dataset_rngs.set(states.get("dataset", {}))
-        self.dataset_rngs.is_strict = states.get("is_strict", self.dataset_rngs.is_strict)
+        if "is_strict" in states:  # which only a loaded state has
+            self.dataset_rngs.is_strict = states["is_strict"]
+            self.dataset_rngs.check_next_batch()
         Generators().set(states)  # last, as looking for an RNG may make one, with a drawn seed
 
 

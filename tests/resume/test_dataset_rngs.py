@@ -702,19 +702,26 @@ def test_a_worker_searches_again_only_when_an_object_has_appeared(monkeypatch):
     dataset.cache = dict.fromkeys(range(999))
     for index in range(4):
         dataset.draw(index)
-        dataset.last, dataset.cache[-index] = index or None, [index]
+        dataset.last, dataset.cache[-index] = np.ones(1) if index else None, [index]
         assert len(rngs.get(is_quick=True)[0]) == 2 + index // 2
     assert len(searches) == 2
 
 
-def test_a_flag_follows_a_number_that_gets_its_old_address_and_a_dict_that_is_replaced():
+def test_a_flag_follows_a_number_that_gets_its_old_address():
     rngs = dataset_rngs.DatasetRngs(DataLoader(dataset := Eager()))
-    for name, step in (("shard", int), ("state", lambda number: {1: number})):
-        for number in range(1000, 1005):
-            setattr(dataset, name, None)
-            setattr(dataset, name, step(number + 0))
-            assert number in rngs.get(is_quick=True)[1].values()
-        delattr(dataset, name)
+    for number in range(1000, 1005):
+        dataset.shard = None
+        dataset.shard = number + 0
+        assert number in rngs.get(is_quick=True)[1].values()
+
+
+def test_a_cache_that_has_grown_is_no_longer_watched():
+    rngs = dataset_rngs.DatasetRngs(DataLoader(dataset := Eager()))
+    dataset.cache = {}
+    for index in range(999):
+        rngs.get(is_quick=True)
+        dataset.cache[index] = str(index)
+    assert not rngs.watch.has_changed()
 
 
 class Many(Eager):

@@ -1,10 +1,12 @@
 """A dataset that seeds as it loads resumes with the same draws or raises, however it is written."""
 
+import itertools
 import multiprocessing
 import os
 import random
 import threading
-from functools import partial
+from collections import deque
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +15,8 @@ import torch
 from torch.utils.data import ConcatDataset, DataLoader, Dataset
 
 from prefetch import PrefetchLoader
+from prefetch.resume import plain
+from prefetch.resume.reseeding import is_reseeded
 from tests.resume.test_dataset_rngs import WORKERS, resumed_and_plain
 from tests.resume.test_workers import read
 
@@ -110,10 +114,13 @@ class ForEachThread(InANamespace):
     kind = threading.local
 
 
-PLACES = [
-    *(InAnAttribute, InASlot, InItsClass, in_a_closure, InANestedDict, InAList, InASet),
-    *(InAGlobalDict, InANamespace, ForEachThread),
-]
+def in_a_cache():
+    first_time = cache(lambda key: [True])
+    return lambda key: bool(first_time(key) and first_time(key).pop())
+
+
+PLACES = [InAnAttribute, InASlot, InItsClass, in_a_closure, InANamespace, ForEachThread]
+HIDING_PLACES = [InANestedDict, InAList, InASet, InAGlobalDict, in_a_cache]
 OCCASIONS = {
     "once": lambda dataset, index: True,
     "process": lambda dataset, index: os.getpid(),
@@ -168,17 +175,32 @@ def test_wherever_it_notes_that_it_has_seeded(place, occasion, rng):
     assert outcomes(lambda: DataLoader(Seeding(place, occasion, rng), 2)) == {"same"}
 
 
-@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("rng", ["global", "own"])
+@pytest.mark.parametrize("occasion", OCCASIONS)
+@pytest.mark.parametrize("place", HIDING_PLACES)
+def test_a_seeding_that_no_flag_shows_is_refused(place, occasion, rng):
+    seen = outcomes(lambda: DataLoader(Seeding(place, occasion, rng), 2))
+    assert "refused" in seen and "other" not in seen
+
+
+def test_without_strict_such_a_dataset_seeds_as_in_a_new_run():
+    def make():
+        return DataLoader(Seeding(InASet, "epoch", "own"), 2)
+
+    seen, expected = resumed_and_plain(make, None, strict=False)
+    assert seen == expected
+
+
+@pytest.mark.parametrize("place", [*PLACES, InASet])
 def test_in_a_worker(place):
     def make():
         return DataLoader(Seeding(place, "process", "own"), 2, **WORKERS["persistent"])
 
-    assert outcome(make, 3) == "same"
+    assert outcome(make, 3) == ("same" if place in PLACES else "refused")
 
 
-@pytest.mark.parametrize("place", [InAnAttribute, InANestedDict])
-def test_an_rng_that_is_made_for_each_shard(place):
-    make = partial(outcome, lambda: DataLoader(Seeding(place, "shard", "made"), 2))
+def test_an_rng_that_is_made_for_each_shard():
+    make = partial(outcome, lambda: DataLoader(Seeding(InAnAttribute, "shard", "made"), 2))
     assert [make(batches) for batches in (1, 2, 3)] == ["same", "same", "refused"]
 
 
@@ -191,11 +213,10 @@ class Reset(Seeding):
 
 @pytest.mark.parametrize("shuffle", [False, True])
 @pytest.mark.parametrize("occasion", ["once", "epoch", "shard"])
-@pytest.mark.parametrize("place", [InAnAttribute, InASet])
 @pytest.mark.parametrize("kind", [Seeding, Reset])
-def test_parts_resume_exactly_or_not_at_all(kind, place, occasion, shuffle):
+def test_parts_resume_exactly_or_not_at_all(kind, occasion, shuffle):
     def make(rng, size):
-        parts = ConcatDataset([kind(place, occasion, rng) for _ in range(3)])
+        parts = ConcatDataset([kind(InAnAttribute, occasion, rng) for _ in range(3)])
         return DataLoader(parts, size, shuffle=shuffle)
 
     cases = [("global", 5), ("own", 2), ("made", 5)]
@@ -203,29 +224,114 @@ def test_parts_resume_exactly_or_not_at_all(kind, place, occasion, shuffle):
     assert seen == {"same"} if (kind, occasion) == (Seeding, "once") else "other" not in seen
 
 
-class Step:
-    """Seeds its RNG with its first call."""
-
-    def __init__(self):
-        self.rng, self.is_seeded = random.Random(9), False
-
-    def __call__(self, index):
-        self.is_seeded = self.is_seeded or not self.rng.seed(0)
-        return self.rng.random()
-
-
-def test_an_installed_dataset_and_a_librarys_transform(monkeypatch):
-    def make():
-        (dataset := Seeding(InAnAttribute, "once", "global")).step = Step()
-        return DataLoader(dataset, 2)
-
+def test_an_installed_dataset(monkeypatch):
     def sample(self, index):
         self.is_seeded = getattr(self, "is_seeded", False) or not np.random.seed(0)
-        return torch.tensor([np.random.rand(), self.step(index)])
+        return torch.tensor([np.random.rand()])
 
     monkeypatch.setattr(Seeding, "__getitem__", sample)
     monkeypatch.setattr("prefetch.resume.rng_search.is_programs", lambda code: False)
+    assert outcomes(lambda: DataLoader(Seeding(InAnAttribute, "once", "global"), 2)) == {"same"}
+
+
+class Loading(Seeding):
+    """Has `load` make its samples, and forgets what that has noted as each epoch begins."""
+
+    def __init__(self, load):
+        super().__init__(InAnAttribute, "once", "own")
+        self.load, self.rngs = load, {}
+        self.begin_epoch(0)
+
+    def begin_epoch(self, epoch):
+        self.count, self.total, self.buffer, self.used = 0, 0, deque(maxlen=4), set()
+
+    def __getitem__(self, index):
+        return torch.tensor([index, self.load(self, index), np.random.rand()])
+
+
+def summing(dataset, index):
+    dataset.total += index
+    return dataset.total
+
+
+def mixing(dataset, index):
+    dataset.buffer.append(index)
+    return random.choice(dataset.buffer)
+
+
+def first_of_its_class(dataset, index):
+    return float(index % 5 in dataset.used or bool(dataset.used.add(index % 5)))
+
+
+def seeding_by_a_count(dataset, index):
+    dataset.count += 1
+    return np.random.seed(dataset.count) or 0
+
+
+@pytest.mark.parametrize("load", [summing, mixing, first_of_its_class, seeding_by_a_count])
+def test_what_a_dataset_keeps_within_an_epoch_is_not_disturbed(load):
+    assert outcome(lambda: DataLoader(Loading(load), 3, shuffle=True), None) == "same"
+
+
+def for_each_process(dataset, index, key=None):
+    return dataset.rngs.setdefault(key or os.getpid(), random.Random(0)).random()
+
+
+@pytest.mark.parametrize("workers", WORKERS.values(), ids=WORKERS)
+@pytest.mark.parametrize(
+    "load",
+    [
+        for_each_process,
+        lambda dataset, index: np.random.seed(index) or 0,
+        lambda dataset, index: random.seed(np.random.randint(99)) or random.random(),
+        lambda dataset, index: random.seed() or 0,  # from the system
+    ],
+)
+def test_other_ways_of_seeding(load, workers):
+    assert outcome(lambda: DataLoader(Loading(load), 2, **workers), 3) == "same"
+
+
+def test_an_rng_that_is_kept_by_the_id_of_a_process_without_workers(monkeypatch):
+    def make():
+        monkeypatch.setattr(os, "getpid", partial(int, next(ids)))
+        return DataLoader(Loading(partial(for_each_process, key=os.getpid())), 2)
+
+    ids = itertools.count(1 << 30)
     assert outcomes(make) == {"same"}
+
+
+class Shared:
+    rng = None
+
+    def __call__(self, dataset, index):
+        self.rng = self.rng or random.Random(0)
+        return self.rng.random()
+
+
+@pytest.mark.parametrize("workers", WORKERS.values(), ids=WORKERS)
+def test_an_rng_that_is_made_behind_many_parts(workers):
+    def make():
+        load = Shared()
+        return DataLoader(ConcatDataset([Loading(load) for _ in range(40)]), 60, **workers)
+
+    assert outcome(make, 3) == "same"
+
+
+RNGS = {
+    "python": (random.Random, lambda rng, n: [rng.gauss(0, 1) for _ in range(n)]),
+    "torch": (torch.Generator().manual_seed, lambda rng, n: torch.randn(n, generator=rng)),
+    "numpy": (np.random.RandomState, np.random.RandomState.standard_normal),
+    "pcg": (np.random.default_rng, lambda rng, n: (rng.random(1, "f"), rng.random(n))),
+}
+
+
+@pytest.mark.parametrize("count", [0, 1, 16_382, 100_001])
+@pytest.mark.parametrize(("make", "draw"), RNGS.values(), ids=RNGS)
+def test_a_seeding_is_told_from_draws(make, draw, count):
+    before = plain.dumps(rng := make(0))
+    draw(rng, count)
+    assert not is_reseeded(before, plain.dumps(rng))
+    assert count or is_reseeded(before, plain.dumps(make(1)))
 
 
 class Busy(Seeding):
