@@ -116,7 +116,7 @@ class Epoch:
         generators = Generators(device=self._issuer.device)
         with generators.kept():
             generators.set(states)
-            return self._issue(self._take_next())
+            return self._issue(self.reader.get())
 
     def _issue(self, item: Item) -> Item:
         """Queue the item's work on the device. An error there becomes the item's error."""

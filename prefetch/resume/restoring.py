@@ -144,8 +144,6 @@ class RestoredRngs(DatasetRngs):
             if not is_first:
                 return load(indices)
         start, attempt = self._states(), _Attempt(load, indices)
-        if is_first:
-            self.search_anew()
         self._follow_own_id(known)
         saved, (repeated, doubts) = self._saved_flags, self._sort_changes(known, before)
         has_moved = any(type(saved.get(path)) is int for path in doubts)

@@ -11,6 +11,7 @@ from torchvision import tv_tensors
 
 from prefetch import PrefetchLoader
 from prefetch.device import device_module
+from prefetch.transfer.cloning import call_for_own_tensors
 from prefetch.transfer.stream import SideStream
 from tests.support import eventually, filled, made_by, numbered_loader
 
@@ -286,7 +287,7 @@ def test_a_transform_may_reuse_its_output(write, is_inference, accelerator, dela
     assert [each.item() for each in sums] == [2, 3, 4, 5, 6]
 
 
-def calls_ahead(transform, device, source=None, **options):
+def calls_ahead(transform, device):
     """At each batch, how many later ones have been transformed."""
     calls = []
 
@@ -294,7 +295,7 @@ def calls_ahead(transform, device, source=None, **options):
         calls.append(None)
         return transform(batch)
 
-    loader = PrefetchLoader(source or [torch.ones(2, 2)] * 3, device, transform=counted, **options)
+    loader = PrefetchLoader([torch.ones(2, 2)] * 3, device, transform=counted)
     return [len(calls) - number for number, _ in enumerate(loader, 1)]
 
 
@@ -308,11 +309,13 @@ NEW_RESULTS = {
 @pytest.mark.parametrize("transform", NEW_RESULTS.values(), ids=NEW_RESULTS)
 def test_a_transform_that_keeps_nothing_runs_ahead(transform, accelerator):
     assert calls_ahead(transform, accelerator) == [1, 1, 0]
+    [batch] = PrefetchLoader([ones := torch.ones(2, 2)], accelerator, transform=transform)
+    assert type(batch) is type(transform(ones))
 
 
-def test_so_does_one_that_passes_on_a_field_in_an_arrays_memory(accelerator):
-    source = [(torch.ones(2), np.ones(2))] * 3
-    assert calls_ahead(lambda batch: batch, accelerator, source, keep_on_cpu=[1]) == [1, 1, 0]
+def test_a_transform_is_not_taken_to_keep_the_memory_that_it_is_given():
+    labels = torch.frombuffer(bytearray(8), dtype=torch.long)  # as a worker's arrive
+    assert call_for_own_tensors(torch.atleast_2d, labels, [labels])[1] is not None
 
 
 def test_the_copies_stay_ahead_of_a_transform_that_waits(sim):
@@ -365,7 +368,7 @@ def with_attribute(tensor):
 
 
 def test_a_tensor_in_an_attribute_is_not_reused_early(accelerator, delay):
-    source, spans = [filled(number, SHAPE) for number in range(9)], []
+    source, spans = (filled(number, SHAPE) for number in range(9)), []
     for batch in PrefetchLoader(source, accelerator, transform=lambda x: with_attribute(x + 0)):
         delay(3)
         spans.append(span(batch.tensor))
@@ -378,6 +381,10 @@ class Holder:
         self.tensor = tensor
 
 
+def innermost(value):
+    return innermost(value.tensor) if hasattr(value, "tensor") else value
+
+
 # What a transform keeps, and what it returns.
 KEEPING = {
     "the input": lambda batch: (batch["x"], batch["x"]),
@@ -385,6 +392,7 @@ KEEPING = {
     "an input that it has taken out": lambda batch: 2 * (batch.pop("x"),),
     "a tensor in an object": lambda batch: (new := batch["x"] + 0, Holder(new)),
     "one in an attribute": lambda batch: (new := batch["x"] + 0, with_attribute(new)),
+    "an object in one": lambda batch: (new := batch["x"] + 0, with_attribute(Holder(new))),
     "a parameter": lambda batch: 2 * (torch.nn.Parameter(batch["x"] + 0, requires_grad=False),),
     "one with a gradient": lambda batch: (new := batch["x"] + 0, new.requires_grad_()),
 }
@@ -403,7 +411,7 @@ def test_a_transform_may_write_to_what_it_has_kept(keep, is_inference, accelerat
     earlier, source = [], [{"x": torch.full((1,), float(n))} for n in range(4)]
     with torch.inference_mode(is_inference):
         loader = PrefetchLoader(source, accelerator, transform=transform)
-        assert [getattr(batch, "tensor", batch).item() for batch in loader] == [0, 1, 2, 3]
+        assert [innermost(batch).item() for batch in loader] == [0, 1, 2, 3]
 
 
 def test_a_transform_may_return_an_array_that_it_refills(accelerator):

@@ -6,6 +6,7 @@ import os
 import random
 import threading
 from collections import deque
+from dataclasses import replace
 from functools import cache, partial
 from types import SimpleNamespace
 
@@ -16,6 +17,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset
 
 from prefetch import PrefetchLoader
 from prefetch.resume import plain
+from prefetch.resume.format import decode, encode
 from prefetch.resume.reseeding import is_reseeded
 from tests.resume.test_dataset_rngs import WORKERS, resumed_and_plain
 from tests.resume.test_workers import read
@@ -191,6 +193,16 @@ def test_without_strict_such_a_dataset_seeds_as_in_a_new_run():
     assert seen == expected
 
 
+def test_a_state_of_an_earlier_release_is_not_refused_for_it():
+    def build():
+        return PrefetchLoader(DataLoader(Seeding(InASet, "once", "global"), 2), "cpu")
+
+    list(loader := build())
+    old = replace(decode(loader.state_dict(), 0), is_old=True)
+    (resumed := build()).load_state_dict(encode(old, 0))
+    assert len(list(resumed)) == 6
+
+
 @pytest.mark.parametrize("place", [*PLACES, InASet])
 def test_in_a_worker(place):
     def make():
@@ -273,6 +285,13 @@ def test_what_a_dataset_keeps_within_an_epoch_is_not_disturbed(load):
     assert outcome(lambda: DataLoader(Loading(load), 3, shuffle=True), None) == "same"
 
 
+def drawing_once(dataset, index):
+    """Draws only as it first meets a sample, beside a seeding for each."""
+    if not first_of_its_class(dataset, index):
+        random.random()
+    return np.random.seed(index) or 0
+
+
 def for_each_process(dataset, index, key=None):
     return dataset.rngs.setdefault(key or os.getpid(), random.Random(0)).random()
 
@@ -289,6 +308,10 @@ def for_each_process(dataset, index, key=None):
 )
 def test_other_ways_of_seeding(load, workers):
     assert outcome(lambda: DataLoader(Loading(load), 2, **workers), 3) == "same"
+
+
+def test_draws_that_a_second_load_leaves_out_are_no_seeding():
+    assert outcome(lambda: DataLoader(Loading(drawing_once), 3), None) == "same"
 
 
 def test_an_rng_that_is_kept_by_the_id_of_a_process_without_workers(monkeypatch):

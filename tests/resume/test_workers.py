@@ -216,11 +216,11 @@ def test_a_dataset_may_replace_numpys_generator():
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-@pytest.mark.parametrize("bits", ["PCG64", "SFC64"])
-def test_numpys_global_rng_may_have_another_generator(bits, workers):
+@pytest.mark.parametrize(("bits", "draw"), [("PCG64", np.random.randn), ("SFC64", np.random.rand)])
+def test_numpys_global_rng_may_have_another_generator(bits, draw, workers):
     def build(seed):
         np.random.set_bit_generator(getattr(np.random, bits)(seed))
-        source = DataLoader(range(7), num_workers=workers, collate_fn=lambda _: np.random.randn())
+        source = DataLoader(range(7), num_workers=workers, collate_fn=lambda _: draw())
         return PrefetchLoader(source, "cpu")
 
     before = np.random.get_bit_generator()
