@@ -60,7 +60,7 @@ class Issuer:
         if has_streams(stager.device):
             self.side = SideStream.borrow(stager.device, transform and transform.kind)
         self.looks_ahead = self.side is not None and depth > 0
-        self._transforms_early = self.looks_ahead  # until it may have kept a result
+        self._transforms_early = True  # until it has kept a result that cannot be cloned
         self._stager, self.device = stager, stager.device
         self._steps = steps
         has_work = steps or transform is not None or stager.keeps_layout
@@ -118,21 +118,26 @@ class Issuer:
         batch, tensors = rebuild(tree, inputs, leaves, self.device)
         if self.transform is None or not is_transformed:
             return Issued(batch, tensors)
-        if self._transforms_early:
-            result, own = call_for_own_tensors(partial(self.transform, index=index), batch, tensors)
-            self._transforms_early = own is not None
-            return _as_it_is(result) if own is None else Issued(result, own)
-        if self.side is None:
-            return Issued(self.transform(batch, index), ())
-        return Issued(batch, tensors, awaits_transform=True)
+        if self.side is not None and not self._transforms_early:
+            return Issued(batch, tensors, awaits_transform=True)
+        return self._transform(batch, tensors, index)
 
     def finish(self, issued: Issued, index: int) -> Issued:
         """Transform a batch that is due. An earlier call might have overwritten the last result."""
-        assert self.side is not None and self.transform is not None
+        assert self.side is not None
         with self.side as side:
             side.wait_for(side.caller)  # The last step may still be reading that result.
             with self.meter.transform:
-                return _as_it_is(self.transform(issued.batch, index))
+                return self._transform(issued.batch, issued.tensors, index)
+
+    def _transform(self, batch: Any, tensors: Sequence[Tensor], index: int) -> Issued:
+        assert self.transform is not None
+        batch, own = call_for_own_tensors(partial(self.transform, index=index), batch, tensors)
+        if own is not None:
+            return Issued(batch, own)
+        self._transforms_early = False
+        tree = take_apart(batch, owned=True)
+        return Issued(batch, tree.leaves, hides_parts(tree))
 
     def close(self) -> None:
         if self.transform is not None:
@@ -141,12 +146,6 @@ class Issuer:
             self.side.release(in_flight=0)
             self.side.give_back()
         self._stager.shared = None  # last, as this may free the buffers that those copies read
-
-
-def _as_it_is(result: Any) -> Issued:
-    """A result of `transform` as it is, with the tensors that can be found in it."""
-    tree = take_apart(result, owned=True)
-    return Issued(result, tree.leaves, hides_parts(tree))
 
 
 def _inputs_for_custom_to(

@@ -1,5 +1,6 @@
 """Restores a dataset's RNGs, also those that it makes or seeds only as it loads."""
 
+import copy
 import os
 import threading
 from collections.abc import Callable, Mapping
@@ -59,6 +60,7 @@ class RestoredRngs(DatasetRngs):
         self._unclear: Paths = set()  # the saved flags that the loop may have reset
         self._moved: dict[Path, Path] = {}  # the RNGs that are kept under another id now
         self._is_first = False  # the next batch is this process's first since the resume
+        self._suspect: tuple[Any, States] | None = None  # its indices and start, if it has seeded
 
     def check_next_batch(self) -> None:
         """Have `fetch` look for a seeding that no flag shows."""
@@ -122,16 +124,36 @@ class RestoredRngs(DatasetRngs):
     @property
     def is_behind(self) -> bool:
         """Whether the saved run may have set up more than this one, so that `fetch` is needed."""
-        return bool(self._is_first or self._awaited or self._saved_flags)
+        return bool(self._is_first or self._suspect or self._awaited or self._saved_flags)
 
     def fetch(self, load: Load, indices: Any) -> Any:
         """Load a batch, with the draws that the saved run would have made."""
-        if not self.is_behind:
-            return load(indices)
-        is_first, self._is_first = self._is_first, False
-        return self._fetch(load, indices, is_first)
+        if self._is_first or self._suspect:
+            return self._fetch_and_check(load, indices)
+        return self._fetch(load, indices) if self.is_behind else load(indices)
 
-    def _fetch(self, load: Load, indices: Any, is_first: bool = False) -> Any:
+    def _fetch_and_check(self, load: Load, indices: Any) -> Any:
+        """Raise at the second batch if the first has seeded an RNG once, and no flag shows that.
+
+        To load the first one again at once would disturb each dataset that seeds for every sample.
+        """
+        suspect, self._suspect, self._is_first = self._suspect, None, False
+        start, flags = self._states(), self._look()[1]
+        attempt, end = _Attempt(partial(self._fetch, load), indices), self._states()
+        if suspect is None:
+            if flags == self._look()[1] and _has_seeded(start, end):
+                self._suspect = copy.copy(indices), start
+        elif not _has_seeded(start, end):
+            indices, start = suspect
+            self._set_states(start)
+            seeds_again = _has_seeded(start, self._outcome_of(load, indices))
+            self._set_states(end)
+            if not seeds_again:
+                attempt.discard()
+                raise UnclearSetup.because("the dataset seeded an RNG, and no variable shows when")
+        return attempt.result()
+
+    def _fetch(self, load: Load, indices: Any) -> Any:
         """Load a batch. If that sets up what the saved run had, set the RNGs, and load it again.
 
         A setup that is due in that run too, as for a new epoch, would not happen again. So if the
@@ -141,51 +163,33 @@ class RestoredRngs(DatasetRngs):
         known, before = self._look()
         if self._saved_flags.items() <= before.items() and not self._awaited:
             self._saved_flags = {}
-            if not is_first:
-                return load(indices)
-        start, attempt = self._states(), _Attempt(load, indices)
+            return load(indices)
+        start, first = self._states(), _Attempt(load, indices)
         self._follow_own_id(known)
         saved, (repeated, doubts) = self._saved_flags, self._sort_changes(known, before)
         has_moved = any(type(saved.get(path)) is int for path in doubts)
-        outcome = self._states() if repeated or has_moved or is_first else start
+        has_moved = has_moved and not self._only_counts(doubts, before, len(_singly(indices)))
+        outcome = self._states() if repeated or has_moved else start
         # A further load disturbs what a dataset keeps, such as a count or a buffer of samples.
-        if not repeated and (
-            self._only_counts(doubts, before, len(_singly(indices)))
-            or not any(is_reseeded(start[rng], outcome[rng]) for rng in start.keys() & outcome)
-        ):
+        if not (repeated or _has_seeded(start, outcome)):
             self._await_none_that_exists()
-            return attempt.result()
+            return first.result()
         settled, seeding, resumes_one = self._try_singly(load, indices, doubts, saved)
-        repeated, doubts, reason = repeated or resumes_one, doubts - settled, None
-        if not (repeated or doubts) and is_first:
-            reason = self._hidden_seeding(load, indices, start, outcome)
-        elif repeated and (self.is_strict or not doubts):
-            attempt.discard()
-            self._set_states(start)
-            attempt = _Attempt(partial(self._fetch, load), indices)
-            reason = _doubt_that_matters(doubts, seeding, outcome, self._states())
-            outcome = self._states()
-        if reason is not None:
-            attempt.discard()
-            raise UnclearSetup.because(reason)
-        self._set_states(outcome)
-        return attempt.result()
-
-    def _hidden_seeding(self, load: Load, indices: Any, start: States, end: States) -> str | None:
-        """Words for a seeding that a batch, or its first sample, makes only when first loaded."""
-
-        def outcome_of(part: Any) -> States:
-            self._set_states(start)
-            return self._outcome_of(load, part)
-
-        sample = _singly(indices)[0]
-        loads = (outcome_of(sample), outcome_of(sample)), (end, outcome_of(indices))
-        for first, second in loads:
-            for rng in start.keys() & first.keys() & second.keys():
-                is_other = first[rng] != second[rng] and is_reseeded(start[rng], first[rng])
-                if is_other and not is_reseeded(start[rng], second[rng]):
-                    return f"the dataset seeds an RNG ({name_of(rng)}), and no variable shows when"
-        return None
+        repeated, doubts = repeated or resumes_one, doubts - settled
+        if not repeated or (doubts and not self.is_strict):
+            self._set_states(outcome)
+            return first.result()
+        first.discard()
+        self._set_states(start)
+        second = _Attempt(partial(self._fetch, load), indices)
+        differing = [rng for rng, state in self._states().items() if state != outcome.get(rng)]
+        for path in sorted(doubts, key=name_of):
+            if path in seeding or any(
+                rng in _GLOBALS or holds(path[:-1], rng) for rng in differing
+            ):
+                second.discard()
+                raise UnclearSetup.because(f"the dataset may seed anew as it sets {path[-1]}")
+        return second.result()
 
     def _sort_changes(self, known: Mapping[Path, Any], before: Flags) -> tuple[bool, Paths]:
         """Whether a load has repeated a setup of the saved run, and what else it has changed."""
@@ -209,10 +213,11 @@ class RestoredRngs(DatasetRngs):
                 self._awaited[path] = self._awaited.pop(earlier[-1])
 
     def _only_counts(self, doubts: Paths, before: Flags, samples: int) -> bool:
-        """Whether these flags have counted the samples, and so explain any seeding."""
+        """Whether these flags have only counted the samples."""
         after = self._look()[1]
-        counts = (type(n := before.get(p)) is int and after[p] == n + samples for p in doubts)
-        return bool(doubts) and all(counts)
+        return all(
+            type(n := before.get(path)) is int and after[path] == n + samples for path in doubts
+        )
 
     def _try_singly(
         self, load: Load, indices: Any, doubts: Paths, saved: Flags
@@ -298,13 +303,8 @@ class _Attempt:
         self._batch = self._error = None
 
 
-def _doubt_that_matters(doubts: Paths, seeding: Paths, first: States, second: States) -> str | None:
-    """Words for a flag that may stand for a seeding of RNGs which two loads have left unlike."""
-    differing = [rng for rng in second if second[rng] != first.get(rng)]
-    for path in sorted(doubts, key=name_of):
-        if path in seeding or any(rng in _GLOBALS or holds(path[:-1], rng) for rng in differing):
-            return f"the dataset may seed anew as it sets {path[-1]}"
-    return None
+def _has_seeded(before: States, after: States) -> bool:
+    return any(is_reseeded(before[rng], after[rng]) for rng in before.keys() & after)
 
 
 def _singly(indices: Any) -> list[Any]:

@@ -35,26 +35,34 @@ def take_or_clone(tensor: Tensor) -> Tensor:
 def call_for_own_tensors(
     call: Callable[[Any], Any], batch: Any, tensors: Iterable[Tensor]
 ) -> tuple[Any, list[Tensor] | None]:
-    """`call(batch)`, and its tensors if `call` is sure to have kept none of their memory.
+    """`call(batch)`, with a clone of each plain tensor whose memory `call` may have kept.
 
-    `tensors` are those of `batch`. A storage's count of users tells, once each side has objects of
-    its own. Version counters would miss a CUDA graph's writes.
+    Also returns its tensors, unless it holds others that `call` may have kept. `tensors` are those
+    of `batch`. A storage's count of users tells, as version counters miss a CUDA graph's writes.
     """
     # The users that each storage has if `call` keeps none: these, and the result's.
     users = Counter({_memory(one): other_users(one) + 1 for one in filter(is_dense, tensors)})
     given = set(users)
-    result = call(_with_new_objects(take_apart(batch, raw=True))[0])
-    tree = take_apart(result, raw=True)
-    if hides_parts(tree) or not all(map(is_dense, tree.leaves)):
-        return result, None
+    tree = take_apart(call(_with_new_objects(take_apart(batch, raw=True))[0]), raw=True)
+    is_known = not hides_parts(tree) and all(map(is_dense, tree.leaves))
     result, leaves = _with_new_objects(tree)
-    del tree
-    users.update(map(_memory, leaves))
-    for leaf in leaves:
-        is_counted = (memory := _memory(leaf)) in given or _owns_memory(leaf)
-        if not is_counted or other_users(leaf) >= users[memory]:
-            return result, None
-    return result, leaves
+    del tree  # and with it the objects that `call` has returned
+    users.update(map(_memory, leaves := list(filter(is_dense, leaves))))
+    kept = [
+        leaf
+        for leaf in leaves
+        if not (_memory(leaf) in given or _owns_memory(leaf))
+        or other_users(leaf) >= users[_memory(leaf)]
+    ]
+    if kept:
+        # The host would clone a pinned one before a copy from the device has arrived.
+        clones = {
+            id(one): clone_tensor(one) for one in kept if not (one.is_cpu and one.is_pinned())
+        }
+        is_known &= len(clones) == len(kept)
+        tree = take_apart(result, raw=True)
+        result = tree.build(leaves := [clones.get(id(leaf), leaf) for leaf in tree.leaves])
+    return result, leaves if is_known else None
 
 
 def _with_new_objects(tree: Tree) -> tuple[Any, list[Tensor]]:

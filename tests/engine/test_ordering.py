@@ -10,6 +10,7 @@ import torch
 from torchvision import tv_tensors
 
 from prefetch import PrefetchLoader
+from prefetch.batch.flat import take_apart
 from prefetch.device import device_module
 from prefetch.transfer.cloning import call_for_own_tensors
 from prefetch.transfer.stream import SideStream
@@ -272,31 +273,38 @@ REUSING = {
 
 @pytest.mark.parametrize("is_inference", [False, True])
 @pytest.mark.parametrize("write", REUSING.values(), ids=REUSING)
-def test_a_transform_may_reuse_its_output(write, is_inference, accelerator, delay):
+@pytest.mark.parametrize("depth", [0, 2])
+def test_a_transform_may_reuse_its_output(depth, write, is_inference, device):
+    """The loop may hold several batches, as Accelerate's and the Trainers' loops do."""
     with torch.inference_mode(is_inference):
-        constant, output = (torch.ones(1, device=accelerator) for _ in range(2))
+        constant, output = (torch.ones(1, device=device) for _ in range(2))
         source = [torch.full((1,), float(n)) for n in range(5)]
 
         def transform(batch):
             return {"parts": [write(batch, output), constant], "input": batch}
 
-        sums = []
-        for batch in PrefetchLoader(source, accelerator, transform=transform):
-            delay(3)
-            sums.append(sum(batch["parts"]))
-    assert [each.item() for each in sums] == [2, 3, 4, 5, 6]
+        batches = list(PrefetchLoader(source, device, transform=transform, depth=depth))
+    assert [sum(batch["parts"]).item() for batch in batches] == [2, 3, 4, 5, 6]
 
 
-def calls_ahead(transform, device):
-    """At each batch, how many later ones have been transformed."""
-    calls = []
+def test_it_may_reuse_one_that_cannot_be_cloned_once_the_step_has_ended(accelerator, delay):
+    output, spans = filled(0).to(accelerator), []
+    source = list(map(filled, range(6)))
+    for batch in PrefetchLoader(source, accelerator, transform=lambda x: Holder(output.copy_(x))):
+        delay(3)
+        spans.append(span(batch.tensor))
+    assert are_counting(spans)
 
-    def counted(batch):
-        calls.append(None)
-        return transform(batch)
 
-    loader = PrefetchLoader([torch.ones(2, 2)] * 3, device, transform=counted)
-    return [len(calls) - number for number, _ in enumerate(loader, 1)]
+def test_it_may_reuse_a_pinned_output(accelerator):
+    def transform(batch):
+        return output.copy_(batch, non_blocking=True)
+
+    output, spans = filled(9).pin_memory(), []
+    for batch in PrefetchLoader(list(map(filled, range(4))), accelerator, transform=transform):
+        device_module(accelerator).synchronize()
+        spans.append(span(batch))
+    assert are_counting(spans)
 
 
 NEW_RESULTS = {
@@ -307,34 +315,42 @@ NEW_RESULTS = {
 
 
 @pytest.mark.parametrize("transform", NEW_RESULTS.values(), ids=NEW_RESULTS)
-def test_a_transform_that_keeps_nothing_runs_ahead(transform, accelerator):
-    assert calls_ahead(transform, accelerator) == [1, 1, 0]
-    [batch] = PrefetchLoader([ones := torch.ones(2, 2)], accelerator, transform=transform)
-    assert type(batch) is type(transform(ones))
+def test_new_results_are_made_ahead_and_not_cloned(transform, accelerator):
+    def described(batch):
+        return [(type(leaf), leaf.data_ptr()) for leaf in take_apart(batch).leaves]
+
+    def noting(batch):
+        made.append(described(result := transform(batch)))
+        return result
+
+    made, loader = [], PrefetchLoader([torch.ones(2, 2)] * 3, accelerator, transform=noting)
+    seen = [(described(batch), len(made)) for batch in loader]
+    assert seen == list(zip(made, [2, 3, 3], strict=True))
 
 
 def test_a_transform_is_not_taken_to_keep_the_memory_that_it_is_given():
     labels = torch.frombuffer(bytearray(8), dtype=torch.long)  # as a worker's arrive
-    assert call_for_own_tensors(torch.atleast_2d, labels, [labels])[1] is not None
+    result, _ = call_for_own_tensors(torch.atleast_2d, labels, [labels])
+    assert result.data_ptr() == labels.data_ptr()
 
 
 def test_the_copies_stay_ahead_of_a_transform_that_waits(sim):
     output, source = torch.zeros(filled(0).shape, device="sim"), list(map(filled, range(4)))
     sim.clear_logs()
-    loader = PrefetchLoader(source, "sim", transform=output.copy_)
+    loader = PrefetchLoader(source, "sim", transform=lambda batch: Holder(output.copy_(batch)))
     assert [len(sim.copies) for _ in loader] == [2, 3, 4, 4]
 
 
 def test_an_error_of_a_transform_that_waits_arrives_in_its_turn(accelerator):
     def transform(batch):
-        return output.copy_(batch + next(numbers) // next(numbers))
+        return Holder(batch + next(numbers) // next(numbers))
 
-    output, numbers = torch.zeros(1, device=accelerator), iter([1, 1, 1, 0, 6, 2])
+    numbers = iter([1, 1, 1, 0, 6, 2])
     batches = iter(PrefetchLoader([torch.ones(1)] * 4, accelerator, transform=transform))
-    assert next(batches).item() == 2
+    assert next(batches).tensor.item() == 2
     with pytest.raises(ZeroDivisionError):
         next(batches)
-    assert next(batches).item() == 4
+    assert next(batches).tensor.item() == 4
     with pytest.raises(RuntimeError, match="transform raised StopIteration"):
         next(batches)
 

@@ -178,7 +178,7 @@ def test_wherever_it_notes_that_it_has_seeded(place, occasion, rng):
 
 
 @pytest.mark.parametrize("rng", ["global", "own"])
-@pytest.mark.parametrize("occasion", OCCASIONS)
+@pytest.mark.parametrize("occasion", ["once", "process", "epoch"])
 @pytest.mark.parametrize("place", HIDING_PLACES)
 def test_a_seeding_that_no_flag_shows_is_refused(place, occasion, rng):
     seen = outcomes(lambda: DataLoader(Seeding(place, occasion, rng), 2))
@@ -275,21 +275,21 @@ def first_of_its_class(dataset, index):
     return float(index % 5 in dataset.used or bool(dataset.used.add(index % 5)))
 
 
+def seeding_and_mixing(dataset, index):
+    random.seed(np.random.randint(99))  # as for an image and its mask
+    return mixing(dataset, index)
+
+
 def seeding_by_a_count(dataset, index):
     dataset.count += 1
     return np.random.seed(dataset.count) or 0
 
 
-@pytest.mark.parametrize("load", [summing, mixing, first_of_its_class, seeding_by_a_count])
+@pytest.mark.parametrize(
+    "load", [summing, mixing, first_of_its_class, seeding_by_a_count, seeding_and_mixing]
+)
 def test_what_a_dataset_keeps_within_an_epoch_is_not_disturbed(load):
     assert outcome(lambda: DataLoader(Loading(load), 3, shuffle=True), None) == "same"
-
-
-def drawing_once(dataset, index):
-    """Draws only as it first meets a sample, beside a seeding for each."""
-    if not first_of_its_class(dataset, index):
-        random.random()
-    return np.random.seed(index) or 0
 
 
 def for_each_process(dataset, index, key=None):
@@ -310,8 +310,11 @@ def test_other_ways_of_seeding(load, workers):
     assert outcome(lambda: DataLoader(Loading(load), 2, **workers), 3) == "same"
 
 
-def test_draws_that_a_second_load_leaves_out_are_no_seeding():
-    assert outcome(lambda: DataLoader(Loading(drawing_once), 3), None) == "same"
+def test_a_dataset_that_seeds_for_some_samples():
+    def make():
+        return DataLoader(Loading(lambda _, index: index != 6 or random.seed(0) is None), 2)
+
+    assert outcomes(make) == {"same"}
 
 
 def test_an_rng_that_is_kept_by_the_id_of_a_process_without_workers(monkeypatch):
