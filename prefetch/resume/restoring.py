@@ -3,7 +3,7 @@
 import copy
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self
@@ -128,9 +128,10 @@ class RestoredRngs(DatasetRngs):
 
     def fetch(self, load: Load, indices: Any) -> Any:
         """Load a batch, with the draws that the saved run would have made."""
-        if self._is_first or self._suspect:
-            return self._fetch_and_check(load, indices)
-        return self._fetch(load, indices) if self.is_behind else load(indices)
+        if not self.is_behind:
+            return load(indices)
+        fetch = self._fetch_and_check if self._is_first or self._suspect else self._fetch
+        return fetch(load, list(indices) if isinstance(indices, Iterator) else indices)
 
     def _fetch_and_check(self, load: Load, indices: Any) -> Any:
         """Raise at the second batch if the first has seeded an RNG once, and no flag shows that.

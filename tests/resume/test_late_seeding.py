@@ -317,6 +317,17 @@ def test_a_dataset_that_seeds_for_some_samples():
     assert outcomes(make) == {"same"}
 
 
+def test_a_batch_sampler_may_yield_generators():
+    class Batches:
+        def __iter__(self):
+            return ((index + n for n in range(2)) for index in range(0, 12, 2))
+
+    def make():
+        return DataLoader(Seeding(InAnAttribute, "once", "own"), batch_sampler=Batches())
+
+    assert outcome(make, None) == outcome(make, 3) == "same"
+
+
 def test_an_rng_that_is_kept_by_the_id_of_a_process_without_workers(monkeypatch):
     def make():
         monkeypatch.setattr(os, "getpid", partial(int, next(ids)))

@@ -413,6 +413,19 @@ def test_a_later_block_warns_only_if_its_options_differ(photos):
     assert len(caught) == 1
 
 
+def test_a_batch_is_whole_although_a_resume_has_loaded_another_beside_it(photo_root):
+    def build():
+        dataset = folder(photo_root, training())
+        read, first = dataset.loader, dataset.samples[2][0]
+        dataset.loader = lambda path: (path == first and torch.manual_seed(0), read(path))[1]
+        return optimize(DataLoader(dataset, batch_size=2), "cpu", threads=2)
+
+    next(batches := iter(loader := build()))
+    state, rest = loader.state_dict(), list(batches)
+    (resumed := build()).load_state_dict(state)
+    assert_equal(list(resumed), rest)
+
+
 @pytest.mark.filterwarnings("error")
 def test_the_empty_rest_of_a_resumed_epoch_says_nothing_of_the_cache(photos):
     batches = iter(loader := optimize(photos(0), "cpu"))

@@ -175,10 +175,12 @@ class ImageExtension(Extension):
                 )
             finally:
                 session.end_batch()
-        batch = next(batches)
         if not session.overlaps:
-            return batch
-        copies, session.tensors.late_copies = session.tensors.late_copies, []
+            return next(batches)
+        try:
+            batch = next(batches)
+        finally:  # Those of a batch that has failed are dropped.
+            copies, session.tensors.late_copies = session.tensors.late_copies, []
         return Unfinished(batch, partial(self._finish, copies, session))
 
     def _finish(self, copies: collate.Copies, session: Session) -> None:

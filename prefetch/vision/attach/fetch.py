@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.data import IterableDataset
 
 from prefetch.vision.context import count, current, note_off
+from prefetch.vision.floats.collate import copy_all
 from prefetch.vision.floats.tensor import COMPILED
 from prefetch.vision.patching import Function, libraries
 from prefetch.vision.report import DATASET, STREAMED_BATCHES, Stopwatch
@@ -23,6 +24,10 @@ def fetch(original: Function, fetcher: Any, indices: Any) -> Any:
     session = current()
     if session.is_fetching:  # a DataLoader inside the dataset
         return original(fetcher, indices)
+    if copies := session.tensors.late_copies:  # A resume may load twice, and keep the first.
+        session.tensors.late_copies = []
+        session.images.jobs.finish()
+        copy_all(copies)
     libraries.catch_up()  # The dataset may have imported one since.
     # Counted on the fetcher, which is new in each epoch, also in a persistent worker.
     number = next(vars(fetcher).setdefault("prefetch_batches", itertools.count()))
@@ -31,7 +36,6 @@ def fetch(original: Function, fetcher: Any, indices: Any) -> Any:
     dataset, tensors = fetcher.dataset, session.tensors
     is_stream = isinstance(dataset, IterableDataset)
     tensors.begin_batch(dataset, fetcher.collate_fn)
-    tensors.late_copies.clear()  # those of a batch that has failed
     # What a stream holds are the samples of later batches, as in a shuffle buffer. And a strict
     # session would refuse a kept tensor as floats, when the dataset returns it again.
     tensors.realizes_kept = not (session.strict or is_stream)
