@@ -128,12 +128,12 @@ def set_rng_state(rng: Any, state: Any) -> None:
 
 def seed_python_and_numpy(seed: int) -> Callable[[], None]:
     """Seed their global RNGs with 63 bits. Returns a function that sets them back."""
-    python, numpy = python_state(python_memory()), numpy_state()
+    python, numpy = python_memory(), numpy_state()
     PYTHON_RNG.seed(seed)
     np.random.seed(seed >> 31)  # With the low bits, it would draw what torch does.
 
     def restore() -> None:
-        PYTHON_RNG.setstate(python)
+        set_python_memory(PYTHON_RNG, python)
         set_numpy_state(NUMPY_RNG, numpy)
 
     return restore
@@ -163,12 +163,15 @@ def python_memory(rng: random.Random = PYTHON_RNG) -> PythonMemory:
     return fields_of(rng, PYTHON_CORE).tobytes(), vars(rng)["gauss_next"]
 
 
+def set_python_memory(rng: random.Random, memory: PythonMemory) -> None:
+    fields, vars(rng)["gauss_next"] = memory
+    ctypes.memmove(id(rng) + object.__basicsize__, fields, len(fields))
+
+
 @lru_cache(maxsize=1)
 def python_state(memory: PythonMemory) -> tuple[Any, ...]:
     """What `random.getstate()` gave at the time of `python_memory`, in this process or a worker."""
-    rng = random.Random(0)
-    fields, vars(rng)["gauss_next"] = memory
-    ctypes.memmove(id(rng) + object.__basicsize__, fields, len(fields))
+    set_python_memory(rng := random.Random(0), memory)
     return rng.getstate()
 
 

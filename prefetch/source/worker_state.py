@@ -31,6 +31,7 @@ from prefetch.source.generators import (
     python_memory,
     python_state,
     set_numpy_state,
+    set_python_memory,
     torch_fields,
     torch_state,
     torch_state_from,
@@ -127,7 +128,7 @@ def quick(rng: Any) -> Any:
 
 
 def _python_rng(memory: PythonMemory) -> random.Random:
-    (rng := random.Random(0)).setstate(python_state(memory))
+    set_python_memory(rng := random.Random(0), memory)
     return rng
 
 

@@ -1,6 +1,5 @@
 """Tells whether the code that made a tensor may write to it again, and clones such a tensor."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -40,21 +39,12 @@ def call_for_own_tensors(
     Also returns its tensors, unless it holds others that `call` may have kept. `tensors` are those
     of `batch`. A storage's count of users tells, as version counters miss a CUDA graph's writes.
     """
-    # The users that each storage has if `call` keeps none: these, and the result's.
-    users = Counter({_memory(one): other_users(one) + 1 for one in filter(is_dense, tensors)})
-    given = set(users)
+    before = {_memory(one): other_users(one) + 1 for one in tensors if is_dense(one)}
     tree = take_apart(call(_with_new_objects(take_apart(batch, raw=True))[0]), raw=True)
-    is_known = not hides_parts(tree) and all(map(is_dense, tree.leaves))
     result, leaves = _with_new_objects(tree)
+    is_known = not hides_parts(tree) and all(map(is_dense, tree.leaves))
     del tree  # and with it the objects that `call` has returned
-    users.update(map(_memory, leaves := list(filter(is_dense, leaves))))
-    kept = [
-        leaf
-        for leaf in leaves
-        if not (_memory(leaf) in given or _owns_memory(leaf))
-        or other_users(leaf) >= users[_memory(leaf)]
-    ]
-    if kept:
+    if kept := _kept(leaves, before):
         # The host would clone a pinned one before a copy from the device has arrived.
         clones = {
             id(one): clone_tensor(one) for one in kept if not (one.is_cpu and one.is_pinned())
@@ -65,9 +55,22 @@ def call_for_own_tensors(
     return result, leaves if is_known else None
 
 
+def _kept(results: list[Tensor], before: dict[int, int]) -> list[Tensor]:
+    """Those whose storage has more users than it had `before`, and among the results."""
+    users, places = before.copy(), list(map(_memory, results))
+    for place in places:
+        users[place] = users.get(place, 0) + 1
+    return [
+        tensor
+        for tensor, place in zip(results, places, strict=True)
+        if other_users(tensor) >= users[place] or not (place in before or _owns_memory(tensor))
+    ]
+
+
 def _with_new_objects(tree: Tree) -> tuple[Any, list[Tensor]]:
-    new = {id(leaf): _new_object(leaf) if is_dense(leaf) else leaf for leaf in tree.leaves}
-    return tree.build([new[id(leaf)] for leaf in tree.leaves]), list(new.values())
+    """The batch with a new object for each plain tensor, and these objects."""
+    new = {id(leaf): _new_object(leaf) for leaf in tree.leaves if is_dense(leaf)}
+    return tree.build([new.get(id(leaf), leaf) for leaf in tree.leaves]), list(new.values())
 
 
 def _memory(tensor: Tensor) -> int:
