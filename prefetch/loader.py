@@ -144,16 +144,12 @@ class PrefetchLoader(Generic[Batch]):
             scaling=normalize.has_arithmetic,
             keeps_arrays=extension.keeps_arrays and not normalizing and transform is None,
         )
-        seeded = None
-        if transform is not None:
-            is_on_thread = bool(background) and not traits.has_workers(loader)
-            seeded = SeededTransform(transform, seed, device, is_beside_source=is_on_thread)
         self._engine = Engine(
             source,
             device,
             fields,
             [*extension.steps, NormalizeImages(normalize)] if normalizing else extension.steps,
-            seeded,
+            None if transform is None else SeededTransform(transform, seed, device),
             FastPaths(device, normalize if normalizing else None, extension),
             depth,
             background,

@@ -5,12 +5,13 @@ the first two treat every subclass and dataclass that nobody registered as a lea
 constructors, refuses frozen dataclasses, and is several times too slow.
 """
 
+import datetime
 import enum
 import numbers
 import os
+import uuid
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -31,6 +32,7 @@ _STRINGS = frozenset([str])
 
 _ATOMS = (
     *(str, bytes, bytearray, numbers.Number, type(None), os.PathLike, enum.Enum, range),
+    *(datetime.date, datetime.time, datetime.timedelta, uuid.UUID, slice, type, weakref.ref),
     *(np.generic, torch.Size, torch.dtype, torch.device),
 )
 # What a type is, where it is not a container with an opener.
@@ -211,7 +213,9 @@ class Tree:
         if raw or array.dtype.kind in "SUTO":
             # Copied, as the source may refill it while this batch waits.
             node.children[key] = Node(array, array.copy("K"))
-            self.hides_parts |= array.dtype.hasobject
+            if array.dtype.hasobject:
+                is_plain = all(_kinds[type(item)] is _ATOM for item in array.flat)
+                self.hides_parts |= array.dtype.kind != "O" or not is_plain
         elif is_numeric(array):
             node.children[key] = len(self.leaves)
             self.leaves.append(from_array(array))
@@ -220,10 +224,13 @@ class Tree:
             self.hides_parts = True
 
 
-def hides_parts(tree: Tree) -> bool:
-    """Whether there may be tensors besides its leaves, also in the attributes of one."""
-    attributes = map(partial(Tree, raw=True), filter(None, map(vars, tree.leaves)))
-    return tree.hides_parts or any(one.leaves or one.hides_parts for one in attributes)
+_EMPTY = Tree(None)
+
+
+def in_attributes(tree: Tree) -> Tree:
+    """The tree of what its tensors hold in their attributes, as MONAI's do."""
+    attributes = [*filter(None, map(vars, tree.leaves))]
+    return Tree(attributes, raw=True) if attributes else _EMPTY
 
 
 def _holds_tensors(value: object) -> bool:

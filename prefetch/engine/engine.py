@@ -52,13 +52,13 @@ class Engine:
 
     def __post_init__(self) -> None:
         self.pinned = BufferPool(self.depth + COPIES_IN_FLIGHT, pinned=True)
+        has_transform = self.transform is not None
         needs_seeds = self.transform is not None and self.transform.seed is None
-        self.progress = Progress(self.source.loader, needs_seeds=needs_seeds)
-        self.sharing = Sharing(self.source.loader, self.device)
-        self.fast_paths.depth, self.fast_paths.has_transform = (
-            self.depth,
-            self.transform is not None,
+        self.progress = Progress(
+            self.source.loader, has_transform=has_transform, needs_seeds=needs_seeds
         )
+        self.sharing = Sharing(self.source.loader, self.device, has_transform=has_transform)
+        self.fast_paths.depth, self.fast_paths.has_transform = self.depth, has_transform
         self.stats = Stats(self.fast_paths)
         self.unread_iterators = self.source.kept.unread_iterators
         self.one_shot_epoch: Epoch | None = None

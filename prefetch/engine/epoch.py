@@ -88,6 +88,8 @@ class Epoch:
                 item.issued = issuer.finish(item.issued, self.next_index - 1)
             except Exception as error:
                 item.issued, item.error = NOTHING, _not_an_end(error)
+        if item.issued.may_be_kept or item.issued.rngs_before:
+            self._progress.transforms_late = True
         following, before_next = None, {}
         if self._is_one_ahead and item.error is None:
             before_next = self._progress.snapshots.before_a_batch(issuer.device)
@@ -103,6 +105,8 @@ class Epoch:
             next(self._detached)
             if self._ahead is not None and self._ahead.error is not None:
                 _clear_calling_frames(self._ahead.error)
+            elif self._ahead is not None and not before_next:
+                before_next = self._ahead.issued.rngs_before or {}
         meter.step_began(item.error is None)
         # Last, or a state saved after an interrupt of the read above would count this batch.
         self._position.before_next = before_next
@@ -114,7 +118,7 @@ class Epoch:
         if not (states := self._position.before_next):
             return self._issue(self.reader.get())
         generators = Generators(device=self._issuer.device)
-        with generators.kept():
+        with generators.kept(states):
             generators.set(states)
             return self._issue(self.reader.get())
 
@@ -126,7 +130,9 @@ class Epoch:
             return item
         self.next_index += 1
         try:
-            item.issued = self._issuer.issue(staged, self.next_index - 1)
+            item.issued = self._issuer.issue(
+                staged, self.next_index - 1, self._progress.transforms_late
+            )
         except Exception as error:
             try:  # the error waits for its turn, after the batches before it
                 return replace(item, error=_not_an_end(error))

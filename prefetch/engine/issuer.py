@@ -12,12 +12,13 @@ from prefetch.batch.custom_to import rebuild
 from prefetch.batch.fields import is_empty
 from prefetch.batch.flat import take_apart
 from prefetch.batch.leaves import is_dense
-from prefetch.batch.tree import hides_parts
+from prefetch.batch.tree import in_attributes
 from prefetch.buffers import lasting_bytes
 from prefetch.device import has_streams
 from prefetch.engine.randomness import SeededCalls
 from prefetch.extension import Step
 from prefetch.normalize import Normalize
+from prefetch.source.generators import RngStates, watch_python_and_numpy
 from prefetch.stats.meter import Meter
 from prefetch.subclass import like, plain
 from prefetch.transfer.cloning import call_for_own_tensors
@@ -27,12 +28,19 @@ from prefetch.transfer.stream import SideStream
 
 @dataclass(slots=True, eq=False)
 class Issued:
-    """A finished batch, whose work on the side stream may still be queued."""
+    """A finished batch, whose work on the side stream may still be queued.
+
+    Attributes:
+        may_be_kept: Whether the next call of `transform` might overwrite a part of it.
+        rngs_before: The earlier states of the loop's RNGs that `transform` has drawn from.
+    """
 
     batch: Any
     tensors: Sequence[Tensor]
     has_hidden: bool = False  # `transform` returned objects that cannot be looked into
     awaits_transform: bool = False  # see `Issuer.finish`
+    may_be_kept: bool = False
+    rngs_before: RngStates | None = None
 
 
 NOTHING = Issued(None, ())
@@ -60,13 +68,12 @@ class Issuer:
         if has_streams(stager.device):
             self.side = SideStream.borrow(stager.device, transform and transform.kind)
         self.looks_ahead = self.side is not None and depth > 0
-        self._transforms_early = True  # until it has kept a result that cannot be cloned
         self._stager, self.device = stager, stager.device
         self._steps = steps
         has_work = steps or transform is not None or stager.keeps_layout
         self._is_idle = stager.device.type == "cpu" and not has_work
 
-    def issue(self, staged: Staged, index: int) -> Issued:
+    def issue(self, staged: Staged, index: int, transforms_late: bool) -> Issued:
         """Queue the batch's copies and its work. `index` seeds `transform`."""
         if self._is_idle and not staged.tree.has_custom_to and all(map(_is_cpu, staged.leaves)):
             return Issued(staged.tree.build(staged.leaves), ())
@@ -76,7 +83,7 @@ class Issuer:
                 leaves, moved = staged.send(self.device)
             meter.bytes += moved
             with meter.transform:
-                return self._compute(staged, leaves, index)
+                return self._compute(staged, leaves, index, transforms_late=False)
         with side:
             side.release()
             shared = stager.shared
@@ -95,13 +102,15 @@ class Issuer:
             meter.bytes += moved
             if staged.resident:  # kernels on that stream may still be writing them
                 side.wait_for(staged.producer, staged.leaves)
-            if staged.resident or (self.transform is not None and self._transforms_early):
+            if staged.resident or (self.transform is not None and not transforms_late):
                 # These may read what the caller has computed. The copies above did not wait.
                 side.wait_for(side.caller)
             with meter.transform:
-                return self._compute(staged, leaves, index)
+                return self._compute(staged, leaves, index, transforms_late)
 
-    def _compute(self, staged: Staged, leaves: list[Tensor], index: int) -> Issued:
+    def _compute(
+        self, staged: Staged, leaves: list[Tensor], index: int, transforms_late: bool
+    ) -> Issued:
         """Run the steps on the arrived tensors, rebuild the batch, and transform it."""
         tree = staged.tree
         if staged.resident:
@@ -116,28 +125,30 @@ class Issuer:
             _make_contiguous(leaves, arrived)
         is_transformed = self.transform is not None and not is_empty(tree)
         batch, tensors = rebuild(tree, inputs, leaves, self.device)
-        if self.transform is None or not is_transformed:
+        if not is_transformed:
             return Issued(batch, tensors)
-        if self.side is not None and not self._transforms_early:
+        if transforms_late:
             return Issued(batch, tensors, awaits_transform=True)
         return self._transform(batch, tensors, index)
 
     def finish(self, issued: Issued, index: int) -> Issued:
-        """Transform a batch that is due. An earlier call might have overwritten the last result."""
+        """Transform a batch that is due, as the loop could tell an earlier call."""
         assert self.side is not None
         with self.side as side:
-            side.wait_for(side.caller)  # The last step may still be reading that result.
+            side.wait_for(side.caller)  # The last step may still be reading the last result.
             with self.meter.transform:
                 return self._transform(issued.batch, issued.tensors, index)
 
     def _transform(self, batch: Any, tensors: Sequence[Tensor], index: int) -> Issued:
         assert self.transform is not None
+        rngs_before = watch_python_and_numpy()
         batch, own = call_for_own_tensors(partial(self.transform, index=index), batch, tensors)
-        if own is not None:
-            return Issued(batch, own)
-        self._transforms_early = False
-        tree = take_apart(batch, owned=True)
-        return Issued(batch, tree.leaves, hides_parts(tree))
+        issued = Issued(batch, own or (), may_be_kept=own is None, rngs_before=rngs_before())
+        if own is None and self.side is not None:
+            inner = in_attributes(tree := take_apart(batch, owned=True))
+            issued.tensors = tree.leaves + inner.leaves
+            issued.has_hidden = tree.hides_parts or inner.hides_parts
+        return issued
 
     def close(self) -> None:
         if self.transform is not None:

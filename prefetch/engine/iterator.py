@@ -128,7 +128,7 @@ class LoaderIterator:
         source, progress = engine.source, engine.progress
         if (saved := progress.pending) is not None:
             source.forget_workers()  # which have drawn what the saved run's had not
-            self._is_resumed = True
+            source.kept.workers_epoch, self._is_resumed = saved.workers_epoch, True
         if saved is not None and progress.will_resume():
             with Generators(device=engine.device).kept([DEVICE]):  # A replay may draw there.
                 workers, position = Resumption(source, progress, saved).resume()
@@ -142,6 +142,8 @@ class LoaderIterator:
                 worker_rngs = saved.worker_rngs
             progress.snapshots.dataset_rngs.begin_epoch()
             workers, position = self._open_new_epoch(worker_rngs)
+        if not position.warm:
+            source.kept.workers_epoch = progress.dataset_epoch()
         get_state = progress.opened(position, workers)
         if source.bookmark is not None:
             source.bookmark.get_state = get_state

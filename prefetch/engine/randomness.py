@@ -10,27 +10,15 @@ import torch
 from prefetch.device import device_module, rank_and_world_size
 from prefetch.resume.position import Position
 from prefetch.resume.progress import Progress
-from prefetch.source.generators import hashed, new_seed, seed_python_and_numpy
+from prefetch.source.generators import hashed, new_seed
 
 
 class SeededTransform:
-    """A loader's `transform`, with its `seed=`. It lives as long as the loader.
+    """A loader's `transform`, with its `seed=`. It lives as long as the loader."""
 
-    Attributes:
-        is_beside_source: Whether a thread runs the source's code during its calls.
-    """
-
-    def __init__(
-        self,
-        call: Callable[[Any], Any],
-        seed: int | None,
-        device: torch.device,
-        *,
-        is_beside_source: bool,
-    ) -> None:
+    def __init__(self, call: Callable[[Any], Any], seed: int | None, device: torch.device) -> None:
         self.call = call
         self.seed = seed
-        self.is_beside_source = is_beside_source
         self._device = device
 
     @cached_property
@@ -55,9 +43,9 @@ class SeededTransform:
 
 
 class SeededCalls:
-    """Calls a transform with the global RNGs seeded for the batch, and then restores them.
+    """Calls a transform with torch's generators seeded for the batch, and then restores them.
 
-    Whether a batch is issued early or late can then not change any draw. One serves one
+    Whether a batch is issued early or late can then not reorder the model's draws. One serves one
     epoch, on the loop's thread.
     """
 
@@ -74,16 +62,12 @@ class SeededCalls:
         return getattr(call, "__code__", None) or type(call)
 
     def __call__(self, batch: Any, index: int) -> Any:
-        transform, seed = self.transform, hashed(repr((*self.key, index)).encode())
-        saved = transform.swap.seed(seed)
-        # The source's thread may be drawing from those two.
-        restore = None if transform.is_beside_source else seed_python_and_numpy(seed)
+        swap = self.transform.swap
+        saved = swap.seed(hashed(repr((*self.key, index)).encode()))
         try:
-            return transform.call(batch)
+            return self.transform.call(batch)
         finally:
-            transform.swap.restore(saved)
-            if restore is not None:
-                restore()
+            swap.restore(saved)
 
     def close(self) -> None:
         self.running.discard(self)

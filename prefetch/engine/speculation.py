@@ -16,8 +16,8 @@ _DATA = "data"
 class Sharing:
     """What a loader's dataset, and its loop, have been seen to change: RNGs by name, and data."""
 
-    def __init__(self, loader: Any, device: torch.device) -> None:
-        self.loader, self.device = loader, device
+    def __init__(self, loader: Any, device: torch.device, *, has_transform: bool) -> None:
+        self.loader, self.device, self.has_transform = loader, device, has_transform
         self.by_source: set[str] = set()
         self.by_loop = {DEVICE}  # as dropout does. Setting that RNG back would stall cuDNN
 
@@ -65,6 +65,8 @@ class SpeculativeReader(Reader):
         return item
 
     def get_if_ready(self) -> Item | None:
+        if self._sharing.has_transform and self._may_read_ahead and not self._has_stopped:
+            self._sharing.by_loop |= self._changes()  # or its draws would be taken back too
         if not self._may_read_ahead or self._has_stopped:
             return None
         before, self._batch_sizes = self._states, self._current_batch_sizes()

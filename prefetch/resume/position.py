@@ -54,6 +54,8 @@ class Checkpoint:
     source_state: Any = None
     first_batch: Fingerprint | None = None
     worker_rngs: WorkerStates = ()
+    workers_epoch: int | None = None  # see `Kept`
+    transforms_late: bool = False
     lacks_rngs: bool = False  # as the dataset has too many
     is_old: bool = False  # From before version 3, it loads with a warning where it always has.
     # The rest is for an epoch that has begun.

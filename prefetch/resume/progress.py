@@ -20,8 +20,10 @@ from prefetch.source.workers import Workers
 class Progress:
     """Tracks a loader's epoch and position, on the loop's thread. It starts and reads nothing."""
 
-    def __init__(self, loader: Any, *, needs_seeds: bool) -> None:
+    def __init__(self, loader: Any, *, has_transform: bool, needs_seeds: bool) -> None:
+        self.has_transform = has_transform
         self.needs_seeds = needs_seeds  # for a `transform` without `seed=`
+        self.transforms_late = False  # since a call that the loop could have told from a due one
         self.loader = loader
         self.snapshots = Snapshots(loader)
         self.is_stateful = traits.is_stateful(loader)
@@ -64,6 +66,12 @@ class Progress:
         # Users and frameworks also call the sampler's `set_epoch` directly.
         epochs = (getattr(owner, "epoch", None) for owner in traits.epoch_listeners(self.loader))
         return [epoch if type(epoch) is int else self._last_set_epoch for epoch in epochs]
+
+    def dataset_epoch(self) -> int | None:
+        """The dataset's among those."""
+        dataset = getattr(self.loader, "dataset", None)
+        pairs = zip(traits.epoch_listeners(self.loader), self.sampler_epochs(), strict=True)
+        return next((epoch for owner, epoch in pairs if owner is dataset), None)
 
     def resumes(self, saved: Checkpoint, epoch: int) -> bool:
         """Whether the epoch that would begin now is the one that `saved` is in."""

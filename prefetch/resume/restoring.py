@@ -60,7 +60,8 @@ class RestoredRngs(DatasetRngs):
         self._unclear: Paths = set()  # the saved flags that the loop may have reset
         self._moved: dict[Path, Path] = {}  # the RNGs that are kept under another id now
         self._is_first = False  # the next batch is this process's first since the resume
-        self._suspect: tuple[Any, States] | None = None  # its indices and start, if it has seeded
+        # If that batch has seeded: its indices, its start, and the flags that it has changed.
+        self._suspect: tuple[Any, States, Paths] | None = None
 
     def check_next_batch(self) -> None:
         """Have `fetch` look for a seeding that no flag shows."""
@@ -141,11 +142,12 @@ class RestoredRngs(DatasetRngs):
         suspect, self._suspect, self._is_first = self._suspect, None, False
         start, flags = self._states(), self._look()[1]
         attempt, end = _Attempt(partial(self._fetch, load), indices), self._states()
+        changed, has_seeded = _changes(flags, self._look()[1]), _has_seeded(start, end)
         if suspect is None:
-            if flags == self._look()[1] and _has_seeded(start, end):
-                self._suspect = copy.copy(indices), start
-        elif not _has_seeded(start, end):
-            indices, start = suspect
+            if has_seeded:
+                self._suspect = copy.copy(indices), start, changed
+        elif not has_seeded and suspect[2] <= changed:  # A flag of each batch, as a count is.
+            indices, start, _ = suspect
             self._set_states(start)
             seeds_again = _has_seeded(start, self._outcome_of(load, indices))
             self._set_states(end)
@@ -236,7 +238,10 @@ class RestoredRngs(DatasetRngs):
             outcome = self._outcome_of(load, sample)
             moved = unmoved & _changes(before, after := self._look()[1])
             self._set_states(start)
-            if moved and self._outcome_of(load, sample) != outcome:
+            again = self._outcome_of(load, sample) if moved else outcome
+            self._set_states(start)
+            # A dataset that seeds from the system differs in a third load too.
+            if again != outcome and self._outcome_of(load, sample) == again:
                 is_resuming = any(after[path] == saved.get(path) for path in moved)
                 resuming += [sample] * is_resuming
                 seeding |= moved & self._unclear if is_resuming else moved

@@ -23,7 +23,13 @@ def warm_up(source: Source, progress: Progress) -> None:
     """Start persistent workers that the plain loader already has, and leave the RNGs unchanged."""
     if source.needs_warm_up:
         before = progress.snapshots.take(whole=not source.can_skip)
+        now, then = progress.dataset_epoch(), source.kept.workers_epoch
+        # The saved run's workers have kept the epoch at which they started.
+        if is_behind := None not in (now, then) and now != then:
+            source.loader.dataset.set_epoch(then)
         source.warm_up()
+        if is_behind:
+            source.loader.dataset.set_epoch(now)
         progress.snapshots.restore(before)
 
 

@@ -10,7 +10,7 @@ from prefetch.resume.position import Checkpoint, Position
 from prefetch.resume.progress import Progress
 from prefetch.resume.snapshots import Snapshot, serialized
 from prefetch.source import traits
-from prefetch.source.generators import GLOBAL
+from prefetch.source.generators import GLOBAL, Generators
 from prefetch.source.opening import Source
 
 _SAMPLER_PATIENCE_SECONDS = 1.0  # a sampler on the reader thread may be waiting for the loop
@@ -31,6 +31,7 @@ def save(progress: Progress, source: Source, *, without_last: int) -> Checkpoint
     else:
         saved = _between_epochs(progress, pending.warm if pending else source.is_warm)
         saved.worker_rngs = pending.worker_rngs if pending else source.worker_rngs()
+    saved.workers_epoch = pending.workers_epoch if pending else source.kept.workers_epoch
     in_workers = (states and states.get("is_partial") for states in saved.worker_rngs)
     saved.lacks_rngs = any(in_workers) or progress.snapshots.dataset_rngs.are_too_many
     return _trimmed(saved, progress)
@@ -63,6 +64,7 @@ def _blank(progress: Progress, position: Position, now: Snapshot) -> Checkpoint:
         position.warm,
         now,
         first_batch=progress.first_batch,
+        transforms_late=progress.transforms_late,
     )
 
 
@@ -121,13 +123,15 @@ def _trimmed(saved: Checkpoint, progress: Progress) -> Checkpoint:
     if traits.has_custom_sampler(loader := progress.loader):  # which may draw at any time
         kept |= set(GLOBAL)
     elif not (traits.has_workers(loader) or traits.is_in_memory(loader)):  # and so may a dataset
-        kept |= progress.snapshots.rngs_drawn_from()
+        kept |= progress.snapshots.rngs_drawn_from() if progress.has_run else set(GLOBAL)
     if progress.needs_seeds and saved.seed is None:
         kept.add("torch")
     now, at_iter, at_first_read = (
         {key: data for key, data in snapshot.items() if key in kept or str(key).startswith("own")}
         for snapshot in snapshots
     )
+    if progress.has_transform:
+        now |= Generators().get(["python", "numpy"])
     orders = saved.initial_orders or progress.snapshots.initial_orders()
     return replace(
         saved, now=now, at_iter=at_iter, at_first_read=at_first_read, initial_orders=orders
@@ -142,7 +146,7 @@ def load(progress: Progress, saved: Checkpoint, strict: bool) -> None:
     snapshots = progress.snapshots
     snapshots.dataset_rngs.forget()
     snapshots.dataset_rngs.is_strict = strict
-    if traits.is_indexed(progress.loader) and not saved.is_old:
+    if traits.is_indexed(progress.loader) and (saved.epoch or saved.batches) and not saved.is_old:
         snapshots.dataset_rngs.check_next_batch()
     saved.worker_rngs, saved.later_worker_rngs = (
         [one and one | {"is_strict": strict} for one in states]
@@ -160,6 +164,7 @@ def load(progress: Progress, saved: Checkpoint, strict: bool) -> None:
     snapshots.restore(rngs | dataset_rngs.part_of(saved.now) if saved.has_begun else whole)
     progress.shuffling_rngs |= rngs.keys() & GLOBAL
     progress.next_epoch, progress.seed = saved.epoch, saved.seed
+    progress.transforms_late = saved.transforms_late
     progress.first_batch, progress.last_source_state = saved.first_batch, saved.source_state
     progress.current, progress.unread, progress.pending = None, None, saved
     if saved.next_epoch is not None:

@@ -126,17 +126,15 @@ def set_rng_state(rng: Any, state: Any) -> None:
         rng.set_state(state)
 
 
-def seed_python_and_numpy(seed: int) -> Callable[[], None]:
-    """Seed their global RNGs with 63 bits. Returns a function that sets them back."""
+def watch_python_and_numpy() -> Callable[[], RngStates]:
+    """Returns a getter of the states that their global RNGs have now, if those have since moved."""
     python, numpy = python_memory(), numpy_state()
-    PYTHON_RNG.seed(seed)
-    np.random.seed(seed >> 31)  # With the low bits, it would draw what torch does.
 
-    def restore() -> None:
-        set_python_memory(PYTHON_RNG, python)
-        set_numpy_state(NUMPY_RNG, numpy)
+    def earlier_states() -> RngStates:
+        states = {} if python_memory() == python else {"python": python_state(python)}
+        return states if numpy_state() == numpy else states | {"numpy": numpy}
 
-    return restore
+    return earlier_states
 
 
 def new_seed() -> int:
@@ -199,9 +197,6 @@ def set_numpy_state(rng: np.random.RandomState, state: tuple[Any, ...]) -> None:
     if len(state) == 1:
         whole = json.loads(state[0])
         kind = whole["bit_generator"]
-    elif numpy_state(rng)[3:] == state[3:]:
-        numpy_twister(rng).cast("B")[:] = _MT19937.pack(*state[1:3])
-        return
     else:
         kind, whole = state[0], (state[0], np.frombuffer(state[1], np.uint32), *state[2:])
     if type(rng._bit_generator).__name__ != kind:

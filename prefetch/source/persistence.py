@@ -23,11 +23,13 @@ class Kept:
 
     Attributes:
         epochs, unread_iterators, last_reader: All that may be using the workers.
+        workers_epoch: What the dataset was set to when the workers copied it, if that is known.
     """
 
     settings: str
     extension: Extension
     workers: Workers | None = None
+    workers_epoch: int | None = None
     buffers: SharedBuffers | None = None
     epochs: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)
     unread_iterators: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from prefetch.batch.flat import take_apart
 from prefetch.batch.leaves import is_dense
-from prefetch.batch.tree import Tree, hides_parts
+from prefetch.batch.tree import Tree, in_attributes
 from prefetch.subclass import like, plain
 from prefetch.torch_private import other_users
 from prefetch.transfer.copy_plan import SMALL_BYTES
@@ -42,17 +42,23 @@ def call_for_own_tensors(
     before = {_memory(one): other_users(one) + 1 for one in tensors if is_dense(one)}
     tree = take_apart(call(_with_new_objects(take_apart(batch, raw=True))[0]), raw=True)
     result, leaves = _with_new_objects(tree)
-    is_known = not hides_parts(tree) and all(map(is_dense, tree.leaves))
+    is_known = _has_only_plain_tensors(tree)
     del tree  # and with it the objects that `call` has returned
     if kept := _kept(leaves, before):
         # The host would clone a pinned one before a copy from the device has arrived.
         clones = {
-            id(one): clone_tensor(one) for one in kept if not (one.is_cpu and one.is_pinned())
+            id(one): _clone_expanded(one) for one in kept if not (one.is_cpu and one.is_pinned())
         }
         is_known &= len(clones) == len(kept)
         tree = take_apart(result, raw=True)
         result = tree.build(leaves := [clones.get(id(leaf), leaf) for leaf in tree.leaves])
     return result, leaves if is_known else None
+
+
+def _has_only_plain_tensors(tree: Tree) -> bool:
+    inner = in_attributes(tree)
+    has_others = tree.hides_parts or inner.hides_parts or inner.leaves
+    return not has_others and all(map(is_dense, tree.leaves))
 
 
 def _kept(results: list[Tensor], before: dict[int, int]) -> list[Tensor]:
@@ -65,6 +71,14 @@ def _kept(results: list[Tensor], before: dict[int, int]) -> list[Tensor]:
         for tensor, place in zip(results, places, strict=True)
         if other_users(tensor) >= users[place] or not (place in before or _owns_memory(tensor))
     ]
+
+
+def _clone_expanded(tensor: Tensor) -> Tensor:
+    """A clone that repeats its values as the tensor does, without room for each repeat."""
+    if all(strides := plain(tensor).stride()):
+        return clone_tensor(tensor)
+    values = plain(tensor)[tuple(slice(None if stride else 1) for stride in strides)]
+    return _new_object(tensor, on=values.clone().expand(tensor.shape))
 
 
 def _with_new_objects(tree: Tree) -> tuple[Any, list[Tensor]]:
@@ -87,8 +101,9 @@ def _may_be_taken(tensor: Tensor) -> bool:
     return is_large and _owns_memory(tensor) and not tensor.untyped_storage().is_shared()
 
 
-def _new_object(tensor: Tensor) -> Tensor:
-    alias = plain(tensor).detach()
+def _new_object(tensor: Tensor, on: Tensor | None = None) -> Tensor:
+    """One with its class and attributes, and its memory or that of the plain tensor `on`."""
+    alias = plain(tensor).detach() if on is None else on
     if type(tensor) is not Tensor:
         alias.__class__ = type(tensor)  # `as_subclass` would make a view, which is a second user
     vars(alias).update(vars(tensor))

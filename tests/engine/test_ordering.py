@@ -1,7 +1,9 @@
 """Each scenario runs on the simulated device and on CUDA, and must fail without its guard."""
 
 import contextlib
+import datetime
 import time
+import uuid
 from collections import defaultdict, namedtuple
 
 import numpy as np
@@ -326,6 +328,35 @@ def test_new_results_are_made_ahead_and_not_cloned(transform, accelerator):
     made, loader = [], PrefetchLoader([torch.ones(2, 2)] * 3, accelerator, transform=noting)
     seen = [(described(batch), len(made)) for batch in loader]
     assert seen == list(zip(made, [2, 3, 3], strict=True))
+
+
+PLAIN_VALUES = [datetime.date.min, uuid.UUID(int=0), dict, np.array(["a", None], dtype=object)]
+
+
+@pytest.mark.parametrize("value", PLAIN_VALUES, ids=type)
+def test_plain_values_beside_the_tensors_do_not_make_it_wait(value, accelerator):
+    calls, source = [], [(torch.ones(2), value)] * 3
+    loader = PrefetchLoader(source, accelerator, transform=lambda b: calls.append(None) or b)
+    assert [len(calls) for _ in loader] == [2, 3, 3]
+
+
+@pytest.mark.parametrize("dtype", [object, [("field", object)]])
+def test_an_array_of_objects_may_hide_a_tensor(dtype):
+    array = np.empty(1, dtype)
+    array.view(np.ndarray)[0] = (Holder(torch.ones(1)),)
+    assert call_for_own_tensors(lambda _: array, None, [])[1] is None
+
+
+def test_a_kept_tensor_that_is_expanded_is_copied_once(device):
+    kept = torch.zeros(2, 1, 3, device=device)
+
+    def transform(_):
+        return tv_tensors.Image(kept.add_(1).expand(4, 2, 5, 3))
+
+    batches = list(PrefetchLoader([torch.ones(1)] * 3, device, transform=transform))
+    for number, batch in enumerate(batches, 1):
+        assert type(batch) is tv_tensors.Image and batch.stride() == (0, 3, 0, 1)
+        assert batch.shape == (4, 2, 5, 3) and batch.unique().tolist() == [number]
 
 
 def test_a_transform_is_not_taken_to_keep_the_memory_that_it_is_given():

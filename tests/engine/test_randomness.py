@@ -117,37 +117,84 @@ def mixing(batch):
     return batch + torch.tensor(host_draws(), device=batch.device)
 
 
+def mixing_later(batch):
+    return mixing(batch) if batch[0] >= 3 else batch
+
+
+def counting(workers):
+    return DataLoader(torch.arange(6.0)[:, None].repeat(1, 3), None, num_workers=workers)
+
+
 @pytest.mark.parametrize("loop_draws", [list, host_draws])
-@pytest.mark.parametrize("workers", [0, 2])
-def test_pythons_and_numpys_draws_resume_exactly(workers, loop_draws, device):
+@pytest.mark.parametrize("transform", [mixing, mixing_later])
+@pytest.mark.parametrize(("workers", "stop"), [(0, 3), (2, 3), (0, 4), (2, 4)])
+def test_pythons_and_numpys_draws_resume_exactly(workers, stop, transform, loop_draws, device):
     def build(seed):
         seed_all(seed)
-        source = DataLoader(torch.zeros(6, 3), None, num_workers=workers)
-        return PrefetchLoader(source, device, transform=mixing)
+        return PrefetchLoader(counting(workers), device, transform=transform)
 
-    batches = iter(loader := build(0))
-    for _ in itertools.islice(batches, 3):
-        time.sleep(0.05)  # so that the next batch is transformed ahead
-        loop_draws()
-    state, rest = loader.state_dict(), drawn(batches)
+    def steps(batches):
+        for batch in batches:
+            time.sleep(0.05)  # so that the next batch is ready to be issued ahead
+            yield batch.tolist(), loop_draws()
+
+    batches = steps(loader := build(0))
+    assert len(list(itertools.islice(batches, stop))) == stop
+    state, rest = loader.state_dict(), list(batches)
     (resumed := build(1)).load_state_dict(state)
-    assert drawn(resumed) == rest and len(set(map(str, rest))) == 3
+    assert list(steps(resumed)) == rest
 
 
-@pytest.mark.parametrize("transform", [mixing, torch.clone])
-@pytest.mark.parametrize("bits", ["MT19937", "PCG64", "Philox"])
-def test_the_loops_own_draws_stay_as_they_are(bits, transform, device):
-    def loops_draws(batches):
+class Jittered:
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        return torch.tensor(index + random.random())
+
+
+SOURCES = {
+    "a list": [torch.zeros(3)] * 5,
+    "without workers": counting(0),
+    "a dataset that draws": DataLoader(Jittered()),
+}
+
+
+@pytest.mark.parametrize("draw", [host_draws, random.random, np.random.rand])
+@pytest.mark.parametrize("bits", ["MT19937", "PCG64"])
+@pytest.mark.parametrize("source", SOURCES.values(), ids=SOURCES)
+def test_they_are_those_of_a_loop_that_calls_the_transform_itself(source, bits, draw, device):
+    def run(batches):
         np.random.set_bit_generator(getattr(np.random, bits)(0))
         random.seed(0)
-        return [host_draws() for _ in batches]
+        return [(batch.tolist(), in_transform, draw()) for batch, in_transform in batches]
 
-    before, source = np.random.get_bit_generator(), [torch.zeros(3)] * 5
+    def transform(batch):
+        return batch, draw()
+
+    before = np.random.get_bit_generator()
     try:
         wrapped = PrefetchLoader(source, device, transform=transform)
-        assert loops_draws(wrapped) == loops_draws(source)
+        assert run(wrapped) == run(map(transform, source))
     finally:
         np.random.set_bit_generator(before)
+
+
+def test_a_source_with_a_thread_keeps_its_draws(device):
+    def source():
+        yield torch.zeros(3)
+        yield torch.tensor(made.pop())
+
+    def transform(batch):
+        (thread := threading.Thread(target=lambda: made.append(host_draws()))).start()
+        thread.join()
+        return batch
+
+    seed_all(0)
+    made = []
+    seen = drawn(PrefetchLoader(source(), device, transform=transform))
+    seed_all(0)
+    assert seen[1:] == drawn([torch.tensor(host_draws())])
 
 
 def test_a_replayed_stream_leaves_the_devices_rng_as_it_was_restored(accelerator):
@@ -169,46 +216,6 @@ def test_the_state_of_another_kind_of_device_is_left_out(accelerator):
     before = (generators := Generators(device=accelerator)).get()
     generators.set({DEVICE: bytes(3)})
     assert generators.get() == before
-
-
-def test_each_library_draws_other_numbers():
-    def words(_):
-        torchs = torch.empty(4, dtype=torch.int32).random_().tolist()
-        numpys = np.random.randint(1 << 32, size=4, dtype=np.uint32).tolist()
-        return [word % (1 << 31) for word in (*torchs, *numpys, random.getrandbits(32))]
-
-    [seen] = PrefetchLoader([torch.zeros(1)], "cpu", transform=words)
-    assert len(set(seen)) == 9
-
-
-def test_a_source_on_a_thread_keeps_its_draws():
-    in_transform, has_drawn = threading.Event(), threading.Event()
-
-    def source():
-        yield torch.zeros(3)
-        assert in_transform.wait(10)
-        batch = torch.tensor(host_draws())
-        has_drawn.set()
-        yield batch
-
-    def transform(batch):
-        in_transform.set()
-        assert has_drawn.wait(10)
-        return batch
-
-    seed_all(0)
-    seen = drawn(PrefetchLoader(source(), "cpu", transform=transform, background=True))
-    seed_all(0)
-    assert seen == drawn(source())
-
-
-def test_a_thread_that_only_receives_batches_changes_no_draw():
-    source = DataLoader(torch.zeros(2, 3), None, num_workers=1)
-    loaders = (
-        PrefetchLoader(source, "cpu", transform=mixing, seed=0, background=background)
-        for background in (None, True)
-    )
-    assert drawn(next(loaders)) == drawn(next(loaders))
 
 
 @pytest.mark.parametrize("seed", [1.5, "1", True])

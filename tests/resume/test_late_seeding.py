@@ -312,9 +312,53 @@ def test_other_ways_of_seeding(load, workers):
 
 def test_a_dataset_that_seeds_for_some_samples():
     def make():
-        return DataLoader(Loading(lambda _, index: index != 6 or random.seed(0) is None), 2)
+        return DataLoader(Loading(lambda _, index: index != 4 or random.seed(0) is None), 2)
 
     assert outcomes(make) == {"same"}
+
+
+def test_that_too_if_the_sampler_refills_one_list():
+    class Batches:
+        def __iter__(self):
+            batch = []
+            for index in range(0, 12, 2):
+                batch[:] = index, index + 1
+                yield batch
+
+    def make():
+        dataset = Loading(lambda _, index: index != 4 or random.seed(0) is None)
+        return DataLoader(dataset, batch_sampler=Batches())
+
+    assert outcome(make, 2) == "same"
+
+
+def test_a_dataset_that_seeds_from_the_system_beside_a_variable():
+    def load(dataset, index):
+        dataset.shard = index // 3
+        return random.seed() or 0
+
+    assert outcomes(lambda: DataLoader(Loading(load), 2)) == {"same"}
+
+
+def test_a_count_of_samples_does_not_hide_a_seeding():
+    class Counting(Seeding):
+        count = 0
+
+        def __getitem__(self, index):
+            self.count += 1
+            return super().__getitem__(index)
+
+    seen = outcomes(lambda: DataLoader(Counting(InASet, "once", "global"), 2))
+    assert "refused" in seen and "other" not in seen
+
+
+def test_a_state_from_before_the_first_batch_has_no_seeding_to_repeat():
+    def build():
+        return PrefetchLoader(DataLoader(Seeding(InASet, "once", "global"), 2), "cpu")
+
+    state, expected = (loader := build()).state_dict(), list(read(loader))
+    (resumed := build()).load_state_dict(state)
+    assert list(read(resumed)) == expected
 
 
 def test_a_batch_sampler_may_yield_generators():

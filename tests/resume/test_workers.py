@@ -124,6 +124,43 @@ def test_workers_that_are_spawned_and_have_an_init_function():
 RNG = random.Random()
 
 
+class Told(Drawing):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __getitem__(self, index):
+        return draws(index) + self.epoch
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_the_workers_dataset_has_the_epoch_that_it_had_in_the_saved_run(persistent):
+    plain, expected = build(Told, 0, persistent_workers=persistent).loader, []
+    for epoch in 1, 2, 3:
+        plain.dataset.set_epoch(epoch)
+        expected += read(plain)
+    loader, seen = build(Told, 0, persistent_workers=persistent), []
+    for epoch, limit in (1, 3), (1, None), (2, 2), (2, 0), (2, None), (3, None):
+        loader.set_epoch(epoch)
+        seen += read(loader, limit) if limit != 0 else []
+        assert loader.dataset.epoch == epoch
+        state = loader.state_dict()
+        (loader := build(Told, len(seen), persistent_workers=persistent)).load_state_dict(state)
+    assert seen == expected
+
+
+def test_a_state_from_before_the_first_batch_has_every_global_rng():
+    def rebuilt(seed):
+        seed_all(seed)
+        source = DataLoader(range(3), collate_fn=lambda _: (random.random(), np.random.rand()))
+        return PrefetchLoader(source, "cpu")
+
+    state, expected = (loader := rebuilt(0)).state_dict(), list(loader)
+    (resumed := rebuilt(1)).load_state_dict(state)
+    assert list(resumed) == expected
+
+
 class WithoutWorkers(WithOwnRngs):
     def __getitem__(self, index):
         return torch.tensor([index, RNG.random(), *(rng.random() for rng in self.steps)])

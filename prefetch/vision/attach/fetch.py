@@ -26,7 +26,6 @@ def fetch(original: Function, fetcher: Any, indices: Any) -> Any:
         return original(fetcher, indices)
     if copies := session.tensors.late_copies:  # A resume may load twice, and keep the first.
         session.tensors.late_copies = []
-        session.images.jobs.finish()
         copy_all(copies)
     libraries.catch_up()  # The dataset may have imported one since.
     # Counted on the fetcher, which is new in each epoch, also in a persistent worker.
