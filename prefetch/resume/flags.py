@@ -65,6 +65,8 @@ def flag_of(value: Any) -> int | str:
         return str(value)
     if kind is int:  # A dataset may set itself up once in each process.
         return "this process" if value == os.getpid() else value % (1 << 64)
+    if kind in (set, dict) and len(value) <= 2 and os.getpid() in value:  # and its parent
+        return "with this process"
     if kind is tuple and len(value) <= 4:
         parts = list(map(flag_of, value))
         return _digest(parts) if int in map(type, parts) else str(parts)

@@ -178,7 +178,7 @@ def test_wherever_it_notes_that_it_has_seeded(place, occasion, rng):
 
 
 @pytest.mark.parametrize("rng", ["global", "own"])
-@pytest.mark.parametrize("occasion", ["once", "process", "epoch"])
+@pytest.mark.parametrize("occasion", ["once", "epoch"])
 @pytest.mark.parametrize("place", HIDING_PLACES)
 def test_a_seeding_that_no_flag_shows_is_refused(place, occasion, rng):
     seen = outcomes(lambda: DataLoader(Seeding(place, occasion, rng), 2))
@@ -203,7 +203,16 @@ def test_a_state_of_an_earlier_release_is_not_refused_for_it():
     assert len(list(resumed)) == 6
 
 
-@pytest.mark.parametrize("place", [*PLACES, InASet])
+@pytest.mark.parametrize("workers", WORKERS.values(), ids=WORKERS)
+@pytest.mark.parametrize("rng", ["global", "own"])
+def test_a_set_of_process_ids_shows_a_seeding(rng, workers):
+    def make():
+        return DataLoader(Seeding(InASet, "process", rng), 2, **workers)
+
+    assert outcome(make, 3) == outcome(make, 5) == "same"
+
+
+@pytest.mark.parametrize("place", [*PLACES, InAList])
 def test_in_a_worker(place):
     def make():
         return DataLoader(Seeding(place, "process", "own"), 2, **WORKERS["persistent"])

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
 from prefetch import PrefetchLoader, enable, optimize
 from prefetch.vision.attach import scope as scopes
+from prefetch.vision.floats.collate import pack_images
 from prefetch.vision.plan import jobs
 from tests.support import resources, run_python, settles_at
 from tests.vision.datasets import Pictures, assert_equal, loader_of, seeded_epoch, stateful_loader
@@ -424,6 +425,20 @@ def test_a_batch_is_whole_although_a_resume_has_loaded_another_beside_it(photo_r
     state, rest = loader.state_dict(), list(batches)
     (resumed := build()).load_state_dict(state)
     assert_equal(list(resumed), rest)
+
+
+def test_the_images_of_a_batch_that_has_failed_are_not_finished(photo_root, monkeypatch):
+    def failing(*arguments, **options):
+        pack_images(*arguments, **options)
+        raise MemoryError
+
+    source = DataLoader(folder(photo_root, training()), batch_size=2)
+    next(batches := iter(optimize(source, "cpu", threads=2, depth=0)))
+    with monkeypatch.context() as patch, pytest.raises(MemoryError):
+        patch.setattr("prefetch.vision.attach.collate.pack_images", failing)
+        next(batches)
+    monkeypatch.setattr("prefetch.vision.attach.fetch.copy_all", pytest.fail)
+    assert len(next(batches)[0]) == 2
 
 
 @pytest.mark.filterwarnings("error")
