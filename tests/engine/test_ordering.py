@@ -414,15 +414,6 @@ def with_attribute(tensor):
     return holder
 
 
-def test_a_tensor_in_an_attribute_is_not_reused_early(accelerator, delay):
-    source, spans = (filled(number, SHAPE) for number in range(9)), []
-    for batch in PrefetchLoader(source, accelerator, transform=lambda x: with_attribute(x + 0)):
-        delay(3)
-        spans.append(span(batch.tensor))
-        del batch
-    assert are_counting(spans)
-
-
 class Holder:
     def __init__(self, tensor):
         self.tensor = tensor
@@ -430,6 +421,16 @@ class Holder:
 
 def innermost(value):
     return innermost(value.tensor) if hasattr(value, "tensor") else value
+
+
+@pytest.mark.parametrize("wrap", [torch.clone, lambda batch: Holder(batch + 0)])
+def test_a_tensor_in_an_attribute_is_not_reused_early(wrap, accelerator, delay):
+    source, spans = (filled(number, SHAPE) for number in range(9)), []
+    for batch in PrefetchLoader(source, accelerator, transform=lambda x: with_attribute(wrap(x))):
+        delay(3)
+        spans.append(span(innermost(batch)))
+        del batch
+    assert are_counting(spans)
 
 
 # What a transform keeps, and what it returns.

@@ -153,6 +153,24 @@ class Jittered:
         return torch.tensor(index + random.random())
 
 
+@pytest.mark.parametrize("stop", [3, 4])
+def test_a_transform_that_seldom_draws_resumes_beside_a_dataset_that_draws(stop, accelerator):
+    def transform(batch):
+        return batch + np.random.rand() if int(batch) in (3, 7) else batch
+
+    def build():
+        seed_all(0)
+        source = DataLoader(range(9), None, collate_fn=lambda index: torch.rand(()) / 2 + index)
+        return PrefetchLoader(source, accelerator, transform=transform)
+
+    loader = build()
+    batches = ((batch.item(), np.random.rand()) for batch in loader)
+    assert len(list(itertools.islice(batches, stop))) == stop
+    state, rest = loader.state_dict(), list(batches)
+    (resumed := build()).load_state_dict(state)
+    assert [(batch.item(), np.random.rand()) for batch in resumed] == rest
+
+
 SOURCES = {
     "a list": [torch.zeros(3)] * 5,
     "without workers": counting(0),

@@ -319,11 +319,14 @@ def test_other_ways_of_seeding(load, workers):
     assert outcome(lambda: DataLoader(Loading(load), 2, **workers), 3) == "same"
 
 
-def test_a_dataset_that_seeds_for_some_samples():
-    def make():
-        return DataLoader(Loading(lambda _, index: index != 4 or random.seed(0) is None), 2)
+def seeding_for_one_sample(_, index):
+    if index == 4:
+        random.seed(7)
+    return random.random()
 
-    assert outcomes(make) == {"same"}
+
+def test_a_dataset_that_seeds_for_some_samples():
+    assert outcomes(lambda: DataLoader(Loading(seeding_for_one_sample), 2)) == {"same"}
 
 
 def test_that_too_if_the_sampler_refills_one_list():
@@ -335,15 +338,14 @@ def test_that_too_if_the_sampler_refills_one_list():
                 yield batch
 
     def make():
-        dataset = Loading(lambda _, index: index != 4 or random.seed(0) is None)
-        return DataLoader(dataset, batch_sampler=Batches())
+        return DataLoader(Loading(seeding_for_one_sample), batch_sampler=Batches())
 
     assert outcome(make, 2) == "same"
 
 
 def test_a_dataset_that_seeds_from_the_system_beside_a_variable():
     def load(dataset, index):
-        dataset.shard = index // 3
+        dataset.is_open, dataset.last = True, index
         return random.seed() or 0
 
     assert outcomes(lambda: DataLoader(Loading(load), 2)) == {"same"}
