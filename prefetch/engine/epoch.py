@@ -83,7 +83,7 @@ class Epoch:
             item = self._issue(reader.get())
         if item.is_end or item.is_failed_wait:
             return item
-        if item.issued.awaits_transform:
+        if item.issued.awaits_transform:  # after `deliver`, in which the sampler may draw
             try:
                 item.issued = issuer.finish(item.issued, self.next_index - 1)
             except Exception as error:
@@ -110,7 +110,7 @@ class Epoch:
         meter.step_began(item.error is None)
         # Last, or a state saved after an interrupt of the read above would count this batch.
         self._position.before_next = before_next
-        self._progress.advance(self._position, item.source_state)
+        self._progress.advance(self._position, item.source_state, item.issued.rngs_before)
         return item
 
     def _issue_late(self) -> Item:
@@ -118,11 +118,13 @@ class Epoch:
         if not (states := self._position.before_next):
             return self._issue(self.reader.get())
         generators = Generators(device=self._issuer.device)
+        # A loader that is one ahead has drawn for its own steps, and a late `transform` has not.
+        has_transformed = not (self._is_one_ahead and self._progress.transforms_late)
         with generators.kept(states):
             generators.set(states)
-            return self._issue(self.reader.get())
+            return self._issue(self.reader.get(), has_transformed)
 
-    def _issue(self, item: Item) -> Item:
+    def _issue(self, item: Item, transforms_now: bool = False) -> Item:
         """Queue the item's work on the device. An error there becomes the item's error."""
         staged, item.staged = item.staged, None
         if staged is None:
@@ -130,9 +132,7 @@ class Epoch:
             return item
         self.next_index += 1
         try:
-            item.issued = self._issuer.issue(
-                staged, self.next_index - 1, self._progress.transforms_late
-            )
+            item.issued = self._issuer.issue(staged, self.next_index - 1, transforms_now)
         except Exception as error:
             try:  # the error waits for its turn, after the batches before it
                 return replace(item, error=_not_an_end(error))
@@ -148,7 +148,7 @@ class Epoch:
     def _look_ahead(self, ahead: Item | None) -> Item | None:
         """Issue the next item if it is ready."""
         ahead = ahead or self.reader.get_if_ready()
-        return ahead and self._issue(ahead)
+        return ahead and self._issue(ahead, not self._progress.transforms_late)
 
     def close(self, because: str | None = None) -> None:
         """Stop reading. With `because`, a later `next()` raises an error that gives the reason."""

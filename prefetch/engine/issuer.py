@@ -1,6 +1,7 @@
 """The device's work on a batch: copy, normalize, transform."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -73,8 +74,8 @@ class Issuer:
         has_work = steps or transform is not None or stager.keeps_layout
         self._is_idle = stager.device.type == "cpu" and not has_work
 
-    def issue(self, staged: Staged, index: int, transforms_late: bool) -> Issued:
-        """Queue the batch's copies and its work. `index` seeds `transform`."""
+    def issue(self, staged: Staged, index: int, transforms_now: bool) -> Issued:
+        """Queue the batch's copies and its work. `transform` may be left to `finish`."""
         if self._is_idle and not staged.tree.has_custom_to and all(map(_is_cpu, staged.leaves)):
             return Issued(staged.tree.build(staged.leaves), ())
         side, meter, stager = self.side, self.meter, self._stager
@@ -83,7 +84,7 @@ class Issuer:
                 leaves, moved = staged.send(self.device)
             meter.bytes += moved
             with meter.transform:
-                return self._compute(staged, leaves, index, transforms_late=False)
+                return self._compute(staged, leaves, index, transforms_now)
         with side:
             side.release()
             shared = stager.shared
@@ -102,14 +103,14 @@ class Issuer:
             meter.bytes += moved
             if staged.resident:  # kernels on that stream may still be writing them
                 side.wait_for(staged.producer, staged.leaves)
-            if staged.resident or (self.transform is not None and not transforms_late):
+            if staged.resident or (self.transform is not None and transforms_now):
                 # These may read what the caller has computed. The copies above did not wait.
                 side.wait_for(side.caller)
             with meter.transform:
-                return self._compute(staged, leaves, index, transforms_late)
+                return self._compute(staged, leaves, index, transforms_now)
 
     def _compute(
-        self, staged: Staged, leaves: list[Tensor], index: int, transforms_late: bool
+        self, staged: Staged, leaves: list[Tensor], index: int, transforms_now: bool
     ) -> Issued:
         """Run the steps on the arrived tensors, rebuild the batch, and transform it."""
         tree = staged.tree
@@ -127,15 +128,15 @@ class Issuer:
         batch, tensors = rebuild(tree, inputs, leaves, self.device)
         if not is_transformed:
             return Issued(batch, tensors)
-        if transforms_late:
+        if not transforms_now:
             return Issued(batch, tensors, awaits_transform=True)
         return self._transform(batch, tensors, index)
 
     def finish(self, issued: Issued, index: int) -> Issued:
-        """Transform a batch that is due, as the loop could tell an earlier call."""
-        assert self.side is not None
-        with self.side as side:
-            side.wait_for(side.caller)  # The last step may still be reading the last result.
+        """Transform a batch that is due. `index` seeds the call."""
+        with self.side or nullcontext() as side:
+            if side is not None:
+                side.wait_for(side.caller)  # The last step may still be reading the last result.
             with self.meter.transform:
                 return self._transform(issued.batch, issued.tensors, index)
 

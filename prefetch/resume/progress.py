@@ -10,7 +10,7 @@ from prefetch import dataloader_private
 from prefetch.resume import own_state
 from prefetch.resume.fingerprints import Fingerprint, FingerprintRecorder
 from prefetch.resume.position import Checkpoint, Position
-from prefetch.resume.snapshots import Snapshot, Snapshots
+from prefetch.resume.snapshots import Snapshot, Snapshots, serialized
 from prefetch.source import traits
 from prefetch.source.generators import GLOBAL, new_seed
 from prefetch.source.sampling import NEVER
@@ -72,6 +72,14 @@ class Progress:
         dataset = getattr(self.loader, "dataset", None)
         pairs = zip(traits.epoch_listeners(self.loader), self.sampler_epochs(), strict=True)
         return next((epoch for owner, epoch in pairs if owner is dataset), None)
+
+    def can_repeat_set_epoch(self) -> bool:
+        """Whether the dataset's `set_epoch` changes nothing a second time. One that draws does."""
+        if (epoch := self.dataset_epoch()) is None:
+            return False
+        before = serialized(self.snapshots.take(whole=False))
+        self.loader.dataset.set_epoch(epoch)
+        return before == serialized(self.snapshots.take(whole=False))
 
     def resumes(self, saved: Checkpoint, epoch: int) -> bool:
         """Whether the epoch that would begin now is the one that `saved` is in."""
@@ -136,9 +144,10 @@ class Progress:
         is_known = self._watched_with == traits.own_generators(self.loader)
         return not (self.is_stateful or (position.has_sampler_proxy and is_known))
 
-    def advance(self, position: Position, source_state: Any) -> None:
-        """Count a batch that is being yielded."""
+    def advance(self, position: Position, source_state: Any, rngs_before: Snapshot | None) -> None:
+        """Count a batch that is being yielded. `rngs_before` are those that `transform` drew."""
         position.batches += 1
+        position.before_transforms = rngs_before or {}, position.before_transforms[0]
         position.earlier_source_states = position.source_state, position.earlier_source_states[0]
         position.source_state = source_state
         self.current = position

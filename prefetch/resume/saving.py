@@ -93,7 +93,9 @@ def _in_an_epoch(progress: Progress, position: Position, without_last: int) -> C
         if is_locked:
             log.lock.release()
     batches = position.batches - without_last
-    before_next = {} if without_last else position.before_next
+    before_next = (position.before_next, *position.before_transforms)[without_last]
+    if without_last == 2:  # The second of them will draw anew.
+        now |= position.before_transforms[0]
     now |= dataset_rngs.part_of(before_next)  # which only the dataset draws from
     state = (position.source_state, *position.earlier_source_states)[without_last]
     if traits.is_in_memory(loader):
@@ -130,8 +132,9 @@ def _trimmed(saved: Checkpoint, progress: Progress) -> Checkpoint:
         {key: data for key, data in snapshot.items() if key in kept or str(key).startswith("own")}
         for snapshot in snapshots
     )
-    if progress.has_transform:
-        now |= Generators().get(["python", "numpy"])
+    if progress.has_transform and (progress.transforms_late or saved.before_next):
+        drawn = Generators().get(["python", "numpy"])
+        now |= {name: saved.now.get(name, state) for name, state in drawn.items()}
     orders = saved.initial_orders or progress.snapshots.initial_orders()
     return replace(
         saved, now=now, at_iter=at_iter, at_first_read=at_first_read, initial_orders=orders
@@ -153,6 +156,8 @@ def load(progress: Progress, saved: Checkpoint, strict: bool) -> None:
         for states in (saved.worker_rngs, saved.later_worker_rngs)
     )
     progress.set_source_epochs(saved.sampler_epochs)
+    if saved.workers_epoch is not None and not progress.can_repeat_set_epoch():
+        saved.workers_epoch = None
     if progress.is_stateful and saved.source_state is not None:
         progress.loader.load_state_dict(copy.deepcopy(saved.source_state))
     whole = saved.at_iter if saved.has_begun else saved.now

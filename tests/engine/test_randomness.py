@@ -126,8 +126,8 @@ def counting(workers):
 
 
 @pytest.mark.parametrize("loop_draws", [list, host_draws])
-@pytest.mark.parametrize("transform", [mixing, mixing_later])
-@pytest.mark.parametrize(("workers", "stop"), [(0, 3), (2, 3), (0, 4), (2, 4)])
+@pytest.mark.parametrize(("transform", "stop"), [(mixing, 3), (mixing_later, 3), (mixing_later, 4)])
+@pytest.mark.parametrize("workers", [0, 2])
 def test_pythons_and_numpys_draws_resume_exactly(workers, stop, transform, loop_draws, device):
     def build(seed):
         seed_all(seed)
@@ -140,9 +140,38 @@ def test_pythons_and_numpys_draws_resume_exactly(workers, stop, transform, loop_
 
     batches = steps(loader := build(0))
     assert len(list(itertools.islice(batches, stop))) == stop
-    state, rest = loader.state_dict(), list(batches)
-    (resumed := build(1)).load_state_dict(state)
+    state, loops = loader.state_dict(), Generators().get(["python", "numpy"])
+    rest, resumed = list(batches), build(1)
+    if (transform, stop) == (mixing_later, 3):  # Until it has drawn, they are the loop's to save.
+        Generators().set(loops)
+    resumed.load_state_dict(state)
     assert list(steps(resumed)) == rest
+
+
+def test_they_are_left_alone_by_the_state_of_a_transform_that_has_not_drawn(device):
+    def build():
+        return PrefetchLoader(counting(1), device, transform=torch.rand_like)
+
+    next(batches := iter(loader := build()))
+    state, resumed = loader.state_dict(), build()
+    assert host_draws() and list(batches)
+    before = Generators().get(["python", "numpy"])
+    resumed.load_state_dict(state)
+    assert Generators().get(before) == before
+
+
+def test_a_sampler_draws_before_the_transform_as_in_a_plain_loop(device):
+    class Batches:
+        def __iter__(self):
+            return ([np.random.randint(6)] for _ in range(8))
+
+    def run(wrap):
+        seed_all(0)
+        samples = torch.arange(6.0)[:, None].repeat(1, 3)
+        return drawn(wrap(DataLoader(samples, batch_sampler=Batches(), num_workers=1)))
+
+    ours = run(lambda source: PrefetchLoader(source, device, transform=mixing))
+    assert ours == run(lambda source: map(mixing, source))
 
 
 class Jittered:

@@ -193,10 +193,16 @@ def case_trainer_refuses_a_position_that_lacks_rngs(folder):
         trainer_of(callback).fit(Model(prefetched=True), source, ckpt_path=folder / "step3")
 
 
+def mix(batch):
+    """Draws from Python's RNG, which it shares with the loop."""
+    weight = random.random()
+    return batch | {"ids": batch["ids"] + weight, "pixel_values": batch["pixel_values"] * weight}
+
+
 def assert_resumes(folder, make_loader, names, counts_steps=False, **options):
     """In a process that is seeded otherwise, and with a transform that draws."""
     task = {"prefetched": True, "counts_steps": counts_steps}
-    options = {"transform": jitter, "max_epochs": 3} | options
+    options = {"transform": lambda batch: mix(jitter(batch)), "max_epochs": 3} | options
     whole = fit(make_loader, task | {"saves_in": folder}, **options).losses
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -283,18 +289,26 @@ def case_trainer_trains_on_the_batch_of_a_step_that_crashed(folder):
     def stream():
         return loader_of(Stream(LENGTH, RANK, WORLD), num_workers=0)
 
+    def whole(make_loader):
+        random.seed(0)
+        return fit(make_loader, {"prefetched": True}, transform=mix).ids
+
     def rest_after(good_steps, make_loader):
         torch.manual_seed(0)
+        random.seed(0)
         (model := Crashing(prefetched=True)).good_steps = good_steps
         name = f"{make_loader.__name__}{good_steps}"
-        callbacks = PrefetchCallback(**STATISTICS), OnExceptionCheckpoint(folder, name)
+        callbacks = (
+            PrefetchCallback(transform=mix, **STATISTICS),
+            OnExceptionCheckpoint(folder, name),
+        )
         trainer = trainer_of(*callbacks, enable_checkpointing=True, default_root_dir=folder)
         with pytest.raises(ArithmeticError):
             trainer.fit(model, make_loader())
-        return fit(make_loader, {"prefetched": True}, folder / f"{name}.ckpt", 1).ids
+        return fit(make_loader, {"prefetched": True}, folder / f"{name}.ckpt", 1, mix).ids
 
     cases = [(steps, without_workers) for steps in (0, 1, 3, 4)] + [(1, stream)]
-    wholes = {make: fit(make, {"prefetched": True}).ids for make in (without_workers, stream)}
+    wholes = {make: whole(make) for make in (without_workers, stream)}
     rests = [rest_after(*case) for case in cases]
     assert rests == [wholes[make][steps:] for steps, make in cases]
 

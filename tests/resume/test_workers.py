@@ -134,20 +134,52 @@ class Told(Drawing):
         return draws(index) + self.epoch
 
 
-@pytest.mark.parametrize("persistent", [False, True])
-def test_the_workers_dataset_has_the_epoch_that_it_had_in_the_saved_run(persistent):
-    plain, expected = build(Told, 0, persistent_workers=persistent).loader, []
+class ToldAndSeeding(Told):
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+        random.seed(epoch)
+
+
+@pytest.mark.parametrize(
+    ("kind", "persistent"), [(Told, False), (Told, True), (ToldAndSeeding, True)]
+)
+def test_the_workers_dataset_has_the_epoch_that_it_had_in_the_saved_run(kind, persistent):
+    plain, expected = build(kind, 0, persistent_workers=persistent).loader, []
     for epoch in 1, 2, 3:
         plain.dataset.set_epoch(epoch)
         expected += read(plain)
-    loader, seen = build(Told, 0, persistent_workers=persistent), []
+    loader, seen = build(kind, 0, persistent_workers=persistent), []
     for epoch, limit in (1, 3), (1, None), (2, 2), (2, 0), (2, None), (3, None):
         loader.set_epoch(epoch)
         seen += read(loader, limit) if limit != 0 else []
         assert loader.dataset.epoch == epoch
         state = loader.state_dict()
-        (loader := build(Told, len(seen), persistent_workers=persistent)).load_state_dict(state)
+        (loader := build(kind, len(seen), persistent_workers=persistent)).load_state_dict(state)
     assert seen == expected
+
+
+class Reshuffled(Told):
+    """Reaches persistent workers through shared memory."""
+
+    def __init__(self):
+        self.order = torch.arange(7).share_memory_()
+
+    def set_epoch(self, epoch):
+        self.order.copy_(torch.randperm(7))
+
+    def __getitem__(self, index):
+        return self.order[index].clone()
+
+
+def test_a_set_epoch_that_draws_is_not_repeated_after_the_loops_call():
+    def epoch(loader, number):
+        loader.set_epoch(number)
+        return list(read(loader))
+
+    epoch(loader := build(Reshuffled, 0, persistent_workers=True), 0)
+    state, expected = loader.state_dict(), epoch(loader, 1)
+    (resumed := build(Reshuffled, 1, persistent_workers=True)).load_state_dict(state)
+    assert epoch(resumed, 1) == expected
 
 
 def test_a_state_from_before_the_first_batch_has_every_global_rng():

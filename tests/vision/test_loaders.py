@@ -2,8 +2,10 @@
 
 import pickle
 import random
+from functools import partial
 from itertools import islice, product
 
+import numpy as np
 import pytest
 import torch
 from timm.data import FastCollateMixup, create_loader
@@ -99,6 +101,25 @@ def test_timms_loader_resumes_with_the_draws_of_its_next_batch(photo_root, worke
     (resumed := build(1)).load_state_dict(state)
     generators.set(devices)
     assert_equal(steps(resumed) + steps(resumed), rest)
+
+
+@pytest.mark.parametrize("stop", [1, 2])
+def test_a_transform_over_timms_loader_draws_when_its_batch_is_due(photo_root, stop, device):
+    def mix(batch):
+        return batch[0] * np.random.rand()
+
+    def build(wrap):
+        seed_all(0)
+        return wrap(timm_loader(photo_root, 1, device=device, **RECIPE))
+
+    def steps(batches):
+        return [(images, np.random.rand()) for images in batches]
+
+    expected = steps(map(mix, build(optimize)))
+    seen = steps(islice(loader := build(partial(optimize, transform=mix)), stop))
+    state = loader.state_dict()
+    (resumed := build(partial(optimize, transform=mix))).load_state_dict(state)
+    assert_equal(seen + steps(resumed), expected)
 
 
 def test_timms_loader_on_an_accelerator(photo_root, accelerator):
