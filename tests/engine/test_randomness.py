@@ -148,6 +148,18 @@ def test_pythons_and_numpys_draws_resume_exactly(workers, stop, transform, loop_
     assert list(steps(resumed)) == rest
 
 
+def test_a_first_draw_that_is_made_ahead_resumes(accelerator):
+    def build(seed):
+        seed_all(seed)
+        return PrefetchLoader(list(counting(0)), accelerator, transform=mixing_later)
+
+    batches = iter(loader := build(0))
+    assert len(drawn(itertools.islice(batches, 3))) == 3
+    state, rest = loader.state_dict(), drawn(batches)
+    (resumed := build(1)).load_state_dict(state)
+    assert drawn(resumed) == rest
+
+
 def test_they_are_left_alone_by_the_state_of_a_transform_that_has_not_drawn(device):
     def build():
         return PrefetchLoader(counting(1), device, transform=torch.rand_like)

@@ -165,6 +165,7 @@ class Reshuffled(Told):
         self.order = torch.arange(7).share_memory_()
 
     def set_epoch(self, epoch):
+        self.epoch = epoch
         self.order.copy_(torch.randperm(7))
 
     def __getitem__(self, index):
