@@ -142,7 +142,7 @@ class LoaderIterator:
                 worker_rngs = saved.worker_rngs
             progress.snapshots.dataset_rngs.begin_epoch()
             workers, position = self._open_new_epoch(worker_rngs)
-        if source.is_persistent and not position.warm:
+        if not position.warm:
             source.kept.workers_epoch = progress.dataset_epoch()
         get_state = progress.opened(position, workers)
         if source.bookmark is not None:

@@ -156,8 +156,8 @@ def load(progress: Progress, saved: Checkpoint, strict: bool) -> None:
         for states in (saved.worker_rngs, saved.later_worker_rngs)
     )
     progress.set_source_epochs(saved.sampler_epochs)
-    if saved.workers_epoch is not None and not progress.can_repeat_set_epoch():
-        saved.workers_epoch = None
+    if saved.warm and not progress.can_repeat_set_epoch():
+        saved.workers_epoch = None  # or `warm_up` would draw over what the loop has drawn
     if progress.is_stateful and saved.source_state is not None:
         progress.loader.load_state_dict(copy.deepcopy(saved.source_state))
     whole = saved.at_iter if saved.has_begun else saved.now

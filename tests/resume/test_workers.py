@@ -183,6 +183,26 @@ def test_a_set_epoch_that_draws_is_not_repeated_after_the_loops_call():
     assert epoch(resumed, 1) == expected
 
 
+class ShuffledInPlace(Told):
+    def __init__(self):
+        self.order = list(range(7))
+
+    def set_epoch(self, epoch):
+        random.Random(epoch).shuffle(self.order)
+
+    def __getitem__(self, index):
+        return self.order[index]
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_resume_in_the_first_epoch_calls_set_epoch_once(persistent):
+    (loader := build(ShuffledInPlace, 0, persistent_workers=persistent)).set_epoch(0)
+    next(batches := iter(loader))
+    resumed = build(ShuffledInPlace, 1, persistent_workers=persistent)
+    resumed.load_state_dict(loader.state_dict())
+    assert list(read(resumed)) == list(read(batches))
+
+
 def test_a_state_from_before_the_first_batch_has_every_global_rng():
     def rebuilt(seed):
         seed_all(seed)
