@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from prefetch import dataloader_private
-from prefetch.resume import compatibility, dataset_rngs, fingerprints
+from prefetch.resume import compatibility, dataset_order, dataset_rngs, fingerprints
 from prefetch.resume.position import Checkpoint, Position
 from prefetch.resume.progress import Progress
 from prefetch.resume.snapshots import Snapshot
@@ -59,6 +59,7 @@ class Resumption:
                 workers, indices = self._replay_sampler(skip=saved.batches)
                 position.log, position.has_sampler_proxy = indices.log, True
                 problem = "" if indices.matches else self._describe_other_indices()
+                problem = problem or self._describe_other_order()
             else:
                 workers, problem, is_error = self._replay_stream()
                 strict &= is_error
@@ -204,6 +205,11 @@ class Resumption:
             "with an RNG of its own and its state in plain attributes, or give it state_dict and "
             "load_state_dict"
         )
+
+    def _describe_other_order(self) -> str:
+        name = dataset_order.reordered(self._source.loader.dataset, self._saved.dataset_order)
+        remedy = "Sort it, or shuffle it anew from a fixed order with a seed, such as the epoch"
+        return f"{name} is in another order than in the saved run. {remedy}" if name else ""
 
     def _refuse(self, problem: str, strict: bool) -> None:
         where = f"after batch {self._saved.batches} of epoch {self._saved.epoch}"

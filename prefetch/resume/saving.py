@@ -4,7 +4,7 @@ import copy
 from dataclasses import replace
 from typing import Any
 
-from prefetch.resume import compatibility, dataset_rngs, own_state
+from prefetch.resume import compatibility, dataset_order, dataset_rngs, own_state
 from prefetch.resume.fingerprints import fingerprint
 from prefetch.resume.position import Checkpoint, Position
 from prefetch.resume.progress import Progress
@@ -101,6 +101,7 @@ def _in_an_epoch(progress: Progress, position: Position, without_last: int) -> C
     if traits.is_in_memory(loader):
         numbers = sorted({1, batches}) if 0 < batches <= len(loader) else []
         state = tuple((number, fingerprint(loader[number - 1])) for number in numbers)
+    has_rest = 0 < batches != compatibility.length_of(loader)
     next_epoch, set_at = position.successor or (None, None)
     return replace(
         _blank(progress, position, now),
@@ -112,6 +113,7 @@ def _in_an_epoch(progress: Progress, position: Position, without_last: int) -> C
         at_first_read=position.at_first_read,
         before_next={name: state for name, state in before_next.items() if type(name) is str},
         drawn=drawn,
+        dataset_order=dataset_order.digests_of(loader.dataset) if drawn and has_rest else {},
         source_state=own_state.as_saved_by(loader, state) if progress.is_stateful else state,
         was_open=position.is_open,
         next_epoch=next_epoch if set_at == position.batches else None,
