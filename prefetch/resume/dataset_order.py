@@ -1,6 +1,7 @@
 """Notices that a dataset lists its samples in another order than in the saved run."""
 
 from collections.abc import Iterator
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,6 @@ from torch import Tensor
 from prefetch.batch.leaves import is_dense
 from prefetch.resume.compatibility import length_of
 from prefetch.source.generators import hashed
-from prefetch.source.purity import is_constant
 
 Digests = dict[str, list[int]]  # of a few entries of each list, by its name
 
@@ -58,4 +58,10 @@ def _spaced(entries: Any) -> Any:
 
 def _digests(entries: Any) -> list[int]:
     values = entries if type(entries) in (list, tuple) else entries.tolist()
-    return [hashed(repr(value).encode()) if is_constant(value) else 0 for value in values]
+    return [hashed(repr(value).encode()) if _names_a_sample(value) else 0 for value in values]
+
+
+def _names_a_sample(entry: Any) -> bool:
+    """Whether it is an index or a path, perhaps with a label. Any other may be slow to print."""
+    parts = entry if type(entry) is tuple else (entry,)
+    return all(isinstance(part, str | int | float | PurePath | np.number) for part in parts)

@@ -2,6 +2,7 @@
 
 import random
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -31,7 +32,7 @@ class Reshuffling(Listed):
 
 
 def files(folder):
-    return [(f"{folder}/{index}.jpg", index % 2) for index in range(LENGTH)]
+    return [(Path(folder, f"{index}.jpg"), index % 2) for index in range(LENGTH)]
 
 
 def build(make, seed, workers=0):
@@ -85,12 +86,16 @@ def test_the_files_may_lie_in_another_folder():
 
 
 def test_what_lists_no_samples_may_differ():
+    class Record:
+        def __repr__(self):
+            raise AssertionError
+
     class Counting(Listed):
         def __init__(self):
             super().__init__(files("photos"))
             self.visits, self.colours = [0] * LENGTH, random.sample(range(9), 9)
             self.flipped, self.dataset = [random.random() < 0.5 for _ in range(LENGTH)], self
-            self.sparse = torch.ones(LENGTH).to_sparse()
+            self.sparse, self.records = torch.ones(LENGTH).to_sparse(), [Record()] * LENGTH
             self.shapes, self.scale = torch.ones(LENGTH, device="meta"), np.array(1.0)
 
         def __getitem__(self, index):
