@@ -12,11 +12,6 @@ from torch import Tensor
 COMPILED_CALL = "torch._dynamo.eval_frame", "_callback_from_stance"
 
 
-def has_forward_hooks(attributes: dict[str, Any]) -> bool:
-    """Whether a module, given by its `vars`, has forward hooks."""
-    return bool(attributes.get("_forward_hooks") or attributes.get("_forward_pre_hooks"))
-
-
 def without_torch_function() -> Any:
     """A context in which no subclass's `__torch_function__` is called."""
     return torch._C.DisableTorchFunctionSubclass()

@@ -118,11 +118,12 @@ class Epoch:
         if not (states := self._position.before_next):
             return self._issue(self.reader.get())
         generators = Generators(device=self._issuer.device)
-        # A loader that is one ahead has drawn for its own steps, and a late `transform` has not.
-        has_transformed = not (self._is_one_ahead and self._progress.transforms_late)
+        # The states are from before `transform` drew. With timm's loader they are from before its
+        # erasing, and a `transform` that is called when due had not run yet.
+        transforms_now = not (self._is_one_ahead and self._progress.transforms_late)
         with generators.kept(states):
             generators.set(states)
-            return self._issue(self.reader.get(), has_transformed)
+            return self._issue(self.reader.get(), transforms_now)
 
     def _issue(self, item: Item, transforms_now: bool = False) -> Item:
         """Queue the item's work on the device. An error there becomes the item's error."""

@@ -33,12 +33,12 @@ class DatasetRngs:
 
     def get(self, *, is_quick: bool = False) -> tuple[dict[Path, Any], Flags]:
         """The RNGs themselves, and the flags. A quick call reuses the last search if it can."""
-        if not (is_quick and self._search and not self._search.watch.is_outdated()):
-            self._search = RngSearch(self._starts())
-        paths, flags = self._search.paths, self._search.watch.flags
-        self._search = self._search if is_quick else None
-        self.are_too_many = len(paths) > MOST_RNGS
-        return self._read(paths[:MOST_RNGS]), flags
+        search = self._search
+        if not is_quick or search is None or search.watch.is_outdated():
+            search = RngSearch(self._starts())
+        self._search = search if is_quick else None
+        self.are_too_many = len(search.paths) > MOST_RNGS
+        return self._read(search.paths[:MOST_RNGS]), search.watch.flags
 
     def search_anew(self) -> None:
         """Have the next `get` search, as an RNG may be made where the watch had no room."""

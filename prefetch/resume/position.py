@@ -25,7 +25,7 @@ class Position:
     before_next: Snapshot = field(default_factory=dict)  # if the next batch has made its draws
     source_state: Any = None  # a stateful source's own, or a stream's `Fingerprints`
     earlier_source_states: tuple[Any, Any] = (None, None)  # one and two batches ago
-    before_transforms: tuple[Snapshot, Snapshot] = ({}, {})  # the last one, and the one before
+    before_transforms: tuple[Snapshot, Snapshot] = ({}, {})  # RNGs before its last two calls
     log: SamplerLog = field(default_factory=SamplerLog)
     has_sampler_proxy: bool = False  # `log` is being written
     is_open: bool = True  # its iterator is alive

@@ -94,7 +94,7 @@ def _in_an_epoch(progress: Progress, position: Position, without_last: int) -> C
             log.lock.release()
     batches = position.batches - without_last
     before_next = (position.before_next, *position.before_transforms)[without_last]
-    if without_last == 2:  # The second of them will draw anew.
+    if without_last == 2:  # `before_next` covers one batch, so rewind for the one after it.
         now |= position.before_transforms[0]
     now |= dataset_rngs.part_of(before_next)  # which only the dataset draws from
     state = (position.source_state, *position.earlier_source_states)[without_last]
