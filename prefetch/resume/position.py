@@ -67,7 +67,7 @@ class Checkpoint:
     at_first_read: Snapshot = field(default_factory=dict)
     before_next: Snapshot = field(default_factory=dict)
     drawn: tuple[Any, ...] | None = None  # the fields of `SamplerProgress`
-    dataset_order: dict[str, list[int]] = field(default_factory=dict)  # see `digests_of`
+    dataset_order: dict[Any, dict[int, int]] = field(default_factory=dict)  # see `digests_of`
     was_open: bool = False
     next_epoch: int | None = None
     later_worker_rngs: WorkerStates = ()  # if others have read from the workers since it was left

@@ -208,7 +208,7 @@ class Resumption:
 
     def _describe_other_order(self) -> str:
         name = dataset_order.reordered(self._source.loader.dataset, self._saved.dataset_order)
-        remedy = "Sort it, or shuffle it anew from a fixed order with a seed, such as the epoch"
+        remedy = "Sort its listing, and seed each split or shuffle of it, as by the epoch"
         return f"{name} is in another order than in the saved run. {remedy}" if name else ""
 
     def _refuse(self, problem: str, strict: bool) -> None:

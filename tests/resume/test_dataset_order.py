@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader, Subset, random_split
+from torch.utils.data import ConcatDataset, DataLoader, Subset, random_split
 
 from prefetch import PrefetchLoader
 from tests.resume.test_programs import seed_all
@@ -48,16 +48,36 @@ def saved(make, stop=3, workers=0):
     return loader.state_dict(), list(batches)
 
 
-REORDERED = {
-    "dataset.indices": lambda: random_split(range(50), [LENGTH, 10])[0],
-    "dataset.samples": lambda: Reshuffling(files("photos")),
-    "dataset.dataset": lambda: Subset(np.random.permutation(LENGTH), range(LENGTH)),
-    "dataset.dataset.samples": lambda: Subset(Listed(torch.randperm(LENGTH)), range(LENGTH)),
-}
+def shuffled(entries):
+    return random.sample(entries, len(entries))
+
+
+class Table(Listed):
+    def __init__(self):
+        pandas = pytest.importorskip("pandas")
+        super().__init__(pandas.DataFrame({"id": range(LENGTH)}).sample(frac=1, ignore_index=True))
+
+    def __getitem__(self, index):
+        return str(self.samples.id[index])
+
+
+REORDERED = [
+    ("dataset", lambda: random_split(range(50), [LENGTH, 10])[0]),
+    ("dataset", lambda: random_split(Listed(files("photos")), [30, 10])[0]),
+    ("dataset", lambda: Subset(np.random.permutation(LENGTH), range(LENGTH))),
+    ("dataset.samples", lambda: Reshuffling(files("photos"))),
+    ("dataset.samples", lambda: Subset(Listed(torch.randperm(LENGTH)), range(LENGTH))),
+    ("dataset.samples", lambda: Listed(shuffled([{"file": path} for path, _ in files("photos")]))),
+    ("dataset.samples.0", Table),
+    (
+        "dataset.40.samples",
+        lambda: ConcatDataset([Listed(files("a")), Listed(shuffled(files("b")))]),
+    ),
+]
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-@pytest.mark.parametrize(("name", "make"), REORDERED.items(), ids=list(REORDERED))
+@pytest.mark.parametrize(("name", "make"), REORDERED)
 def test_it_is_refused_unless_the_order_is_seeded(name, make, workers):
     state, rest = saved(make, workers=workers)
     (same := build(make, 0, workers)).load_state_dict(state)
